@@ -1,0 +1,3 @@
+from decodecli.cli.main import main
+
+main()

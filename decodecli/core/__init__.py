@@ -1,0 +1,1 @@
+"""The step loop and what strategies are written against. Selection runs on the host, in NumPy."""

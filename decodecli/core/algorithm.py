@@ -1,0 +1,84 @@
+"""The two kinds of algorithm. Each declares its profile keys as pydantic fields."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+from pydantic import BaseModel, ConfigDict
+
+if TYPE_CHECKING:
+    from decodecli.core.branch import Branch
+    from decodecli.core.job import Job
+    from decodecli.core.options import Options
+    from decodecli.core.runner import ModelShape
+    from decodecli.core.vocabulary import Vocabulary
+
+Search = Generator[Sequence["Branch"], None, list["Branch"]]
+
+
+class Keys(BaseModel):
+    """Validation, the JSON Schema, `--help` and the docs' key table all come from these fields."""
+
+    model_config = ConfigDict(strict=True, frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+class Stage(Keys):
+    """A pure function from a step's options to fewer or reweighted ones."""
+
+    key: ClassVar[str]  # the profile key that turns it on
+    order: ClassVar[int]  # stages run from low to high
+    sampling: ClassVar[bool] = False  # a filter, for strategies that sample; otherwise a penalty, for all
+
+    @property
+    def name(self) -> str:
+        return self.key
+
+    @property
+    def active(self) -> bool:
+        return bool(getattr(self, self.key) != type(self).model_fields[self.key].get_default(call_default_factory=True))
+
+    @property
+    def leaves_one_token(self) -> bool:
+        return False
+
+    def check(self, vocabulary: Vocabulary) -> None:
+        """Raise `DecodeError` if the settings do not suit this model."""
+
+    def apply(self, options: Options, branch: Branch) -> Options:
+        """`options` always holds at least one token."""
+        raise NotImplementedError
+
+
+class Strategy(Keys):
+    key: ClassVar[str]  # its value for the profile key `strategy`
+    required: ClassVar[tuple[str, ...]] = ()  # keys of stages that the profile must set
+    ranks_outputs: ClassVar[bool] = False  # one search returns all outputs, rather than one search for each
+    on_logprobs: ClassVar[bool] = False  # stages see log-probabilities rather than logits
+
+    @property
+    def samples(self) -> bool:
+        return False
+
+    @property
+    def rows(self) -> int:
+        """The most branches that one `yield` names."""
+        return 1
+
+    @property
+    def hidden_layers(self) -> frozenset[int]:
+        return frozenset()
+
+    def takes(self, stage: type[Stage]) -> bool:
+        return self.samples or not stage.sampling
+
+    def check(self, outputs: int, stages: Sequence[Stage]) -> None:
+        """Raise `ValueError` if the profile's other keys do not suit this strategy."""
+
+    def pipeline(self, stages: Sequence[Stage], vocabulary: Vocabulary, shape: ModelShape) -> list[Stage]:
+        """The stages to run, given the profile's. Raises `DecodeError` if the settings do not suit this model."""
+        return list(stages)
+
+    def search(self, job: Job, root: Branch) -> Search:
+        """Yield the branches whose logits are needed next, starting with the root; return the outputs, best first."""
+        raise NotImplementedError

@@ -1,0 +1,131 @@
+"""One search on one prompt, and the rules that every strategy shares: forced tokens, stages and stops."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from decodecli.core.algorithm import Stage, Strategy
+from decodecli.core.branch import Branch, Choice
+from decodecli.core.draws import Draws
+from decodecli.core.options import Options
+from decodecli.core.stops import StopScan
+from decodecli.core.text import Cursor
+from decodecli.core.vocabulary import Vocabulary
+from decodecli.errors import StepError
+from decodecli.records import FinishReason
+
+
+@dataclass(frozen=True)
+class Task:
+    """A profile applied to a prompt, all in token ids."""
+
+    strategy: Strategy
+    stages: Sequence[Stage]
+    vocabulary: Vocabulary
+    start: tuple[int, ...]  # what the decoder reads first: the prompt, or an encoder-decoder's start token
+    source: tuple[int, ...]  # what the encoder reads, if there is one
+    cursor: Cursor  # where the output's text begins
+    max_new_tokens: int
+    room: float = math.inf  # new tokens that the model's window can hold
+    min_new_tokens: int = 0
+    prefix: tuple[int, ...] = ()
+    forced_eos: int | None = None
+    stop_strings: Sequence[str] = ()
+    stop_sequences: Sequence[list[int]] = ()
+    outputs: int = 1
+    alternatives: int = 0
+    seed: int = 0
+
+    @property
+    def limit(self) -> int:
+        return int(min(self.max_new_tokens, self.room))
+
+
+@dataclass
+class Clock:
+    """Seconds, filled in by the engine. Jobs share passes, so their times overlap."""
+
+    prefill: float = 0.0
+    first_token: float | None = None
+    total: float = 0.0
+    rows: float = 0.0  # rows of forward passes; a row that several jobs share is split evenly
+
+
+class Job:
+    def __init__(self, task: Task, sample: int = 0) -> None:
+        self.task = task
+        self.sample = sample
+        self.draws = Draws(task.seed, task.source or task.start, sample)
+        self.root = Branch(self, scan=StopScan(task.cursor) if task.stop_strings else None)
+        self.leader = self.root  # the best branch so far, for live views and for what a failed job leaves
+        self.results: list[Branch] | None = None
+        self.error: str | None = None
+        self.clock = Clock()
+        if task.room < 1:
+            self.root.finish_reason, self.results = "context", [self.root]
+
+    @property
+    def ended(self) -> bool:
+        return self.results is not None or self.error is not None
+
+    def forced_token(self, branch: Branch) -> int | None:
+        if branch.length < len(self.task.prefix):
+            return self.task.prefix[branch.length]
+        return self.task.forced_eos if branch.length + 1 == self.task.max_new_tokens else None
+
+    def options(self, branch: Branch, *, may_be_empty: bool = False) -> Options:
+        """What may follow `branch`, after every stage."""
+        options = branch.node.raw
+        if not math.isfinite(options.moments.peak):
+            raise StepError(f"step {branch.length + 1}: the model gave NaN or infinite logits")
+        if (forced := self.forced_token(branch)) is not None:
+            return Options.only(forced)
+        if self.task.strategy.on_logprobs:
+            options = options.with_values(options.logprobs())
+        options, culprit = options.remove(self.task.vocabulary.unknown_ids), "the tokenizer's vocabulary"
+        with np.errstate(over="ignore", divide="ignore"):  # extreme settings push values to -inf, as they should
+            for stage in self.task.stages:
+                if options.kept:
+                    options, culprit = stage.apply(options, branch), stage.name
+        if not options.kept and not may_be_empty:
+            raise StepError(f"step {branch.length + 1}: no token is left after {culprit}; loosen that setting")
+        return options
+
+    def extend(self, branch: Branch, token: int, options: Options, **terms: float) -> Branch:
+        """`branch` plus one token chosen from `options`, scored and checked for an ending."""
+        raw, task = branch.node.raw, self.task
+        choice = Choice(
+            token=token,
+            logprob=raw.logprob(token),
+            final_logprob=options.logprob(token),
+            rank=raw.rank(token),
+            entropy=raw.moments.entropy,
+            kept=options.kept,
+            forced=self.forced_token(branch) is not None,
+            alternatives=branch.node.likeliest(task.alternatives),
+            terms={**options.terms, **terms},
+        )
+        child = Branch(self, branch, branch.length + 1, choice)
+        in_prefix, armed = child.length <= len(task.prefix), child.length >= task.min_new_tokens
+        if branch.scan:
+            child.scan = branch.scan.advance(token, task.stop_strings, forced=in_prefix, armed=armed)
+        child.finish_reason = (None if in_prefix else self._stop(child, armed)) or self.limit_reached(child)
+        return child
+
+    def limit_reached(self, branch: Branch) -> FinishReason | None:
+        if branch.length >= self.task.max_new_tokens:
+            return "length"
+        return "context" if branch.length >= self.task.room else None
+
+    def _stop(self, branch: Branch, armed: bool) -> FinishReason | None:
+        token = branch.choice.token
+        if branch.scan and branch.scan.overshoot:
+            return "stop"
+        if token in self.task.vocabulary.eos_ids:
+            return "eos"
+        for ids in self.task.stop_sequences if armed else ():
+            if ids[-1] == token and branch.tokens()[len(self.task.prefix) :][-len(ids) :] == ids:
+                return "stop"
+        return None

@@ -1,0 +1,24 @@
+"""Errors that a user is meant to read."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class DecodeError(Exception):
+    """Bad settings or input. The message names the cause and, where there is one, the cure."""
+
+
+class StepError(DecodeError):
+    """One output cannot go on. Its neighbours are unaffected."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A clause to append to a message, or nothing when no known word is close."""
+    close = difflib.get_close_matches(word.lower().replace("-", "_"), list(known), n=1)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, whose message may run to a page."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

@@ -1,0 +1,26 @@
+import numpy as np
+from pydantic import Field
+
+from decodecli.core.algorithm import Stage
+from decodecli.core.branch import Branch
+from decodecli.core.options import Options
+
+
+class Temperature(Stage):
+    key = "temperature"
+    order = 100
+    sampling = True
+
+    temperature: float = Field(1.0, ge=0, description="Divides the values: below 1 sharpens, above flattens, 0 is greedy.")
+
+    @property
+    def leaves_one_token(self) -> bool:
+        return self.temperature == 0
+
+    def apply(self, options: Options, branch: Branch) -> Options:
+        if self.temperature == 0:
+            return options.keep(np.array([options.values.argmax()]))
+        if 1e-3 <= self.temperature <= 1e3:
+            return options.with_values(options.values / self.temperature)
+        # float32 would overflow or flush to zero. Past these bounds the distribution no longer changes.
+        return options.with_values(options.values.astype(np.float64) / min(max(self.temperature, 1e-200), 1e200))

@@ -1,0 +1,40 @@
+"""Choosing the device and the number type."""
+
+import importlib.metadata
+import re
+import sys
+from typing import Literal, get_args
+
+from decodecli.errors import DecodeError
+
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+def choose_device(asked: str) -> str:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", asked):
+        raise DecodeError(f"unknown device {asked!r}; choose auto, cpu, cuda, cuda:N or mps")
+    if asked == "cpu" or (asked == "auto" and _torch_is_cpu_only()):
+        return "cpu"
+    import torch
+
+    gpus, has_mps = torch.cuda.device_count() if torch.cuda.is_available() else 0, torch.backends.mps.is_available()
+    if asked == "auto":
+        return "cuda" if gpus else "mps" if has_mps else "cpu"
+    if has_mps if asked == "mps" else int(asked.partition(":")[2] or 0) < gpus:
+        return asked
+    present = ["cpu", *(f"cuda:{index}" for index in range(gpus)), *["mps"] * has_mps]
+    raise DecodeError(f"device {asked} is not available to torch {torch.__version__}; choose from {', '.join(present)}")
+
+
+def choose_dtype(asked: str, device: str, stored: object) -> str:
+    """The type that arithmetic is done in. `stored` is the checkpoint's."""
+    if asked not in get_args(Dtype):
+        raise DecodeError(f"unknown dtype {asked!r}; choose from {', '.join(get_args(Dtype))}")
+    if asked != "auto":
+        return asked
+    return str(stored) if device != "cpu" and stored in ("bfloat16", "float16") else "float32"
+
+
+def _torch_is_cpu_only() -> bool:
+    """Answers without the seconds that importing torch takes."""
+    return sys.platform != "darwin" and importlib.metadata.version("torch").endswith("+cpu")

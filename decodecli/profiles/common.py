@@ -1,0 +1,39 @@
+"""The keys that every profile takes, whatever its strategy."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt
+
+from decodecli.core.algorithm import Keys
+
+Text = Annotated[str, Field(min_length=1)]
+IdsInARow = Annotated[list[NonNegativeInt], Field(min_length=1)]
+
+
+class About(Keys):
+    """Keys that say what a profile is, and change no output."""
+
+    name: Text | None = Field(None, description="Shown in tables and records. Not inherited.")
+    description: str | None = Field(None, description="One line for `decode profile list`. Not inherited.")
+    extends: Text | None = Field(None, description="A file (relative to this one) or shipped profile to start from.")
+    model: Text | None = Field(None, description="Hub name or folder, used when `--model` is not given.")
+    prompt: str | None = Field(None, description="Used when no prompt is given.")
+
+
+class Common(Keys):
+    chat: bool | Literal["auto"] = Field(
+        "auto", description="Wrap the prompt in the tokenizer's chat template; auto does so if it has one."
+    )
+    system: str | None = Field(None, description="The system message. Needs a chat template.")
+    prefix: str | None = Field(None, description="Text forced as the start of the output.")
+    max_new_tokens: int = Field(64, ge=1, le=2**31, description="The most tokens in an output, forced ones included.")
+    max_length: int | None = Field(
+        None, ge=2, description="The most tokens that the decoder holds: prompt (or start token) and output together."
+    )
+    forced_eos_token_id: NonNegativeInt | None = Field(None, description="Forced as the last token at the length limit.")
+    stop_strings: list[Text] = Field([], description="Texts that end the output, and are cut from it.")
+    stop_token_ids: list[NonNegativeInt | IdsInARow] = Field(
+        [], description="Ids that end the output; an inner list is ids in a row."
+    )
+    seed: int | None = Field(None, description="Keys every random draw. Unset, each prompt gets a fresh one.")
+    num_return_sequences: int = Field(1, ge=1, le=100_000, description="Outputs for each prompt.")

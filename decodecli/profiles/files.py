@@ -1,0 +1,94 @@
+"""Finding and reading profile files."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from decodecli.errors import DecodeError, first_line, suggest
+from decodecli.profiles import values
+from decodecli.profiles.catalog import known_keys
+from decodecli.textfiles import read_small_file
+
+MAX_BYTES = 1 << 18
+MAIN_SIX = ("greedy", "top_k", "top_p", "beam", "contrastive", "stratified")
+
+_PACKAGE = Path(__file__).parent.parent
+# A wheel holds the shipped profiles inside the package; a checkout has them beside it.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+@dataclass(frozen=True)
+class Setting:
+    value: Any
+    origin: str  # for messages: a file and line, or a flag
+
+
+Settings = dict[str, Setting]
+
+
+def shipped_names() -> list[str]:
+    return [*MAIN_SIX, *sorted({path.stem for path in SHIPPED.glob("*.yaml")} - set(MAIN_SIX))]
+
+
+def find(name: str, folder: Path = Path(), but_not: Path | None = None) -> Path:
+    """A file, else a shipped profile. `but_not` lets a local top_p.yaml extend the shipped one."""
+    stem = name.removesuffix(".yaml").replace("-", "_")
+    try:
+        path = folder / Path(name).expanduser()
+        if path.is_file() and not (but_not and stem in shipped_names() and path.samefile(but_not)):
+            return path
+    except (OSError, RuntimeError):  # a name too long, or ~ before an unknown user
+        path = Path()
+    if stem in shipped_names():
+        return SHIPPED / f"{stem}.yaml"
+    near = [*shipped_names(), *(file.name for file in folder.glob("*.y*ml"))]
+    advice = suggest(name, near) or f"; shipped profiles are {', '.join(shipped_names())}"
+    raise DecodeError(f"no profile file or shipped profile is named {name!r}{advice}")
+
+
+def check_key(key: object, origin: str) -> None:
+    if key == "trust_remote_code":
+        raise DecodeError(f"{origin}: a profile cannot turn on remote code; pass --trust-remote-code")
+    if key not in known_keys():
+        advice = suggest(str(key), known_keys()) or "; `decode profile schema` lists the keys"
+        raise DecodeError(f"{origin}: unknown key {key!r}{advice}")
+
+
+def read(path: Path) -> Settings:
+    shown = path.name if path.parent == SHIPPED else str(path)
+    root = parse(read_small_file(path, MAX_BYTES), shown)
+    if root is None:
+        raise DecodeError(f"{shown} is empty; a profile needs at least a line such as `strategy: greedy`")
+    if not isinstance(root, yaml.MappingNode):
+        raise DecodeError(f"{shown}:{root.start_mark.line + 1}: expected `key: value` lines, with a space after the colon")
+
+    settings: Settings = {}
+    for name, node in root.value:
+        origin = f"{shown}:{name.start_mark.line + 1}"
+        key = name.value if isinstance(name, yaml.ScalarNode) else "?"
+        check_key(key, origin)
+        if key in settings:
+            first, second = (place.rpartition(":")[2] for place in (settings[key].origin, origin))
+            raise DecodeError(f"{origin}: {key} is set twice, on lines {first} and {second}; remove one")
+        try:
+            settings[key] = Setting(values.from_node(key, node), origin)
+        except ValueError as error:
+            raise DecodeError(f"{origin}: {key}: {error}") from None
+    return settings
+
+
+def parse(text: str, shown: str) -> yaml.Node | None:
+    try:
+        return values.compose(text)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        if "'\\t'" in problem:
+            problem = "YAML does not allow tabs here; use spaces"
+        elif "mapping values are not allowed" in problem:
+            problem = "a second colon, or an indented line; quote text that holds a colon, and keep keys at the margin"
+        raise DecodeError(f"{shown}:{line + 1}: {problem}") from None
+    except (yaml.YAMLError, ValueError, OverflowError) as error:  # PyYAML lets a bad \U escape through as the latter
+        raise DecodeError(f"{shown}: {first_line(error)}") from None

@@ -1,0 +1,108 @@
+"""A checked profile, and how flat settings become one."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from decodecli.core.algorithm import Keys, Stage, Strategy
+from decodecli.errors import DecodeError, suggest
+from decodecli.profiles import catalog
+from decodecli.profiles.common import About, Common
+from decodecli.profiles.files import Settings
+
+K = TypeVar("K", bound=Keys)
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    about: About
+    common: Common
+    strategy: Strategy
+    stages: tuple[Stage, ...]  # all that the strategy takes, active or not
+    given: Settings
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """Every key that bears on the output, defaults included. It is itself a valid profile."""
+        parts = (self.strategy, *self.stages, self.common)
+        return {"strategy": self.strategy.key} | {key: value for part in parts for key, value in part.model_dump().items()}
+
+    @property
+    def active_stages(self) -> list[Stage]:
+        return [stage for stage in self.stages if stage.active]
+
+    @property
+    def outputs_can_differ(self) -> bool:
+        greedy = any(stage.leaves_one_token for stage in self.stages)
+        return self.strategy.ranks_outputs or (self.strategy.samples and not greedy)
+
+
+def build(name: str, settings: Settings) -> Profile:
+    """`settings` holds known keys only, and no nulls."""
+    strategy = build_strategy(name, settings)
+    taken = catalog.keys_taken(strategy)
+    for key, setting in settings.items():
+        if key not in taken:
+            raise DecodeError(f"{setting.origin}: strategy {strategy.key} would ignore {key}; {_cure(strategy, key)}")
+    for key in strategy.required:
+        if key not in settings:
+            raise DecodeError(f"{settings['strategy'].origin}: strategy {strategy.key} needs the key {key}; set it")
+
+    stages = tuple(validate(stage, settings) for stage in catalog.all_stages() if strategy.takes(stage))
+    profile = Profile(name, validate(About, settings), validate(Common, settings), strategy, stages, settings)
+    try:
+        _check_together(profile)
+    except ValueError as error:
+        key = next((key for key in settings if str(error).startswith(key)), "strategy")
+        raise DecodeError(f"{settings[key].origin}: {error}") from None
+    return profile
+
+
+def build_strategy(name: str, settings: Settings) -> Strategy:
+    known = catalog.all_strategies()
+    if "strategy" not in settings:
+        raise DecodeError(f"{name}: the key strategy is required; choose from {', '.join(known)}")
+    setting = settings["strategy"]
+    spelled = str(setting.value).replace("-", "_")
+    if spelled not in known:
+        advice = suggest(spelled, known) or f"; choose from {', '.join(known)}"
+        raise DecodeError(f"{setting.origin}: strategy: unknown strategy {setting.value!r}{advice}")
+    return validate(known[spelled], settings)
+
+
+def validate(declaration: type[K], settings: Settings) -> K:
+    own = {key: settings[key] for key in declaration.model_fields if key in settings}
+    try:
+        return declaration.model_validate({key: setting.value for key, setting in own.items()})
+    except ValidationError as failure:
+        errors = failure.errors()
+    named = errors[0]["loc"][:1] or [key for key in own if key in errors[0]["msg"]] or list(own)
+    key = str(named[0])
+    expected = dict.fromkeys(error["msg"] for error in errors if error["loc"][:1] == errors[0]["loc"][:1])
+    message = " or ".join(expected).replace(" or Input should be ", " or ").replace("Input should", "should")
+    got = "" if errors[0]["type"] == "value_error" else f", got {errors[0]['input']!r:.60}"
+    raise DecodeError(f"{own[key].origin}: {key}: {message.removeprefix('Value error, ')}{got}")
+
+
+def _check_together(profile: Profile) -> None:
+    """Each message starts with the key at fault."""
+    common, minimum = profile.common, profile.settings["min_new_tokens"]
+    if minimum > common.max_new_tokens:
+        raise ValueError(f"min_new_tokens is {minimum}, above max_new_tokens, {common.max_new_tokens}; raise that")
+    if common.system is not None and common.chat is False:
+        raise ValueError("system needs the chat template, but chat is false; remove one of them")
+    if common.num_return_sequences > 1 and not profile.outputs_can_differ:
+        raise ValueError("num_return_sequences is above 1, but every output would be the same; sample, or use beam")
+    profile.strategy.check(common.num_return_sequences, profile.active_stages)
+
+
+def _cure(strategy: Strategy, key: str) -> str:
+    switch = "set do_sample: true, " if "do_sample" in type(strategy).model_fields and _is_sampling_key(key) else ""
+    return f"{switch}remove it, or use a strategy that takes it: {', '.join(catalog.strategies_taking(key))}"
+
+
+def _is_sampling_key(key: str) -> bool:
+    return any(stage.sampling and key in stage.model_fields for stage in catalog.all_stages())

@@ -1,0 +1,1 @@
+"""Arguments, pipes and files to prompts. Nothing here needs a model."""

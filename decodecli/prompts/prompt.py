@@ -1,0 +1,119 @@
+"""One input, however it arrived."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from decodecli.errors import DecodeError
+
+BODY_FIELDS = ("prompt", "messages", "prompt_ids")
+FIELDS = (*BODY_FIELDS, "id", "prefix", "reference")
+
+_PLACEHOLDER = re.compile(r"\{([^\W\d][\w -]*)\}")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    id: str
+    text: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    token_ids: list[int] | None = None  # fed exactly as they are, even where there is text too
+    prefix: str | None = None
+    reference: str | None = None
+    error: str | None = None  # why it cannot run; it still gets a record, in its place
+    blanks_before: int = 0  # blank input lines, which text output repeats so that lines align
+
+    @property
+    def as_given(self) -> str | list[dict[str, Any]] | None:
+        return self.text if self.messages is None else self.messages
+
+
+PromptSpec = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Prompt
+
+
+def to_prompt(spec: object, position: int, template: str | None = None, where: str | None = None) -> Prompt:
+    """Never raises: what is wrong with one prompt goes into its record."""
+    if isinstance(spec, Prompt):
+        return spec
+    prompt = Prompt(str(position))
+    try:
+        record = _as_record(spec)
+        if record.get("id") not in (None, ""):
+            prompt = Prompt(_text(record, "id", numbers_too=True) or "")
+        if template is not None:
+            record = {**record, "prompt": fill(template, record), "messages": None, "prompt_ids": None}
+        prompt = replace(prompt, text=_text(record, "prompt"), reference=_text(record, "reference", numbers_too=True))
+        prompt = replace(prompt, prefix=_text(record, "prefix"), messages=_messages(record), token_ids=_ids(record))
+        if prompt.text is not None and prompt.messages is not None:
+            raise DecodeError("has both prompt and messages; keep one")
+        if prompt.as_given is None and prompt.token_ids is None:
+            found = ", ".join(map(str, record)) or "nothing"
+            raise DecodeError(f"needs prompt, messages or prompt_ids, but has {found}; rename one, or use --template")
+    except DecodeError as error:
+        return replace(prompt, error=f"{where}: {error}" if where else str(error))
+    return prompt
+
+
+def placeholders(template: str) -> list[str]:
+    return _PLACEHOLDER.findall(template)
+
+
+def fill(template: str, record: Mapping[str, Any]) -> str:
+    """Plain substitution, in one pass: other braces stay, and a field's own braces are never read."""
+    by_name = {normal_name(name): value for name, value in record.items()}
+
+    def field(match: re.Match[str]) -> str:
+        value = record.get(match[1], by_name.get(normal_name(match[1])))
+        if value is None:
+            raise DecodeError(f"--template names {match[0]}, but the fields here are {', '.join(record)}")
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+    return _PLACEHOLDER.sub(field, template)
+
+
+def normal_name(name: object) -> str:
+    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
+
+
+def _as_record(spec: object) -> Mapping[str, Any]:
+    if isinstance(spec, str):
+        return {"prompt": spec}
+    if isinstance(spec, Mapping):
+        return {**{normal_name(name): value for name, value in spec.items() if normal_name(name) in FIELDS}, **spec}
+    if isinstance(spec, list | tuple) and spec:
+        return {"messages" if isinstance(spec[0], Mapping) else "prompt_ids": list(spec)}
+    raise DecodeError(f"expected text or a record with a prompt, got {spec!r:.40}")
+
+
+def _text(record: Mapping[str, Any], name: str, *, numbers_too: bool = False) -> str | None:
+    value = record.get(name)
+    if numbers_too and type(value) in (int, float):
+        return str(value)
+    if value is not None and not isinstance(value, str):
+        raise DecodeError(f"{name} should be text, got {value!r:.40}")
+    if value is not None and re.search("[\ud800-\udfff]", value):
+        raise DecodeError(f"{name} is not valid UTF-8; convert the input, for example with iconv")
+    return value
+
+
+def _messages(record: Mapping[str, Any]) -> list[dict[str, Any]] | None:
+    messages = record.get("messages")
+    if messages is None:
+        return None
+    listed = messages if isinstance(messages, list | tuple) else []
+    if not listed or not all(isinstance(one, Mapping) and _text(one, "role") for one in listed):
+        raise DecodeError('messages should be a list such as [{"role": "user", "content": "Hi"}]')
+    if any(_text(one, "content") is None and "tool_calls" not in one for one in listed):
+        raise DecodeError("every message needs a content")
+    return [dict(one) for one in listed]
+
+
+def _ids(record: Mapping[str, Any]) -> list[int] | None:
+    ids = record.get("prompt_ids")
+    if ids is None:
+        return None
+    if not isinstance(ids, list | tuple) or not ids or any(type(token) is not int for token in ids):
+        raise DecodeError(f"prompt_ids should be a list of one or more whole numbers, got {ids!r:.40}")
+    return list(ids)

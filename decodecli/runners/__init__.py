@@ -1,0 +1,1 @@
+"""Runners turn feeds into logits, and own the cache."""

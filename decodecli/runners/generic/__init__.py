@@ -1,0 +1,1 @@
+"""Runners that drive a transformers model through its own forward pass."""

@@ -1,0 +1,1 @@
+"""Decoding strategies. Every `Strategy` defined in a module here is found by the catalogue."""

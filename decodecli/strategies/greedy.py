@@ -1,0 +1,17 @@
+from decodecli.core.algorithm import Search, Strategy
+from decodecli.core.branch import Branch
+from decodecli.core.job import Job
+
+
+class Greedy(Strategy):
+    """Take the likeliest token at every step."""
+
+    key = "greedy"
+
+    def search(self, job: Job, root: Branch) -> Search:
+        branch = root
+        while not branch.finish_reason:
+            yield [branch]
+            options = job.options(branch)
+            branch = job.extend(branch, options.best(), options)
+        return [branch]

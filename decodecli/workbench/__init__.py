@@ -1,0 +1,1 @@
+"""Text and profiles in, records out."""

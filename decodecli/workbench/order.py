@@ -1,0 +1,100 @@
+"""One profile on one prompt: its jobs, and the records that they leave."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from decodecli.core import spelling
+from decodecli.core.branch import Branch
+from decodecli.core.job import Clock, Job
+from decodecli.core.text import label
+from decodecli.prompts.prompt import Prompt
+from decodecli.records import Alternative, Output, Timing, Token
+from decodecli.workbench.encoding import Encoded
+from decodecli.workbench.plan import Plan
+
+
+@dataclass
+class Order:
+    prompt: Prompt
+    plan: Plan
+    seed: int | None
+    encoded: Encoded | None = None
+    jobs: list[Job] = field(default_factory=list)
+    error: str | None = None  # why there are no jobs
+
+    @property
+    def prefix(self) -> str | None:
+        return self.plan.profile.common.prefix if self.prompt.prefix is None else self.prompt.prefix
+
+    def outputs(self, job: Job) -> Iterator[Output]:
+        """The records of a job that has ended."""
+        first = 0 if self.plan.profile.strategy.ranks_outputs else job.sample
+        if job.results is None:
+            yield self._record(first, job, job.leader, job.error)
+        for place, branch in enumerate(job.results or ()):
+            yield self._record(first + place, job, branch, None)
+
+    def refusal(self) -> Output:
+        return self._record(0, None, None, self.error)
+
+    def _record(self, index: int, job: Job | None, branch: Branch | None, error: str | None) -> Output:
+        profile, tokens = self.plan.profile, tokens_of(branch) if branch else []
+        chat = self.encoded.chat if self.encoded else profile.common.chat
+        return Output(
+            id=self.prompt.id,
+            profile=profile.name,
+            index=index,
+            sample=job.sample if job and profile.strategy.samples else None,
+            prompt=self.prompt.as_given,
+            prompt_ids=list(self.encoded.ids) if self.encoded else [],
+            reference=self.prompt.reference,
+            finish_reason="error" if error or not branch else branch.finish_reason or "error",
+            score=branch.score if branch else None,
+            tokens=tokens,
+            seed=self.seed,
+            settings={**profile.settings, "chat": chat, "prefix": self.prefix, "seed": self.seed},
+            runtime=self.plan.model.runtime,
+            timing=_timing(job.clock, len(tokens), len(job.results or [branch])) if job else Timing(),
+            notes=[*(self.encoded.notes if self.encoded else ()), *(self._notes(job, branch) if job and branch else ())],
+            error=error and f"prompt {self.prompt.id}: {error}",
+        )
+
+    def _notes(self, job: Job, branch: Branch) -> Iterator[str]:
+        profile, found = self.plan.profile, len(job.results or ())
+        if profile.strategy.ranks_outputs and 0 < found < job.task.outputs:
+            yield f"only {found} of the {job.task.outputs} outputs asked for exist"
+        if branch.finish_reason == "context":
+            yield f"the model's window of {self.plan.model.runner.shape.window} tokens is full"
+        max_length = profile.common.max_length or 0
+        if branch.finish_reason == "length" and len(job.task.start) + branch.length < max_length:
+            yield f"max_new_tokens ({branch.length}) ended the output before max_length did"
+
+
+def tokens_of(branch: Branch) -> list[Token]:
+    codec = branch.job.task.cursor.codec
+    return [
+        Token(
+            id=choice.token,
+            text=piece,
+            label=label(codec, choice.token),
+            logprob=choice.logprob,
+            final_logprob=choice.final_logprob,
+            rank=choice.rank,
+            entropy=choice.entropy,
+            kept=choice.kept,
+            forced=choice.forced,
+            alternatives=[Alternative(token, label(codec, token), logprob) for token, logprob in choice.alternatives],
+            terms=choice.terms,
+        )
+        for choice, piece in zip(branch.choices(), spelling.pieces(branch), strict=True)
+    ]
+
+
+def _timing(clock: Clock, tokens: int, outputs: int) -> Timing:
+    return Timing(
+        prefill_seconds=clock.prefill,
+        first_token_seconds=clock.first_token,
+        decode_seconds=max(clock.total - clock.prefill, 0.0),
+        tokens_per_second=tokens / clock.total if clock.total else None,
+        rows=clock.rows / outputs,
+    )

@@ -1,0 +1,19 @@
+from functools import cache
+
+from decodecli import Workbench
+from decodecli.models.model import load_model
+
+GPT2 = "openai-community/gpt2"
+DISTILGPT2 = "distilbert/distilgpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+T5 = "google-t5/t5-small"
+BART = "facebook/bart-large-cnn"
+
+
+@cache
+def real_model(name, runner):
+    return load_model(name, device="cpu", dtype="auto", runner=runner, revision=None, trust_remote_code=False)
+
+
+def real_bench(name, runner="auto", batch_size=None):
+    return Workbench(real_model(name, runner), batch_size=batch_size)
