@@ -8,6 +8,10 @@ class DecodeError(Exception):
     """Bad settings or input. The message names the cause and, where there is one, the cure."""
 
 
+class RunError(DecodeError):
+    """The input was sound, but the work could not be finished."""
+
+
 class StepError(DecodeError):
     """One output cannot go on. Its neighbours are unaffected."""
 

@@ -64,6 +64,7 @@ class Output:
     timing: Timing
     notes: list[str] = field(default_factory=list)
     error: str | None = None
+    _row: int = field(default=0, repr=False, compare=False)  # its prompt's place in the input; not saved
 
     @property
     def text(self) -> str:
@@ -98,3 +99,13 @@ def strict_json(value: Any) -> Any:
     if isinstance(value, list):
         return [strict_json(item) for item in value]
     return value
+
+
+@dataclass(frozen=True)
+class Totals:
+    """What a whole command cost."""
+
+    load_seconds: float
+    seconds: float
+    passes: int
+    rows: int

@@ -1,0 +1,1 @@
+"""Options in, exit status out. A file for each command."""

@@ -57,7 +57,9 @@ class Options:
     def rank(self, token: int) -> int:
         """1-based; among equals, lower ids come first."""
         position, value = self.ids.searchsorted(token), self.value(token)
-        return 1 + int(np.count_nonzero(self.values[:position] >= value) + np.count_nonzero(self.values[position:] > value))
+        return 1 + int(
+            np.count_nonzero(self.values[:position] >= value) + np.count_nonzero(self.values[position:] > value)
+        )
 
     def best(self) -> int:
         return int(self.ids[self.values.argmax()])

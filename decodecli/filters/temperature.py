@@ -11,7 +11,9 @@ class Temperature(Stage):
     order = 100
     sampling = True
 
-    temperature: float = Field(1.0, ge=0, description="Divides the values: below 1 sharpens, above flattens, 0 is greedy.")
+    temperature: float = Field(
+        1.0, ge=0, description="Divides the values: below 1 sharpens, above flattens, 0 is greedy."
+    )
 
     @property
     def leaves_one_token(self) -> bool:

@@ -69,7 +69,9 @@ def _download(model: str, revision: str | None) -> Path:
         raise DecodeError(f"{model} has no revision {revision!r}; check --revision") from None
     except Exception as error:  # the Hub client passes on its transport's own error types
         raise DecodeError(_why_not(model, error)) from None
-    raise DecodeError(f"{model} has no config.json with PyTorch weights, or they could not be fetched; check the network")
+    raise DecodeError(
+        f"{model} has no config.json with PyTorch weights, or they could not be fetched; check the network"
+    )
 
 
 def _why_not(model: str, error: BaseException) -> str:
@@ -79,4 +81,6 @@ def _why_not(model: str, error: BaseException) -> str:
         return f"no model named {model!r} is available; check the name, or run `hf auth login` if it is private"
     if isinstance(error, OSError) and error.errno in (13, 28, 30):  # denied, full, read-only
         return f"cannot save {model}: {error.strerror}; free some space, or set HF_HOME to another folder"
-    return f"{model} is not cached and could not be downloaded ({first_line(cause)}); check the network, or give a folder"
+    return (
+        f"{model} is not cached and could not be downloaded ({first_line(cause)}); check the network, or give a folder"
+    )

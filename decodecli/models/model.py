@@ -28,7 +28,9 @@ class Model:
     load_seconds: float = 0.0
 
 
-def load_model(name: str, *, device: str, dtype: str, runner: str, revision: str | None, trust_remote_code: bool) -> Model:
+def load_model(
+    name: str, *, device: str, dtype: str, runner: str, revision: str | None, trust_remote_code: bool
+) -> Model:
     started = perf_counter()
     if runner not in get_args(RunnerChoice):
         raise DecodeError(f"unknown runner {runner!r}; choose from {', '.join(get_args(RunnerChoice))}")
@@ -62,7 +64,9 @@ def load_model(name: str, *, device: str, dtype: str, runner: str, revision: str
         "backend": loaded.backend,
         "runner_reason": reason,
         "versions": {"decodecli": VERSION}
-        | {library: importlib.metadata.version(library) for library in ("torch", "transformers", "tokenizers", "numpy")},
+        | {
+            library: importlib.metadata.version(library) for library in ("torch", "transformers", "tokenizers", "numpy")
+        },
     }
     return Model(loaded, tokenizer, vocabulary, runtime, bos, start, forced_bos, perf_counter() - started)
 

@@ -68,7 +68,10 @@ class FileTokenizer:
 
         named = {name: _content(config[name]) for name in _NAMED_TOKENS if config.get(name)}
         added = {token.content: token.special for token in backend.get_added_tokens_decoder().values()}
-        listed = [*named.values(), *(config.get("additional_special_tokens") or config.get("extra_special_tokens") or [])]
+        listed = [
+            *named.values(),
+            *(config.get("additional_special_tokens") or config.get("extra_special_tokens") or []),
+        ]
         complete = all(added.get(_content(token)) for token in listed) and all(
             _content(token) in added for token in config.get("added_tokens_decoder", {}).values()
         )
@@ -105,7 +108,9 @@ class FileTokenizer:
         def refuse(message: str) -> NoReturn:
             raise ValueError(message)
 
-        jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        jinja = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
         jinja.filters["tojson"] = lambda value, **how: json.dumps(value, **{"ensure_ascii": False, **how})
         jinja.globals.update(raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form))
         return jinja.from_string(self._template or "")
@@ -119,7 +124,9 @@ class TransformersTokenizer:
             from transformers import AutoTokenizer
 
             try:
-                self._inner = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=checkpoint.trust_remote_code)
+                self._inner = AutoTokenizer.from_pretrained(
+                    checkpoint.folder, trust_remote_code=checkpoint.trust_remote_code
+                )
             except Exception as error:  # each tokenizer class fails in its own way
                 raise DecodeError(f"cannot load the tokenizer of {checkpoint.name}: {first_line(error)}") from None
         added = self._inner.added_tokens_decoder

@@ -30,7 +30,9 @@ class Common(Keys):
     max_length: int | None = Field(
         None, ge=2, description="The most tokens that the decoder holds: prompt (or start token) and output together."
     )
-    forced_eos_token_id: NonNegativeInt | None = Field(None, description="Forced as the last token at the length limit.")
+    forced_eos_token_id: NonNegativeInt | None = Field(
+        None, description="Forced as the last token at the length limit."
+    )
     stop_strings: list[Text] = Field([], description="Texts that end the output, and are cut from it.")
     stop_token_ids: list[NonNegativeInt | IdsInARow] = Field(
         [], description="Ids that end the output; an inner list is ids in a row."

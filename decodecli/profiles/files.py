@@ -62,7 +62,9 @@ def read(path: Path) -> Settings:
     if root is None:
         raise DecodeError(f"{shown} is empty; a profile needs at least a line such as `strategy: greedy`")
     if not isinstance(root, yaml.MappingNode):
-        raise DecodeError(f"{shown}:{root.start_mark.line + 1}: expected `key: value` lines, with a space after the colon")
+        raise DecodeError(
+            f"{shown}:{root.start_mark.line + 1}: expected `key: value` lines, with a space after the colon"
+        )
 
     settings: Settings = {}
     for name, node in root.value:

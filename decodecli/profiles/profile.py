@@ -28,7 +28,9 @@ class Profile:
     def settings(self) -> dict[str, Any]:
         """Every key that bears on the output, defaults included. It is itself a valid profile."""
         parts = (self.strategy, *self.stages, self.common)
-        return {"strategy": self.strategy.key} | {key: value for part in parts for key, value in part.model_dump().items()}
+        return {"strategy": self.strategy.key} | {
+            key: value for part in parts for key, value in part.model_dump().items()
+        }
 
     @property
     def active_stages(self) -> list[Stage]:

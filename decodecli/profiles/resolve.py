@@ -107,7 +107,9 @@ def _share_out(flags: Settings, drafts: list[_Draft]) -> list[Settings]:
     shares = [_flags_taken(flags, draft) for draft in drafts]
     for key, setting in flags.items():
         if not any(key in share for share in shares):
-            raise DecodeError(f"{setting.origin}: none of these profiles takes {key} as a flag; see -p NAME,{key}=VALUE")
+            raise DecodeError(
+                f"{setting.origin}: none of these profiles takes {key} as a flag; see -p NAME,{key}=VALUE"
+            )
     return shares
 
 

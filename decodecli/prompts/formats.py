@@ -93,7 +93,9 @@ def _table_rows(source: Iterator[str], name: str, usual: str, needed: Sequence[s
         elif lone_column:
             yield _table_row(where, header, [delimiter.join(cells)])
         elif any(cell.strip() for cell in cells[len(header) :]):
-            yield Row(where, problem=f"{len(cells)} cells under {len(header)} columns; quote cells holding {delimiter!r}")
+            yield Row(
+                where, problem=f"{len(cells)} cells under {len(header)} columns; quote cells holding {delimiter!r}"
+            )
         else:
             yield _table_row(where, header, cells)
 
@@ -118,7 +120,10 @@ def _find_header(source: Iterator[str], name: str, usual: str, needed: Sequence[
         first = first or line.strip()
         for delimiter in chain(usual, ",;\t|"):
             try:
-                header = [normal_name(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+                header = [
+                    normal_name(cell)
+                    for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+                ]
             except csv.Error:
                 continue
             if wanted <= set(header) if wanted else set(header) & set(BODY_FIELDS):

@@ -23,7 +23,7 @@ class Prompt:
     prefix: str | None = None
     reference: str | None = None
     error: str | None = None  # why it cannot run; it still gets a record, in its place
-    blanks_before: int = 0  # blank input lines, which text output repeats so that lines align
+    row: int = 0  # 1-based place in the input, blank rows counted, so that text output can line up with it
 
     @property
     def as_given(self) -> str | list[dict[str, Any]] | None:

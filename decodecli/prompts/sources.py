@@ -24,7 +24,7 @@ class PromptSource:
         path = Path(location)
         self.name = "standard input" if location == "-" else location
         self.total: int | None = None  # known for a file only
-        self.blanks_after = 0
+        self.rows = 0  # read so far, blank ones included
         self.failure: DecodeError | None = None  # why a pipe could not be read to its end
         self._format = input_format or formats.ENDINGS.get(path.suffix.lower(), "text")
         self._template = template
@@ -47,11 +47,11 @@ class PromptSource:
         return self._queue is None or not self._queue.empty()
 
     def _read(self, file: TextIO) -> Iterator[Prompt]:
-        position, blanks, seen = 0, 0, set[str]()
+        position, self.rows, seen = 0, 0, set[str]()
         with file:
             for row in formats.rows(file, self.name, self._format, placeholders(self._template or "")):
+                self.rows += 1
                 if row.blank:
-                    blanks += 1
                     continue
                 position += 1
                 prompt = to_prompt(row.value, position, self._template, row.where)
@@ -60,9 +60,7 @@ class PromptSource:
                 elif prompt.id in seen and self.total is None and self._queue is None:
                     raise DecodeError(f"{row.where}: the id {prompt.id!r} is repeated; give each prompt its own")
                 seen.add(prompt.id)
-                yield replace(prompt, blanks_before=blanks)
-                blanks = 0
-        self.blanks_after = blanks
+                yield replace(prompt, row=self.rows)
 
     def _check(self, prompts: Iterator[Prompt]) -> int:
         total, usable, first_error = 0, 0, None

@@ -1,0 +1,1 @@
+"""Records to tables, text, JSON and CSV."""

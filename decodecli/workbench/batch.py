@@ -24,18 +24,20 @@ class Batch:
     plans: Sequence[Plan]
     alternatives: int
     truncate: Truncation | None = None
+    isolate: bool = False  # run each profile alone, so that its time is its own
 
     def run(self, engine: Engine, specs: Iterator[object], watch: Watcher | None = None) -> Generator[Output]:
         # A source that can say when it would block is read only when that stalls no job.
         ready = getattr(specs, "ready", lambda: True)
-        prompts, reading = _prompts(specs), True
+        groups, reading = self._groups(specs), True
         queue: deque[tuple[Order, Job | None]] = deque()
+        finished: deque[Output] = deque()
         failure: Exception | None = None
         try:
             while reading or queue:
-                while reading and engine.has_room and len(queue) < MAX_BACKLOG and (not queue or ready()):
+                while reading and (not queue or (self._may_read_ahead(engine, len(queue)) and ready())):
                     try:
-                        orders = self.orders(next(prompts))
+                        orders = next(groups)
                     except Exception as error:  # the caller's iterator ended or broke; finish what it gave us first
                         reading, failure = False, None if isinstance(error, StopIteration) else error
                         break
@@ -44,13 +46,30 @@ class Batch:
                 engine.step()
                 if watch:
                     watch([(order, job) for order, job in queue if job])
-                while queue and (queue[0][1] is None or queue[0][1].ended):
-                    order, job = queue.popleft()
-                    yield from order.outputs(job) if job else [order.refusal()]
+                while queue and _has_ended(*queue[0]):
+                    finished.extend(list(queue[0][0].outputs(queue[0][1])))
+                    queue.popleft()
+                    while finished:
+                        yield finished.popleft()
+        except KeyboardInterrupt:
+            # Outputs that were only waiting their turn are not lost.
+            yield from finished
+            for order, job in queue:
+                yield from order.outputs(job) if _has_ended(order, job) else ()
+            raise
         finally:
             engine.close()
         if failure:
             raise failure
+
+    def _may_read_ahead(self, engine: Engine, backlog: int) -> bool:
+        return engine.has_room and backlog < MAX_BACKLOG and not self.isolate
+
+    def _groups(self, specs: Iterator[object]) -> Iterator[list[Order]]:
+        """Orders that go to the engine together, and so share a prefill."""
+        for prompt in _prompts(specs):
+            orders = self.orders(prompt)
+            yield from ([order] for order in orders) if self.isolate else [orders]
 
     def orders(self, prompt: Prompt) -> list[Order]:
         fresh_seed = secrets.randbits(32)  # one for all profiles, so that they part only where their settings do
@@ -70,6 +89,10 @@ class Batch:
         return order
 
 
+def _has_ended(order: Order, job: Job | None) -> bool:
+    return job is None or job.ended
+
+
 def _prompts(specs: Iterator[object]) -> Iterator[Prompt]:
     seen: set[str] = set()
     for position, spec in enumerate(specs, 1):
@@ -77,4 +100,4 @@ def _prompts(specs: Iterator[object]) -> Iterator[Prompt]:
         if prompt.id in seen and not prompt.error:
             prompt = replace(prompt, error=f"the id {prompt.id!r} is repeated; give each prompt its own")
         seen.add(prompt.id)
-        yield prompt
+        yield replace(prompt, row=prompt.row or position)

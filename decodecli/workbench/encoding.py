@@ -78,7 +78,9 @@ def _fit(model: Model, encoded: Encoded, common: Common, truncate: Truncation | 
     size = window if shape.encoder_decoder else window - min(common.max_new_tokens, window // 2)
     # A BOS or EOS that the tokenizer added is not the user's text, and the model needs it.
     frame = set(model.tokenizer.encode_prompt(""))
-    edge = len(list(takewhile(frame.__contains__, (ids if truncate == "left" else ids[::-1])[: min(len(frame), size - 1)])))
+    edge = len(
+        list(takewhile(frame.__contains__, (ids if truncate == "left" else ids[::-1])[: min(len(frame), size - 1)]))
+    )
     front = edge if truncate == "left" else size - edge
     note = f"the prompt was cut on the {truncate}, from {len(ids)} tokens to {size}"
     return replace(encoded, ids=ids[:front] + ids[len(ids) - (size - front) :], notes=(*encoded.notes, note))

@@ -26,16 +26,16 @@ class Order:
     def prefix(self) -> str | None:
         return self.plan.profile.common.prefix if self.prompt.prefix is None else self.prompt.prefix
 
-    def outputs(self, job: Job) -> Iterator[Output]:
-        """The records of a job that has ended."""
+    def outputs(self, job: Job | None) -> Iterator[Output]:
+        """The records of a job that has ended, or of an order that has none."""
+        if job is None:
+            yield self._record(0, None, None, self.error)
+            return
         first = 0 if self.plan.profile.strategy.ranks_outputs else job.sample
         if job.results is None:
             yield self._record(first, job, job.leader, job.error)
         for place, branch in enumerate(job.results or ()):
             yield self._record(first + place, job, branch, None)
-
-    def refusal(self) -> Output:
-        return self._record(0, None, None, self.error)
 
     def _record(self, index: int, job: Job | None, branch: Branch | None, error: str | None) -> Output:
         profile, tokens = self.plan.profile, tokens_of(branch) if branch else []
@@ -55,8 +55,12 @@ class Order:
             settings={**profile.settings, "chat": chat, "prefix": self.prefix, "seed": self.seed},
             runtime=self.plan.model.runtime,
             timing=_timing(job.clock, len(tokens), len(job.results or [branch])) if job else Timing(),
-            notes=[*(self.encoded.notes if self.encoded else ()), *(self._notes(job, branch) if job and branch else ())],
+            notes=[
+                *(self.encoded.notes if self.encoded else ()),
+                *(self._notes(job, branch) if job and branch else ()),
+            ],
             error=error and f"prompt {self.prompt.id}: {error}",
+            _row=self.prompt.row,
         )
 
     def _notes(self, job: Job, branch: Branch) -> Iterator[str]:

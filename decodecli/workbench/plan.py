@@ -49,7 +49,9 @@ class Plan:
             raise DecodeError(f"the prompt has {len(start)} tokens, but max_length is {common.max_length}; raise it")
         forced = self.opening(start) + self.spell(prefix or "", cursor)
         if len(forced) > limit:
-            raise DecodeError(f"the prefix has {len(forced)} tokens, but the output may have {limit}; raise max_new_tokens")
+            raise DecodeError(
+                f"the prefix has {len(forced)} tokens, but the output may have {limit}; raise max_new_tokens"
+            )
         return Task(
             strategy=self.profile.strategy,
             stages=self.stages,

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Generator, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, get_args
 
 from decodecli.core.engine import Counts, Engine
@@ -55,6 +56,7 @@ class Workbench:
         *,
         alternatives: int = DEFAULT_ALTERNATIVES,
         truncate: Truncation | None = None,
+        isolate: bool = False,
         _watch: Watcher | None = None,
         **overrides: Any,
     ) -> Generator[Output]:
@@ -62,9 +64,9 @@ class Workbench:
 
         A prompt is text, token ids, chat messages, or a record as in a prompt file. A profile is a name, a path or
         a mapping, and `overrides` act as flags do. Bad settings raise `DecodeError` here; a prompt that fails
-        yields an output whose `error` says why.
+        yields an output whose `error` says why. `isolate` runs each profile alone, for timing.
         """
-        batch = self._batch(profiles, overrides, alternatives, truncate)
+        batch = replace(self._batch(profiles, overrides, alternatives, truncate), isolate=isolate)
         lone = isinstance(prompts, str | Mapping | Prompt)
         if not lone and not isinstance(prompts, Iterable):
             raise DecodeError(f"prompts should be text or an iterable of prompts, not {type(prompts).__name__}")
@@ -78,7 +80,9 @@ class Workbench:
         truncate: Truncation | None,
     ) -> Batch:
         if type(alternatives) is not int or not 0 <= alternatives <= MAX_ALTERNATIVES:
-            raise DecodeError(f"alternatives should be a whole number from 0 to {MAX_ALTERNATIVES}, got {alternatives!r}")
+            raise DecodeError(
+                f"alternatives should be a whole number from 0 to {MAX_ALTERNATIVES}, got {alternatives!r}"
+            )
         if truncate not in (None, *get_args(Truncation)):
             raise DecodeError(f"truncate should be left or right, got {truncate!r}")
         resolved = resolve(profiles, from_mapping(overrides, "overrides"))

@@ -22,7 +22,9 @@ def load_generic(checkpoint: Checkpoint, device: str, dtype: str) -> Runner:
             raise DecodeError(f"{checkpoint.name} does not fit on {device}; try --dtype bfloat16") from None
         except Exception as error:  # loaders for many formats and families, each with errors of its own
             if "trust_remote_code" in str(error):
-                raise DecodeError(f"{checkpoint.name} needs its own code; read it, then pass --trust-remote-code") from None
+                raise DecodeError(
+                    f"{checkpoint.name} needs its own code; read it, then pass --trust-remote-code"
+                ) from None
             if type(error).__name__ in ("SafetensorError", "UnpicklingError"):
                 raise checkpoint.damaged("its weights") from None
             raise DecodeError(f"cannot load {checkpoint.name}: {first_line(error)}") from None
@@ -47,7 +49,9 @@ def _load(checkpoint: Checkpoint, dtype: str) -> Any:
         ignore_mismatched_sizes=True,  # so that the report names them
         **attention,
     )
-    if missing := sorted([*report["missing_keys"], *(f"{name} (wrong shape)" for name, *_ in report["mismatched_keys"])]):
+    if missing := sorted(
+        [*report["missing_keys"], *(f"{name} (wrong shape)" for name, *_ in report["mismatched_keys"])]
+    ):
         raise checkpoint.lacks(missing)
     return model
 
@@ -60,5 +64,7 @@ def _writes_text(config: Any) -> bool:
     if config.is_encoder_decoder:
         return config.model_type in auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
     # BERT and its kin have a causal class too, but it looks ahead unless the config makes it a decoder.
-    looks_ahead = config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+    looks_ahead = config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
+        config, "is_decoder", False
+    )
     return config.model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not looks_ahead

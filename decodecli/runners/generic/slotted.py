@@ -77,7 +77,9 @@ def _keep_sources(feeds: Sequence[Feed], paths: Sequence[Path], encoded: torch.T
     for row, (feed, path) in enumerate(zip(feeds, paths, strict=True)):
         length = len(feed.source)
         path.context.encoded = encoded[row, :length].clone()
-        path.context.cross = [both[row, :, :length].clone() for layer in cross.layers for both in (layer.keys, layer.values)]
+        path.context.cross = [
+            both[row, :, :length].clone() for layer in cross.layers for both in (layer.keys, layer.values)
+        ]
 
 
 def _of_like_length(prompts: list[Feed]) -> Iterator[list[Feed]]:

@@ -81,7 +81,11 @@ class Wrapped:
             for layer in frozenset().union(*(feed.layers for feed in feeds))
         }
         return [
-            Node(state, logits[row, -feed.keep :], {layer: hidden[layer][row, -len(feed.tokens) :] for layer in feed.layers})
+            Node(
+                state,
+                logits[row, -feed.keep :],
+                {layer: hidden[layer][row, -len(feed.tokens) :] for layer in feed.layers},
+            )
             for row, (feed, state) in enumerate(zip(feeds, states, strict=True))
         ]
 

@@ -1,0 +1,108 @@
+"""From a stream of outputs to a destination, with notes and errors on standard error."""
+
+import sys
+from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from time import perf_counter
+
+from rich.console import Console
+
+from decodecli.cli import live
+from decodecli.cli.destination import Destination
+from decodecli.cli.inputs import Prompts
+from decodecli.cli.options import ModelOptions
+from decodecli.cli.signals import pump
+from decodecli.cli.terminal import say
+from decodecli.core.job import Job
+from decodecli.profiles.profile import Profile
+from decodecli.profiles.resolve import agreed
+from decodecli.prompts.sources import PromptSource
+from decodecli.records import Output, Totals
+from decodecli.render import sinks
+from decodecli.workbench.order import Order
+from decodecli.workbench.workbench import DEFAULT_MODEL, Workbench
+
+_MOST_NOTES = 20
+
+
+def model_name(options: ModelOptions, profiles: Sequence[Profile]) -> str:
+    return (
+        options.model
+        if options.model is not None
+        else agreed(profiles, "model", "choose one with --model") or DEFAULT_MODEL
+    )
+
+
+def load_workbench(options: ModelOptions, name: str) -> Workbench:
+    return Workbench(name, **{key: value for key, value in vars(options).items() if key != "model"})
+
+
+class Delivery:
+    def __init__(
+        self, destination: Destination, output_format: str, prompts: Prompts, outputs_of: dict[str, int]
+    ) -> None:
+        self.format = output_format
+        self.console: Console = destination.console()
+        self.source = prompts if isinstance(prompts, PromptSource) else None
+        self.outputs_of = outputs_of  # for each prompt, by profile
+        self._destination = destination
+        self._display = live.Display()
+        self._said: set[str] = set()
+        self._failed = False
+        self._row = 0
+        self._started = perf_counter()
+
+    def totals(self, bench: Workbench) -> Callable[[], Totals]:
+        counts = bench._counts
+        return lambda: Totals(bench._model.load_seconds, perf_counter() - self._started, counts.passes, counts.rows)
+
+    def watch(self, jobs: Sequence[tuple[Order, Job]]) -> None:
+        self._destination.check_reader()
+        self._display.watch(jobs)
+
+    def plain_sink(self) -> sinks.Sink:
+        write = self._destination.write
+        if self.format != "text":
+            return {"json": sinks.JsonSink, "jsonl": sinks.JsonLinesSink, "csv": sinks.CsvSink}[self.format](write)
+        if self.source or sum(self.outputs_of.values()) > 1:
+            return sinks.AlignedTextSink(write, self.outputs_of)
+        return sinks.PlainTextSink(write)
+
+    def deliver(self, outputs: Generator[Output], sink: sinks.Sink) -> int:
+        """Returns the exit status."""
+        self._started = perf_counter()
+        try:
+            with self._choose_display() as self._display:
+                pump(outputs, lambda output: self._add(output, sink))
+        except KeyboardInterrupt:
+            sink.close()
+            raise
+        if isinstance(sink, sinks.AlignedTextSink):
+            sink.pad_to(self.source.rows if self.source else 1)
+        sink.close()
+        if self.source and self.source.failure:
+            raise self.source.failure
+        return int(self._failed)
+
+    def _add(self, output: Output, sink: sinks.Sink) -> None:
+        for note in output.notes:
+            if note not in self._said and len(self._said) < _MOST_NOTES:
+                self._said.add(note)
+                say(note)
+        if output.error:
+            self._failed = True
+            say(output.error if len(self.outputs_of) == 1 else f"{output.profile}: {output.error}", "error")
+        sink.add(output)
+        if output._row != self._row:
+            self._row = output._row
+            self._display.advance()
+
+    def _choose_display(self) -> AbstractContextManager[live.Display]:
+        on_screen = self._destination.is_terminal
+        tables = on_screen and self.format == "table"
+        if self.source is None:
+            return live.streams(self.console) if tables else nullcontext(live.Display())
+        typed_in = self.source.name == "standard input" and sys.stdin.isatty()
+        if sys.stderr.isatty() and (tables or not on_screen) and not typed_in:
+            return live.progress_bar(self.source.total, self.console if tables else None)
+        return nullcontext(live.Display())

@@ -1,0 +1,94 @@
+"""Where results go: standard output, or a file that is never overwritten unasked."""
+
+import contextlib
+import io
+import os
+import sys
+from pathlib import Path
+from types import TracebackType
+
+from rich.console import Console
+
+from decodecli.cli.signals import check_reader
+from decodecli.cli.terminal import make_console
+from decodecli.errors import DecodeError, RunError
+from decodecli.render.safe import visible
+
+_ENDINGS = {".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".txt": "text"}
+
+
+class Destination:
+    """Opened before the model loads, so that a bad path costs nothing; changed only by the first write."""
+
+    def __init__(self, path: Path | None, *, overwrite: bool = False) -> None:
+        self.path = None if str(path) == "-" else path
+        self.is_terminal = self.path is None and sys.stdout.isatty()
+        self._file: io.FileIO | None = None
+        self._created = self._stale = False
+        self._size = 0
+        if self.path:
+            self._open(self.path, overwrite)
+
+    def __enter__(self) -> "Destination":
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+        if self._file and self.path:
+            self._file.close()
+            if self._created and not self._size:
+                self.path.unlink(missing_ok=True)
+
+    def choose_format(self, asked: str, piped: str) -> str:
+        if asked != "auto":
+            return asked
+        return "table" if self.is_terminal else _ENDINGS.get(self.path.suffix.lower(), piped) if self.path else piped
+
+    def console(self) -> Console:
+        return make_console(self if self.path else sys.stdout)
+
+    def check_reader(self) -> None:
+        if not self.path:
+            with contextlib.suppress(io.UnsupportedOperation):
+                check_reader(sys.stdout.fileno())
+
+    def write(self, text: str) -> None:
+        """Always UTF-8, whatever the locale. A write that fails leaves no torn piece in a file."""
+        data = (visible(text.replace("\r\n", "\n")) if self.is_terminal else text).encode(errors="backslashreplace")
+        try:
+            if self._file is None:
+                sys.stdout.buffer.write(data)
+                sys.stdout.buffer.flush()
+            else:
+                self._append(self._file, data)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            where = self.path or "standard output"
+            raise RunError(f"cannot write to {where}: {error.strerror}; what was written before is intact") from None
+
+    def flush(self) -> None:
+        """For rich, which takes this object for a file. Writes are never buffered."""
+
+    def _open(self, path: Path, overwrite: bool) -> None:
+        try:
+            self._created = not path.exists()
+            self._stale = path.is_file() and path.stat().st_size > 0
+            if self._stale and not overwrite:
+                raise DecodeError(f"{path} exists; pass --overwrite to replace it")
+            self._file = io.FileIO(path, "a")
+        except OSError as error:
+            raise DecodeError(f"cannot write to {path}: {error.strerror}") from None
+
+    def _append(self, file: io.FileIO, data: bytes) -> None:
+        if self._stale:
+            file.truncate(0)
+            self._stale = False
+        try:
+            rest = memoryview(data)
+            while rest:
+                rest = rest[os.write(file.fileno(), rest) :]
+        except OSError:
+            with contextlib.suppress(OSError):
+                file.truncate(self._size)
+            raise
+        self._size += len(data)

@@ -1,0 +1,63 @@
+"""Where the prompts come from: the argument, --prompts, standard input, or the profiles."""
+
+import os
+import stat
+from collections.abc import Sequence
+
+from decodecli.cli.options import InputOptions
+from decodecli.cli.terminal import say
+from decodecli.errors import DecodeError
+from decodecli.profiles.profile import Profile
+from decodecli.profiles.resolve import agreed
+from decodecli.prompts.formats import MAX_LINE
+from decodecli.prompts.prompt import Prompt, placeholders, to_prompt
+from decodecli.prompts.sources import PromptSource, open_pipe
+
+Prompts = PromptSource | Prompt
+
+
+def read_prompts(options: InputOptions, profiles: Sequence[Profile]) -> Prompts:
+    ways = {"the argument": options.argument, "--prompt": options.prompt, "--prompts": options.prompts}
+    if len(given := [way for way, value in ways.items() if value is not None]) > 1:
+        raise DecodeError(f"{' and '.join(given)} both give a prompt; keep one, or join them with --template")
+    if options.template is not None and not placeholders(options.template):
+        raise DecodeError("--template has no {prompt} or other {field}, so the input would be dropped; add one")
+    if options.prompts is not None:
+        return PromptSource(options.prompts, options.input_format, options.template)
+    if options.input_format:
+        raise DecodeError("--input-format describes --prompts; add --prompts FILE, or --prompts - for a pipe")
+
+    text = ways[given[0]] if given else _all_of_stdin() if stdin_holds_input() else _own_prompt(profiles)
+    prompt = to_prompt(text, 1, options.template)
+    if prompt.error:
+        raise DecodeError(prompt.error)
+    return prompt
+
+
+def stdin_holds_input() -> bool:
+    """A pipe or a file, as against a terminal or the null device."""
+    try:
+        return not stat.S_ISCHR(os.fstat(0).st_mode)
+    except OSError:
+        return False
+
+
+def _all_of_stdin() -> str:
+    with open_pipe("-") as pipe:
+        text = pipe.read(MAX_LINE + 1)
+    if len(text) > MAX_LINE:
+        raise DecodeError(
+            f"standard input is longer than {MAX_LINE:,} characters; for one prompt a line, use --prompts -"
+        )
+    text = text[:-2] if text.endswith("\r\n") else text.removesuffix("\n")
+    if not text:
+        raise DecodeError('standard input is empty; give a prompt, or "" to start from nothing')
+    return text
+
+
+def _own_prompt(profiles: Sequence[Profile]) -> str:
+    text = agreed(profiles, "prompt", "give one as the argument")
+    if text is None:
+        raise DecodeError("no prompt; give one as the argument, with --prompts FILE, or on standard input")
+    say(f"no prompt given; using the profile's own: {text!r:.80}")
+    return text

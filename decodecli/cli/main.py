@@ -1,0 +1,96 @@
+"""The `decode` command."""
+
+import logging
+import os
+import sys
+import warnings
+from typing import Annotated, NoReturn
+
+import typer
+
+from decodecli.cli import compare, profile, run
+from decodecli.cli.signals import Terminated, install_handlers
+from decodecli.cli.terminal import NoteHandler, say
+from decodecli.errors import DecodeError, RunError, first_line
+from decodecli.version import VERSION
+
+app = typer.Typer(
+    name="decode",
+    help="Run, compare and explain decoding strategies on Hugging Face models.",
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(run.run)
+app.command()(compare.compare)
+app.add_typer(profile.app, name="profile")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"decode {VERSION}")
+        raise typer.Exit
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def execute(arguments: list[str]) -> int:
+    """Run a command line, and return its exit status."""
+    command = typer.main.get_command(app)
+    handler = NoteHandler()
+    logging.getLogger("decodecli").addHandler(handler)
+    try:
+        # Not typer's own `main`, which gives a closed pipe and Ctrl-C other statuses than ours.
+        with command.make_context("decode", arguments) as context:
+            return int(command.invoke(context) or 0)
+    except typer.Exit as done:
+        return done.exit_code
+    except typer.TyperException as error:
+        say(f"{error.format_message()} (see --help)", "error")
+        return 2
+    except DecodeError as error:
+        say(str(error), "error")
+        return 1 if isinstance(error, RunError) else 2
+    except BrokenPipeError:
+        return 141
+    except KeyboardInterrupt as interruption:
+        return 143 if isinstance(interruption, Terminated) else 130
+    except (OSError, MemoryError) as error:
+        say(first_line(error), "error")
+        return 1
+    finally:
+        logging.getLogger("decodecli").removeHandler(handler)
+
+
+def main() -> NoReturn:
+    if "_DECODE_COMPLETE" in os.environ:
+        app(prog_name="decode")
+    _quiet_libraries()
+    install_handlers()
+    status = execute(sys.argv[1:])
+    try:
+        sys.stdout.flush()
+    except OSError:
+        status = status or 141
+    if status > 128:
+        os._exit(status)  # at once: a download's threads would otherwise be waited for
+    sys.exit(status)
+
+
+def _quiet_libraries() -> None:
+    if not sys.warnoptions:
+        warnings.simplefilter("ignore")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")

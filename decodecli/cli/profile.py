@@ -1,0 +1,70 @@
+"""`decode profile`: everything about profiles that needs no model."""
+
+import json
+from typing import Annotated, Literal
+
+import typer
+
+from decodecli.cli.destination import Destination
+from decodecli.cli.options import complete_profile
+from decodecli.cli.terminal import make_console, say
+from decodecli.errors import DecodeError
+from decodecli.profiles import files
+from decodecli.profiles.resolve import resolve
+from decodecli.profiles.schema import json_schema, to_yaml
+from decodecli.render import parts
+from decodecli.render.safe import inline
+
+app = typer.Typer(help="List, show and check profiles, without loading a model.")
+
+
+def _profile_argument() -> object:
+    return typer.Argument(
+        metavar="PROFILE", help="A file or shipped name; overrides may follow.", autocompletion=complete_profile
+    )
+
+
+@app.command("list")
+def list_profiles() -> None:
+    """List the shipped profiles."""
+    table = parts.table("name", "strategy", "description")
+    for profile in resolve(files.SHIPPED / f"{name}.yaml" for name in files.shipped_names()):
+        parts.add_row(table, profile.name, profile.strategy.key, profile.about.description or "")
+    make_console().print(table)
+
+
+@app.command()
+def show(
+    profile: Annotated[str, _profile_argument()],
+    output_format: Annotated[Literal["yaml", "json"], typer.Option("--format", help="How to print it.")] = "yaml",
+    source: Annotated[bool, typer.Option("--source", help="Print the file as written, comments and all.")] = False,
+) -> None:
+    """Print a profile with every key and default written out. The result is itself a profile."""
+    [resolved] = resolve(profile)
+    settings = {"name": resolved.name} | resolved.about.model_dump(exclude_none=True) | resolved.settings
+    if source:
+        text = files.read_small_file(files.find(profile), files.MAX_BYTES)
+    else:
+        text = to_yaml(settings) if output_format == "yaml" else json.dumps(settings, indent=2) + "\n"
+    Destination(None).write(text)
+
+
+@app.command()
+def check(profiles: Annotated[list[str], _profile_argument()]) -> int:
+    """Check profiles. The exit status is 2 if any is at fault."""
+    status = 0
+    for spec in profiles:
+        try:
+            resolve(spec)
+        except DecodeError as error:
+            say(str(error), "error")
+            status = 2
+        else:
+            print(f"{inline(spec)}: ok")
+    return status
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of a profile, for editors."""
+    print(json.dumps(json_schema(), indent=2))

@@ -1,0 +1,90 @@
+"""What `decode run` shows on a terminal."""
+
+import math
+from collections.abc import Callable
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from decodecli.records import Output, Totals
+from decodecli.render import parts
+from decodecli.render.safe import inline
+from decodecli.render.token_table import token_table
+
+FOLD_OUTPUTS = 12
+
+
+class RunView(parts.View):
+    def __init__(
+        self, console: Console, expected: int, totals: Callable[[], Totals], *, many: bool, full: bool
+    ) -> None:
+        super().__init__(console, expected, many=many, full=full)
+        self._totals = totals
+        self._tokens = 0
+        self._first: Output | None = None
+
+    def show(self, outputs: list[Output]) -> None:
+        self._first = self._first or outputs[0]
+        self._tokens += sum(len(output.tokens) for output in outputs)
+        ranked = sorted(outputs, key=_merit, reverse=True)
+        best = ranked[0]
+        if len(ranked) == 1:
+            self.console.print(Padding(parts.output_text(best, full=self.full), (not self.many, 2), expand=False))
+        else:
+            self.console.print(Padding(self._ranking(ranked), (1, 0), expand=False))
+        self.console.print(_summary(best, outputs))
+        if best.tokens and (self.full or not self.many):
+            if len(ranked) > 1:
+                self.console.print(parts.facts(f"tokens of output {best.index}, ranked first"))
+            if self.console.color_system and not self.console.no_color:
+                self.console.print(parts.legend())
+            self.console.print()
+            self.console.print(token_table(best.tokens, self.console.width, full=self.full))
+        self.console.print()
+
+    def summarise(self) -> None:
+        assert self._first is not None
+        totals, timing = self._totals(), self._first.timing
+        cells = {
+            "load": parts.seconds(totals.load_seconds),
+            "prefill": parts.seconds(timing.prefill_seconds),
+            "first token": parts.seconds(timing.first_token_seconds or 0),
+            "total": parts.seconds(totals.seconds),
+            "tokens": f"{self._tokens:,}",
+            "tokens/s": parts.number(self._tokens / totals.seconds, 1),
+        }
+        table = parts.table(*(f">{title}" for title in cells))
+        parts.add_row(table, *cells.values())
+        self.console.print(table)
+
+    def _ranking(self, ranked: list[Output]) -> Table:
+        scored = ranked[0].score is not None
+        table = parts.table(">rank", ">index", ">score" if scored else ">mean\nlogprob", ">tokens", "finish", "output")
+        shown = ranked if self.full else ranked[:FOLD_OUTPUTS]
+        for rank, output in enumerate(shown, 1):
+            merit = parts.number(output.score if scored else parts.mean_logprob(output), 3)
+            text = parts.output_text(output, full=self.full)
+            parts.add_row(
+                table, str(rank), str(output.index), merit, str(len(output.tokens)), output.finish_reason, text
+            )
+        if len(shown) < len(ranked):
+            table.caption = Text(f"{len(ranked) - len(shown)} more outputs; --full shows them", "dim italic")
+        return table
+
+
+def _merit(output: Output) -> float:
+    merit = parts.mean_logprob(output) if output.score is None else output.score
+    return -math.inf if output.error or merit is None else merit
+
+
+def _summary(best: Output, outputs: list[Output]) -> Text:
+    lone = [
+        parts.counted(len(best.tokens), "token"),
+        f"finish: {best.finish_reason}",
+        f"logprob {parts.number(best.logprob)}",
+        f"score {parts.number(best.score, 3)}" if best.score is not None else None,
+    ]
+    details = lone if len(outputs) == 1 else [parts.counted(len(outputs), "output")]
+    return Text.assemble((inline(best.profile), "bold"), "  ", parts.facts(*details, parts.seed_fact(outputs)))

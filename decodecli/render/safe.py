@@ -1,0 +1,43 @@
+"""Outside text stays text: it never moves a cursor, restyles a table or becomes a formula."""
+
+import json
+import re
+from typing import Any
+
+# C0 but the newline, DEL, C1, line separators, bidirectional overrides, and bytes that were not UTF-8.
+_CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_LINE_BREAKS = re.compile("[\\\\\n\r\x0b\x0c\x1c-\x1e\x85\u2028\u2029]")
+
+
+def _escape(match: re.Match[str]) -> str:
+    return match[0].encode("unicode_escape").decode()
+
+
+def visible(text: str) -> str:
+    """Control characters as escapes. Newlines stay."""
+    return _CONTROLS.sub(_escape, text)
+
+
+def inline(text: str) -> str:
+    return visible(text).replace("\n", "\\n")
+
+
+def token_label(text: str) -> str:
+    """A token for a table cell, where a bare space would be lost."""
+    return inline(text).replace(" ", "·") or "∅"
+
+
+def one_line(text: str) -> str:
+    """Reversibly: backslashes and everything that some reader takes for a line break are escaped."""
+    return _LINE_BREAKS.sub(_escape, text)
+
+
+def json_line(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def spreadsheet_cell(value: Any) -> Any:
+    """An apostrophe keeps text from being read as a formula. Numbers are left alone."""
+    risky = isinstance(value, str) and (value.lstrip()[:1] in ("=", "+", "-", "@") or value[:1] in ("\t", "\r"))
+    return f"'{value}" if risky else value

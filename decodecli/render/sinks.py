@@ -1,0 +1,88 @@
+"""The formats meant for programs. Each record is written, and flushed, as it arrives."""
+
+import csv
+import io
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from decodecli.records import Output
+from decodecli.render.safe import json_line, one_line, spreadsheet_cell
+
+Write = Callable[[str], None]
+
+
+class Sink:
+    def add(self, output: Output) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Called after an interruption too, so that what was written is well formed."""
+
+
+class JsonLinesSink(Sink):
+    def __init__(self, write: Write) -> None:
+        self._write = write
+
+    def add(self, output: Output) -> None:
+        self._write(json_line(output.to_dict()) + "\n")
+
+
+class JsonSink(Sink):
+    def __init__(self, write: Write) -> None:
+        self._write, self._started = write, False
+
+    def add(self, output: Output) -> None:
+        self._write((",\n" if self._started else "[\n") + json_line(output.to_dict()))
+        self._started = True
+
+    def close(self) -> None:
+        self._write("\n]\n" if self._started else "[]\n")
+
+
+class CsvSink(Sink):
+    COLUMNS = (
+        *("id", "profile", "index", "sample", "prompt", "text", "reference", "finish_reason", "length"),
+        *("logprob", "score", "seed", "error"),
+    )
+
+    def __init__(self, write: Write) -> None:
+        self._write, self._header = write, csv_line(self.COLUMNS)
+
+    def add(self, output: Output) -> None:
+        record = output.to_dict() | {"length": len(output.tokens)}
+        self._write(self._header + csv_line(record[column] for column in self.COLUMNS))
+        self._header = ""
+
+
+def csv_line(cells: Iterable[Any]) -> str:
+    line = io.StringIO()
+    csv.writer(line).writerow(json_line(cell) if isinstance(cell, list) else spreadsheet_cell(cell) for cell in cells)
+    return line.getvalue()
+
+
+class PlainTextSink(Sink):
+    """A lone output, exactly as it is."""
+
+    def __init__(self, write: Write) -> None:
+        self._write = write
+
+    def add(self, output: Output) -> None:
+        self._write("" if output.error else output.text + "\n")
+
+
+class AlignedTextSink(Sink):
+    """The same number of lines for every input row, whether it was blank, failed or gave too few outputs."""
+
+    def __init__(self, write: Write, outputs_of: dict[str, int]) -> None:
+        self._write, self._lines, self._per_row, self._first_line = write, 0, 0, {}
+        for profile, count in outputs_of.items():
+            self._first_line[profile] = self._per_row
+            self._per_row += count
+
+    def add(self, output: Output) -> None:
+        line = (output._row - 1) * self._per_row + self._first_line[output.profile] + output.index
+        self._write("\n" * (line - self._lines) + ("" if output.error else one_line(output.text)) + "\n")
+        self._lines = line + 1
+
+    def pad_to(self, rows: int) -> None:
+        self._write("\n" * (rows * self._per_row - self._lines))
