@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.real import real_bench
+from tests.support.real import GPT2, SMOL, real_bench
 
 CASES = [json.loads(line) for line in (Path(__file__).parent / "cases/reference.jsonl").read_text("utf-8").splitlines()]
 CASES = [case for case in CASES if "num_beam_groups" not in case["profile"]]
@@ -26,3 +26,12 @@ def check(outputs, case):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_generic_runner(case):
     check(list(real_bench(case["model"], "generic").generate(case["prompt"], case["profile"])), case)
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case["model"] in (GPT2, SMOL)], ids=lambda case: case["name"]
+)
+def test_fast_runner(case):
+    outputs = list(real_bench(case["model"], "fast").generate(case["prompt"], case["profile"]))
+    assert outputs[0].runtime["runner"] == "fast"
+    check(outputs, case)

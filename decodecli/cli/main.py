@@ -12,6 +12,7 @@ from decodecli.cli import compare, profile, run
 from decodecli.cli.signals import Terminated, install_handlers
 from decodecli.cli.terminal import NoteHandler, say
 from decodecli.errors import DecodeError, RunError, first_line
+from decodecli.kernel import CPU_BACKEND
 from decodecli.version import VERSION
 
 app = typer.Typer(
@@ -27,7 +28,7 @@ app.add_typer(profile.app, name="profile")
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"decode {VERSION}")
+        print(f"decode {VERSION}\nCPU back end: {CPU_BACKEND}")
         raise typer.Exit
 
 
@@ -35,7 +36,8 @@ def _print_version(asked: bool) -> None:
 def _root(
     context: typer.Context,
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and CPU back end."),
     ] = False,
 ) -> None:
     if context.invoked_subcommand is None:

@@ -92,7 +92,7 @@ class ModelOptions:
 @dataclass
 class InputOptions:
     argument: Annotated[
-        str | None, typer.Argument(metavar="[PROMPT]", help="Default: standard input, else the profile's own prompt.")
+        str | None, typer.Argument(metavar="PROMPT", help="Default: standard input, else the profile's own prompt.")
     ] = None
     prompt: Annotated[str | None, option("Input", "The same as the argument.")] = None
     prompts: Annotated[str | None, option("Input", "A file of prompts; - is standard input.", metavar="FILE")] = None

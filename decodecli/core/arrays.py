@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from decodecli import kernel
+
 Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
 Mask = NDArray[np.bool_]
@@ -15,7 +17,7 @@ _NEGLIGIBLE = -80.0  # below this, exp() adds nothing to a sum and would be a sl
 
 
 class Moments(NamedTuple):
-    """softmax(values) = exp(values - peak - log_sum). The parts stay apart because a huge peak would swallow the sum."""
+    """softmax(values) = exp(values - peak - log_sum). Kept apart, since a huge peak would swallow the sum."""
 
     peak: float
     log_sum: float
@@ -24,6 +26,8 @@ class Moments(NamedTuple):
 
 def moments(values: Floats) -> Moments:
     """The peak is not finite if a value is NaN or +inf, or if all are -inf."""
+    if kernel.native and values.dtype == np.float32 and values.flags.c_contiguous:
+        return Moments(*kernel.native.moments(values))
     peak = float(values.max(initial=-np.inf))
     if not math.isfinite(peak):
         return Moments(peak, math.nan, math.nan)

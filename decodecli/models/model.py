@@ -73,6 +73,18 @@ def load_model(
 
 def _load_runner(checkpoint: Checkpoint, asked: str, device: str, dtype: str) -> tuple[Runner, str | None]:
     """The runner, and why it is not the fast one."""
+    from decodecli.runners.fast.load import load_fast
+    from decodecli.runners.fast.weights import Unsupported
+
+    reason = None
+    try:
+        if asked != "generic":
+            return load_fast(checkpoint, device, dtype), None
+    except Unsupported as error:
+        reason = str(error)
+    if asked == "fast":
+        raise DecodeError(f"the fast runner cannot take {checkpoint.name}: {reason}; use --runner auto")
+
     from decodecli.runners.generic.load import load_generic
 
-    return load_generic(checkpoint, device, dtype), None
+    return load_generic(checkpoint, device, dtype), reason

@@ -117,7 +117,8 @@ def prompt_text(output: Output, *, full: bool, with_id: bool = False) -> Text:
 
 def runtime_line(output: Output) -> Text:
     runtime = output.runtime
-    return facts(runtime["model"], runtime["device"], runtime["dtype"], f"{runtime['runner']} runner")
+    reason = f" ({runtime['runner_reason']})" if runtime.get("runner_reason") else ""
+    return facts(runtime["model"], runtime["device"], runtime["dtype"], f"{runtime['runner']} runner{reason}")
 
 
 def seed_fact(outputs: Iterable[Output]) -> str | None:

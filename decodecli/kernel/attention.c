@@ -1,0 +1,96 @@
+/* Attention over a node's ancestors, read in place from their slots. */
+#include <math.h>
+
+#include "kernel.h"
+#include "simd.h"
+
+#define CHUNK 128 /* keys scored at a time; a running maximum joins the chunks, so no buffer grows with the path */
+#define CHAINS (HEAD_STEP / LANES)
+
+/* Scores are padded with -inf to whole vectors. Returns the largest. */
+INLINE float score(const float *query, const float *keys, const int32_t *path, long count, long padded, float *scores) {
+    for (long at = 0; at < count; at += LANES) {
+        const float *key[LANES];
+        vec dots[LANES];
+        UNROLL for (int j = 0; j < LANES; j++) {
+            key[j] = keys + path[at + j < count ? at + j : at] * padded;
+            dots[j] = splat(0);
+        }
+        for (long d = 0; d < padded; d += LANES) {
+            UNROLL for (int j = 0; j < LANES; j++) dots[j] = fused(load(query + d), load(key[j] + d), dots[j]);
+        }
+        store(scores + at, sum_each(dots));
+    }
+    for (long at = count; at % LANES; at++) scores[at] = -INFINITY;
+    vec peak = splat(-INFINITY);
+    for (long at = 0; at < count; at += LANES) peak = larger(peak, load(scores + at));
+    return largest(peak);
+}
+
+INLINE void mix(float *mixed, float fade, const float *weights, const float *values, const int32_t *path, long count,
+                long padded) {
+    for (long d = 0; d < padded; d += HEAD_STEP) {
+        vec sums[CHAINS];
+        UNROLL for (int c = 0; c < CHAINS; c++) sums[c] = load(mixed + d + c * LANES) * fade;
+        for (long at = 0; at < count; at++) {
+            const float *value = values + path[at] * padded + d;
+            UNROLL for (int c = 0; c < CHAINS; c++) sums[c] = fused(splat(weights[at]), load(value + c * LANES), sums[c]);
+        }
+        UNROLL for (int c = 0; c < CHAINS; c++) store(mixed + d + c * LANES, sums[c]);
+    }
+}
+
+INLINE void attend_head(const Attention *job, long row, long head) {
+    const long width = job->width, padded = job->padded, end = job->spans[2 * row + 1];
+    const long cached = head / (job->heads / job->kv_heads) * job->slots * padded;
+    const float *given = job->qkv + (row * (job->heads + 2 * job->kv_heads) + head) * width, scale = 1 / sqrtf(width);
+    float query[MAX_HEAD], mixed[MAX_HEAD], scores[CHUNK], peak = -INFINITY, total = 0;
+    for (long d = 0; d < padded; d += LANES) {
+        store(query + d, d < width ? load_some(given + d, width - d, 0) * scale : splat(0));
+        store(mixed + d, splat(0));
+    }
+
+    long start = job->spans[2 * row];
+    if (job->window && end - start > job->window) start = end - job->window;
+    for (; start < end; start += CHUNK) {
+        const long count = end - start < CHUNK ? end - start : CHUNK;
+        const float best = score(query, job->keys + cached, job->paths + start, count, padded, scores);
+        const float fade = best > peak ? exponential(splat(peak - best))[0] : 1;
+        peak = best > peak ? best : peak;
+        vec added = splat(0);
+        for (long at = 0; at < count; at += LANES) {
+            /* Below e^-50 a weight adds nothing, and its products would be slow subnormals. */
+            vec weights = exponential(larger(splat(-50), load(scores + at) - peak));
+            store(scores + at, weights);
+            added += weights;
+        }
+        total = total * fade + sum(added);
+        mix(mixed, fade, scores, job->values + cached, job->paths + start, count, padded);
+    }
+    float *out = job->out + (row * job->heads + head) * width;
+    for (long d = 0; d < width; d += LANES) store_some(out + d, load(mixed + d) / total, width - d);
+}
+
+/* Head by head, so that rows with common ancestors find their keys still in cache. */
+VECTORISED static void attend_part(const void *shared, long part, long parts) {
+    const Attention *job = shared;
+    const long pairs = job->heads * job->rows;
+    for (long pair = pairs * part / parts; pair < pairs * (part + 1) / parts; pair++) {
+        attend_head(job, pair % job->rows, pair / job->rows);
+    }
+}
+
+void attend(const Attention *job) {
+    /* All rows are cached first, because a prompt's tokens see each other. */
+    const long width = job->width, kv_heads = job->kv_heads;
+    for (long row = 0; row < job->rows; row++) {
+        const float *key = job->qkv + (row * (job->heads + 2 * kv_heads) + job->heads) * width;
+        for (long head = 0; head < kv_heads; head++, key += width) {
+            const long at = (head * job->slots + job->paths[job->spans[2 * row + 1] - 1]) * job->padded;
+            memcpy(job->keys + at, key, width * sizeof(float));
+            memcpy(job->values + at, key + kv_heads * width, width * sizeof(float));
+        }
+    }
+    const long pairs = job->heads * job->rows, parts = thread_count() * (job->rows > 16 ? 8 : job->rows > 1 ? 2 : 1);
+    in_parallel(attend_part, job, parts < pairs ? parts : pairs);
+}

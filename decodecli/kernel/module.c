@@ -1,0 +1,186 @@
+/* The Python binding. Every shape and index is checked here, so no argument can make the kernel leave its arrays. */
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+#include <string.h>
+
+#include "kernel.h"
+
+typedef struct {
+    Py_buffer views[6];
+    int count;
+} Held;
+
+enum { READ = PyBUF_C_CONTIGUOUS, WRITE = PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE, STRIDED = PyBUF_STRIDES };
+
+/* An array with `dimensions` axes whose type is one of `types` (f float32, H bfloat16's bits, i int32).
+ * After an error it gives an empty one, so that a caller may take them all and then check once. */
+static const Py_buffer *take(Held *held, PyObject *array, int dimensions, const char *types, int access) {
+    static Py_ssize_t zeros[3];
+    static const Py_buffer nothing = {.shape = zeros, .strides = zeros};
+    Py_buffer *view = &held->views[held->count];
+    if (!array || PyErr_Occurred() || PyObject_GetBuffer(array, view, access | PyBUF_FORMAT)) return &nothing;
+    held->count++;
+    if (view->ndim == dimensions && strlen(view->format) == 1 && strchr(types, view->format[0])) return view;
+    PyErr_Format(PyExc_TypeError, "expected an array with %d axes and a type among '%s'", dimensions, types);
+    return &nothing;
+}
+
+static PyObject *unless_none(PyObject *object) { return object == Py_None ? NULL : object; }
+
+static PyObject *release(Held *held) {
+    while (held->count) PyBuffer_Release(&held->views[--held->count]);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static int holds(int condition) {
+    if (!condition && !PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, "shapes or indices do not fit together");
+    return !PyErr_Occurred();
+}
+
+#define RUN(condition, call)                       \
+    if (holds(condition)) {                        \
+        PyThreadState *saved = PyEval_SaveThread(); \
+        call;                                      \
+        PyEval_RestoreThread(saved);               \
+    }
+
+static int is_packing_of(const Py_buffer *packed, long outputs, long inputs) {
+    return packed->shape[0] == (outputs + PANEL - 1) / PANEL && packed->shape[1] == inputs && packed->shape[2] == PANEL;
+}
+
+static PyObject *py_pack(PyObject *module, PyObject *args) {
+    PyObject *a, *b;
+    Held held = {.count = 0};
+    if (!PyArg_ParseTuple(args, "OO", &a, &b)) return NULL;
+    const Py_buffer *from = take(&held, a, 2, "fH", STRIDED), *to = take(&held, b, 3, "fH", WRITE);
+    Pack job = {from->buf, from->strides[0], from->strides[1], to->buf, from->shape[0], from->shape[1], to->itemsize == 2};
+    RUN(from->itemsize == to->itemsize && is_packing_of(to, job.outputs, job.inputs), pack(&job))
+    return release(&held);
+}
+
+static PyObject *py_linear(PyObject *module, PyObject *args) {
+    PyObject *a, *b, *c, *d, *e;
+    Held held = {.count = 0};
+    if (!PyArg_ParseTuple(args, "OOOOO", &a, &b, &c, &d, &e)) return NULL;
+    const Py_buffer *x = take(&held, a, 2, "f", READ), *packed = take(&held, b, 3, "fH", READ);
+    const Py_buffer *bias = take(&held, unless_none(c), 1, "f", READ), *residual = take(&held, unless_none(d), 2, "f", READ);
+    const Py_buffer *out = take(&held, e, 2, "f", WRITE);
+    Linear job = {x->buf, packed->buf, bias->buf, residual->buf, out->buf,
+                  x->shape[0], x->shape[1], out->shape[1], packed->itemsize == 2};
+    RUN(is_packing_of(packed, job.outputs, job.inputs) && out->shape[0] == job.rows &&
+            (!job.bias || bias->shape[0] == job.outputs) && (!job.residual || residual->len == out->len),
+        linear(&job))
+    return release(&held);
+}
+
+static int paths_fit(const Attention *job, long length) {
+    for (long row = 0; row < job->rows; row++) {
+        const int32_t *span = job->spans + 2 * row;
+        if (span[0] < 0 || span[0] >= span[1] || span[1] > length) return 0;
+    }
+    int outside = 0;
+    for (long at = 0; at < length; at++) outside |= (uint32_t)job->paths[at] >= (uint32_t)job->slots;
+    return !outside;
+}
+
+static PyObject *py_attend(PyObject *module, PyObject *args) {
+    PyObject *a, *b, *c, *d, *e, *f;
+    long window;
+    Held held = {.count = 0};
+    if (!PyArg_ParseTuple(args, "OOOOOlO", &a, &b, &c, &d, &e, &window, &f)) return NULL;
+    const Py_buffer *qkv = take(&held, a, 3, "f", READ), *keys = take(&held, b, 3, "f", WRITE);
+    const Py_buffer *values = take(&held, c, 3, "f", WRITE), *paths = take(&held, d, 1, "i", READ);
+    const Py_buffer *spans = take(&held, e, 2, "i", READ), *out = take(&held, f, 2, "f", WRITE);
+    Attention job = {qkv->buf, keys->buf, values->buf, paths->buf, spans->buf, out->buf,
+                     qkv->shape[0], qkv->shape[1] - 2 * keys->shape[0], keys->shape[0], qkv->shape[2],
+                     keys->shape[2], keys->shape[1], window};
+    RUN(job.kv_heads > 0 && job.heads > 0 && job.heads % job.kv_heads == 0 && job.width <= job.padded &&
+            job.padded <= MAX_HEAD && job.padded % HEAD_STEP == 0 && values->len == keys->len && window >= 0 &&
+            spans->shape[0] == job.rows && spans->shape[1] == 2 && out->shape[0] == job.rows &&
+            out->shape[1] == job.heads * job.width && paths_fit(&job, paths->shape[0]),
+        attend(&job))
+    return release(&held);
+}
+
+static PyObject *py_norm(PyObject *module, PyObject *args) {
+    PyObject *a, *b, *c, *d;
+    float epsilon;
+    Held held = {.count = 0};
+    if (!PyArg_ParseTuple(args, "OOOfO", &a, &b, &c, &epsilon, &d)) return NULL;
+    const Py_buffer *x = take(&held, a, 3, "f", READ), *weight = take(&held, b, 2, "f", READ);
+    const Py_buffer *bias = take(&held, unless_none(c), 2, "f", READ), *out = take(&held, d, 3, "f", WRITE);
+    RUN(weight->shape[1] == x->shape[2] && (!bias->buf || bias->len == weight->len) && out->len == x->len,
+        norm(x->buf, weight->buf, bias->buf, out->buf, x->shape[0], x->shape[1], weight->shape[0], x->shape[2], epsilon))
+    return release(&held);
+}
+
+static PyObject *py_rotate(PyObject *module, PyObject *args) {
+    PyObject *a, *b;
+    long rotated;
+    Held held = {.count = 0};
+    if (!PyArg_ParseTuple(args, "OOl", &a, &b, &rotated)) return NULL;
+    const Py_buffer *x = take(&held, a, 3, "f", WRITE), *turns = take(&held, b, 3, "f", READ);
+    RUN(rotated <= x->shape[1] && turns->shape[0] == x->shape[0] && turns->shape[1] == 2 && 2 * turns->shape[2] == x->shape[2],
+        rotate(x->buf, turns->buf, x->shape[0], x->shape[1], rotated, x->shape[2]))
+    return release(&held);
+}
+
+static PyObject *py_gelu(PyObject *module, PyObject *args) {
+    PyObject *a, *b;
+    Held held = {.count = 0};
+    if (!PyArg_ParseTuple(args, "OO", &a, &b)) return NULL;
+    const Py_buffer *x = take(&held, a, 2, "f", READ), *out = take(&held, b, 2, "f", WRITE);
+    RUN(out->len == x->len, gelu(x->buf, out->buf, x->len / 4))
+    return release(&held);
+}
+
+static PyObject *py_swiglu(PyObject *module, PyObject *args) {
+    PyObject *a, *b;
+    Held held = {.count = 0};
+    if (!PyArg_ParseTuple(args, "OO", &a, &b)) return NULL;
+    const Py_buffer *x = take(&held, a, 2, "f", READ), *out = take(&held, b, 2, "f", WRITE);
+    RUN(x->shape[0] == out->shape[0] && x->shape[1] == 2 * out->shape[1], swiglu(x->buf, out->buf, out->shape[0], out->shape[1]))
+    return release(&held);
+}
+
+static PyObject *py_moments(PyObject *module, PyObject *array) {
+    double out[3] = {0};
+    Held held = {.count = 0};
+    const Py_buffer *values = take(&held, array, 1, "f", READ);
+    RUN(1, moments(values->buf, values->shape[0], out))
+    Py_XDECREF(release(&held));
+    return PyErr_Occurred() ? NULL : Py_BuildValue("ddd", out[0], out[1], out[2]);
+}
+
+static PyObject *py_set_threads(PyObject *module, PyObject *args) {
+    int count;
+    if (!PyArg_ParseTuple(args, "i", &count)) return NULL;
+    set_threads(count);
+    return Py_NewRef(Py_None);
+}
+
+static PyMethodDef methods[] = {
+    {"pack", py_pack, METH_VARARGS},     {"linear", py_linear, METH_VARARGS}, {"attend", py_attend, METH_VARARGS},
+    {"norm", py_norm, METH_VARARGS},     {"rotate", py_rotate, METH_VARARGS}, {"gelu", py_gelu, METH_VARARGS},
+    {"swiglu", py_swiglu, METH_VARARGS}, {"moments", py_moments, METH_O},     {"set_threads", py_set_threads, METH_VARARGS},
+    {NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods};
+
+PyMODINIT_FUNC PyInit__native(void) {
+#if defined(__x86_64__)
+    const char *instructions = "AVX2";
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) {
+        return PyErr_Format(PyExc_ImportError, "this processor lacks AVX2");
+    }
+#else
+    const char *instructions = "NEON";
+#endif
+    PyObject *module = PyModule_Create(&definition);
+    if (module && (PyModule_AddStringConstant(module, "INSTRUCTIONS", instructions) || PyModule_AddIntMacro(module, PANEL) ||
+                   PyModule_AddIntMacro(module, HEAD_STEP))) {
+        Py_CLEAR(module);
+    }
+    return module;
+}

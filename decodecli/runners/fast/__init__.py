@@ -1,0 +1,1 @@
+"""Our own forward pass for the common families, over a few ops with two back ends."""
