@@ -2,7 +2,7 @@
 # with special_token: "." or "\n" the same keys tune the length of sentences or lines.
 strategy: stratified
 description: Sample carefully, but stop sooner
-first_temperature: 4.0   # above 1 lifts a small chance of stopping towards even odds; below 1 writes on
+first_temperature: 5.5   # above 1 lifts a small chance of stopping towards even odds; below 1 writes on
 second_temperature: 0.7  # for all the other tokens
 top_p: 0.9               # among the other tokens; never changes the chance of stopping
 max_new_tokens: 64

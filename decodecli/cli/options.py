@@ -85,7 +85,7 @@ class ModelOptions:
     )
     batch_size: Annotated[
         int | None,
-        option("Model", "Most rows in one forward pass. Default: 32 on a CPU, else 128.", min=1, metavar="N"),
+        option("Model", "Most rows in one forward pass. Default: 32 with the kernel, else 128.", min=1, metavar="N"),
     ] = None
 
 

@@ -14,6 +14,7 @@ from decodecli.profiles.resolve import resolve
 from decodecli.profiles.schema import json_schema, to_yaml
 from decodecli.render import parts
 from decodecli.render.safe import inline
+from decodecli.textfiles import read_small_file
 
 app = typer.Typer(help="List, show and check profiles, without loading a model.")
 
@@ -43,7 +44,7 @@ def show(
     [resolved] = resolve(profile)
     settings = {"name": resolved.name} | resolved.about.model_dump(exclude_none=True) | resolved.settings
     if source:
-        text = files.read_small_file(files.find(profile), files.MAX_BYTES)
+        text = read_small_file(files.find(profile), files.MAX_BYTES)
     else:
         text = to_yaml(settings) if output_format == "yaml" else json.dumps(settings, indent=2) + "\n"
     Destination(None).write(text)

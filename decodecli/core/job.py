@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NoReturn
 
 import numpy as np
 
@@ -79,7 +80,7 @@ class Job:
         """What may follow `branch`, after every stage."""
         options = branch.node.raw
         if not math.isfinite(options.moments.peak):
-            raise StepError(f"step {branch.length + 1}: the model gave NaN or infinite logits")
+            self.fail(branch, "the model gave NaN or infinite logits")
         if (forced := self.forced_token(branch)) is not None:
             return Options.only(forced)
         if self.task.strategy.on_logprobs:
@@ -90,8 +91,13 @@ class Job:
                 if options.kept:
                     options, culprit = stage.apply(options, branch), stage.name
         if not options.kept and not may_be_empty:
-            raise StepError(f"step {branch.length + 1}: no token is left after {culprit}; loosen that setting")
+            self.fail(branch, f"no token is left after {culprit}; loosen that setting")
         return options
+
+    def fail(self, branch: Branch, cause: str) -> NoReturn:
+        """End the job, whose record keeps `branch`."""
+        self.leader = branch
+        raise StepError(f"step {branch.length + 1}: {cause}")
 
     def extend(self, branch: Branch, token: int, options: Options, **terms: float) -> Branch:
         """`branch` plus one token chosen from `options`, scored and checked for an ending."""

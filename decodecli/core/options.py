@@ -86,7 +86,7 @@ class Options:
 
     def keep(self, which: Ints | Mask) -> "Options":
         """Only these positions (or those where a mask is true)."""
-        positions = np.flatnonzero(which) if which.dtype == np.bool_ else np.sort(which)
+        positions = np.flatnonzero(which) if which.dtype == np.bool_ else np.sort(which.astype(np.intp))
         return Options(self.ids[positions], self.values[positions], self.terms)
 
     def remove(self, tokens: Sequence[int] | Ints) -> "Options":

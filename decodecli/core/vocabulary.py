@@ -8,6 +8,8 @@ from decodecli.errors import DecodeError
 
 
 class Codec(Protocol):
+    def __hash__(self) -> int: ...
+
     def encode(self, text: str) -> list[int]:
         """Adds no special tokens."""
         ...

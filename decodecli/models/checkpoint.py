@@ -49,6 +49,5 @@ class Checkpoint:
 
     def lacks(self, tensors: list[str]) -> DecodeError:
         more = f" and {len(tensors) - 3} more" if len(tensors) > 3 else ""
-        return DecodeError(
-            f"{self.name} lacks the weights {', '.join(tensors[:3])}{more}, which would be random; use a whole checkpoint"
-        )
+        named = ", ".join(tensors[:3]) + more
+        return DecodeError(f"{self.name} lacks the weights {named}, which would be random; use a whole checkpoint")

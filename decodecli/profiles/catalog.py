@@ -61,8 +61,8 @@ def key_schema(key: str) -> Schema:
 
 
 def keys_taken(strategy: Strategy) -> set[str]:
-    stages = (stage for stage in all_stages() if strategy.takes(stage))
-    return {"strategy"}.union(*(owner.model_fields for owner in (About, Common, type(strategy), *stages)))
+    declared: list[type[Keys]] = [About, Common, type(strategy), *filter(strategy.takes, all_stages())]
+    return {"strategy"}.union(*(owner.model_fields for owner in declared))
 
 
 def strategies_taking(key: str) -> list[str]:

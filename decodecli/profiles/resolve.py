@@ -27,6 +27,7 @@ class _Draft:
     settings: Settings
     inline: Settings
     typed: str = ""  # the inline overrides, for the name
+    source: str = "profile"
 
 
 def resolve(specs: ProfileSpec | Iterable[ProfileSpec], flags: Settings | None = None) -> list[Profile]:
@@ -81,7 +82,7 @@ def _draft(spec: ProfileSpec) -> _Draft:
     inline = from_assignments(_OVERRIDE.findall(typed), f"-p {text}")
     if "extends" in inline:
         raise DecodeError(f"-p {text}: extends belongs in a profile file")
-    return _Draft(path.stem, _inherit(files.read(path), [path]), inline, typed)
+    return _Draft(path.stem, _inherit(files.read(path), [path]), inline, typed, name)
 
 
 def _inherit(settings: Settings, chain: list[Path]) -> Settings:
@@ -114,7 +115,7 @@ def _share_out(flags: Settings, drafts: list[_Draft]) -> list[Settings]:
 
 
 def _flags_taken(flags: Settings, draft: _Draft) -> Settings:
-    strategy = build_strategy(draft.stem or "profile", _without_nulls(draft.settings | flags | draft.inline))
+    strategy = build_strategy(draft.source, _without_nulls(draft.settings | flags | draft.inline))
     taken = catalog.keys_taken(strategy)
     # A key that is also a filter's (top_k) means the filter, so it passes contrastive search by.
     taken -= {key for stage in catalog.all_stages() if not strategy.takes(stage) for key in stage.model_fields}
@@ -127,7 +128,7 @@ def _flags_taken(flags: Settings, draft: _Draft) -> Settings:
 
 def _finish(draft: _Draft, flags: Settings) -> Profile:
     settings = _without_nulls(draft.settings | flags | draft.inline)
-    strategy = build_strategy(draft.stem or "profile", settings)
+    strategy = build_strategy(draft.source, settings)
     name = validate(About, settings).name or draft.stem or strategy.key
     return build(name if "name" in draft.inline else name + draft.typed, settings)
 

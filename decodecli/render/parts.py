@@ -43,7 +43,7 @@ def percent(logprob: float) -> str:
 def number(value: float | None, digits: int = 2) -> str:
     if value is None:
         return ""
-    return str(value) if isinstance(value, int) else f"{value:.{digits}{'f' if abs(value) < 1e6 else 'e'}}"
+    return str(value) if isinstance(value, int) else f"{value:z.{digits}{'f' if abs(value) < 1e6 else 'e'}}"
 
 
 def seconds(value: float) -> str:

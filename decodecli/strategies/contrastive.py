@@ -13,7 +13,7 @@ from decodecli.core.job import Job
 from decodecli.core.options import Options
 from decodecli.core.runner import ModelShape
 from decodecli.core.vocabulary import Vocabulary
-from decodecli.errors import DecodeError, StepError
+from decodecli.errors import DecodeError
 from decodecli.filters.top_k import TopK
 
 
@@ -56,7 +56,7 @@ class Contrastive(Strategy):
             for candidate, row in zip(candidates, cosines, strict=True):
                 confidence, penalty = math.exp(options.value(candidate.choice.token)), float(row.max())
                 if math.isnan(penalty):
-                    raise StepError(f"step {candidate.length + 1}: the model gave NaN hidden states")
+                    job.fail(candidate, "the model gave NaN hidden states")
                 candidate.choice.terms.update(
                     confidence=confidence,
                     degeneration_penalty=penalty,

@@ -41,7 +41,7 @@ class Batch:
                     except Exception as error:  # the caller's iterator ended or broke; finish what it gave us first
                         reading, failure = False, None if isinstance(error, StopIteration) else error
                         break
-                    queue.extend((order, job) for order in orders for job in order.jobs or [None])
+                    queue.extend((order, job) for order in orders for job in list[Job | None](order.jobs) or [None])
                     engine.submit([job for order in orders for job in order.jobs if not job.ended])
                 engine.step()
                 if watch:

@@ -46,7 +46,8 @@ class Workbench:
                 trust_remote_code=trust_remote_code,
             )
         self._model = model
-        self._batch_size = batch_size or (32 if model.runner.device == "cpu" else 128)
+        # The kernel is at full speed by 32 rows; torch's products go on gaining.
+        self._batch_size = batch_size or (32 if model.runner.backend.startswith("kernel") else 128)
         self._counts = Counts()
 
     def generate(

@@ -8,7 +8,7 @@ import numpy as np
 
 from decodecli.core.arrays import Floats, Ints
 from decodecli.kernel import CPU_BACKEND, default_threads, native
-from decodecli.runners.fast.ops import Rows, Stored
+from decodecli.runners.fast.ops import Rows, Stored, widen
 
 
 class Packed(NamedTuple):
@@ -23,13 +23,13 @@ class KernelOps:
         native.set_threads(default_threads())
 
     def matrix(self, weight: Stored) -> Packed:
-        source = weight.view(np.uint16) if weight.dtype.name == "bfloat16" else weight.astype(np.float32, copy=False)
+        source = weight if weight.dtype == np.uint16 else weight.astype(np.float32, copy=False)
         panels = _aligned_zeros((-(-len(weight) // native.PANEL), weight.shape[1], native.PANEL), source.dtype)
         native.pack(source, panels)
         return Packed(panels, len(weight))
 
     def tensor(self, values: Stored) -> Floats:
-        return np.ascontiguousarray(values, np.float32)
+        return widen(values)
 
     def to_host(self, x: Floats) -> Floats:
         return x
@@ -41,10 +41,8 @@ class KernelOps:
     def embed(self, table: Packed, ids: Ints) -> Floats:
         """Read from the packed form, so that tied embeddings are held once."""
         panel, column = np.divmod(ids, native.PANEL)
-        if table.panels.dtype == np.float32:
-            return np.ascontiguousarray(table.panels[panel, :, column])
-        halves = table.panels[panel, :, column % 8 * 2 + column // 8]
-        return (halves.astype(np.uint32, order="C") << 16).view(np.float32)
+        interleaved = table.panels.dtype == np.uint16
+        return widen(table.panels[panel, :, column % 8 * 2 + column // 8 if interleaved else column])
 
     def linear(self, x: Floats, matrix: Packed, bias: Floats | None = None, residual: Floats | None = None) -> Floats:
         out = np.empty((len(x), matrix.outputs), np.float32)
@@ -91,4 +89,4 @@ def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Stored:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.zeros(size + 64, np.uint8)
     start = -raw.ctypes.data % 64
-    return raw[start : start + size].view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, raw, start)

@@ -7,7 +7,7 @@ import numpy as np
 
 from decodecli.core.runner import ModelShape
 from decodecli.runners.fast.family import check_config, sizes
-from decodecli.runners.fast.ops import Rows, Tensor
+from decodecli.runners.fast.ops import Rows, Tensor, widen
 from decodecli.runners.fast.rope import Rope
 from decodecli.runners.fast.weights import Linear, Norm, Unsupported, Weights
 
@@ -90,7 +90,7 @@ class Llama:
         yield self.final_norm(x)
 
     def _head_norm(self, weights: Weights, attention: str, epsilon: float) -> Norm:
-        query, key = (weights.read(f"{attention}.{part}_norm.weight", self.head_width) for part in "qk")
+        query, key = (widen(weights.read(f"{attention}.{part}_norm.weight", self.head_width)) for part in "qk")
         return Norm(self.ops, self.ops.tensor(np.stack([query] * self.heads + [key] * self.kv_heads)), None, epsilon)
 
 

@@ -10,7 +10,13 @@ from numpy.typing import NDArray
 from decodecli.core.arrays import Floats, Ints
 
 Tensor = Any
-Stored = NDArray[Any]  # weights as the checkpoint has them: float32, float16 or bfloat16
+Stored = NDArray[Any]  # weights as the checkpoint has them: float32, float16, or bfloat16's bits as uint16
+
+
+def widen(values: Stored) -> Floats:
+    if values.dtype == np.uint16:
+        return (values.astype(np.uint32, order="C") << 16).view(np.float32)
+    return np.ascontiguousarray(values, np.float32)
 
 
 @dataclass(frozen=True)
@@ -63,4 +69,4 @@ class Ops(Protocol):
         """Which slots each row attends to. Made once for all layers."""
 
     def attend(self, qkv: Tensor, cache: Tensor, visibility: Any) -> Tensor:
-        """Caches the rows' keys and values, then attends. [rows, heads + 2 kv_heads, width] to [rows, heads * width]."""
+        """Caches keys and values, then attends. [rows, heads + 2 kv_heads, width] to [rows, heads * width]."""

@@ -29,7 +29,7 @@ class TorchOps:
         return self.tensor(weight)
 
     def tensor(self, values: Stored) -> Tensor:
-        is_bfloat16 = values.dtype.name == "bfloat16"
+        is_bfloat16 = values.dtype == np.uint16
         host = torch.from_numpy(np.ascontiguousarray(values.view(np.int16) if is_bfloat16 else values))
         return (host.view(torch.bfloat16) if is_bfloat16 else host).to(self._dtype).to(self._device)
 

@@ -1,15 +1,19 @@
 """Reading a checkpoint's tensors, one at a time, into a back end."""
 
+import json
+import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401 - teaches NumPy bfloat16
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from decodecli.models.checkpoint import Checkpoint
 from decodecli.models.hub import weight_files
-from decodecli.runners.fast.ops import Ops, Stored, Tensor
+from decodecli.runners.fast.ops import Ops, Stored, Tensor, widen
+
+_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
 
 
 class Unsupported(Exception):
@@ -41,26 +45,26 @@ class Weights:
     def __init__(self, checkpoint: Checkpoint, ops: Ops) -> None:
         self.ops = ops
         self._checkpoint = checkpoint
-        self._where: dict[str, tuple[Any, str]] = {}
+        self._where: dict[str, tuple[Path, int, dict[str, Any]]] = {}
         for path in weight_files(checkpoint.folder, "model.safetensors"):
             try:
-                # Not mapped: the pages would count against our memory beside the packed copy.
-                file = safe_open(path, "numpy", backend="pread")
+                start, entries = read_header(path)
             except (SafetensorError, OSError):
                 raise checkpoint.damaged(path.name) from None
-            names = file.keys()
-            self._where |= {name.removeprefix("transformer.").removeprefix("model."): (file, name) for name in names}
+            for name, entry in entries.items():
+                self._where[name.removeprefix("transformer.").removeprefix("model.")] = path, start, entry
 
     def read(self, name: str, *shape: int) -> Stored:
         if name not in self._where:
             raise self._checkpoint.lacks([name])
-        file, stored_name = self._where[name]
-        if (kind := file.get_slice(stored_name).get_dtype()) not in ("F32", "F16", "BF16"):
-            raise Unsupported(f"its weights are {kind}")
-        tensor: Stored = file.get_tensor(stored_name)
-        if tensor.shape != shape:
+        path, start, entry = self._where[name]
+        if entry["dtype"] not in _TYPES:
+            raise Unsupported(f"its weights are {entry['dtype']}")
+        if tuple(entry["shape"]) != shape:
             raise self._checkpoint.lacks([f"{name} (wrong shape)"])
-        return tensor
+        # Not mapped: the pages would count against our memory beside the packed copy.
+        flat = np.fromfile(path, _TYPES[entry["dtype"]], math.prod(shape), offset=start + entry["data_offsets"][0])
+        return flat.reshape(shape)
 
     def linear(self, outputs: dict[str, int], inputs: int, *, bias: bool, transposed: bool = False) -> Linear:
         """Several layers that read the same input become one product."""
@@ -90,4 +94,15 @@ class Weights:
 
 def _join(parts: list[Stored]) -> Stored:
     mixed = len({part.dtype for part in parts}) > 1
-    return np.concatenate([part.astype(np.float32) for part in parts] if mixed else parts)
+    return np.concatenate(list(map(widen, parts)) if mixed else parts)
+
+
+def read_header(path: Path) -> tuple[int, dict[str, dict[str, Any]]]:
+    """Where a safetensors file's data starts, and each tensor's entry.
+
+    The library checks the file, but gives NumPy no bfloat16 without ml_dtypes, whose import takes 0.6 s.
+    """
+    with safe_open(path, "numpy") as checked, path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header, names = json.loads(file.read(size)), checked.keys()
+    return 8 + size, {name: header[name] for name in names}

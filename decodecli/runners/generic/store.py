@@ -50,4 +50,4 @@ class _Layer(DynamicLayer):  # type: ignore[misc]
                 grown[: len(store)] = store
             store = self._tensors[name] = grown
         store[self._write] = new.transpose(1, 2)
-        return store.index_select(0, self._read.flatten()).unflatten(0, tuple(self._read.shape)).transpose(1, 2)
+        return store.index_select(0, self._read.flatten()).view(*self._read.shape, *store.shape[1:]).transpose(1, 2)
