@@ -1,0 +1,159 @@
+"""The engines under test. Each lives in a process of its own, so that memory and idle threads are its own too."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any
+
+from benchmarks.workload import BEAMS, NEW_TOKENS, SAMPLES
+
+Measures = dict[str, Any]
+
+
+class Ours:
+    def __init__(self, model: str) -> None:
+        from decodecli import Workbench
+
+        self.bench = Workbench(model, device="cpu")
+        self.runner: Any = self.bench._model.runner
+        self.step_seconds: list[float] = []
+        forward = self.runner.forward
+
+        def timed(feeds: Sequence[Any]) -> Any:
+            started = perf_counter()
+            nodes = forward(feeds)
+            self.step_seconds.append(perf_counter() - started)
+            return nodes
+
+        vars(self.runner)["forward"] = timed
+
+    def run(self, case: str, ids: list[int]) -> Measures:
+        from decodecli.profiles.files import MAIN_SIX
+
+        profiles = {"greedy": ["greedy"], "beam": ["beam"], "samples": [f"top_p,num_return_sequences={SAMPLES}"]}
+        self.step_seconds, rows = [], self.bench._counts.rows
+        lengths: dict[str, Any] = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+        records = [one.to_dict() for one in self.bench.generate([ids], profiles.get(case, MAIN_SIX), seed=0, **lengths)]
+        return {
+            "tokens": [record["token_ids"] for record in records],
+            "rows": (self.bench._counts.rows - rows - 1) / (len(self.step_seconds) - 1),
+            "forward": sum(self.step_seconds),
+            "step": sum(self.step_seconds[1:]) / (len(self.step_seconds) - 1),
+        }
+
+    def translate(self, sentences: list[str]) -> Measures:
+        outputs = self.bench.generate(sentences, {"strategy": "beam", "num_beams": BEAMS, "max_new_tokens": 96})
+        return {"texts": [output.to_dict()["text"] for output in outputs]}
+
+    def score_seconds(self, ids: list[int]) -> Measures:
+        """What one row's scores cost: log-probability, entropy, rank, tokens kept and alternatives."""
+        from decodecli.core.runner import Feed, Node
+
+        [node] = self.runner.forward([Feed(tuple(ids))])
+        started = perf_counter()
+        for _ in range(200):
+            fresh = Node(None, node.logits, {})
+            _ = fresh.likeliest(3), fresh.raw.rank(0), fresh.raw.kept, fresh.raw.remove([0]).logprob(1)
+        return {"each": (perf_counter() - started) / 200}
+
+    def slots_held(self, ids: list[int]) -> Measures:
+        held: list[int] = []
+        profile = {"strategy": "top_p", "top_p": 0.9, "num_return_sequences": SAMPLES, "min_new_tokens": NEW_TOKENS}
+        list(self.bench.generate([ids], profile, seed=0, _watch=lambda _: held.append(self.runner.pool.in_use)))
+        return {"slots": max(held)}
+
+
+class Transformers:
+    def __init__(self, model: str) -> None:
+        import torch
+        import transformers
+
+        kind = transformers.AutoModelForSeq2SeqLM if "t5" in model else transformers.AutoModelForCausalLM
+        self.model = kind.from_pretrained(model, dtype=torch.float32)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+
+    def run(self, case: str, ids: list[int]) -> Measures:
+        import torch
+
+        top_k, top_p = {"do_sample": True, "top_k": 40}, {"do_sample": True, "top_k": 0, "top_p": 0.9}
+        beam = {"num_beams": BEAMS}
+        cases: dict[str, list[dict[str, Any]]] = {
+            "greedy": [{}],
+            "beam": [beam],
+            "samples": [{**top_p, "num_return_sequences": SAMPLES}],
+            "six": [{}, top_k, top_p, beam, beam, top_p],  # it has neither contrastive nor stratified
+        }
+        prompt, tokens = torch.tensor([ids]), []
+        for settings in cases[case]:
+            result = self.model.generate(
+                prompt,
+                attention_mask=torch.ones_like(prompt),
+                min_new_tokens=NEW_TOKENS,
+                max_new_tokens=NEW_TOKENS,
+                return_dict_in_generate=True,
+                output_scores=True,
+                **settings,
+            )
+            tokens += result.sequences[:, len(ids) :].tolist()
+        return {"tokens": tokens}
+
+    def translate(self, sentences: list[str]) -> Measures:
+        batch = self.tokenizer(sentences, padding=True, return_tensors="pt")
+        result = self.model.generate(
+            **batch, num_beams=BEAMS, max_new_tokens=96, return_dict_in_generate=True, output_scores=True
+        )
+        texts = self.tokenizer.batch_decode(
+            result.sequences, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        return {"texts": texts}
+
+    def bandwidth(self) -> Measures:
+        """The best of several plain reads of a gigabyte."""
+        import torch
+
+        block, best = torch.ones(1 << 28), float("inf")
+        for _ in range(10):
+            started = perf_counter()
+            block.sum()
+            best = min(best, perf_counter() - started)
+        return {"bytes_per_second": block.nbytes / best}
+
+
+class CTranslate2:
+    def __init__(self, model: str) -> None:
+        import multiprocessing
+
+        import ctranslate2
+        from huggingface_hub import hf_hub_download
+        from tokenizers import Tokenizer
+
+        with tempfile.TemporaryDirectory() as folder:
+            converter = multiprocessing.get_context("spawn").Process(target=_convert, args=(model, folder))
+            converter.start()
+            converter.join()
+            threads = int(os.environ["OMP_NUM_THREADS"])
+            self.generator = ctranslate2.Generator(folder, compute_type="float32", intra_threads=threads)
+        self.tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
+
+    def run(self, case: str, ids: list[int]) -> Measures:
+        cases: dict[str, dict[str, Any]] = {
+            "greedy": {},
+            "beam": {"beam_size": BEAMS},
+            "samples": {"sampling_topk": 0, "sampling_topp": 0.9, "num_hypotheses": SAMPLES},
+        }
+        [result] = self.generator.generate_batch(
+            [[self.tokenizer.id_to_token(token) for token in ids]],
+            min_length=NEW_TOKENS,
+            max_length=NEW_TOKENS,
+            include_prompt_in_result=False,  # or the prompt would be read a token at a time
+            return_scores=True,
+            **cases[case],
+        )
+        return {"tokens": result.sequences_ids}
+
+
+def _convert(model: str, folder: str) -> None:
+    from ctranslate2.converters import TransformersConverter
+
+    TransformersConverter(model).convert(folder, quantization="float32", force=True)

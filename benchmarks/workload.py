@@ -1,0 +1,35 @@
+"""The prompts. Every round has its own, and every engine gets the same."""
+
+import random
+
+PROMPT_TOKENS = 128
+NEW_TOKENS = 64
+SAMPLES = 16
+BEAMS = 4
+
+_WHO = ["The ferry pilot", "My neighbour", "A young engineer", "The town clerk", "Her brother", "An old teacher"]
+_DID = ["repaired", "described", "sold", "photographed", "could not find", "finally opened", "asked about"]
+_WHAT = ["the northern bridge", "a box of letters", "the harbour clock", "two wooden boats", "the village school"]
+_WHEN = [
+    "yesterday",
+    "after the storm",
+    "before anyone else was awake",
+    "because the council had asked for it",
+    "while the rest of the family waited in the rain",
+    "although nobody in the valley believed that it would make any difference",
+]
+
+
+def _sentence(chance: random.Random, clauses: int = 1) -> str:
+    parts = [chance.choice(_WHO), chance.choice(_DID), chance.choice(_WHAT)]
+    return " ".join([*parts, ", and ".join(chance.sample(_WHEN, clauses))]).strip() + "."
+
+
+def passage(seed: int, sentences: int = 24) -> str:
+    chance = random.Random(seed)
+    return " ".join(_sentence(chance) for _ in range(sentences))
+
+
+def translations(seed: int) -> list[str]:
+    chance = random.Random(seed)
+    return [f"translate English to German: {_sentence(chance, chance.randrange(4))}" for _ in range(32)]
