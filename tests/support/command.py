@@ -1,0 +1,83 @@
+"""Running `decode`: in this process where that will do, and as a real one for pipes and signals."""
+
+import contextlib
+import io
+import json
+import os
+import subprocess
+import sys
+from typing import NamedTuple
+from unittest import mock
+
+from decodecli.cli.main import execute
+
+DECODE = [sys.executable, "-m", "decodecli"]
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def records(self):
+        return [json.loads(line) for line in self.out.split("\n") if line]
+
+    def refused(self, *words, status=2):
+        """The message, after checking that it is one line holding `words` and that nothing else came."""
+        errors = [line for line in self.err.splitlines() if not line.startswith("note: ")]
+        assert (self.status, self.out, len(errors)) == (status, "", 1), self
+        assert errors[0].startswith("error: ")
+        assert all(word in errors[0] for word in words), errors[0]
+        return errors[0]
+
+
+def decode(*arguments, columns=120):
+    out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", newline="", write_through=True) for _ in range(2))
+    with (
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        mock.patch.dict(os.environ, COLUMNS=str(columns)),
+    ):
+        status = execute([str(argument) for argument in arguments])
+    return Result(status, out.buffer.getvalue().decode(), err.buffer.getvalue().decode())
+
+
+def process(*arguments, stdin=None, env=None, **more):
+    """`stdin` is text or bytes for a pipe; without it, standard input is the null device."""
+    source = (
+        {"stdin": subprocess.DEVNULL} if stdin is None else {"input": stdin if type(stdin) is bytes else stdin.encode()}
+    )
+    done = subprocess.run(
+        [*DECODE, *map(str, arguments)],
+        **source,
+        capture_output=True,
+        env=os.environ | (env or {}),
+        timeout=300,
+        **more,
+    )
+    return Result(done.returncode, done.stdout.decode(), done.stderr.decode())
+
+
+def start(*arguments, **more):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen([*DECODE, *map(str, arguments)], **(pipes | more), text=True)
+
+
+def on_terminal(*arguments, columns=100, env=None, when_shown=None):
+    """Everything written to a terminal. `when_shown` is (text, function of the process)."""
+    import pty
+
+    ours, theirs = pty.openpty()
+    settings = {key: value for key, value in os.environ.items() if key not in ("NO_COLOR", "CI")}
+    settings |= {"TERM": "xterm-256color", "COLUMNS": str(columns), **(env or {})}
+    with start(*arguments, stdin=theirs, stdout=theirs, stderr=theirs, env=settings) as child:
+        os.close(theirs)
+        shown = b""
+        with contextlib.suppress(OSError):  # how Linux reports that the other side has closed
+            while chunk := os.read(ours, 1 << 16):
+                shown += chunk
+                if when_shown and when_shown[0].encode() in shown:
+                    when_shown = when_shown[1](child)
+    os.close(ours)
+    return Result(child.returncode, shown.decode(), "")

@@ -1,0 +1,123 @@
+"""A fake model that returns given values, for strategies whose right answer can be worked out."""
+
+import itertools
+import math
+
+import numpy as np
+
+from decodecli import Workbench
+from decodecli.core.runner import ModelShape, Node
+from decodecli.core.vocabulary import Vocabulary
+from decodecli.models.model import Model
+
+
+class Letters:
+    """Token 0 is `a`, 1 is `b`, and so on. EOS ids have no text."""
+
+    has_chat_template = False
+
+    def __init__(self, size, special):
+        self.size, self.special = size, set(special)
+
+    def encode(self, text):
+        return [ord(letter) - ord("a") for letter in text if letter >= "a"]
+
+    encode_prompt = encode
+
+    def decode(self, ids):
+        return "".join(chr(ord("a") + token) for token in ids if token not in self.special)
+
+    def spelling(self, token):
+        return "</s>" if token in self.special else self.decode([token])
+
+    def is_special(self, token):
+        return token in self.special
+
+
+class TableRunner:
+    name = backend = "table"
+    device, dtype = "cpu", "float32"
+
+    def __init__(self, logits_of, size, window):
+        self.logits_of = logits_of
+        self.shape = ModelShape(size, 1, window)
+        self.embeddings = np.random.default_rng(0).normal(size=(size, 8)).astype(np.float32)
+        self.passes = []  # the feeds of each
+
+    def forward(self, feeds):
+        self.passes.append(list(feeds))
+        return [self._node(feed) for feed in feeds]
+
+    def _node(self, feed):
+        tokens = (*(feed.state or ()), *feed.tokens)
+        logits = [self.logits_of(tokens[:end]) for end in range(len(tokens) - feed.keep + 1, len(tokens) + 1)]
+        hidden = dict.fromkeys(feed.layers, self.embeddings[list(feed.tokens)])
+        return Node(tokens, np.array(logits, np.float32), hidden)
+
+
+def table(logits, *, eos=(), window=None, batch_size=None):
+    """`logits` is one row for every step, a row for each last token, or a function of all tokens so far."""
+    if not callable(logits):
+        rows = np.asarray(logits)
+        logits = (lambda tokens: rows) if rows.ndim == 1 else (lambda tokens: rows[tokens[-1]])
+    size = len(logits((0,)))
+    letters, runner = Letters(size, eos), TableRunner(logits, size, window)
+    runtime = {"model": "table", "revision": None, "device": "cpu", "dtype": "float32", "runner": "table"}
+    return Workbench(Model(runner, letters, Vocabulary(letters, size, tuple(eos)), runtime), batch_size=batch_size)
+
+
+def log(probabilities):
+    with np.errstate(divide="ignore"):
+        return np.log(np.asarray(probabilities, np.float64))
+
+
+def markov(size, seed, spread=1.5):
+    """Log-probabilities [last token, next token]."""
+    logits = np.random.default_rng(seed).normal(size=(size, size)) * spread
+    return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+
+
+def sequences(chain, start, length, eos):
+    """Every possible output, with its log-probability."""
+    found = {}
+    for count in range(1, length + 1):
+        for tokens in itertools.product(range(len(chain)), repeat=count):
+            if not set(tokens[:-1]) & set(eos) and (tokens[-1] in eos or count == length):
+                found[tokens] = math.fsum(chain[pair] for pair in itertools.pairwise((start, *tokens)))
+    return found
+
+
+def outputs(bench, prompt=(0,), strategy="greedy", **keys):
+    return list(bench.generate([prompt], {"strategy": strategy, **keys}))
+
+
+def one(bench, prompt=(0,), strategy="greedy", **keys):
+    [output] = outputs(bench, prompt, strategy, **keys)
+    return output
+
+
+def drawn(bench, strategy="sample", draws=2000, **keys):
+    """How often each token is drawn first."""
+    found = outputs(bench, (0,), strategy, max_new_tokens=1, seed=0, num_return_sequences=draws, **keys)
+    return np.bincount([output.token_ids[0] for output in found], minlength=bench._model.vocabulary.size)
+
+
+def assert_fits(counts, probabilities):
+    """A chi-square test. Draws are seeded, so it cannot fail by chance once it has passed."""
+    from scipy.stats import chisquare
+
+    counts, expected = np.asarray(counts), np.asarray(probabilities) / np.sum(probabilities)
+    assert not counts[expected == 0].any()
+    assert chisquare(counts[expected > 0], expected[expected > 0] * counts.sum()).pvalue > 0.001
+
+
+# One profile of each main strategy, and beam sampling.
+EVERY_STRATEGY = {
+    "greedy": {"strategy": "greedy"},
+    "top_k": {"strategy": "top_k", "top_k": 3, "seed": 1},
+    "top_p": {"strategy": "top_p", "top_p": 0.9, "seed": 1},
+    "beam": {"strategy": "beam", "num_beams": 3},
+    "beam_sampling": {"strategy": "beam", "num_beams": 3, "do_sample": True, "seed": 1},
+    "contrastive": {"strategy": "contrastive", "top_k": 3},
+    "stratified": {"strategy": "stratified", "special_token": 1, "first_temperature": 2.0, "top_k": 3, "seed": 1},
+}
