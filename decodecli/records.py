@@ -28,7 +28,7 @@ class Token:
     kept: int
     forced: bool
     alternatives: list[Alternative]
-    terms: dict[str, float]
+    terms: dict[str, Any]
 
     def to_dict(self) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if name != "terms"}
@@ -42,6 +42,14 @@ class Timing:
     decode_seconds: float = 0.0
     tokens_per_second: float | None = None
     rows: float = 0.0
+
+
+@dataclass(frozen=True)
+class DeadEnd:
+    """A hypothesis that a search gave up."""
+
+    tokens: list[Token]
+    score: float | None  # if it had finished
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +72,8 @@ class Output:
     timing: Timing
     notes: list[str] = field(default_factory=list)
     error: str | None = None
+    extra: dict[str, Any] = field(default_factory=dict)  # fields that only some records have, such as perplexity
+    _dead_ends: list[DeadEnd] = field(default_factory=list, repr=False, compare=False)  # for trees; not saved
     _row: int = field(default=0, repr=False, compare=False)  # its prompt's place in the input; not saved
 
     @property
@@ -81,13 +91,34 @@ class Output:
     def to_dict(self) -> dict[str, Any]:
         """The record, ready for strict JSON."""
         derived = {"schema": SCHEMA, "tokens": [token.to_dict() for token in self.tokens], "timing": vars(self.timing)}
-        return {name: strict_json(derived[name] if name in derived else getattr(self, name)) for name in _FIELDS}
+        own = {name: derived[name] if name in derived else getattr(self, name) for name in _FIELDS}
+        return dict(strict_json(own | self.extra))
 
 
 _FIELDS = (
     *("schema", "id", "profile", "index", "sample", "prompt", "prompt_ids", "reference", "text", "token_ids"),
     *("finish_reason", "logprob", "score", "tokens", "seed", "settings", "runtime", "timing", "notes", "error"),
 )
+
+
+def unflatten(record: dict[str, Any]) -> dict[str, Any]:
+    """A saved record as the arguments of `Output`: `to_dict` undone."""
+
+    def scored(fields: dict[str, Any]) -> dict[str, Any]:
+        return {name: -math.inf if value is None and "logprob" in name else value for name, value in fields.items()}
+
+    tokens = [
+        scored(token)
+        | {"alternatives": list(map(scored, token["alternatives"]))}
+        | {"terms": {name: value for name, value in token.items() if name not in Token.__dataclass_fields__}}
+        for token in record["tokens"]
+    ]
+    extra = {name: value for name, value in record.items() if name not in _FIELDS}
+    return {name: record[name] for name in _FIELDS if name in record} | {"tokens": tokens, "extra": extra}
+
+
+def perplexity(logprob: float, tokens: int) -> float:
+    return math.exp(-logprob / tokens) if -logprob < 700 * tokens else math.inf
 
 
 def strict_json(value: Any) -> Any:

@@ -3,7 +3,15 @@ from typing import Annotated
 import typer
 
 from decodecli.cli.decoding import decode
-from decodecli.cli.options import InputOptions, KeyOptions, ModelOptions, OutputOptions, profile_option, with_groups
+from decodecli.cli.options import (
+    InputOptions,
+    KeyOptions,
+    ModelOptions,
+    OutputOptions,
+    TreeOption,
+    profile_option,
+    with_groups,
+)
 from decodecli.profiles.files import MAIN_SIX, SHIPPED
 from decodecli.profiles.resolve import resolve
 
@@ -16,7 +24,8 @@ def compare(
     output: OutputOptions,
     profile: Annotated[list[str] | None, profile_option("May be repeated. Default: the six main strategies.")] = None,
     isolate: Annotated[bool, typer.Option("--isolate", help="Run each profile alone, to time it.")] = False,
+    tree: TreeOption = False,
 ) -> int:
     """Decode with several profiles in shared passes, and show them side by side."""
     profiles = resolve(profile or [SHIPPED / f"{name}.yaml" for name in MAIN_SIX], keys.settings())
-    return decode(profiles, model, inputs, output, comparing=True, isolate=isolate)
+    return decode(profiles, model, inputs, output, comparing=True, isolate=isolate, tree=tree)

@@ -10,7 +10,6 @@ from decodecli.cli.terminal import say
 from decodecli.profiles.profile import Profile
 from decodecli.render.compare_view import CompareView
 from decodecli.render.run_view import RunView
-from decodecli.render.sinks import Sink
 
 
 def decode(
@@ -21,11 +20,12 @@ def decode(
     *,
     comparing: bool,
     isolate: bool = False,
+    tree: bool = False,
 ) -> int:
     name = model_name(model, profiles)
     prompts = read_prompts(inputs, profiles)
     with Destination(output.out, overwrite=output.overwrite) as destination:
-        chosen = destination.choose_format(output.output_format, "table" if comparing else "text")
+        chosen = destination.choose_format(output.output_format, "table" if comparing else "text", tree=tree)
         outputs_of = {profile.name: profile.common.num_return_sequences for profile in profiles}
         delivery = Delivery(destination, chosen, prompts, outputs_of)
         bench = load_workbench(model, name)
@@ -39,18 +39,17 @@ def decode(
             truncate=inputs.truncate,
             isolate=isolate,
             _watch=delivery.watch,
+            _traced=tree,
         )
 
         layout = delivery.console, sum(outputs_of.values()), delivery.totals(bench)
         many = delivery.source is not None
-        sink: Sink
-        if chosen != "table":
-            sink = delivery.plain_sink()
-        elif comparing:
-            sink = CompareView(*layout, many=many, full=output.full, isolated=isolate)
+        if comparing or tree:
+            status = delivery.deliver(
+                outputs, CompareView(*layout, many=many, full=output.full, isolated=isolate, tree=tree)
+            )
         else:
-            sink = RunView(*layout, many=many, full=output.full)
-        status = delivery.deliver(outputs, sink)
+            status = delivery.deliver(outputs, RunView(*layout, many=many, full=output.full))
 
     if chosen == "table" and (inputs.argument, inputs.prompt) != (None, None) and stdin_holds_input():
         say("standard input was left unread; to use it, drop the argument and pass --template 'Summarise: {prompt}'")

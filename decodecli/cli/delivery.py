@@ -19,6 +19,7 @@ from decodecli.profiles.resolve import agreed
 from decodecli.prompts.sources import PromptSource
 from decodecli.records import Output, Totals
 from decodecli.render import sinks
+from decodecli.render.page import PageSink
 from decodecli.workbench.order import Order
 from decodecli.workbench.workbench import DEFAULT_MODEL, Workbench
 
@@ -39,7 +40,7 @@ def load_workbench(options: ModelOptions, name: str) -> Workbench:
 
 class Delivery:
     def __init__(
-        self, destination: Destination, output_format: str, prompts: Prompts, outputs_of: dict[str, int]
+        self, destination: Destination, output_format: str, prompts: Prompts | None, outputs_of: dict[str, int]
     ) -> None:
         self.format = output_format
         self.console: Console = destination.console()
@@ -60,16 +61,9 @@ class Delivery:
         self._destination.check_reader()
         self._display.watch(jobs)
 
-    def plain_sink(self) -> sinks.Sink:
-        write = self._destination.write
-        if self.format != "text":
-            return {"json": sinks.JsonSink, "jsonl": sinks.JsonLinesSink, "csv": sinks.CsvSink}[self.format](write)
-        if self.source or sum(self.outputs_of.values()) > 1:
-            return sinks.AlignedTextSink(write, self.outputs_of)
-        return sinks.PlainTextSink(write)
-
-    def deliver(self, outputs: Generator[Output], sink: sinks.Sink) -> int:
-        """Returns the exit status."""
+    def deliver(self, outputs: Generator[Output], view: sinks.Sink, more_columns: Sequence[str] = ()) -> int:
+        """Returns the exit status. `view` takes the outputs if the format is `table`."""
+        sink = view if self.format == "table" else self._sink(more_columns)
         self._started = perf_counter()
         try:
             with self._choose_display() as self._display:
@@ -83,6 +77,17 @@ class Delivery:
         if self.source and self.source.failure:
             raise self.source.failure
         return int(self._failed)
+
+    def _sink(self, more_columns: Sequence[str]) -> sinks.Sink:
+        write, expected = self._destination.write, sum(self.outputs_of.values())
+        if self.format == "html":
+            return PageSink(write, expected)
+        if self.format == "csv":
+            return sinks.CsvSink(write, more_columns)
+        if self.format != "text":
+            return sinks.JsonSink(write) if self.format == "json" else sinks.JsonLinesSink(write)
+        aligned = self.source or expected > 1
+        return sinks.AlignedTextSink(write, self.outputs_of) if aligned else sinks.PlainTextSink(write)
 
     def _add(self, output: Output, sink: sinks.Sink) -> None:
         for note in output.notes:

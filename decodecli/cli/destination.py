@@ -14,7 +14,15 @@ from decodecli.cli.terminal import make_console
 from decodecli.errors import DecodeError, RunError
 from decodecli.render.safe import visible
 
-_ENDINGS = {".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".txt": "text"}
+_ENDINGS = {
+    ".json": "json",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".csv": "csv",
+    ".txt": "text",
+    ".html": "html",
+    ".htm": "html",
+}
 
 
 class Destination:
@@ -38,10 +46,12 @@ class Destination:
             if self._created and not self._size:
                 self.path.unlink(missing_ok=True)
 
-    def choose_format(self, asked: str, piped: str) -> str:
-        if asked != "auto":
-            return asked
-        return "table" if self.is_terminal else _ENDINGS.get(self.path.suffix.lower(), piped) if self.path else piped
+    def choose_format(self, asked: str, piped: str, *, tree: bool = False) -> str:
+        usual = "table" if self.is_terminal or tree else piped
+        chosen = asked if asked != "auto" else _ENDINGS.get(self.path.suffix.lower(), usual) if self.path else usual
+        if tree and chosen not in ("table", "text"):
+            raise DecodeError(f"--tree is a drawing, which {chosen} cannot hold; remove it, or use --format table")
+        return "table" if tree else chosen
 
     def console(self) -> Console:
         return make_console(self if self.path else sys.stdout)

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from decodecli.cli import compare, profile, run
+from decodecli.cli import compare, explain, profile, run, score
 from decodecli.cli.signals import Terminated, install_handlers
 from decodecli.cli.terminal import NoteHandler, say
 from decodecli.errors import DecodeError, RunError, first_line
@@ -23,6 +23,8 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.command()(compare.compare)
+app.command()(score.score)
+app.command()(explain.explain)
 app.add_typer(profile.app, name="profile")
 
 

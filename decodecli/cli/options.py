@@ -20,7 +20,7 @@ from decodecli.prompts.formats import InputFormat
 from decodecli.workbench.encoding import Truncation
 from decodecli.workbench.workbench import DEFAULT_ALTERNATIVES, DEFAULT_MODEL, MAX_ALTERNATIVES
 
-OutputFormat = Literal["auto", "table", "text", "json", "jsonl", "csv"]
+OutputFormat = Literal["auto", "table", "text", "json", "jsonl", "csv", "html"]
 
 
 def with_groups(command: Callable[..., int]) -> Callable[..., int]:
@@ -57,6 +57,9 @@ def option(panel: str, text: str, *names: str, **more: Any) -> Any:
 def profile_option(text: str) -> Any:
     text += " A file or shipped name; overrides may follow, as in top_p,top_p=0.8."
     return typer.Option("--profile", "-p", help=text, metavar="PROFILE", autocompletion=complete_profile)
+
+
+TreeOption = Annotated[bool, option("Output", "Draw the outputs as a prefix tree, pruned beams included.", "--tree")]
 
 
 def _key(key: str, metavar: str, *names: str) -> Any:
@@ -153,15 +156,24 @@ class KeyOptions:
 
 
 @dataclass
-class OutputOptions:
-    output_format: Annotated[
-        OutputFormat,
-        option("Output", "auto (tables on a terminal), table, text, json, jsonl or csv.", "--format", metavar="FORMAT"),
-    ] = "auto"
+class FileOptions:
     out: Annotated[
         Path | None, option("Output", "Write here; the format follows the ending.", "--out", "-o", metavar="FILE")
     ] = None
     overwrite: Annotated[bool, option("Output", "Replace the --out file if it exists.", "--overwrite")] = False
+
+
+@dataclass
+class OutputOptions(FileOptions):
+    output_format: Annotated[
+        OutputFormat,
+        option(
+            "Output",
+            "auto (tables on a terminal), table, text, json, jsonl, csv or html.",
+            "--format",
+            metavar="FORMAT",
+        ),
+    ] = "auto"
     alternatives: Annotated[
         int,
         option(

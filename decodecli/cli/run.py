@@ -1,7 +1,18 @@
 from typing import Annotated
 
+from decodecli.cli.branching import branch
 from decodecli.cli.decoding import decode
-from decodecli.cli.options import InputOptions, KeyOptions, ModelOptions, OutputOptions, profile_option, with_groups
+from decodecli.cli.options import (
+    InputOptions,
+    KeyOptions,
+    ModelOptions,
+    OutputOptions,
+    TreeOption,
+    option,
+    profile_option,
+    with_groups,
+)
+from decodecli.cli.replaying import RecordOptions
 from decodecli.errors import DecodeError
 from decodecli.profiles.resolve import ProfileSpec, resolve
 
@@ -12,12 +23,24 @@ def run(
     model: ModelOptions,
     keys: KeyOptions,
     output: OutputOptions,
+    which: RecordOptions,
     profile: Annotated[list[str] | None, profile_option("Default: greedy.")] = None,
+    tree: TreeOption = False,
+    records: Annotated[
+        str | None, option("Record", "Branch from a saved output; -p then picks by name.", "--from", metavar="RECORDS")
+    ] = None,
+    force: Annotated[str | None, option("Record", "The text to put at --step.", metavar="TEXT")] = None,
 ) -> int:
     """Decode with one profile, and show every token's scores."""
     if profile and len(profile) > 1:
         raise DecodeError("run takes one profile; for several, use decode compare")
     flags = keys.settings()
+    if records is not None:
+        if inputs != InputOptions():
+            raise DecodeError("--from takes its prompt from the record; remove the other input")
+        return branch(records, which, profile[0] if profile else None, force, flags, model, output, tree=tree)
+    if force is not None or which != RecordOptions():
+        raise DecodeError("--step, --force, --id and --index need --from RECORDS; to start an output, use --prefix")
     # Extending it keeps greedy's prompt, but lets --strategy give the name.
     spec: ProfileSpec = profile[0] if profile else {"extends": "greedy"} if "strategy" in flags else "greedy"
-    return decode(resolve(spec, flags), model, inputs, output, comparing=False)
+    return decode(resolve(spec, flags), model, inputs, output, comparing=False, tree=tree)

@@ -22,7 +22,9 @@ def make_console(file: IO[str] | Any = None, *, stderr: bool = False) -> Console
 
 def say(message: str, kind: str = "note") -> None:
     """One line on standard error."""
-    line = Text.assemble((f"{kind}: ", "bold red" if kind == "error" else "dim"), inline(message))
+    line = Text.assemble(
+        (f"{kind}: ", {"error": "bold red", "warning": "bold yellow"}.get(kind, "dim")), inline(message)
+    )
     make_console(sys.stderr).print(line, soft_wrap=True)
 
 

@@ -29,6 +29,7 @@ class Stage(Keys):
     key: ClassVar[str]  # the profile key that turns it on
     order: ClassVar[int]  # stages run from low to high
     sampling: ClassVar[bool] = False  # a filter, for strategies that sample; otherwise a penalty, for all
+    by_chance: ClassVar[bool] = False  # it draws, so a token that it removed might have stayed
 
     @property
     def name(self) -> str:
@@ -78,6 +79,10 @@ class Strategy(Keys):
     def pipeline(self, stages: Sequence[Stage], vocabulary: Vocabulary, shape: ModelShape) -> list[Stage]:
         """The stages to run, given the profile's. Raises `DecodeError` if the settings do not suit this model."""
         return list(stages)
+
+    def can_choose(self, options: Options, token: int) -> bool:
+        """Whether it could ever take `token` from what the stages left."""
+        return options.holds(token)
 
     def search(self, job: Job, root: Branch) -> Search:
         """Yield the branches whose logits are needed next, starting with the root; return the outputs, best first."""

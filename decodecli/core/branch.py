@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class Choice:
     kept: int
     forced: bool
     alternatives: list[tuple[int, float]]
-    terms: dict[str, float]
+    terms: dict[str, Any]
 
 
 @dataclass(slots=True, eq=False)

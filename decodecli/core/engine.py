@@ -70,7 +70,7 @@ class Engine:
                 rows.setdefault(edge, []).append((running, branch, feed))
 
         started = perf_counter()
-        nodes = self._forward([_merge([feed for _, _, feed in askers]) for askers in rows.values()])
+        nodes = self.forward([_merge([feed for _, _, feed in askers]) for askers in rows.values()])
         seconds = perf_counter() - started
 
         for askers, node in zip(rows.values(), nodes, strict=True):
@@ -109,10 +109,11 @@ class Engine:
                 self._running.append(running)
                 rows += strategy.rows
 
-    def _forward(self, feeds: Sequence[Feed]) -> list[Node | StepError]:
+    def forward(self, feeds: Sequence[Feed]) -> list[Node | StepError]:
+        """A node for each feed, or why there is none."""
         if len(feeds) > self._batch_size:
             chunks = (feeds[at : at + self._batch_size] for at in range(0, len(feeds), self._batch_size))
-            return [node for chunk in chunks for node in self._forward(chunk)]
+            return [node for chunk in chunks for node in self.forward(chunk)]
         if not feeds:
             return []
         try:
@@ -126,7 +127,7 @@ class Engine:
         # Fewer rows may fit in memory, and a row that breaks the model must not take the others with it.
         if len(feeds) == 1:
             return [StepError(f"the model failed: {cause}")]
-        return self._forward(feeds[: len(feeds) // 2]) + self._forward(feeds[len(feeds) // 2 :])
+        return self.forward(feeds[: len(feeds) // 2]) + self.forward(feeds[len(feeds) // 2 :])
 
     def _resume(self, running: _Running) -> bool:
         """Let a job choose from the logits that it asked for. False once it has ended."""

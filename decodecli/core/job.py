@@ -13,6 +13,7 @@ from decodecli.core.draws import Draws
 from decodecli.core.options import Options
 from decodecli.core.stops import StopScan
 from decodecli.core.text import Cursor
+from decodecli.core.trace import Fate, Staged, Trace
 from decodecli.core.vocabulary import Vocabulary
 from decodecli.errors import StepError
 from decodecli.records import FinishReason
@@ -32,6 +33,8 @@ class Task:
     room: float = math.inf  # new tokens that the model's window can hold
     min_new_tokens: int = 0
     prefix: tuple[int, ...] = ()
+    given: tuple[int, ...] = ()  # how the output starts when it is a branch or scored text, the prefix included
+    imposed: frozenset[int] = frozenset()  # positions in `given` that are forced; the rest score as if chosen
     forced_eos: int | None = None
     stop_strings: Sequence[str] = ()
     stop_sequences: Sequence[list[int]] = ()
@@ -55,9 +58,10 @@ class Clock:
 
 
 class Job:
-    def __init__(self, task: Task, sample: int = 0) -> None:
+    def __init__(self, task: Task, sample: int = 0, trace: Trace | None = None) -> None:
         self.task = task
         self.sample = sample
+        self.trace = trace
         self.draws = Draws(task.seed, task.source or task.start, sample)
         self.root = Branch(self, scan=StopScan(task.cursor) if task.stop_strings else None)
         self.leader = self.root  # the best branch so far, for live views and for what a failed job leaves
@@ -72,27 +76,40 @@ class Job:
         return self.results is not None or self.error is not None
 
     def forced_token(self, branch: Branch) -> int | None:
+        if branch.length < len(self.task.given):
+            forced = branch.length in self.task.imposed or branch.length < len(self.task.prefix)
+            return self.task.given[branch.length] if forced else None
         if branch.length < len(self.task.prefix):
             return self.task.prefix[branch.length]
         return self.task.forced_eos if branch.length + 1 == self.task.max_new_tokens else None
 
-    def options(self, branch: Branch, *, may_be_empty: bool = False) -> Options:
-        """What may follow `branch`, after every stage."""
-        options = branch.node.raw
+    def options(self, branch: Branch, *first: Stage, may_be_empty: bool = False) -> Options:
+        """What may follow `branch`, after the stages `first` and then the task's."""
+        name, options = self.trail(branch, *first)[-1]
+        if branch.length < len(self.task.given):
+            return options.confined_to(self.task.given[branch.length])
+        if not options.kept and not may_be_empty:
+            self.fail(branch, f"no token is left after {name}; loosen that setting")
+        return options
+
+    def trail(self, branch: Branch, *first: Stage) -> list[Staged]:
+        """The model's prediction, and what each stage made of it."""
+        options, vocabulary = branch.node.raw, self.task.vocabulary
         if not math.isfinite(options.moments.peak):
             self.fail(branch, "the model gave NaN or infinite logits")
+        trail = [Staged("raw", options.with_values(options.logprobs()) if self.task.strategy.on_logprobs else options)]
         if (forced := self.forced_token(branch)) is not None:
-            return Options.only(forced)
-        if self.task.strategy.on_logprobs:
-            options = options.with_values(options.logprobs())
-        options, culprit = options.remove(self.task.vocabulary.unknown_ids), "the tokenizer's vocabulary"
-        with np.errstate(over="ignore", divide="ignore"):  # extreme settings push values to -inf, as they should
-            for stage in self.task.stages:
-                if options.kept:
-                    options, culprit = stage.apply(options, branch), stage.name
-        if not options.kept and not may_be_empty:
-            self.fail(branch, f"no token is left after {culprit}; loosen that setting")
-        return options
+            trail.append(Staged("forced", Options.only(forced)))
+        else:
+            if vocabulary.unknown_ids:
+                trail.append(Staged("vocabulary", trail[-1].options.remove(vocabulary.unknown_ids)))
+            with np.errstate(over="ignore", divide="ignore"):  # extreme settings push values to -inf, as they should
+                for stage in (*first, *self.task.stages):
+                    if trail[-1].options.kept:
+                        trail.append(Staged(stage.name, stage.apply(trail[-1].options, branch)))
+        if self.trace and self.trace.follows(branch):
+            self.trace.trails[branch] = trail
+        return trail
 
     def fail(self, branch: Branch, cause: str) -> NoReturn:
         """End the job, whose record keeps `branch`."""
@@ -101,7 +118,7 @@ class Job:
 
     def extend(self, branch: Branch, token: int, options: Options, **terms: float) -> Branch:
         """`branch` plus one token chosen from `options`, scored and checked for an ending."""
-        raw, task = branch.node.raw, self.task
+        raw, task, options = branch.node.raw, self.task, options.whole or options
         choice = Choice(
             token=token,
             logprob=raw.logprob(token),
@@ -114,11 +131,16 @@ class Job:
             terms={**options.terms, **terms},
         )
         child = Branch(self, branch, branch.length + 1, choice)
-        in_prefix, armed = child.length <= len(task.prefix), child.length >= task.min_new_tokens
+        in_prefix, armed = child.length <= len(task.prefix), child.length >= max(task.min_new_tokens, len(task.given))
         if branch.scan:
             child.scan = branch.scan.advance(token, task.stop_strings, forced=in_prefix, armed=armed)
         child.finish_reason = (None if in_prefix else self._stop(child, armed)) or self.limit_reached(child)
         return child
+
+    def judge(self, candidate: Branch, fate: Fate) -> None:
+        """Strategies that weigh several candidates say here what became of each."""
+        if self.trace:
+            self.trace.fates[candidate] = fate
 
     def limit_reached(self, branch: Branch) -> FinishReason | None:
         if branch.length >= self.task.max_new_tokens:
@@ -129,7 +151,7 @@ class Job:
         token = branch.choice.token
         if branch.scan and branch.scan.overshoot:
             return "stop"
-        if token in self.task.vocabulary.eos_ids:
+        if token in self.task.vocabulary.eos_ids and branch.length >= len(self.task.given):
             return "eos"
         for ids in self.task.stop_sequences if armed else ():
             if ids[-1] == token and branch.tokens()[len(self.task.prefix) :][-len(ids) :] == ids:

@@ -21,6 +21,7 @@ class Options:
     ids: Ints  # [n], ascending
     values: Floats  # [n]
     terms: Mapping[str, float] = field(default_factory=dict)  # what stages want recorded with the chosen token
+    whole: "Options | None" = None  # where a replay dictates the token: what it was first chosen from
 
     @staticmethod
     def dense(values: Floats) -> "Options":
@@ -51,8 +52,12 @@ class Options:
         position = int(self.ids.searchsorted(token))
         return float(self.values[position]) if position < len(self.ids) and self.ids[position] == token else -np.inf
 
+    def holds(self, token: int) -> bool:
+        return self.value(token) > -np.inf
+
     def logprob(self, token: int) -> float:
-        return self.value(token) - self.moments.peak - self.moments.log_sum
+        value = self.value(token)
+        return value - self.moments.peak - self.moments.log_sum if value > -np.inf else value
 
     def rank(self, token: int) -> int:
         """1-based; among equals, lower ids come first."""
@@ -88,6 +93,10 @@ class Options:
         """Only these positions (or those where a mask is true)."""
         positions = np.flatnonzero(which) if which.dtype == np.bool_ else np.sort(which.astype(np.intp))
         return Options(self.ids[positions], self.values[positions], self.terms)
+
+    def confined_to(self, token: int) -> "Options":
+        """Only `token`, at its own value if it has one."""
+        return Options(np.array([token]), np.array([self.value(token) if self.holds(token) else 0.0]), self.terms, self)
 
     def remove(self, tokens: Sequence[int] | Ints) -> "Options":
         if not len(tokens):

@@ -31,7 +31,7 @@ def rows(file: TextIO, name: str, input_format: InputFormat, needed: Sequence[st
         return _json_rows(file, name)
     if input_format in ("csv", "tsv"):
         return _table_rows(lines(file, name), name, "\t" if input_format == "tsv" else ",", needed)
-    return _line_rows(lines(file, name), name, as_json=input_format == "jsonl")
+    return line_rows(lines(file, name), name, as_json=input_format == "jsonl")
 
 
 def lines(file: TextIO, name: str) -> Iterator[str]:
@@ -49,7 +49,7 @@ def parse_json(text: str) -> Any:
         raise ValueError("nested too deeply") from None
 
 
-def _line_rows(source: Iterable[str], name: str, *, as_json: bool) -> Iterator[Row]:
+def line_rows(source: Iterable[str], name: str, *, as_json: bool) -> Iterator[Row]:
     for number, line in enumerate(source, 1):
         where, text = f"{name}:{number}", line.removesuffix("\n").removesuffix("\r")
         if not text.strip():
@@ -105,7 +105,7 @@ def _table_row(where: str, header: list[str], cells: list[str]) -> Row:
     record: dict[str, Any] = {column: cell for column, cell in named if cell or column not in FIELDS}
     if "id" in record:
         record["id"] = record["id"].strip()
-    for column in {"messages", "prompt_ids"} & set(record):
+    for column in {"messages", "prompt_ids", "reference_ids"} & set(record):
         try:
             record[column] = parse_json(record[column])
         except ValueError:

@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from decodecli.errors import DecodeError
 
 BODY_FIELDS = ("prompt", "messages", "prompt_ids")
-FIELDS = (*BODY_FIELDS, "id", "prefix", "reference")
+FIELDS = (*BODY_FIELDS, "id", "prefix", "reference", "reference_ids")
 
 _PLACEHOLDER = re.compile(r"\{([^\W\d][\w -]*)\}")
 
@@ -22,6 +22,7 @@ class Prompt:
     token_ids: list[int] | None = None  # fed exactly as they are, even where there is text too
     prefix: str | None = None
     reference: str | None = None
+    reference_ids: list[int] | None = None  # scored in place of the reference's text
     error: str | None = None  # why it cannot run; it still gets a record, in its place
     row: int = 0  # 1-based place in the input, blank rows counted, so that text output can line up with it
 
@@ -45,7 +46,8 @@ def to_prompt(spec: object, position: int, template: str | None = None, where: s
         if template is not None:
             record = {**record, "prompt": fill(template, record), "messages": None, "prompt_ids": None}
         prompt = replace(prompt, text=_text(record, "prompt"), reference=_text(record, "reference", numbers_too=True))
-        prompt = replace(prompt, prefix=_text(record, "prefix"), messages=_messages(record), token_ids=_ids(record))
+        prompt = replace(prompt, prefix=_text(record, "prefix"), messages=_messages(record))
+        prompt = replace(prompt, token_ids=_ids(record, "prompt_ids"), reference_ids=_ids(record, "reference_ids"))
         if prompt.text is not None and prompt.messages is not None:
             raise DecodeError("has both prompt and messages; keep one")
         if prompt.as_given is None and prompt.token_ids is None:
@@ -54,6 +56,16 @@ def to_prompt(spec: object, position: int, template: str | None = None, where: s
     except DecodeError as error:
         return replace(prompt, error=f"{where}: {error}" if where else str(error))
     return prompt
+
+
+def numbered(specs: Iterable[object]) -> Iterator[Prompt]:
+    seen: set[str] = set()
+    for position, spec in enumerate(specs, 1):
+        prompt = to_prompt(spec, position)
+        if prompt.id in seen and not prompt.error:
+            prompt = replace(prompt, error=f"the id {prompt.id!r} is repeated; give each prompt its own")
+        seen.add(prompt.id)
+        yield replace(prompt, row=prompt.row or position)
 
 
 def placeholders(template: str) -> list[str]:
@@ -110,10 +122,10 @@ def _messages(record: Mapping[str, Any]) -> list[dict[str, Any]] | None:
     return [dict(one) for one in listed]
 
 
-def _ids(record: Mapping[str, Any]) -> list[int] | None:
-    ids = record.get("prompt_ids")
+def _ids(record: Mapping[str, Any], name: str) -> list[int] | None:
+    ids = record.get(name)
     if ids is None:
         return None
     if not isinstance(ids, list | tuple) or not ids or any(type(token) is not int for token in ids):
-        raise DecodeError(f"prompt_ids should be a list of one or more whole numbers, got {ids!r:.40}")
+        raise DecodeError(f"{name} should be a list of one or more whole numbers, got {ids!r:.40}")
     return list(ids)

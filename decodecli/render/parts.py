@@ -1,17 +1,18 @@
 """Pieces that the terminal views share. Cells are always `Text`, never `str`, which rich would read as markup."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from decodecli.records import Output, Token
+from decodecli.records import Output
 from decodecli.render.safe import inline, visible
-from decodecli.render.sinks import Sink
+from decodecli.render.sinks import GroupSink
 
 FOLD_TOKENS = 160
 FOLD_PROMPT = 400
@@ -26,12 +27,19 @@ _BANDS = (
 )
 
 
+BAND_NAMES = [f"≥{floor:.0%}" if floor else "<1%" for floor, _ in _BANDS]
+
+
+def band(logprob: float) -> int:
+    return sum(math.exp(logprob) < floor for floor, _ in _BANDS)
+
+
 def probability_style(logprob: float) -> str:
-    return next((style for floor, style in _BANDS if math.exp(logprob) >= floor), _BANDS[-1][1])
+    return _BANDS[band(logprob)][1]
 
 
 def legend() -> Text:
-    bands = (Text(f"≥{floor:.0%}" if floor else "<1%", style) for floor, style in _BANDS)
+    bands = (Text(name, style) for name, (_, style) in zip(BAND_NAMES, _BANDS, strict=True))
     return Text.assemble(("probability ", "dim"), Text(" ").join(bands))
 
 
@@ -72,6 +80,32 @@ def add_row(target: Table, *cells: str | Text) -> None:
     target.add_row(*(cell if isinstance(cell, Text) else Text(inline(cell)) for cell in cells))
 
 
+def table_of(first: str, rows: Mapping[str, Mapping[str, str]]) -> Table:
+    """A row for each name, from its cells by title."""
+    built = table(first, *next(iter(rows.values())))
+    for name, cells in rows.items():
+        add_row(built, name, *cells.values())
+    return built
+
+
+def by_profile(outputs: Iterable[Output]) -> dict[str, list[Output]]:
+    groups: dict[str, list[Output]] = {}
+    for output in outputs:
+        groups.setdefault(output.profile, []).append(output)
+    return groups
+
+
+def output_names(outputs: Sequence[Output]) -> list[str]:
+    several = {output.profile for output in outputs if output.index}
+    return [output.profile + f" [{output.index}]" * (output.profile in several) for output in outputs]
+
+
+def output_facts(output: Output) -> list[str | None]:
+    score = f"score {number(output.score, 3)}" if output.score is not None else None
+    length, finish = counted(len(output.tokens), "token"), f"finish: {output.finish_reason}"
+    return [length, finish, f"logprob {number(output.logprob)}", score]
+
+
 def facts(*items: str | None) -> Text:
     return Text(inline(" · ".join(filter(None, items))), "dim")
 
@@ -104,11 +138,15 @@ def _unfolded(length: int, marked: int | None) -> Sequence[int]:
     return sorted({*range(FOLD_TOKENS * 5 // 8), *around, *range(length - FOLD_TOKENS // 4, length)})
 
 
+def prompt_of(output: Output) -> str:
+    if isinstance(output.prompt, str):
+        return output.prompt
+    turns = [f"{turn.get('role')}: {turn.get('content')}" for turn in output.prompt or ()]
+    return "\n".join(turns) or " ".join(map(str, output.prompt_ids))
+
+
 def prompt_text(output: Output, *, full: bool, with_id: bool = False) -> Text:
-    prompt: Any = output.prompt
-    if not isinstance(prompt, str):
-        turns = [f"{turn['role']}: {turn.get('content')}" for turn in prompt or ()]
-        prompt = "\n".join(turns) or " ".join(map(str, output.prompt_ids))
+    prompt = prompt_of(output)
     if len(prompt) > FOLD_PROMPT and not full:
         prompt = f"{prompt[: FOLD_PROMPT // 2]} […] {prompt[-FOLD_PROMPT // 2 :]}"
     title = f"prompt {inline(output.id)}  " if with_id else "prompt  "
@@ -118,7 +156,9 @@ def prompt_text(output: Output, *, full: bool, with_id: bool = False) -> Text:
 def runtime_line(output: Output) -> Text:
     runtime = output.runtime
     reason = f" ({runtime['runner_reason']})" if runtime.get("runner_reason") else ""
-    return facts(runtime["model"], runtime["device"], runtime["dtype"], f"{runtime['runner']} runner{reason}")
+    return facts(
+        runtime["model"], f"{runtime.get('device')} · {runtime.get('dtype')} · {runtime.get('runner')} runner{reason}"
+    )
 
 
 def seed_fact(outputs: Iterable[Output]) -> str | None:
@@ -126,46 +166,30 @@ def seed_fact(outputs: Iterable[Output]) -> str | None:
     return f"seed {', '.join(seeds)}" if seeds else None
 
 
-def shared_start(tokens: Sequence[Token], others: Sequence[Token]) -> int:
-    pairs = enumerate(zip(tokens, others, strict=False))
-    return next((at for at, (one, other) in pairs if one.id != other.id), min(len(tokens), len(others)))
+def parting(output: Output, outputs: Sequence[Output]) -> int | None:
+    """Where it parts from all the others. Its twins are left out, or they would hide that."""
+    ids = output.token_ids
+    rivals = [other.token_ids for other in outputs if other.tokens and other.token_ids != ids]
+    return max((sum(takewhile(bool, map(operator.eq, ids, other))) for other in rivals), default=None)
 
 
-class View(Sink):
-    """A terminal view. It is handed each prompt's outputs together."""
+class View(GroupSink):
+    """A terminal view."""
 
     def __init__(self, console: Console, expected: int, *, many: bool, full: bool) -> None:
+        super().__init__(expected)
         self.console = console
         self.many = many  # more than one prompt may come
         self.full = full
-        self.prompts = 0
-        self._expected = expected
-        self._group: list[Output] = []
 
-    def add(self, output: Output) -> None:
-        if self._group and self._group[0]._row != output._row:
-            self._flush()
-        self._group.append(output)
-        if len(self._group) == self._expected:
-            self._flush()
-
-    def close(self) -> None:
-        self._flush()
-        if self.prompts:
-            self.summarise()
+    def take(self, outputs: list[Output]) -> None:
+        if not self.many and all(output.error and not output.tokens for output in outputs):
+            self.prompts = 0  # a lone failure needs no table: its message is on standard error
+            return
+        if self.prompts == 1:
+            self.console.print(runtime_line(outputs[0]))
+        self.console.print(prompt_text(outputs[0], full=self.full, with_id=self.many))
+        self.show(outputs)
 
     def show(self, outputs: list[Output]) -> None:
         raise NotImplementedError
-
-    def summarise(self) -> None:
-        """Called once, after the last prompt."""
-
-    def _flush(self) -> None:
-        group, self._group = self._group, []
-        if not group or (not self.many and all(output.error and not output.tokens for output in group)):
-            return  # a lone failure needs no table: its message is on standard error
-        if not self.prompts:
-            self.console.print(runtime_line(group[0]))
-        self.prompts += 1
-        self.console.print(prompt_text(group[0], full=self.full, with_id=self.many))
-        self.show(group)

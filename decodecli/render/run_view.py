@@ -80,11 +80,5 @@ def _merit(output: Output) -> float:
 
 
 def _summary(best: Output, outputs: list[Output]) -> Text:
-    lone = [
-        parts.counted(len(best.tokens), "token"),
-        f"finish: {best.finish_reason}",
-        f"logprob {parts.number(best.logprob)}",
-        f"score {parts.number(best.score, 3)}" if best.score is not None else None,
-    ]
-    details = lone if len(outputs) == 1 else [parts.counted(len(outputs), "output")]
+    details = parts.output_facts(best) if len(outputs) == 1 else [parts.counted(len(outputs), "output")]
     return Text.assemble((inline(best.profile), "bold"), "  ", parts.facts(*details, parts.seed_fact(outputs)))

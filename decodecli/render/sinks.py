@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from decodecli.records import Output
@@ -17,6 +17,39 @@ class Sink:
 
     def close(self) -> None:
         """Called after an interruption too, so that what was written is well formed."""
+
+
+class GroupSink(Sink):
+    """Takes each prompt's outputs together."""
+
+    def __init__(self, expected: int) -> None:
+        self.prompts = 0
+        self._expected = expected
+        self._group: list[Output] = []
+
+    def add(self, output: Output) -> None:
+        if self._group and self._group[0]._row != output._row:
+            self._flush()
+        self._group.append(output)
+        if len(self._group) == self._expected:
+            self._flush()
+
+    def close(self) -> None:
+        self._flush()
+        if self.prompts:
+            self.summarise()
+
+    def take(self, outputs: list[Output]) -> None:
+        raise NotImplementedError
+
+    def summarise(self) -> None:
+        """Called once, after the last prompt."""
+
+    def _flush(self) -> None:
+        group, self._group = self._group, []
+        if group:
+            self.prompts += 1
+            self.take(group)
 
 
 class JsonLinesSink(Sink):
@@ -45,13 +78,14 @@ class CsvSink(Sink):
         *("logprob", "score", "seed", "error"),
     )
 
-    def __init__(self, write: Write) -> None:
-        self._write, self._header = write, csv_line(self.COLUMNS)
+    def __init__(self, write: Write, more_columns: Sequence[str] = ()) -> None:
+        self._write, self._more, self._started = write, more_columns, False
 
     def add(self, output: Output) -> None:
         record = output.to_dict() | {"length": len(output.tokens)}
-        self._write(self._header + csv_line(record[column] for column in self.COLUMNS))
-        self._header = ""
+        columns = [*self.COLUMNS, *self._more]
+        self._write(("" if self._started else csv_line(columns)) + csv_line(map(record.get, columns)))
+        self._started = True
 
 
 def csv_line(cells: Iterable[Any]) -> str:

@@ -1,13 +1,13 @@
 """The table of per-token scores."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rich.table import Table
 from rich.text import Text
 
 from decodecli.records import Token
 from decodecli.render import parts
-from decodecli.render.safe import token_label
+from decodecli.render.safe import inline, token_label
 
 FOLD_ROWS = 24
 
@@ -19,17 +19,23 @@ _TERM_TITLES = {
     "special_before": "special",
     "special_after": "→ after",
 }
-_DETAIL = {"resembles"}  # `explain` shows it as a token; as a bare position it says little
+_DETAIL = {"resembles", "mass_before", "removed_by", "possible"}  # shown in other ways
 
 
-def token_table(tokens: Sequence[Token], width: int, *, full: bool) -> Table:
+def token_table(
+    tokens: Sequence[Token], width: int, *, full: bool, verdicts: Mapping[str, list[str]] | None = None
+) -> Table:
+    """`verdicts` are further columns, by title. Rows that have one are never folded away."""
+    verdicts = verdicts or {}
     terms = list(dict.fromkeys(term for token in tokens for term in token.terms if term not in _DETAIL))
-    titles = [_TERM_TITLES.get(term, term.replace("_", " ")) for term in terms]
-    table = parts.table(
-        ">#", "token", ">prob", ">logprob", ">rank", ">entropy", ">kept", *(f">{one}" for one in titles)
-    )
+    titles = [*(f">{term_title(term)}" for term in terms), *verdicts]
+    table = parts.table(">#", "token", ">prob", ">logprob", ">rank", ">entropy", ">kept", *titles)
     folded = range(FOLD_ROWS - 8, len(tokens) - 6) if len(tokens) > FOLD_ROWS and not full else range(0)
-    rows = {at: _cells(at, token, terms) for at, token in enumerate(tokens) if at not in folded}
+    rows = {
+        at: [*_cells(at, token, terms), *(Text(inline(column[at]), "color(208)") for column in verdicts.values())]
+        for at, token in enumerate(tokens)
+        if at not in folded or any(column[at] for column in verdicts.values())
+    }
 
     widths = [
         max(len(str(column.header)), *(len(row[at]) for row in rows.values()))
@@ -45,10 +51,10 @@ def token_table(tokens: Sequence[Token], width: int, *, full: bool) -> Table:
             if below and others:
                 rows[at][1] = Text.assemble(rows[at][1], "\n", others)
             parts.add_row(table, *rows[at], *([others] if others and not below else []))
-        elif at == folded.start:
+        elif at - 1 in rows:
             parts.add_row(table, "⋮")
-    if folded:
-        table.caption, table.caption_justify = Text(f"{len(folded)} more rows; --full shows them", "dim italic"), "left"
+    if hidden := len(tokens) - len(rows):
+        table.caption, table.caption_justify = Text(f"{hidden} more rows; --full shows them", "dim italic"), "left"
     return table
 
 
@@ -62,11 +68,15 @@ def _cells(at: int, token: Token, terms: list[str]) -> list[str | Text]:
         str(token.rank),
         parts.number(token.entropy),
         "forced" if token.forced else str(token.kept),
-        *(_term(term, token.terms.get(term)) for term in terms),
+        *(term_cell(term, token.terms.get(term)) for term in terms),
     ]
 
 
-def _term(name: str, value: object) -> str:
+def term_title(name: str) -> str:
+    return _TERM_TITLES.get(name, inline(name).replace("_", " "))
+
+
+def term_cell(name: str, value: object) -> str:
     if not isinstance(value, float):
         return "" if value is None else str(value)
     return f"{value:.0e}" if name.startswith("special") and 0 < value < 1e-3 else parts.number(value, 3)

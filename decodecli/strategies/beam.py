@@ -68,8 +68,13 @@ class Beam(Strategy):
                 elif place < self.num_beams:
                     branch.score = self._normalise(total, branch.length)
                     finished.append(Hypothesis(total, branch))
+                job.judge(
+                    branch, "kept" if not branch.finish_reason else "finished" if place < self.num_beams else "pruned"
+                )
                 if len(live) == self.num_beams or (last_step and place + 1 == self.num_beams):
                     break
+            for total, token, parent, options, _ in islice(candidates, self.num_beams if job.trace else 0):
+                job.judge(job.extend(parent, token, options, beam_sum=total), "pruned")
             live.sort(key=lambda hypothesis: -hypothesis.total)
             finished = heapq.nlargest(self.num_beams, finished, key=self._score)
         return [branch for _, branch in finished[: job.task.outputs]]

@@ -64,6 +64,8 @@ class Contrastive(Strategy):
                     resembles=int(row.argmax()),
                 )
             branch = max(candidates, key=lambda one: (one.choice.terms["contrastive_score"], -one.choice.token))
+            for candidate in candidates:
+                job.judge(candidate, "kept" if candidate is branch else "pruned")
             context = np.concatenate([context, self._directions(branch)])
         return [branch]
 

@@ -1,12 +1,16 @@
 from decodecli.core.algorithm import Search, Strategy
 from decodecli.core.branch import Branch
 from decodecli.core.job import Job
+from decodecli.core.options import Options
 
 
 class Greedy(Strategy):
     """Take the likeliest token at every step."""
 
     key = "greedy"
+
+    def can_choose(self, options: Options, token: int) -> bool:
+        return options.holds(token) and token == options.best()
 
     def search(self, job: Job, root: Branch) -> Search:
         branch = root

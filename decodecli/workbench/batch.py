@@ -3,14 +3,15 @@
 import secrets
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from decodecli.core.engine import Engine
 from decodecli.core.job import Job
+from decodecli.core.trace import Trace
 from decodecli.errors import DecodeError
-from decodecli.prompts.prompt import Prompt, to_prompt
+from decodecli.prompts.prompt import Prompt, numbered
 from decodecli.records import Output
-from decodecli.workbench.encoding import Truncation, encode
+from decodecli.workbench.encoding import Truncation, encode, fit
 from decodecli.workbench.order import Order
 from decodecli.workbench.plan import Plan
 
@@ -25,12 +26,13 @@ class Batch:
     alternatives: int
     truncate: Truncation | None = None
     isolate: bool = False  # run each profile alone, so that its time is its own
+    traced: bool = False  # keep the hypotheses that searches drop
 
     def run(self, engine: Engine, specs: Iterator[object], watch: Watcher | None = None) -> Generator[Output]:
         # A source that can say when it would block is read only when that stalls no job.
         ready = getattr(specs, "ready", lambda: True)
         groups, reading = self._groups(specs), True
-        queue: deque[tuple[Order, Job | None]] = deque()
+        queue: deque[tuple[Order, list[Job]]] = deque()
         finished: deque[Output] = deque()
         failure: Exception | None = None
         try:
@@ -41,12 +43,12 @@ class Batch:
                     except Exception as error:  # the caller's iterator ended or broke; finish what it gave us first
                         reading, failure = False, None if isinstance(error, StopIteration) else error
                         break
-                    queue.extend((order, job) for order in orders for job in list[Job | None](order.jobs) or [None])
+                    queue.extend((order, jobs) for order in orders for jobs in order.parcels())
                     engine.submit([job for order in orders for job in order.jobs if not job.ended])
                 engine.step()
                 if watch:
-                    watch([(order, job) for order, job in queue if job])
-                while queue and _has_ended(*queue[0]):
+                    watch([(order, job) for order, jobs in queue for job in jobs])
+                while queue and all(job.ended for job in queue[0][1]):
                     finished.extend(list(queue[0][0].outputs(queue[0][1])))
                     queue.popleft()
                     while finished:
@@ -54,8 +56,8 @@ class Batch:
         except KeyboardInterrupt:
             # Outputs that were only waiting their turn are not lost.
             yield from finished
-            for order, job in queue:
-                yield from order.outputs(job) if _has_ended(order, job) else ()
+            for order, jobs in queue:
+                yield from order.outputs(jobs) if all(job.ended for job in jobs) else ()
             raise
         finally:
             engine.close()
@@ -67,7 +69,7 @@ class Batch:
 
     def _groups(self, specs: Iterator[object]) -> Iterator[list[Order]]:
         """Orders that go to the engine together, and so share a prefill."""
-        for prompt in _prompts(specs):
+        for prompt in numbered(specs):
             orders = self.orders(prompt)
             yield from ([order] for order in orders) if self.isolate else [orders]
 
@@ -79,25 +81,10 @@ class Batch:
         common, strategy = plan.profile.common, plan.profile.strategy
         order = Order(prompt, plan, fresh_seed if common.seed is None and strategy.samples else common.seed)
         try:
-            if prompt.error:
-                raise DecodeError(prompt.error)
-            order.encoded = encode(plan.model, prompt, common, self.truncate)
+            order.encoded = fit(plan.model, encode(plan.model, prompt, common), common, self.truncate)
             task = plan.task(order.encoded, order.prefix, order.seed or 0, self.alternatives)
-            order.jobs = [Job(task, sample) for sample in range(1 if strategy.ranks_outputs else task.outputs)]
+            samples = range(1 if strategy.ranks_outputs else task.outputs)
+            order.jobs = [Job(task, sample, Trace() if self.traced else None) for sample in samples]
         except DecodeError as error:
             order.error = str(error)
         return order
-
-
-def _has_ended(order: Order, job: Job | None) -> bool:
-    return job is None or job.ended
-
-
-def _prompts(specs: Iterator[object]) -> Iterator[Prompt]:
-    seen: set[str] = set()
-    for position, spec in enumerate(specs, 1):
-        prompt = to_prompt(spec, position)
-        if prompt.id in seen and not prompt.error:
-            prompt = replace(prompt, error=f"the id {prompt.id!r} is repeated; give each prompt its own")
-        seen.add(prompt.id)
-        yield replace(prompt, row=prompt.row or position)

@@ -25,10 +25,12 @@ def check_chat(model: Model, common: Common) -> None:
         raise DecodeError(f"{key} is set, but this model has no chat template; remove it, or choose a chat model")
 
 
-def encode(model: Model, prompt: Prompt, common: Common, truncate: Truncation | None) -> Encoded:
+def encode(model: Model, prompt: Prompt, common: Common) -> Encoded:
+    if prompt.error:
+        raise DecodeError(prompt.error)
     encoded = Encoded(tuple(prompt.token_ids)) if prompt.token_ids is not None else _encode_text(model, prompt, common)
     model.vocabulary.check("the prompt", encoded.ids)
-    return _fit(model, encoded, common, truncate)
+    return encoded
 
 
 def _encode_text(model: Model, prompt: Prompt, common: Common) -> Encoded:
@@ -65,17 +67,21 @@ def _encode_chat(model: Model, prompt: Prompt, common: Common) -> Encoded:
     return Encoded(tuple(model.tokenizer.encode(text)), chat=True, notes=notes)
 
 
-def _fit(model: Model, encoded: Encoded, common: Common, truncate: Truncation | None) -> Encoded:
+def fit(model: Model, encoded: Encoded, common: Common, truncate: Truncation | None, reserve: int = 0) -> Encoded:
+    """Hold a prompt to the model's window. `reserve` is the length of a given text that must fit after it."""
     shape, ids = model.runner.shape, encoded.ids
+    if shape.window is not None and reserve >= shape.window:
+        raise DecodeError(f"the text has {reserve} tokens, but the model's window holds {shape.window}; shorten it")
     window = shape.source_window if shape.encoder_decoder else shape.window
-    if window is None or len(ids) < window or (len(ids) == window and (shape.encoder_decoder or not truncate)):
+    after = 0 if shape.encoder_decoder else reserve or int(bool(truncate))
+    if window is None or len(ids) + after <= window:
         return encoded
     if truncate is None:
         raise DecodeError(
-            f"the prompt has {len(ids)} tokens, but the model's window holds {window}; "
-            "shorten it, or pass --truncate left or --truncate right"
+            f"the prompt {'and text have' if after else 'has'} {len(ids) + after} tokens, but the model's window "
+            f"holds {window}; shorten it, or pass --truncate left or --truncate right"
         )
-    size = window if shape.encoder_decoder else window - min(common.max_new_tokens, window // 2)
+    size = window if shape.encoder_decoder else window - (reserve or min(common.max_new_tokens, window // 2))
     # A BOS or EOS that the tokenizer added is not the user's text, and the model needs it.
     frame = set(model.tokenizer.encode_prompt(""))
     edge = len(

@@ -1,6 +1,6 @@
 """One profile on one prompt: its jobs, and the records that they leave."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from decodecli.core import spelling
@@ -8,7 +8,7 @@ from decodecli.core.branch import Branch
 from decodecli.core.job import Clock, Job
 from decodecli.core.text import label
 from decodecli.prompts.prompt import Prompt
-from decodecli.records import Alternative, Output, Timing, Token
+from decodecli.records import Alternative, DeadEnd, Output, Timing, Token
 from decodecli.workbench.encoding import Encoded
 from decodecli.workbench.plan import Plan
 
@@ -26,19 +26,23 @@ class Order:
     def prefix(self) -> str | None:
         return self.plan.profile.common.prefix if self.prompt.prefix is None else self.prompt.prefix
 
-    def outputs(self, job: Job | None) -> Iterator[Output]:
-        """The records of a job that has ended, or of an order that has none."""
-        if job is None:
-            yield self._record(0, None, None, self.error)
-            return
-        first = 0 if self.plan.profile.strategy.ranks_outputs else job.sample
-        if job.results is None:
-            yield self._record(first, job, job.leader, job.error)
-        for place, branch in enumerate(job.results or ()):
-            yield self._record(first + place, job, branch, None)
+    def parcels(self) -> list[list[Job]]:
+        """Its jobs, in the groups whose records can go out on their own."""
+        return [[job] for job in self.jobs] or [[]]
 
-    def _record(self, index: int, job: Job | None, branch: Branch | None, error: str | None) -> Output:
+    def outputs(self, jobs: Sequence[Job]) -> Iterator[Output]:
+        """The records of a parcel whose jobs have ended."""
+        if not jobs:
+            yield self.record(0, None, None)
+        for job in jobs:
+            first = 0 if self.plan.profile.strategy.ranks_outputs else job.sample
+            for place, branch in enumerate(job.results or [job.leader]):
+                yield self.record(first + place, job, branch)
+
+    def record(self, index: int, job: Job | None, branch: Branch | None) -> Output:
         profile, tokens = self.plan.profile, tokens_of(branch) if branch else []
+        error, results = (job.error, job.results or []) if job else (self.error, [])
+        dead_ends = job.trace.dead_ends(results) if job and job.trace and branch in results[:1] else []
         chat = self.encoded.chat if self.encoded else profile.common.chat
         return Output(
             id=self.prompt.id,
@@ -60,6 +64,8 @@ class Order:
                 *(self._notes(job, branch) if job and branch else ()),
             ],
             error=error and f"prompt {self.prompt.id}: {error}",
+            extra={"given_tokens": len(job.task.given)} if job and job.task.given else {},
+            _dead_ends=[DeadEnd(tokens_of(dead), dead.score) for dead in dead_ends],
             _row=self.prompt.row,
         )
 

@@ -41,13 +41,12 @@ class Plan:
         if shape.encoder_decoder:
             assert model.decoder_start is not None
             start, source = (model.decoder_start,), prompt.ids  # type: ignore[assignment]
-        continues = not shape.encoder_decoder and not prompt.chat
-        cursor = Cursor.after(model.tokenizer, prompt.ids if continues else ())
+        cursor = self.cursor(prompt)
 
         limit = min(common.max_new_tokens, common.max_length - len(start) if common.max_length else math.inf)
         if limit < 1:
             raise DecodeError(f"the prompt has {len(start)} tokens, but max_length is {common.max_length}; raise it")
-        forced = self.opening(start) + self.spell(prefix or "", cursor)
+        forced = self.opening(prompt) + self.spell(prefix or "", cursor)
         if len(forced) > limit:
             raise DecodeError(
                 f"the prefix has {len(forced)} tokens, but the output may have {limit}; raise max_new_tokens"
@@ -71,9 +70,14 @@ class Plan:
             seed=seed,
         )
 
-    def opening(self, start: tuple[int, ...]) -> tuple[int, ...]:
+    def cursor(self, prompt: Encoded) -> Cursor:
+        continues = not self.model.runner.shape.encoder_decoder and not prompt.chat
+        return Cursor.after(self.model.tokenizer, prompt.ids if continues else ())
+
+    def opening(self, prompt: Encoded) -> tuple[int, ...]:
         """As in transformers, a forced BOS follows the decoder's first token only."""
-        return (self.model.forced_bos,) if self.model.forced_bos is not None and len(start) == 1 else ()
+        follows_first = self.model.runner.shape.encoder_decoder or len(prompt.ids) == 1
+        return (self.model.forced_bos,) if self.model.forced_bos is not None and follows_first else ()
 
     def spell(self, text: str, cursor: Cursor) -> tuple[int, ...]:
         """Output text as tokens of its own: none of them straddles the end of what came before."""

@@ -1,8 +1,7 @@
 """The Python API."""
 
 import os
-from collections.abc import Generator, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any, get_args
 
 from decodecli.core.engine import Counts, Engine
@@ -14,10 +13,12 @@ from decodecli.records import Output
 from decodecli.workbench.batch import Batch, Watcher
 from decodecli.workbench.encoding import Truncation
 from decodecli.workbench.plan import Plan
+from decodecli.workbench.scoring import Scoring
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_ALTERNATIVES = 3
 MAX_ALTERNATIVES = 1000
+NEUTRAL = {"name": "score", "strategy": "sample"}
 
 
 class Workbench:
@@ -59,6 +60,7 @@ class Workbench:
         truncate: Truncation | None = None,
         isolate: bool = False,
         _watch: Watcher | None = None,
+        _traced: bool = False,
         **overrides: Any,
     ) -> Generator[Output]:
         """Yield outputs by prompt, then profile, then index. Prompts are read lazily.
@@ -67,19 +69,33 @@ class Workbench:
         a mapping, and `overrides` act as flags do. Bad settings raise `DecodeError` here; a prompt that fails
         yields an output whose `error` says why. `isolate` runs each profile alone, for timing.
         """
-        batch = replace(self._batch(profiles, overrides, alternatives, truncate), isolate=isolate)
-        lone = isinstance(prompts, str | Mapping | Prompt)
-        if not lone and not isinstance(prompts, Iterable):
-            raise DecodeError(f"prompts should be text or an iterable of prompts, not {type(prompts).__name__}")
-        return batch.run(self._engine(), iter([prompts] if lone else prompts), _watch)  # type: ignore[arg-type]
+        plans = self._plans(profiles, overrides, alternatives, truncate)
+        return Batch(plans, alternatives, truncate, isolate, _traced).run(self._engine(), _each(prompts), _watch)
 
-    def _batch(
+    def score(
+        self,
+        prompts: PromptSpec | Iterable[PromptSpec],
+        profiles: ProfileSpec | Iterable[ProfileSpec] | None = None,
+        *,
+        alternatives: int = DEFAULT_ALTERNATIVES,
+        truncate: Truncation | None = None,
+        eos: bool = False,
+        **overrides: Any,
+    ) -> Generator[Output]:
+        """Teacher-force each prompt's `reference`, as in `{"prompt": "A", "reference": " cat"}`.
+
+        With profiles, each token also says which stage would have removed it. `eos` scores an EOS after the text.
+        """
+        plans = self._plans(NEUTRAL if profiles is None else profiles, overrides, alternatives, truncate)
+        return Scoring(plans, alternatives, truncate, eos, profiles is not None).run(self._engine(), _each(prompts))
+
+    def _plans(
         self,
         profiles: ProfileSpec | Iterable[ProfileSpec],
         overrides: Mapping[str, Any],
         alternatives: int,
         truncate: Truncation | None,
-    ) -> Batch:
+    ) -> list[Plan]:
         if type(alternatives) is not int or not 0 <= alternatives <= MAX_ALTERNATIVES:
             raise DecodeError(
                 f"alternatives should be a whole number from 0 to {MAX_ALTERNATIVES}, got {alternatives!r}"
@@ -87,7 +103,15 @@ class Workbench:
         if truncate not in (None, *get_args(Truncation)):
             raise DecodeError(f"truncate should be left or right, got {truncate!r}")
         resolved = resolve(profiles, from_mapping(overrides, "overrides"))
-        return Batch([Plan.fit(self._model, profile) for profile in resolved], alternatives, truncate)
+        return [Plan.fit(self._model, profile) for profile in resolved]
 
     def _engine(self) -> Engine:
         return Engine(self._model.runner, self._batch_size, self._counts)
+
+
+def _each(prompts: object) -> Iterator[object]:
+    if isinstance(prompts, str | Mapping | Prompt):
+        return iter([prompts])
+    if not isinstance(prompts, Iterable):
+        raise DecodeError(f"prompts should be text or an iterable of prompts, not {type(prompts).__name__}")
+    return iter(prompts)

@@ -1,0 +1,108 @@
+"""`--format html`: one file that needs no network, written a prompt at a time."""
+
+import bisect
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from decodecli.records import Output, Token
+from decodecli.render import parts
+from decodecli.render.safe import inline, token_label, visible
+from decodecli.render.score_view import BOUNDARY, ScoreTally
+from decodecli.render.sinks import GroupSink, Write
+from decodecli.render.tally import Tally
+from decodecli.render.token_table import term_cell
+
+_RANKS, _ENTROPIES = (1, 3, 10, 100), (0.5, 1.5, 3.0, 4.5)
+_SCALES = {
+    "probability": parts.BAND_NAMES,
+    "rank": [*(f"≤{edge}" for edge in _RANKS), f">{_RANKS[-1]}"],
+    "entropy": [*(f"≤{edge:g}" for edge in _ENTROPIES), f">{_ENTROPIES[-1]:g} nats"],
+}
+
+
+@cache
+def macros(name: str) -> Any:
+    import jinja2
+
+    loader = jinja2.PackageLoader("decodecli.render")
+    jinja = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    jinja.filters.update(visible=visible, inline=inline)
+    return jinja.get_template(name).module
+
+
+class PageSink(GroupSink):
+    def __init__(self, write: Write, expected: int) -> None:
+        super().__init__(expected)
+        self._write = write
+        self._tallies: dict[str, Tally] = {}
+        self._scores: dict[str, ScoreTally] = {}
+
+    def take(self, outputs: list[Output]) -> None:
+        page = macros("outputs.html")
+        if self.prompts == 1:
+            self._write(page.start(parts.runtime_line(outputs[0]).plain, _SCALES))
+        for name, own in parts.by_profile(outputs).items():
+            self._tallies.setdefault(name, Tally()).add(own)
+            if "perplexity" in own[0].extra:
+                self._scores.setdefault(name, ScoreTally()).add(own[0])
+        tokens = [token for output in outputs for token in output.tokens]
+        most_surprise = max([1.0, *(-token.logprob for token in tokens if token.logprob > -math.inf)])
+        most_kept = max([2, *(token.kept for token in tokens)])
+        cards = [
+            _card(output, name, parts.parting(output, outputs), most_surprise, most_kept)
+            for output, name in zip(outputs, parts.output_names(outputs), strict=True)
+        ]
+        self._write(page.prompt(outputs[0].id, parts.prompt_of(outputs[0]), cards, most_surprise, most_kept))
+
+    def summarise(self) -> None:
+        rows = {name: tally.cells() for name, tally in (self._scores or self._tallies).items()}
+        notes = [next(iter(self._scores.values())).admission(), BOUNDARY] if self._scores else []
+        self._write(macros("outputs.html").end(rows, notes))
+
+
+def _card(output: Output, name: str, parting: int | None, most_surprise: float, most_kept: int) -> dict[str, Any]:
+    facts = parts.facts(*parts.output_facts(output), parts.seed_fact([output])).plain
+    return {
+        "name": name,
+        "facts": facts,
+        "error": output.error,
+        "notes": output.notes,
+        "parting": parting,
+        "tokens": [_token(step, token) for step, token in enumerate(output.tokens, 1)],
+        "surprise": [min(-token.logprob / most_surprise, 1) for token in output.tokens],
+        "kept": [math.log(max(token.kept, 1)) / math.log(most_kept) for token in output.tokens],
+    }
+
+
+def _token(step: int, token: Token) -> dict[str, Any]:
+    bands = (
+        parts.band(token.logprob),
+        bisect.bisect_left(_RANKS, token.rank),
+        bisect.bisect_left(_ENTROPIES, token.entropy),
+    )
+    kept = "forced" if token.forced else f"{token.kept:,} kept"
+    terms = (f"{name} {term_cell(name, value)}" for name, value in token.terms.items() if value is not None)
+    return {
+        "text": token.text,
+        "label": token_label(token.label),
+        "bands": bands,
+        "removed": token.terms.get("possible") is False,
+        "tip": {
+            "title": f"step {step} · rank {token.rank:,} · entropy {token.entropy:.2f} · {kept}",
+            "rows": _alternatives(token),
+            "terms": inline(" · ".join(terms)),
+        },
+    }
+
+
+def _alternatives(token: Token) -> Sequence[tuple[str, str, float, bool]]:
+    found = {other.id: (other.text, other.logprob) for other in token.alternatives}
+    found[token.id] = token.label, token.logprob
+    return [
+        (token_label(text), parts.percent(logprob), round(math.exp(logprob), 3), one == token.id)
+        for one, (text, logprob) in found.items()
+    ]

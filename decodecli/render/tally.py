@@ -1,0 +1,38 @@
+"""A profile's line in the summary of a comparison."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from decodecli.records import Output
+from decodecli.render import parts
+from decodecli.repetition import repeats
+
+
+@dataclass
+class Tally:
+    finishes: Counter[str] = field(default_factory=Counter)
+    tokens: int = 0
+    logprob: float = 0.0
+    repeated: int = 0
+    trigrams: int = 0
+    rows: float = 0.0
+    seconds: float = 0.0
+
+    def add(self, outputs: list[Output]) -> None:
+        """One prompt's outputs, which ran at the same time."""
+        self.seconds += max(output.timing.prefill_seconds + output.timing.decode_seconds for output in outputs)
+        for output in outputs:
+            repeated, trigrams = repeats(output.text, 3)
+            self.finishes[output.finish_reason] += 1
+            self.tokens, self.logprob = self.tokens + len(output.tokens), self.logprob + output.logprob
+            self.repeated, self.trigrams = self.repeated + repeated, self.trigrams + trigrams
+            self.rows += output.timing.rows
+
+    def cells(self) -> dict[str, str]:
+        outputs = self.finishes.total()
+        return {
+            ">tokens": str(self.tokens) if outputs == 1 else parts.number(self.tokens / outputs, 1),
+            "finish": ", ".join(reason + f" {count}" * (outputs > 1) for reason, count in self.finishes.most_common()),
+            ">mean logprob": parts.number(self.logprob / self.tokens) if self.tokens else "",
+            ">rep-3": f"{self.repeated / self.trigrams:.0%}" if self.trigrams else "",
+        }

@@ -1,0 +1,83 @@
+"""A replay's trace to an explanation. Every number in it is one that the engine used."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from decodecli.core.branch import Branch
+from decodecli.core.spelling import pieces
+from decodecli.core.text import label
+from decodecli.core.trace import Staged, Trace, removed_by
+from decodecli.core.vocabulary import Codec
+from decodecli.explanation import Candidate, Explanation, StageResult, TokenChance, TokenFate
+from decodecli.workbench.order import tokens_of
+from decodecli.workbench.replay import Replay, runtime_differences
+
+_CONTEXT = 4  # tokens shown before one that a candidate resembles
+
+
+def explain(replay: Replay, step: int, top: int, followed: Sequence[int] = ()) -> Explanation:
+    record, codec = replay.record, replay.task.cursor.codec
+    trace = Trace(record.token_ids[: step - 1])
+    _, branch = replay.again(trace)
+    mismatch = replay.mismatch(branch)
+    if branch.tokens()[:step] != record.token_ids[:step]:
+        trace = Trace(trace.history)
+        _, branch = replay.followed(trace)
+    token = tokens_of(branch)[step - 1]
+    while branch.parent and branch.length > step:
+        branch = branch.parent
+
+    assert branch.parent is not None
+    trail = trace.trails[branch.parent]
+    ids = _rows(trail, top, [token.id, *followed])
+    changes = runtime_differences(record.runtime, replay.order.plan.model.runtime)
+    return Explanation(
+        id=record.id,
+        profile=record.profile,
+        index=record.index,
+        step=step,
+        token=token,
+        reproduced=mismatch is None,
+        differences=[mismatch, *changes] if mismatch else changes,
+        stages=[_stage(staged, ids, codec) for staged in trail],
+        tokens=[
+            TokenFate(
+                one,
+                label(codec, one),
+                trail[0].options.rank(one),
+                one == token.id,
+                one in followed,
+                removed_by(trail, one),
+            )
+            for one in ids
+        ],
+        candidates=list(_candidates(trace, branch, codec)),
+    )
+
+
+def _rows(trail: Sequence[Staged], top: int, wanted: Sequence[int]) -> list[int]:
+    """The likeliest before and after the stages, and the likeliest that each stage removed."""
+    raw = trail[0].options
+    ids = {*wanted, *raw.head(top), *trail[-1].options.head(top // 2)}
+    for (_, before), (_, after) in pairwise(trail):
+        ids.update(before.remove(after.ids[after.values > -math.inf]).head(1))
+    return sorted(ids, key=raw.rank)
+
+
+def _stage(staged: Staged, ids: Sequence[int], codec: Codec) -> StageResult:
+    name, options = staged
+    chances = [TokenChance(one, label(codec, one), math.exp(options.logprob(one))) for one in ids]
+    return StageResult(name, options.kept, options.moments.entropy if options.kept else 0.0, chances)
+
+
+def _candidates(trace: Trace, chosen: Branch, codec: Codec) -> Iterator[Candidate]:
+    for branch, fate in trace.fates.items():
+        if branch.length == chosen.length and branch.parent:
+            token, terms = branch.choice.token, dict(branch.choice.terms)
+            if "resembles" in terms:
+                seen = branch.history()[: terms["resembles"] + 1].tolist()[-_CONTEXT - 1 :]
+                *context, terms["resembles_text"] = (label(codec, one) for one in seen)
+                terms["resembles_context"] = "".join(context)
+            text = "".join(pieces(branch.parent))
+            yield Candidate(token, label(codec, token), text, fate, branch is chosen, branch.score, terms)
