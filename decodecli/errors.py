@@ -1,7 +1,9 @@
 """Errors that a user is meant to read."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class DecodeError(Exception):
@@ -20,6 +22,13 @@ def suggest(word: str, known: Iterable[str]) -> str:
     """A clause to append to a message, or nothing when no known word is close."""
     close = difflib.get_close_matches(word.lower().replace("-", "_"), list(known), n=1)
     return f"; did you mean {close[0]}?" if close else ""
+
+
+def needs_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise DecodeError(f"this needs {module.partition('.')[0]}; run pip install 'decodecli[{extra}]'") from None
 
 
 def first_line(error: BaseException) -> str:

@@ -2,6 +2,7 @@
 
 import codecs
 import logging
+import os
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
@@ -44,7 +45,7 @@ def open_text(path: Path, encoding: str | None = None) -> TextIO:
 
 
 def read_small_file(path: Path, limit: int) -> str:
-    if not path.is_file():
+    if not os.path.isfile(path):  # noqa: PTH113 - Path raises on overlong names
         raise DecodeError(f"cannot read {path}: no such file")
     if path.stat().st_size > limit:
         raise DecodeError(f"{path} is larger than the limit of {limit:,} bytes")

@@ -7,6 +7,7 @@ from pathlib import Path
 from decodecli.core.algorithm import Keys
 from decodecli.profiles import catalog
 from decodecli.profiles.common import About, Common
+from decodecli.selection import Selection
 
 PAGE = Path(__file__).parent.parent / "docs/profiles.md"
 MARK = "<!-- The rest of this page is written by `make docs`. -->\n"
@@ -18,7 +19,7 @@ _KINDS = {"string": "text", "boolean": "true, false", "object": "mapping"}
 def page() -> str:
     stages = catalog.all_stages()
     sections = [
-        *_section("Keys of every profile", [About, Common]),
+        *_section("Keys of every profile", [About, Common, Selection]),
         *_section("Penalties and constraints, for every strategy", (one for one in stages if not one.sampling)),
         *_section("Filters, for strategies that sample", (one for one in stages if one.sampling)),
     ]
@@ -28,10 +29,10 @@ def page() -> str:
 
 
 def _section(title: str, declarations: Iterable[type[Keys]]) -> Iterator[str]:
-    keys = [item for declaration in declarations for item in catalog.properties(declaration).items()]
+    keys = {key: schema for one in declarations for key, schema in catalog.properties(one).items()}
     if keys:
         yield f"\n## {title}\n\n| Key | Values | Default | Meaning |\n|---|---|---|---|"
-    for key, schema in keys:
+    for key, schema in keys.items():
         default = "unset" if schema["default"] is None else f"`{json.dumps(schema['default'])}`"
         yield f"| `{key}` | {_values(schema)} | {default} | {schema['description']} |"
 

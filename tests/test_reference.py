@@ -8,7 +8,6 @@ import pytest
 from tests.support.real import GPT2, SMOL, real_bench
 
 CASES = [json.loads(line) for line in (Path(__file__).parent / "cases/reference.jsonl").read_text("utf-8").splitlines()]
-CASES = [case for case in CASES if "num_beam_groups" not in case["profile"]]
 
 pytestmark = pytest.mark.real
 

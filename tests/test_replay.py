@@ -33,7 +33,9 @@ def explained(step, *arguments):
 
 
 def branched(step, text, *arguments):
-    [record] = decode("run", "--from", "r.jsonl", "--step", step, "--force", text, "--format", "jsonl", *arguments).records
+    [record] = decode(
+        "run", "--from", "r.jsonl", "--step", step, "--force", text, "--format", "jsonl", *arguments
+    ).records
     return record
 
 
@@ -58,10 +60,18 @@ def test_explain_and_an_unchanged_branch_agree_with_the_record_at_every_step(sav
 def test_stages_are_listed_in_order_with_what_each_removed(save):
     save("-p", "top_p,top_k=20,top_p=0.5,temperature=0.7,no_repeat_ngram_size=2")
     found = explained(1, "--token", "w5")
-    assert [stage["name"] for stage in found["stages"]] == ["raw", "no_repeat_ngram_size", "temperature", "top_k", "top_p"]
+    assert [stage["name"] for stage in found["stages"]] == [
+        "raw",
+        "no_repeat_ngram_size",
+        "temperature",
+        "top_k",
+        "top_p",
+    ]
     assert [stage["kept"] for stage in found["stages"][:4]] == [67, 66, 66, 20]
     assert {token["removed_by"] for token in found["tokens"]} == {None, "no_repeat_ngram_size", "top_k", "top_p"}
-    assert [(one["id"], one["removed_by"]) for one in found["tokens"] if one["followed"]] == [(5, "no_repeat_ngram_size")]
+    assert [(one["id"], one["removed_by"]) for one in found["tokens"] if one["followed"]] == [
+        (5, "no_repeat_ngram_size")
+    ]
 
 
 @pytest.mark.parametrize(

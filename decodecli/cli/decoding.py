@@ -26,7 +26,7 @@ def decode(
     prompts = read_prompts(inputs, profiles)
     with Destination(output.out, overwrite=output.overwrite) as destination:
         chosen = destination.choose_format(output.output_format, "table" if comparing else "text", tree=tree)
-        outputs_of = {profile.name: profile.common.num_return_sequences for profile in profiles}
+        outputs_of = {profile.name: profile.outputs for profile in profiles}
         delivery = Delivery(destination, chosen, prompts, outputs_of)
         bench = load_workbench(model, name)
         if isolate:  # or the first profile would pay for warming the model up

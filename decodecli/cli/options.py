@@ -59,6 +59,12 @@ def profile_option(text: str) -> Any:
     return typer.Option("--profile", "-p", help=text, metavar="PROFILE", autocompletion=complete_profile)
 
 
+def profile_argument() -> Any:
+    return typer.Argument(
+        metavar="PROFILE", help="A file or shipped name; overrides may follow.", autocompletion=complete_profile
+    )
+
+
 TreeOption = Annotated[bool, option("Output", "Draw the outputs as a prefix tree, pruned beams included.", "--tree")]
 
 
@@ -158,7 +164,8 @@ class KeyOptions:
 @dataclass
 class FileOptions:
     out: Annotated[
-        Path | None, option("Output", "Write here; the format follows the ending.", "--out", "-o", metavar="FILE")
+        Path | None,
+        option("Output", "Write to this file; the format follows its ending.", "--out", "-o", metavar="FILE"),
     ] = None
     overwrite: Annotated[bool, option("Output", "Replace the --out file if it exists.", "--overwrite")] = False
 

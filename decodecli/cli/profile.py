@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 import typer
 
 from decodecli.cli.destination import Destination
-from decodecli.cli.options import complete_profile
+from decodecli.cli.options import profile_argument
+from decodecli.cli.porting import export_profile, import_profile
 from decodecli.cli.terminal import make_console, say
 from decodecli.errors import DecodeError
 from decodecli.profiles import files
@@ -16,13 +17,7 @@ from decodecli.render import parts
 from decodecli.render.safe import inline
 from decodecli.textfiles import read_small_file
 
-app = typer.Typer(help="List, show and check profiles, without loading a model.")
-
-
-def _profile_argument() -> object:
-    return typer.Argument(
-        metavar="PROFILE", help="A file or shipped name; overrides may follow.", autocompletion=complete_profile
-    )
+app = typer.Typer(help="List, show, check, import and export profiles, without loading a model.")
 
 
 @app.command("list")
@@ -36,7 +31,7 @@ def list_profiles() -> None:
 
 @app.command()
 def show(
-    profile: Annotated[str, _profile_argument()],
+    profile: Annotated[str, profile_argument()],
     output_format: Annotated[Literal["yaml", "json"], typer.Option("--format", help="How to print it.")] = "yaml",
     source: Annotated[bool, typer.Option("--source", help="Print the file as written, comments and all.")] = False,
 ) -> None:
@@ -51,7 +46,7 @@ def show(
 
 
 @app.command()
-def check(profiles: Annotated[list[str], _profile_argument()]) -> int:
+def check(profiles: Annotated[list[str], profile_argument()]) -> int:
     """Check profiles. The exit status is 2 if any is at fault."""
     status = 0
     for spec in profiles:
@@ -69,3 +64,7 @@ def check(profiles: Annotated[list[str], _profile_argument()]) -> int:
 def schema() -> None:
     """Print the JSON Schema of a profile, for editors."""
     print(json.dumps(json_schema(), indent=2))
+
+
+app.command("import")(import_profile)
+app.command("export")(export_profile)

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from decodecli.core.runner import ModelShape
     from decodecli.core.vocabulary import Vocabulary
 
+MAX_BEAMS = 4096
+
 Search = Generator[Sequence["Branch"], None, list["Branch"]]
 
 
@@ -29,7 +31,8 @@ class Stage(Keys):
     key: ClassVar[str]  # the profile key that turns it on
     order: ClassVar[int]  # stages run from low to high
     sampling: ClassVar[bool] = False  # a filter, for strategies that sample; otherwise a penalty, for all
-    by_chance: ClassVar[bool] = False  # it draws, so a token that it removed might have stayed
+    alias: ClassVar[str | None] = None  # a shorter name for the profile key `order`
+    movable: ClassVar[bool] = True  # by that key
 
     @property
     def name(self) -> str:
@@ -43,12 +46,21 @@ class Stage(Keys):
     def leaves_one_token(self) -> bool:
         return False
 
+    @property
+    def by_chance(self) -> bool:
+        """It draws, so a token that it removed might have stayed."""
+        return False
+
     def check(self, vocabulary: Vocabulary) -> None:
         """Raise `DecodeError` if the settings do not suit this model."""
 
     def apply(self, options: Options, branch: Branch) -> Options:
         """`options` always holds at least one token."""
         raise NotImplementedError
+
+    def remark(self, output: Branch) -> str | None:
+        """A note for the record of a finished output."""
+        return None
 
 
 class Strategy(Keys):
@@ -62,13 +74,16 @@ class Strategy(Keys):
         return False
 
     @property
-    def rows(self) -> int:
+    def hidden_layers(self) -> frozenset[int]:
+        return frozenset()
+
+    def rows(self, outputs: int) -> int:
         """The most branches that one `yield` names."""
         return 1
 
-    @property
-    def hidden_layers(self) -> frozenset[int]:
-        return frozenset()
+    def own_stages(self) -> list[Stage]:
+        """Stages that its own keys set, to be ordered with the profile's."""
+        return []
 
     def takes(self, stage: type[Stage]) -> bool:
         return self.samples or not stage.sampling

@@ -30,10 +30,13 @@ class Draws:
             bits *= np.uint64(multiplier)
         return open_unit_interval(bits ^ (bits >> np.uint64(31)))
 
+    def number(self, step: int, stream: str) -> float:
+        """An extra draw, apart from the choice of a token."""
+        return float(self.uniform(step, np.zeros(1, np.int64), stream)[0])
+
     def perturb(self, options: Options, step: int, stream: Stream = "") -> Options:
         """Add Gumbel noise: the largest results are then a draw without replacement from the softmax."""
-        if options.kept < len(options.ids):
-            options = options.keep(options.values > -np.inf)
+        options = options.present()
         return options.with_values(options.values - np.log(-np.log(self.uniform(step, options.ids, stream))))
 
     def choose(self, options: Options, step: int) -> int:

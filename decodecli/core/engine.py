@@ -59,7 +59,7 @@ class Engine:
             layers = frozenset().union(*(job.task.strategy.hidden_layers for job in group))
             prompt = _Prompt(Feed(start, source=source, layers=layers))
             self._waiting.extend((job, prompt) for job in group)
-        self._demand += sum(job.task.strategy.rows for job in jobs)
+        self._demand += sum(job.task.rows for job in jobs)
 
     def step(self) -> None:
         self._admit()
@@ -96,8 +96,8 @@ class Engine:
         self._demand = 0
 
     def _admit(self) -> None:
-        rows = sum(running.job.task.strategy.rows for running in self._running)
-        while self._waiting and (not rows or rows + self._waiting[0][0].task.strategy.rows <= self._batch_size):
+        rows = sum(running.job.task.rows for running in self._running)
+        while self._waiting and (not rows or rows + self._waiting[0][0].task.rows <= self._batch_size):
             job, prompt = self._waiting.popleft()
             strategy = job.task.strategy
             running = _Running(job, strategy.search(job, job.root), prompt, strategy.hidden_layers)
@@ -107,7 +107,7 @@ class Engine:
                 running.started -= prompt.seconds
             if not prompt.node or self._resume(running):
                 self._running.append(running)
-                rows += strategy.rows
+                rows += job.task.rows
 
     def forward(self, feeds: Sequence[Feed]) -> list[Node | StepError]:
         """A node for each feed, or why there is none."""
@@ -154,7 +154,7 @@ class Engine:
             job.clock.first_token = job.clock.total
         if not running.wanted:
             running.search.close()
-            self._demand -= job.task.strategy.rows
+            self._demand -= job.task.rows
         return bool(running.wanted)
 
 

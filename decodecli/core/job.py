@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -43,6 +43,10 @@ class Task:
     seed: int = 0
 
     @property
+    def rows(self) -> int:
+        return self.strategy.rows(self.outputs)
+
+    @property
     def limit(self) -> int:
         return int(min(self.max_new_tokens, self.room))
 
@@ -68,6 +72,7 @@ class Job:
         self.results: list[Branch] | None = None
         self.error: str | None = None
         self.clock = Clock()
+        self.memo: dict[str, Any] = {}  # by key: whatever a stage would be too slow to work out afresh at each step
         if task.room < 1:
             self.root.finish_reason, self.results = "context", [self.root]
 
@@ -108,7 +113,7 @@ class Job:
                     if trail[-1].options.kept:
                         trail.append(Staged(stage.name, stage.apply(trail[-1].options, branch)))
         if self.trace and self.trace.follows(branch):
-            self.trace.trails[branch] = trail
+            self.trace.trails[trail[-1].options] = trail
         return trail
 
     def fail(self, branch: Branch, cause: str) -> NoReturn:
@@ -135,6 +140,8 @@ class Job:
         if branch.scan:
             child.scan = branch.scan.advance(token, task.stop_strings, forced=in_prefix, armed=armed)
         child.finish_reason = (None if in_prefix else self._stop(child, armed)) or self.limit_reached(child)
+        if self.trace and self.trace.follows(branch):
+            self.trace.chosen_from[child] = options
         return child
 
     def judge(self, candidate: Branch, fate: Fate) -> None:

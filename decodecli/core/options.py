@@ -94,6 +94,22 @@ class Options:
         positions = np.flatnonzero(which) if which.dtype == np.bool_ else np.sort(which.astype(np.intp))
         return Options(self.ids[positions], self.values[positions], self.terms)
 
+    def present(self) -> "Options":
+        """Without the tokens at -inf."""
+        return self if self.kept == len(self.ids) else self.keep(self.values > -np.inf)
+
+    def at_least(self, floor: float) -> "Options":
+        """The tokens whose value reaches `floor`, or else the best one."""
+        if floor > self.moments.peak:
+            return self.keep(np.array([self.values.argmax()]))
+        return self.keep(self.values >= floor)
+
+    def shifted(self, tokens: Sequence[int] | Ints, amounts: Floats) -> "Options":
+        """With each amount added to its token. A token may be named twice."""
+        wanted, values = np.asarray(tokens, dtype=np.int64), self.values.copy()
+        np.add.at(values, self.positions(wanted), amounts[np.isin(wanted, self.ids[self.positions(wanted)])])
+        return self.with_values(values)
+
     def confined_to(self, token: int) -> "Options":
         """Only `token`, at its own value if it has one."""
         return Options(np.array([token]), np.array([self.value(token) if self.holds(token) else 0.0]), self.terms, self)

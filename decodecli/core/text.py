@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from decodecli.core.vocabulary import Codec
+from decodecli.core.vocabulary import Codec, Vocabulary
+from decodecli.errors import DecodeError
 
 _REPLACEMENT = "\ufffd"
 _LONGEST_PARTIAL_CHARACTER = 3  # bytes
@@ -63,6 +64,7 @@ def label(codec: Codec, token: int) -> str:
     return piece + cursor.flush()
 
 
+@lru_cache(1 << 12)
 def encode_continuation(codec: Codec, text: str) -> list[int]:
     """Tokens for text that follows other text, without the space that SentencePiece puts before a fresh one."""
     plain, anchor = codec.encode(text), codec.encode("\n")
@@ -71,3 +73,11 @@ def encode_continuation(codec: Codec, text: str) -> list[int]:
         return plain
     joined = codec.encode("\n" + text)
     return joined[len(anchor) :] if joined[: len(anchor)] == anchor else plain
+
+
+def single_token(vocabulary: Vocabulary, key: str, name: int | str) -> int:
+    tokens = [name] if isinstance(name, int) else encode_continuation(vocabulary.codec, name)
+    if len(tokens) != 1:
+        raise DecodeError(f"{key}: {name!r} is not one token for this model but {tokens}; give an id")
+    vocabulary.check(key, tokens)
+    return tokens[0]

@@ -22,7 +22,8 @@ class Staged(NamedTuple):
 @dataclass
 class Trace:
     history: list[int] | None = None  # the tokens before the one step whose stages are kept, since they are large
-    trails: dict[Branch, list[Staged]] = field(default_factory=dict)
+    trails: dict[Options, list[Staged]] = field(default_factory=dict)  # by what they end in
+    chosen_from: dict[Branch, Options] = field(default_factory=dict)
     fates: dict[Branch, Fate] = field(default_factory=dict)  # of the candidates that the strategy weighed
 
     def follows(self, branch: Branch) -> bool:

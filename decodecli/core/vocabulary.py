@@ -24,6 +24,10 @@ class Codec(Protocol):
 
     def is_special(self, token: int) -> bool: ...
 
+    def serialised(self) -> str | None:
+        """As a tokenizer.json, if it can be one."""
+        ...
+
 
 @dataclass(frozen=True)
 class Vocabulary:

@@ -16,8 +16,10 @@ class RepetitionPenalty(Stage):
         1.0, ge=1e-6, le=1e6, description="Divides a seen token's value if that is positive, else multiplies it."
     )
 
+    repetition_window: int = Field(0, ge=0, description="It sees only this many of the latest tokens; 0 is all.")
+
     def apply(self, options: Options, branch: Branch) -> Options:
-        seen = options.positions(branch.history())
+        seen = options.positions(branch.history()[-self.repetition_window :])
         values, before = options.values.copy(), options.values[seen]
         values[seen] = np.where(before > 0, before / self.repetition_penalty, before * self.repetition_penalty)
         return options.with_values(values)

@@ -13,15 +13,35 @@ _TOKENIZERS = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "spiece.
 
 def locate(model: str, revision: str | None) -> tuple[Path, str | None]:
     """The folder, and the commit that it holds (None for a local one)."""
-    folder = Path(model).expanduser()
-    if folder.is_dir():
+    if folder := _local(model):
         if revision:
             raise DecodeError(f"--revision is for models on the Hub, but {model} is a folder")
         return folder, None
-    if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
-        raise DecodeError(f"{model!r} is neither a model's folder nor a Hub name such as openai-community/gpt2")
     folder = _cached(model, revision) or _download(model, revision)
     return folder, folder.name
+
+
+def small_file(model: str, name: str) -> Path:
+    """One of a model's files, without fetching its weights."""
+    from huggingface_hub import errors, hf_hub_download
+
+    folder = _local(model) or _cached(model, None)
+    try:
+        return folder / name if folder else Path(hf_hub_download(model, name))
+    except errors.RemoteEntryNotFoundError:
+        raise DecodeError(f"{model} has no {name}") from None
+    except Exception as error:  # the Hub client passes on its transport's own error types
+        raise DecodeError(_why_not(model, error)) from None
+
+
+def _local(model: str) -> Path | None:
+    """None for a name on the Hub."""
+    folder = Path(model).expanduser() if model.startswith("~/") else Path(model)
+    if model and folder.is_dir():
+        return folder
+    if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
+        raise DecodeError(f"{model!r} is neither a model's folder nor a Hub name such as openai-community/gpt2")
+    return None
 
 
 def weight_files(folder: Path, name: str) -> list[Path]:

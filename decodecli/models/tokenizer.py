@@ -93,6 +93,9 @@ class FileTokenizer:
     def is_special(self, token: int) -> bool:
         return token in self._special
 
+    def serialised(self) -> str | None:
+        return str(self._backend.to_str())
+
     def ids(self) -> set[int]:
         return set(self._backend.get_vocab().values())
 
@@ -152,6 +155,9 @@ class TransformersTokenizer:
 
     def is_special(self, token: int) -> bool:
         return token in self._special
+
+    def serialised(self) -> str | None:
+        return str(self._inner.backend_tokenizer.to_str()) if hasattr(self._inner, "backend_tokenizer") else None
 
     def ids(self) -> set[int]:
         return self._ids

@@ -1,6 +1,8 @@
-"""Every strategy, stage and key, found by looking in their packages."""
+"""Every strategy, stage and key, found by looking in their packages and in plug-ins."""
 
 import importlib
+import importlib.metadata
+import logging
 import pkgutil
 from collections.abc import Iterator
 from functools import cache
@@ -9,32 +11,70 @@ from typing import Any, TypeVar
 
 from decodecli import filters, strategies
 from decodecli.core.algorithm import Keys, Stage, Strategy
+from decodecli.errors import first_line
 from decodecli.profiles.common import About, Common
+from decodecli.selection import Selection
+
+PLUG_INS = "decodecli.plugins"
+
+log = logging.getLogger("decodecli")
 
 K = TypeVar("K", bound=Keys)
 Schema = dict[str, Any]
 
 
-def _defined_in(package: ModuleType, kind: type[K]) -> Iterator[type[K]]:
-    for info in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
-        for name, found in vars(importlib.import_module(info.name)).items():
-            defined_here = isinstance(found, type) and found.__module__ == info.name
-            if defined_here and issubclass(found, kind) and not name.startswith("_"):
-                yield found
+def _defined_in(module: ModuleType, kind: type[K]) -> Iterator[type[K]]:
+    for name, found in vars(module).items():
+        defined_here = isinstance(found, type) and found.__module__ == module.__name__
+        if defined_here and issubclass(found, kind) and not name.startswith("_"):
+            yield found
+
+
+@cache
+def _modules() -> list[ModuleType]:
+    names = (
+        one.name
+        for package in (filters, strategies)
+        for one in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
+    )
+    modules = list(map(importlib.import_module, names))
+    for entry in importlib.metadata.entry_points(group=PLUG_INS):
+        try:
+            module = importlib.import_module(entry.module)
+            _check_plug_in(module, modules)
+        except Exception as error:  # a stranger's code must not take the other strategies with it
+            log.warning("the plug-in %s is left out: %s", entry.name, first_line(error))
+        else:
+            modules.append(module)
+    return modules
+
+
+def _check_plug_in(module: ModuleType, earlier: list[ModuleType]) -> None:
+    names = {one.key for other in earlier for one in _defined_in(other, Strategy)}
+    keys = {key for one in (About, Common, Selection) for key in one.model_fields}
+    keys |= {key for other in earlier for one in _defined_in(other, Keys) for key in one.model_fields}
+    for strategy in _defined_in(module, Strategy):
+        if strategy().key in names:
+            raise ValueError(f"there is a strategy named {strategy.key} already")
+    for stage in _defined_in(module, Stage):
+        if taken := keys & set(stage.model_fields):
+            raise ValueError(f"the key {taken.pop()} is taken")
+        if stage().active or not isinstance(stage.order, int):
+            raise ValueError(f"{stage.__name__} needs an order, and a default that turns it off")
 
 
 @cache
 def all_strategies() -> dict[str, type[Strategy]]:
-    return {strategy.key: strategy for strategy in _defined_in(strategies, Strategy)}
+    return {strategy.key: strategy for module in _modules() for strategy in _defined_in(module, Strategy)}
 
 
 @cache
 def all_stages() -> list[type[Stage]]:
-    return sorted(_defined_in(filters, Stage), key=lambda stage: stage.order)
+    return sorted((stage for module in _modules() for stage in _defined_in(module, Stage)), key=lambda one: one.order)
 
 
 def declarations() -> list[type[Keys]]:
-    return [About, Common, *all_stages(), *all_strategies().values()]
+    return [About, Common, Selection, *all_stages(), *all_strategies().values()]
 
 
 @cache
@@ -61,7 +101,7 @@ def key_schema(key: str) -> Schema:
 
 
 def keys_taken(strategy: Strategy) -> set[str]:
-    declared: list[type[Keys]] = [About, Common, type(strategy), *filter(strategy.takes, all_stages())]
+    declared: list[type[Keys]] = [About, Common, Selection, type(strategy), *filter(strategy.takes, all_stages())]
     return {"strategy"}.union(*(owner.model_fields for owner in declared))
 
 

@@ -37,5 +37,8 @@ class Common(Keys):
     stop_token_ids: list[NonNegativeInt | IdsInARow] = Field(
         [], description="Ids that end the output; an inner list is ids in a row."
     )
+    order: list[Text] = Field(
+        [], description="Stages by key, first to last. Other penalties come before them, and other filters after."
+    )
     seed: int | None = Field(None, description="Keys every random draw. Unset, each prompt gets a fresh one.")
     num_return_sequences: int = Field(1, ge=1, le=100_000, description="Outputs for each prompt.")

@@ -8,7 +8,7 @@ import yaml
 
 from decodecli.errors import DecodeError, first_line, suggest
 from decodecli.profiles import values
-from decodecli.profiles.catalog import known_keys
+from decodecli.profiles.catalog import key_schema, known_keys
 from decodecli.textfiles import read_small_file
 
 MAX_BYTES = 1 << 18
@@ -56,6 +56,16 @@ def check_key(key: object, origin: str) -> None:
         raise DecodeError(f"{origin}: unknown key {key!r}{advice}")
 
 
+def setting(key: str, value: Any, origin: str, folder: Path = Path()) -> Setting:
+    """A value that names a schema or grammar file becomes that file's text, so that a record is complete in itself."""
+    if isinstance(value, str) and "\n" not in value and value.endswith(tuple(key_schema(key).get("files", ()))):
+        try:
+            value = read_small_file(folder / value, MAX_BYTES)
+        except DecodeError as error:
+            raise DecodeError(f"{origin}: {key}: {error}") from None
+    return Setting(value, origin)
+
+
 def read(path: Path) -> Settings:
     shown = path.name if path.parent == SHIPPED else str(path)
     root = parse(read_small_file(path, MAX_BYTES), shown)
@@ -75,7 +85,7 @@ def read(path: Path) -> Settings:
             first, second = (place.rpartition(":")[2] for place in (settings[key].origin, origin))
             raise DecodeError(f"{origin}: {key} is set twice, on lines {first} and {second}; remove one")
         try:
-            settings[key] = Setting(values.from_node(key, node), origin)
+            settings[key] = setting(key, values.from_node(key, node), origin, path.parent)
         except ValueError as error:
             raise DecodeError(f"{origin}: {key}: {error}") from None
     return settings

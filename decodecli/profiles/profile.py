@@ -1,5 +1,6 @@
 """A checked profile, and how flat settings become one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from decodecli.errors import DecodeError, suggest
 from decodecli.profiles import catalog
 from decodecli.profiles.common import About, Common
 from decodecli.profiles.files import Settings
+from decodecli.selection import Selection
 
 K = TypeVar("K", bound=Keys)
 
@@ -20,6 +22,7 @@ class Profile:
     name: str
     about: About
     common: Common
+    selection: Selection
     strategy: Strategy
     stages: tuple[Stage, ...]  # all that the strategy takes, active or not
     given: Settings
@@ -27,18 +30,32 @@ class Profile:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """Every key that bears on the output, defaults included. It is itself a valid profile."""
-        parts = (self.strategy, *self.stages, self.common)
+        parts = (self.strategy, *self.stages, self.common, self.selection)
         return {"strategy": self.strategy.key} | {
             key: value for part in parts for key, value in part.model_dump().items()
         }
 
     @property
     def active_stages(self) -> list[Stage]:
-        return [stage for stage in self.stages if stage.active]
+        """In the order that they run."""
+        listed = stage_keys(self.common.order)
+
+        def place(stage: Stage) -> tuple[int, int]:
+            return (1, listed.index(stage.key)) if stage.key in listed else (2 * stage.sampling, stage.order)
+
+        return sorted((stage for stage in (*self.stages, *self.strategy.own_stages()) if stage.active), key=place)
+
+    @property
+    def outputs(self) -> int:
+        """For each prompt."""
+        return self.selection.keep if self.selection.select else self.common.num_return_sequences
 
     @property
     def outputs_can_differ(self) -> bool:
-        greedy = any(stage.leaves_one_token for stage in self.stages)
+        stages = self.stages
+        greedy = any(stage.leaves_one_token for stage in stages) and not any(
+            stage.by_chance and stage.active for stage in stages
+        )
         return self.strategy.ranks_outputs or (self.strategy.samples and not greedy)
 
 
@@ -54,7 +71,8 @@ def build(name: str, settings: Settings) -> Profile:
             raise DecodeError(f"{settings['strategy'].origin}: strategy {strategy.key} needs the key {key}; set it")
 
     stages = tuple(validate(stage, settings) for stage in catalog.all_stages() if strategy.takes(stage))
-    profile = Profile(name, validate(About, settings), validate(Common, settings), strategy, stages, settings)
+    shared = validate(About, settings), validate(Common, settings), validate(Selection, settings)
+    profile = Profile(name, *shared, strategy, stages, settings)
     try:
         _check_together(profile)
     except ValueError as error:
@@ -81,12 +99,15 @@ def validate(declaration: type[K], settings: Settings) -> K:
         return declaration.model_validate({key: setting.value for key, setting in own.items()})
     except ValidationError as failure:
         errors = failure.errors()
-    named = errors[0]["loc"][:1] or [key for key in own if key in errors[0]["msg"]] or list(own)
+    named = (
+        errors[0]["loc"][:1] or [key for key in own if errors[0]["msg"].startswith(f"Value error, {key}")] or list(own)
+    )
     key = str(named[0])
     expected = dict.fromkeys(error["msg"] for error in errors if error["loc"][:1] == errors[0]["loc"][:1])
     message = " or ".join(expected).replace(" or Input should be ", " or ").replace("Input should", "should")
     got = "" if errors[0]["type"] == "value_error" else f", got {errors[0]['input']!r:.60}"
-    raise DecodeError(f"{own[key].origin}: {key}: {message.removeprefix('Value error, ')}{got}")
+    message = message.removeprefix("Value error, ")
+    raise DecodeError(f"{own[key].origin}: {'' if message.startswith(key) else f'{key}: '}{message}{got}")
 
 
 def _check_together(profile: Profile) -> None:
@@ -99,6 +120,31 @@ def _check_together(profile: Profile) -> None:
     if common.num_return_sequences > 1 and not profile.outputs_can_differ:
         raise ValueError("num_return_sequences is above 1, but every output would be the same; sample, or use beam")
     profile.strategy.check(common.num_return_sequences, profile.active_stages)
+    profile.selection.check(common.num_return_sequences)
+    heeded = {
+        key
+        for stage in profile.stages
+        if stage.active or stage.key in profile.given
+        for key in type(stage).model_fields
+    }
+    for stage in profile.stages:
+        for key in stage.model_dump(exclude_defaults=True).keys() - heeded:
+            raise ValueError(f"{key} would be ignored without {stage.key}; set that too")
+
+
+def stage_keys(names: Sequence[str]) -> list[str]:
+    """The profile key `order`, with aliases spelled out."""
+    movable = [stage for stage in catalog.all_stages() if stage.movable]
+    known = {name: stage.key for stage in movable for name in (stage.key, stage.alias) if name}
+    keys: list[str] = []
+    for name in names:
+        if name not in known:
+            advice = suggest(name, known) or f"; choose from {', '.join(stage.key for stage in movable)}"
+            raise ValueError(f"order names {name!r}, which is not a stage that can be moved{advice}")
+        if known[name] in keys:
+            raise ValueError(f"order names {name} twice; remove one")
+        keys.append(known[name])
+    return keys
 
 
 def _cure(strategy: Strategy, key: str) -> str:

@@ -44,7 +44,7 @@ def resolve(specs: ProfileSpec | Iterable[ProfileSpec], flags: Settings | None =
 def from_mapping(mapping: Mapping[str, Any], origin: str) -> Settings:
     for key in mapping:
         files.check_key(key, origin)
-    return {key: Setting(values.from_python(key, value), origin) for key, value in mapping.items()}
+    return {key: files.setting(key, values.from_python(key, value), origin) for key, value in mapping.items()}
 
 
 def from_assignments(pairs: Iterable[tuple[str, str]], origin: str) -> Settings:
@@ -55,7 +55,7 @@ def from_assignments(pairs: Iterable[tuple[str, str]], origin: str) -> Settings:
         files.check_key(key, origin)
         if key in settings:
             raise DecodeError(f"{origin}: {key} is set twice; remove one")
-        settings[key] = Setting(values.from_text(key, text), origin)
+        settings[key] = files.setting(key, values.from_text(key, text), origin)
     return settings
 
 

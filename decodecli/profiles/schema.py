@@ -13,7 +13,9 @@ def json_schema() -> catalog.Schema:
     properties: dict[str, Any] = {"strategy": {"enum": [*spellings, None], "description": "The decoding strategy."}}
     for key in catalog.owners():
         schema = catalog.key_schema(key)
-        limits = {word: value for word, value in schema.items() if word not in ("title", "description", "default")}
+        limits = {
+            word: value for word, value in schema.items() if word not in ("title", "description", "default", "files")
+        }
         variants = [variant for variant in limits.get("anyOf", [limits]) if variant != {"type": "null"}]
         lone_items = [variant["items"] for variant in variants if "items" in variant]
         properties[key] = {

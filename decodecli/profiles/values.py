@@ -1,7 +1,7 @@
 """YAML nodes to values, typed by their key rather than by YAML 1.1's guesses."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import yaml
@@ -40,6 +40,11 @@ def from_node(key: str, node: yaml.Node) -> Any:
     return _convert(node, key_schema(key), iter(range(MAX_VALUES)), 0)
 
 
+def untyped(node: yaml.Node) -> Any:
+    """For another program's file, whose keys we have not declared."""
+    return _convert(node, {}, iter(range(MAX_VALUES)), 0)
+
+
 def from_text(key: str, text: str) -> Any:
     """A value typed on the command line. Text needs no quotes there, since the shell has already removed a pair."""
     schema = key_schema(key)
@@ -50,7 +55,7 @@ def from_text(key: str, text: str) -> Any:
             node = compose(text)
         except yaml.YAMLError:
             if opens != "string":
-                raise DecodeError(f"{key}: {text} is not a well-formed list; quote it to mean that text") from None
+                raise DecodeError(f"{key}: {text} is not well formed; close its brackets, or quote it") from None
     assert node is not None
     try:
         return from_node(key, node)
@@ -68,6 +73,8 @@ def from_python(key: str, value: Any) -> Any:
 def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
+    if isinstance(value, Mapping):
+        return {str(name): _plain(item) for name, item in value.items()}
     return [_plain(item) for item in value] if isinstance(value, list | tuple | range) else value
 
 
@@ -87,6 +94,8 @@ def _convert(node: yaml.Node, schema: Schema, budget: Iterator[int], depth: int)
     if next(budget, None) is None or depth > MAX_DEPTH:
         raise ValueError(f"aliases expand to more than {MAX_VALUES:,} values or {MAX_DEPTH} levels")
     kinds = _kinds(schema)
+    if not schema and isinstance(node, yaml.ScalarNode) and node.style is None and not node.value:
+        return None
     if isinstance(node, yaml.SequenceNode):
         if "array" not in kinds:
             raise ValueError("expected one value, not a list; quote text that starts with [ or -")

@@ -52,11 +52,13 @@ class PageSink(GroupSink):
         tokens = [token for output in outputs for token in output.tokens]
         most_surprise = max([1.0, *(-token.logprob for token in tokens if token.logprob > -math.inf)])
         most_kept = max([2, *(token.kept for token in tokens)])
+        shared = [note for note in outputs[0].notes if all(note in output.notes for output in outputs)]
         cards = [
             _card(output, name, parts.parting(output, outputs), most_surprise, most_kept)
+            | {"notes": [note for note in output.notes if note not in shared]}
             for output, name in zip(outputs, parts.output_names(outputs), strict=True)
         ]
-        self._write(page.prompt(outputs[0].id, parts.prompt_of(outputs[0]), cards, most_surprise, most_kept))
+        self._write(page.prompt(outputs[0].id, parts.prompt_of(outputs[0]), shared, cards, most_surprise, most_kept))
 
     def summarise(self) -> None:
         rows = {name: tally.cells() for name, tally in (self._scores or self._tallies).items()}
@@ -70,7 +72,6 @@ def _card(output: Output, name: str, parting: int | None, most_surprise: float, 
         "name": name,
         "facts": facts,
         "error": output.error,
-        "notes": output.notes,
         "parting": parting,
         "tokens": [_token(step, token) for step, token in enumerate(output.tokens, 1)],
         "surprise": [min(-token.logprob / most_surprise, 1) for token in output.tokens],

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import Field
 
-from decodecli.core.algorithm import Search, Stage, Strategy
+from decodecli.core.algorithm import MAX_BEAMS, Search, Stage, Strategy
 from decodecli.core.arrays import Floats
 from decodecli.core.branch import Branch
 from decodecli.core.job import Job
@@ -22,14 +22,13 @@ class Contrastive(Strategy):
 
     key = "contrastive"
 
-    top_k: int = Field(4, ge=1, le=4096, description="Candidates fed through the model at each step.")
+    top_k: int = Field(4, ge=1, le=MAX_BEAMS, description="Candidates fed through the model at each step.")
     penalty_alpha: float = Field(0.6, ge=0, le=1, description="Weight of the degeneration penalty; 0 is greedy.")
     hidden_layer: int = Field(
         -1, description="Which of transformers' `hidden_states` to compare: -1 is the last, 0 the embeddings."
     )
 
-    @property
-    def rows(self) -> int:
+    def rows(self, outputs: int) -> int:
         return self.top_k
 
     @property

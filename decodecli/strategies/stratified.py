@@ -8,7 +8,7 @@ from decodecli.core.algorithm import Stage
 from decodecli.core.branch import Branch
 from decodecli.core.options import Options
 from decodecli.core.runner import ModelShape
-from decodecli.core.text import encode_continuation
+from decodecli.core.text import single_token
 from decodecli.core.vocabulary import Vocabulary
 from decodecli.errors import DecodeError
 from decodecli.filters.temperature import Temperature
@@ -33,25 +33,25 @@ class Stratified(Sample):
     def takes(self, stage: type[Stage]) -> bool:
         return stage is not Temperature
 
+    def own_stages(self) -> list[Stage]:
+        return [Temperature(temperature=self.second_temperature)]
+
+    def check(self, outputs: int, stages: Sequence[Stage]) -> None:
+        if list(stages) != sorted(stages, key=lambda stage: stage.sampling):
+            raise ValueError("order puts a penalty after a filter, but stratified applies all penalties first")
+
     def pipeline(self, stages: Sequence[Stage], vocabulary: Vocabulary, shape: ModelShape) -> list[Stage]:
         special = self._special_ids(vocabulary)
-        filters = [Temperature(temperature=self.second_temperature), *(stage for stage in stages if stage.sampling)]
         return [
             *(stage for stage in stages if not stage.sampling),
             _Share(special=special, temperature=self.first_temperature),
-            *(_AmongOthers(special=special, stage=stage) for stage in filters if stage.active),
+            *(_AmongOthers(special=special, stage=stage) for stage in stages if stage.sampling),
         ]
 
     def _special_ids(self, vocabulary: Vocabulary) -> list[int]:
-        ids = set()
-        for name in self.special_token or vocabulary.eos_ids:
-            tokens = [name] if isinstance(name, int) else encode_continuation(vocabulary.codec, name)
-            if len(tokens) != 1:
-                raise DecodeError(f"special_token: {name!r} is not one token for this model but {tokens}; give an id")
-            ids.update(tokens)
+        ids = {single_token(vocabulary, "special_token", name) for name in self.special_token or vocabulary.eos_ids}
         if not ids:
             raise DecodeError("this model has no EOS token; set special_token")
-        vocabulary.check("special_token", ids)
         return sorted(ids)
 
 
@@ -85,6 +85,10 @@ class _AmongOthers(Stage):
     @property
     def name(self) -> str:
         return "second_temperature" if isinstance(self.stage, Temperature) else self.stage.name
+
+    @property
+    def by_chance(self) -> bool:
+        return self.stage.by_chance
 
     def apply(self, options: Options, branch: Branch) -> Options:
         special, others = _split(options, self.special)

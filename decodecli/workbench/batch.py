@@ -49,7 +49,7 @@ class Batch:
                 if watch:
                     watch([(order, job) for order, jobs in queue for job in jobs])
                 while queue and all(job.ended for job in queue[0][1]):
-                    finished.extend(list(queue[0][0].outputs(queue[0][1])))
+                    finished.extend(queue[0][0].outputs(queue[0][1]))
                     queue.popleft()
                     while finished:
                         yield finished.popleft()

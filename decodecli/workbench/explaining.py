@@ -28,8 +28,7 @@ def explain(replay: Replay, step: int, top: int, followed: Sequence[int] = ()) -
     while branch.parent and branch.length > step:
         branch = branch.parent
 
-    assert branch.parent is not None
-    trail = trace.trails[branch.parent]
+    trail = trace.trails[trace.chosen_from[branch]]
     ids = _rows(trail, top, [token.id, *followed])
     changes = runtime_differences(record.runtime, replay.order.plan.model.runtime)
     return Explanation(

@@ -28,10 +28,14 @@ class Order:
 
     def parcels(self) -> list[list[Job]]:
         """Its jobs, in the groups whose records can go out on their own."""
-        return [[job] for job in self.jobs] or [[]]
+        return [self.jobs] if self.plan.profile.selection.select or not self.jobs else [[job] for job in self.jobs]
 
-    def outputs(self, jobs: Sequence[Job]) -> Iterator[Output]:
+    def outputs(self, jobs: Sequence[Job]) -> list[Output]:
         """The records of a parcel whose jobs have ended."""
+        found, selection = list(self.records(jobs)), self.plan.profile.selection
+        return selection.best_of(found) if selection.select else found
+
+    def records(self, jobs: Sequence[Job]) -> Iterator[Output]:
         if not jobs:
             yield self.record(0, None, None)
         for job in jobs:
@@ -73,6 +77,8 @@ class Order:
         profile, found = self.plan.profile, len(job.results or ())
         if profile.strategy.ranks_outputs and 0 < found < job.task.outputs:
             yield f"only {found} of the {job.task.outputs} outputs asked for exist"
+        if not job.error:
+            yield from filter(None, (stage.remark(branch) for stage in job.task.stages))
         if branch.finish_reason == "context":
             yield f"the model's window of {self.plan.model.runner.shape.window} tokens is full"
         max_length = profile.common.max_length or 0

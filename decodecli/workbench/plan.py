@@ -26,6 +26,7 @@ class Plan:
         stops = [ids if isinstance(ids, list) else [ids] for ids in common.stop_token_ids]
         try:
             check_chat(model, common)
+            profile.selection.check_installed()
             vocabulary.check("stop_token_ids", (token for ids in stops for token in ids))
             vocabulary.check("forced_eos_token_id", filter(None, [common.forced_eos_token_id]))
             for stage in profile.active_stages:

@@ -54,7 +54,9 @@ class Replay:
             return self.followed(trace)
         job = self._search(self.task, trace)
         found = job.results or [job.leader]
-        return job, found[min(self.record.index if self.task.strategy.ranks_outputs else 0, len(found) - 1)]
+        placed = found[min(self.record.index, len(found) - 1)]
+        # `select` may have ranked them anew.
+        return job, next((one for one in (placed, *found) if one.tokens() == self.record.token_ids), placed)
 
     def followed(self, trace: Trace | None = None) -> tuple[Job, Branch]:
         """The record's own tokens, whatever the strategy would choose now."""

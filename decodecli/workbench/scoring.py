@@ -51,7 +51,7 @@ class Scoring:
     def _score(self, engine: Engine, orders: Sequence[Order]) -> Iterator[Output]:
         follow(engine, [job for order in orders for job in order.jobs], judged=self.judged)
         for order in orders:
-            for output in order.outputs(order.jobs):
+            for output in order.records(order.jobs):
                 yield output if output.error else replace(output, extra=output.extra | _summary(output))
 
     def _order(self, prompt: Prompt, plan: Plan) -> Order:

@@ -6,9 +6,11 @@ import math
 import numpy as np
 
 from decodecli import Workbench
-from decodecli.core.runner import ModelShape, Node
+from decodecli.core.runner import Feed, ModelShape, Node
 from decodecli.core.vocabulary import Vocabulary
 from decodecli.models.model import Model
+from decodecli.prompts.prompt import Prompt
+from decodecli.workbench.batch import Batch
 
 
 class Letters:
@@ -32,6 +34,9 @@ class Letters:
 
     def is_special(self, token):
         return token in self.special
+
+    def serialised(self):
+        return None
 
 
 class TableRunner:
@@ -121,3 +126,19 @@ EVERY_STRATEGY = {
     "contrastive": {"strategy": "contrastive", "top_k": 3},
     "stratified": {"strategy": "stratified", "special_token": 1, "first_temperature": 2.0, "top_k": 3, "seed": 1},
 }
+
+
+def final_chances(logits, prompt="a", **keys):
+    """The distribution that a profile draws its first free token from."""
+    bench, profile = table(logits), {"strategy": "sample", "seed": 0, **keys}
+    [plan] = bench._plans(profile, {}, 0, None)
+    [order] = Batch([plan], 0).orders(Prompt("1", prompt))
+    job, branch = order.jobs[0], order.jobs[0].root
+    while True:
+        [branch.prediction] = bench._model.runner.forward([Feed((0,))])
+        options = job.options(branch)
+        if job.forced_token(branch) is None:
+            chances = np.zeros(len(logits))
+            chances[options.ids] = np.exp(options.logprobs().astype(np.float64))
+            return chances
+        branch = job.extend(branch, options.best(), options)

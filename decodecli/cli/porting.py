@@ -1,0 +1,73 @@
+"""`decode profile import` and `export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from decodecli.cli.destination import Destination
+from decodecli.cli.options import FileOptions, profile_argument, with_groups
+from decodecli.cli.terminal import say
+from decodecli.dialects import translate
+from decodecli.dialects.ledger import Ledger
+from decodecli.dialects.translate import Dialect
+from decodecli.errors import DecodeError
+from decodecli.models import hub
+from decodecli.profiles.resolve import resolve
+from decodecli.profiles.schema import to_yaml
+from decodecli.render.safe import inline
+
+Lossy = Annotated[bool, typer.Option("--lossy", help="Leave out what cannot carry over, rather than fail.")]
+
+
+@with_groups
+def import_profile(
+    file: FileOptions,
+    source: Annotated[
+        Path | None, typer.Argument(metavar="FILE", help="That engine's settings, as JSON or YAML.")
+    ] = None,
+    dialect: Annotated[Dialect | None, typer.Option("--from", help="The engine that they are for.")] = None,
+    model: Annotated[
+        str | None, typer.Option("--from-model", metavar="NAME", help="Read this model's generation_config.json.")
+    ] = None,
+    lossy: Lossy = False,
+) -> int:
+    """Print a profile that behaves as another engine's settings do, hidden defaults and order included."""
+    if model is not None and source is None and dialect in (None, "transformers"):
+        ledger = translate.to_profile(
+            translate.read(hub.small_file(model, "generation_config.json")), "transformers", model
+        )
+        ledger.result["model"] = model
+    elif model is None and source is not None and dialect is not None:
+        ledger = translate.to_profile(translate.read(source), dialect, str(source))
+    else:
+        raise DecodeError("give FILE and --from ENGINE, or --from-model NAME alone")
+    remarks = [f"From {ledger.origin}, as {dialect or 'transformers'} reads it.", *_remarks(ledger, lossy)]
+    with Destination(file.out, overwrite=file.overwrite) as destination:
+        comments = "".join(f"# {inline(line).encode('ascii', 'backslashreplace').decode()}\n" for line in remarks)
+        destination.write(comments + to_yaml(ledger.result))
+    return 0
+
+
+@with_groups
+def export_profile(
+    profile: Annotated[str, profile_argument()],
+    dialect: Annotated[Dialect, typer.Option("--to", help="The engine to write for.")],
+    file: FileOptions,
+    lossy: Lossy = False,
+) -> int:
+    """Print a profile as another engine's settings, with that engine's defaults switched off."""
+    ledger = translate.from_profile(resolve(profile)[0], dialect)
+    _remarks(ledger, lossy)
+    with Destination(file.out, overwrite=file.overwrite) as destination:
+        destination.write(translate.render(ledger.result, dialect))
+    return 0
+
+
+def _remarks(ledger: Ledger, lossy: bool) -> list[str]:
+    if ledger.lost and not lossy:
+        raise DecodeError(f"{ledger.origin}: cannot carry over {'; '.join(ledger.lost)}. Pass --lossy to go on without")
+    remarks = [*(f"left out: {loss}" for loss in ledger.lost), *ledger.notes]
+    for remark in remarks:
+        say(remark)
+    return remarks
