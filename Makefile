@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROMPT ?= Why is the sky blue?
 
-.PHONY: demo test bench docs
+.PHONY: demo test bench docs study
 
 demo: .venv/installed
 	$(BIN)/decode compare "$(PROMPT)"
@@ -20,10 +20,18 @@ docs: .venv/installed-dev
 	$(BIN)/python -m scripts.key_table
 	$(BIN)/python -m scripts.picture
 
-# torch comes first, at the release that the tests and figures were run on.
+# docs/study.md says where to get PROMPTS. An interrupted study goes on where it stopped.
+study: .venv/installed-metrics
+	$(if $(PROMPTS),,$(error set PROMPTS to a JSON Lines file of prompts and references))
+	mkdir -p build
+	$(BIN)/decode sweep --prompts "$(PROMPTS)" -m openai-community/gpt2 --seed 0 -o build/study.jsonl --resume >/dev/null
+	$(BIN)/decode report build/study.jsonl --cut-references --judge HuggingFaceTB/SmolLM2-135M-Instruct \
+		--baseline references
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+# torch goes in first, at the release that the tests and figures were run on.
 SOURCES := pyproject.toml setup.py $(wildcard decodecli/kernel/*.[ch])
 
 .venv/installed: $(SOURCES) | $(BIN)/python

@@ -48,7 +48,7 @@ def read(location: str) -> Iterator[Saved]:
 def to_output(saved: Saved) -> Output:
     where, fields = saved
     if "schema" not in fields or "tokens" not in fields:
-        raise DecodeError(f"{where}: not a decode record (its fields are {_listed(list(fields))}); {_CURE}")
+        raise DecodeError(f"{where}: not a decode record (its fields are {listed(list(fields))}); {_CURE}")
     if fields["schema"] != records.SCHEMA:
         raise DecodeError(f"{where}: this release reads schema {records.SCHEMA}, not {fields['schema']!r:.20}; upgrade")
     try:
@@ -82,7 +82,7 @@ def pick(location: str, prompt_id: str | None, profile: str | None, index: int |
     if not everything:
         raise DecodeError(f"{location} holds no records; {_CURE}")
     values = {name: list(dict.fromkeys(key[name] for key in matching or everything)) for name in wanted}
-    choices = "; ".join(f"--{name} {_listed(found)}" for name, found in values.items() if len(found) > 1 or not first)
+    choices = "; ".join(f"--{name} {listed(found)}" for name, found in values.items() if len(found) > 1 or not first)
     if not first:
         raise DecodeError(f"no record in {location} matches; it has {choices}")
     cure = f"choose with {choices}" if choices else "they have the same id, profile and index, so keep one"
@@ -94,6 +94,6 @@ def _adapter() -> TypeAdapter[Output]:
     return TypeAdapter(Output)
 
 
-def _listed(values: list[str]) -> str:
+def listed(values: list[str]) -> str:
     more = f" and {len(values) - _MOST_LISTED} more" if len(values) > _MOST_LISTED else ""
     return " | ".join(values[:_MOST_LISTED]) + more

@@ -39,7 +39,7 @@ def saying(ids, **keys):
     runner = TableRunner(lambda tokens: np.arange(50257) == ids[len(tokens) - 1], 50257, None)
     bench, shown = Workbench(replace(real_model(GPT2, "auto"), runner=runner)), []
     [output] = bench.generate(
-        "A", max_new_tokens=len(ids), _watch=lambda jobs: shown.append(settled_text(jobs[0][1].leader)), **keys
+        "A", max_new_tokens=len(ids), _watch=lambda jobs: shown.append(settled_text(next(jobs)[1].leader)), **keys
     )
     return output, shown
 

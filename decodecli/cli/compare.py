@@ -2,9 +2,10 @@ from typing import Annotated
 
 import typer
 
-from decodecli.cli.decoding import decode
+from decodecli.cli.decoding import Decoding
 from decodecli.cli.options import (
     InputOptions,
+    JobOptions,
     KeyOptions,
     ModelOptions,
     OutputOptions,
@@ -12,7 +13,7 @@ from decodecli.cli.options import (
     profile_option,
     with_groups,
 )
-from decodecli.profiles.files import MAIN_SIX, SHIPPED
+from decodecli.profiles.files import MAIN_FILES
 from decodecli.profiles.resolve import resolve
 
 
@@ -22,10 +23,11 @@ def compare(
     model: ModelOptions,
     keys: KeyOptions,
     output: OutputOptions,
+    job: JobOptions,
     profile: Annotated[list[str] | None, profile_option("May be repeated. Default: the six main strategies.")] = None,
     isolate: Annotated[bool, typer.Option("--isolate", help="Run each profile alone, to time it.")] = False,
     tree: TreeOption = False,
 ) -> int:
     """Decode with several profiles in shared passes, and show them side by side."""
-    profiles = resolve(profile or [SHIPPED / f"{name}.yaml" for name in MAIN_SIX], keys.settings())
-    return decode(profiles, model, inputs, output, comparing=True, isolate=isolate, tree=tree)
+    profiles = resolve(profile or MAIN_FILES, keys.settings())
+    return Decoding(profiles, model, inputs, output, job, "compare", isolate=isolate, tree=tree).run()

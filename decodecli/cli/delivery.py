@@ -1,7 +1,7 @@
 """From a stream of outputs to a destination, with notes and errors on standard error."""
 
 import sys
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from time import perf_counter
 
@@ -13,6 +13,7 @@ from decodecli.cli.inputs import Prompts
 from decodecli.cli.options import ModelOptions
 from decodecli.cli.signals import pump
 from decodecli.cli.terminal import say
+from decodecli.core.engine import Counts
 from decodecli.core.job import Job
 from decodecli.profiles.profile import Profile
 from decodecli.profiles.resolve import agreed
@@ -50,24 +51,29 @@ class Delivery:
         self._display = live.Display()
         self._said: set[str] = set()
         self._failed = False
-        self._row = 0
+        self.saved = 0  # outputs that an earlier run wrote
         self._started = perf_counter()
 
-    def totals(self, bench: Workbench) -> Callable[[], Totals]:
-        counts = bench._counts
-        return lambda: Totals(bench._model.load_seconds, perf_counter() - self._started, counts.passes, counts.rows)
+    def totals(self, load_seconds: float, counts: Counts) -> Totals:
+        return Totals(load_seconds, perf_counter() - self._started, counts.passes, counts.rows)
 
-    def watch(self, jobs: Sequence[tuple[Order, Job]]) -> None:
+    def watch(self, jobs: Iterator[tuple[Order, Job]]) -> None:
         self._destination.check_reader()
         self._display.watch(jobs)
 
-    def deliver(self, outputs: Generator[Output], view: sinks.Sink, more_columns: Sequence[str] = ()) -> int:
-        """Returns the exit status. `view` takes the outputs if the format is `table`."""
-        sink = view if self.format == "table" else self._sink(more_columns)
+    def deliver(
+        self,
+        outputs: Generator[Output],
+        view: sinks.Sink | None,
+        more_columns: Sequence[str] = (),
+        prepare: Callable[[Output], Output] = lambda output: output,
+    ) -> int:
+        """Returns the exit status. `view` takes the outputs if the format is `table`; None drops them."""
+        sink = (view or sinks.NoSink()) if self.format == "table" else self._sink(more_columns)
         self._started = perf_counter()
         try:
-            with self._choose_display() as self._display:
-                pump(outputs, lambda output: self._add(output, sink))
+            with self._choose_display(view is not None) as self._display:
+                pump(outputs, lambda output: self._add(prepare(output), sink))
         except KeyboardInterrupt:
             sink.close()
             raise
@@ -98,16 +104,17 @@ class Delivery:
             self._failed = True
             say(output.error if len(self.outputs_of) == 1 else f"{output.profile}: {output.error}", "error")
         sink.add(output)
-        if output._row != self._row:
-            self._row = output._row
-            self._display.advance()
+        self._display.advance()
 
-    def _choose_display(self) -> AbstractContextManager[live.Display]:
+    def _choose_display(self, has_view: bool) -> AbstractContextManager[live.Display]:
         on_screen = self._destination.is_terminal
         tables = on_screen and self.format == "table"
-        if self.source is None:
+        if self.source is None and has_view:
             return live.streams(self.console) if tables else nullcontext(live.Display())
-        typed_in = self.source.name == "standard input" and sys.stdin.isatty()
+        typed_in = self.source and self.source.name == "standard input" and sys.stdin.isatty()
+        prompts = self.source.total if self.source else 1
         if sys.stderr.isatty() and (tables or not on_screen) and not typed_in:
-            return live.progress_bar(self.source.total, self.console if tables else None)
+            return live.progress_bar(
+                prompts and prompts * sum(self.outputs_of.values()) - self.saved, self.console if tables else None
+            )
         return nullcontext(live.Display())

@@ -11,19 +11,21 @@ from decodecli.profiles.profile import Profile
 from decodecli.profiles.resolve import agreed
 from decodecli.prompts.formats import MAX_LINE
 from decodecli.prompts.prompt import Prompt, placeholders, to_prompt
-from decodecli.prompts.sources import PromptSource, open_pipe
+from decodecli.prompts.sources import PromptSource, Shard, open_pipe
 
 Prompts = PromptSource | Prompt
 
 
-def read_prompts(options: InputOptions, profiles: Sequence[Profile]) -> Prompts:
+def read_prompts(options: InputOptions, profiles: Sequence[Profile], shard: str | None = None) -> Prompts:
     ways = {"the argument": options.argument, "--prompt": options.prompt, "--prompts": options.prompts}
     if len(given := [way for way, value in ways.items() if value is not None]) > 1:
         raise DecodeError(f"{' and '.join(given)} both give a prompt; keep one, or join them with --template")
     if options.template is not None and not placeholders(options.template):
         raise DecodeError("--template has no {prompt} or other {field}, so the input would be dropped; add one")
     if options.prompts is not None:
-        return PromptSource(options.prompts, options.input_format, options.template)
+        return PromptSource(options.prompts, options.input_format, options.template, Shard.parse(shard or "1/1"))
+    if shard is not None:
+        raise DecodeError("--shard splits --prompts; add --prompts FILE")
     if options.input_format:
         raise DecodeError("--input-format describes --prompts; add --prompts FILE, or --prompts - for a pipe")
 

@@ -3,7 +3,9 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain, islice
 from time import monotonic
+from typing import Any
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -23,23 +25,24 @@ _REFRESH_SECONDS = 1 / 30
 class Display:
     """Shows nothing: for pipes and files."""
 
-    def watch(self, jobs: Sequence[tuple[Order, Job]]) -> None:
+    def watch(self, jobs: Iterator[tuple[Order, Job]]) -> None:
         pass
 
-    def advance(self) -> None:
-        """One more prompt is done."""
+    def advance(self, count: int = 1) -> None:
+        """That many more are done."""
 
 
 class _Streams(Display):
     def __init__(self, live: Live) -> None:
         self._live, self._drawn = live, 0.0
 
-    def watch(self, jobs: Sequence[tuple[Order, Job]]) -> None:
-        if all(job.ended for _, job in jobs):
+    def watch(self, jobs: Iterator[tuple[Order, Job]]) -> None:
+        first = list(islice(jobs, _MOST_STREAMS))
+        if all(job.ended for _, job in chain(first, jobs)):
             self._live.stop()
         elif monotonic() - self._drawn >= _REFRESH_SECONDS:
             self._drawn = monotonic()
-            self._live.update(Group(*self._lines(jobs[:_MOST_STREAMS])), refresh=True)
+            self._live.update(Group(*self._lines(first)), refresh=True)
 
     def _lines(self, jobs: Sequence[tuple[Order, Job]]) -> Iterator[Text]:
         console = self._live.console
@@ -55,10 +58,10 @@ class _Streams(Display):
 
 class _Bar(Display):
     def __init__(self, progress: Progress, total: int | None) -> None:
-        self._progress, self._task = progress, progress.add_task("prompts", total=total)
+        self._progress, self._task = progress, progress.add_task("", total=total)
 
-    def advance(self) -> None:
-        self._progress.advance(self._task)
+    def advance(self, count: int = 1) -> None:
+        self._progress.advance(self._task, count)
 
 
 @contextmanager
@@ -68,9 +71,16 @@ def streams(console: Console) -> Iterator[Display]:
 
 
 @contextmanager
-def progress_bar(total: int | None, shared: Console | None) -> Iterator[Display]:
+def progress_bar(total: int | None, shared: Console | None, what: str = "outputs") -> Iterator[Display]:
     """On standard error, unless tables are going to the same screen: then their console keeps the two apart."""
-    columns = TextColumn("prompts"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
+    columns = TextColumn(what), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
     console = shared or make_console(sys.stderr)
-    with Progress(*columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=4) as progress:
+    # rich's 30 seconds are too short to estimate from when outputs come in bursts.
+    how: dict[str, Any] = {
+        "transient": True,
+        "redirect_stdout": False,
+        "refresh_per_second": 4,
+        "speed_estimate_period": 600,
+    }
+    with Progress(*columns, console=console, disable=not sys.stderr.isatty(), **how) as progress:
         yield _Bar(progress, total)

@@ -8,7 +8,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from decodecli.cli import compare, explain, profile, run, score
+from decodecli.cli import compare, explain, profile, report, run, score, sweep
+from decodecli.cli.options import with_ray_address
 from decodecli.cli.signals import Terminated, install_handlers
 from decodecli.cli.terminal import NoteHandler, say
 from decodecli.errors import DecodeError, RunError, first_line
@@ -25,6 +26,8 @@ app.command()(run.run)
 app.command()(compare.compare)
 app.command()(score.score)
 app.command()(explain.explain)
+app.command()(sweep.sweep)
+app.command()(report.report)
 app.add_typer(profile.app, name="profile")
 
 
@@ -53,7 +56,7 @@ def execute(arguments: list[str]) -> int:
     logging.getLogger("decodecli").addHandler(handler)
     try:
         # Not typer's own `main`, which gives a closed pipe and Ctrl-C other statuses than ours.
-        with command.make_context("decode", arguments) as context:
+        with command.make_context("decode", with_ray_address(arguments)) as context:
             return int(command.invoke(context) or 0)
     except typer.Exit as done:
         return done.exit_code

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from decodecli.profiles import catalog, files
 from decodecli.profiles.files import Settings
 from decodecli.profiles.resolve import from_assignments, from_mapping
 from decodecli.prompts.formats import InputFormat
+from decodecli.study.local_ray import LOCAL
 from decodecli.workbench.encoding import Truncation
 from decodecli.workbench.workbench import DEFAULT_ALTERNATIVES, DEFAULT_MODEL, MAX_ALTERNATIVES
 
@@ -192,6 +194,41 @@ class OutputOptions(FileOptions):
         ),
     ] = DEFAULT_ALTERNATIVES
     full: Annotated[bool, option("Output", "Fold nothing in tables.", "--full")] = False
+
+
+@dataclass
+class JobOptions:
+    resume: Annotated[bool, option("Long jobs", "Finish the job whose records are in --out.", "--resume")] = False
+    shard: Annotated[str | None, option("Long jobs", "Take every N-th prompt, from the I-th.", metavar="I/N")] = None
+    ray: Annotated[
+        str | None,
+        option(
+            "Long jobs",
+            "Spread the prompts over a Ray cluster; with no address, over this machine.",
+            metavar="[ADDRESS]",
+        ),
+    ] = None
+    workers: Annotated[
+        int | None,
+        option(
+            "Long jobs",
+            "Ray workers. Default: one for each GPU, else for each node and at least 2.",
+            min=1,
+            max=4096,
+            metavar="N",
+        ),
+    ] = None
+
+
+def with_ray_address(arguments: list[str]) -> list[str]:
+    """Typer has no option whose value may be left out, so a bare `--ray` is given one here."""
+    filled = list(arguments)
+    for at, word in enumerate(arguments[: arguments.index("--") if "--" in arguments else None]):
+        if word == "--ray" and not re.fullmatch(
+            r"auto|local|\w+://\S+|[^\s-]\S*:\d+", "".join(arguments[at + 1 : at + 2])
+        ):
+            filled[at] = f"--ray={LOCAL}"
+    return filled
 
 
 def _unescape(text: str) -> str:

@@ -1,9 +1,10 @@
 from typing import Annotated
 
 from decodecli.cli.branching import branch
-from decodecli.cli.decoding import decode
+from decodecli.cli.decoding import Decoding
 from decodecli.cli.options import (
     InputOptions,
+    JobOptions,
     KeyOptions,
     ModelOptions,
     OutputOptions,
@@ -23,6 +24,7 @@ def run(
     model: ModelOptions,
     keys: KeyOptions,
     output: OutputOptions,
+    job: JobOptions,
     which: RecordOptions,
     profile: Annotated[list[str] | None, profile_option("Default: greedy.")] = None,
     tree: TreeOption = False,
@@ -36,11 +38,11 @@ def run(
         raise DecodeError("run takes one profile; for several, use decode compare")
     flags = keys.settings()
     if records is not None:
-        if inputs != InputOptions():
-            raise DecodeError("--from takes its prompt from the record; remove the other input")
+        if inputs != InputOptions() or job != JobOptions():
+            raise DecodeError("--from takes its prompt from the record; remove other inputs and options for long jobs")
         return branch(records, which, profile[0] if profile else None, force, flags, model, output, tree=tree)
     if force is not None or which != RecordOptions():
         raise DecodeError("--step, --force, --id and --index need --from RECORDS; to start an output, use --prefix")
     # Extending it keeps greedy's prompt, but lets --strategy give the name.
     spec: ProfileSpec = profile[0] if profile else {"extends": "greedy"} if "strategy" in flags else "greedy"
-    return decode(resolve(spec, flags), model, inputs, output, comparing=False, tree=tree)
+    return Decoding(resolve(spec, flags), model, inputs, output, job, "run", tree=tree).run()

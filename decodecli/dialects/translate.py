@@ -63,7 +63,7 @@ def to_profile(given: Mapping[str, Any], dialect: Dialect, origin: str) -> Ledge
     idle = {key for stage in stages for key in type(stage).model_fields} - type(strategy).model_fields.keys()
     idle -= {key for stage in used for key in type(stage).model_fields}
     profile = build(origin, {key: setting for key, setting in settings.items() if key not in idle})
-    ledger.result = _changed(profile) | {"max_new_tokens": profile.common.max_new_tokens}
+    ledger.result = profile.changed | {"max_new_tokens": profile.common.max_new_tokens}
     if not strategy.samples and len(order) < 2:
         ledger.result.pop("order", None)
     if profile.common.seed is not None:
@@ -72,7 +72,7 @@ def to_profile(given: Mapping[str, Any], dialect: Dialect, origin: str) -> Ledge
 
 
 def from_profile(profile: Profile, dialect: Dialect) -> Ledger:
-    ledger = Ledger(_changed(profile), profile.name)
+    ledger = Ledger(profile.changed, profile.name)
     order = [stage.key for stage in profile.active_stages]
     _ENGINES[dialect].from_profile(ledger, order)
     if profile.common.seed is not None and profile.strategy.samples:
@@ -88,18 +88,3 @@ def render(settings: Mapping[str, Any], dialect: Dialect) -> str:
     if dialect == "textgen":
         return yaml.safe_dump(dict(settings), sort_keys=False)
     return json.dumps(settings, indent=2) + "\n"
-
-
-def _changed(profile: Profile) -> dict[str, Any]:
-    """The settings that do something. A search's main keys count even at their defaults, which are not neutral."""
-    found = {"strategy": profile.strategy.key}
-    main = {"num_beams", "top_k", "penalty_alpha", "mirostat_tau"}
-    found |= profile.strategy.model_dump(include=main)
-    for part in (
-        profile.strategy,
-        *(stage for stage in profile.stages if stage.active),
-        profile.common,
-        profile.selection,
-    ):
-        found |= part.model_dump(exclude_defaults=True)
-    return found

@@ -1,5 +1,6 @@
 """Finding and reading profile files."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ MAIN_SIX = ("greedy", "top_k", "top_p", "beam", "contrastive", "stratified")
 _PACKAGE = Path(__file__).parent.parent
 # A wheel holds the shipped profiles inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+MAIN_FILES = [SHIPPED / f"{name}.yaml" for name in MAIN_SIX]  # whatever the current folder holds
 
 
 @dataclass(frozen=True)
@@ -67,28 +69,33 @@ def setting(key: str, value: Any, origin: str, folder: Path = Path()) -> Setting
 
 
 def read(path: Path) -> Settings:
-    shown = path.name if path.parent == SHIPPED else str(path)
-    root = parse(read_small_file(path, MAX_BYTES), shown)
-    if root is None:
-        raise DecodeError(f"{shown} is empty; a profile needs at least a line such as `strategy: greedy`")
-    if not isinstance(root, yaml.MappingNode):
-        raise DecodeError(
-            f"{shown}:{root.start_mark.line + 1}: expected `key: value` lines, with a space after the colon"
-        )
-
     settings: Settings = {}
-    for name, node in root.value:
-        origin = f"{shown}:{name.start_mark.line + 1}"
-        key = name.value if isinstance(name, yaml.ScalarNode) else "?"
-        check_key(key, origin)
-        if key in settings:
-            first, second = (place.rpartition(":")[2] for place in (settings[key].origin, origin))
-            raise DecodeError(f"{origin}: {key} is set twice, on lines {first} and {second}; remove one")
+    for key, node, origin in entries(path, "a profile needs at least a line such as `strategy: greedy`"):
         try:
             settings[key] = setting(key, values.from_node(key, node), origin, path.parent)
         except ValueError as error:
             raise DecodeError(f"{origin}: {key}: {error}") from None
     return settings
+
+
+def entries(path: Path, if_empty: str) -> Iterator[tuple[str, yaml.Node, str]]:
+    """Each key of a file, with its value's node and its origin."""
+    shown = path.name if path.parent == SHIPPED else str(path)
+    root = parse(read_small_file(path, MAX_BYTES), shown)
+    if root is None or not root.value:
+        raise DecodeError(f"{shown} is empty; {if_empty}")
+    if not isinstance(root, yaml.MappingNode):
+        line = root.start_mark.line + 1
+        raise DecodeError(f"{shown}:{line}: expected `key: value` lines, with a space after the colon")
+
+    lines: dict[str, int] = {}
+    for name, node in root.value:
+        key, line = name.value if isinstance(name, yaml.ScalarNode) else "?", name.start_mark.line + 1
+        check_key(key, f"{shown}:{line}")
+        if key in lines:
+            raise DecodeError(f"{shown}:{line}: {key} is set twice, on lines {lines[key]} and {line}; remove one")
+        lines[key] = line
+        yield key, node, f"{shown}:{line}"
 
 
 def parse(text: str, shown: str) -> yaml.Node | None:

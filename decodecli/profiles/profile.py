@@ -36,6 +36,15 @@ class Profile:
         }
 
     @property
+    def changed(self) -> dict[str, Any]:
+        """The settings that do something. A search's main keys count even at their defaults, which are not neutral."""
+        found = {"strategy": self.strategy.key}
+        found |= self.strategy.model_dump(include={"num_beams", "top_k", "penalty_alpha", "mirostat_tau"})
+        for part in (self.strategy, *(stage for stage in self.stages if stage.active), self.common, self.selection):
+            found |= part.model_dump(exclude_defaults=True)
+        return found
+
+    @property
     def active_stages(self) -> list[Stage]:
         """In the order that they run."""
         listed = stage_keys(self.common.order)

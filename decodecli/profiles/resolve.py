@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from decodecli.errors import DecodeError
 from decodecli.profiles import catalog, files, values
 from decodecli.profiles.common import About
 from decodecli.profiles.files import Setting, Settings
+from decodecli.profiles.grid import Grid, check_size
 from decodecli.profiles.profile import Profile, build, build_strategy, validate
 
 MAX_EXTENDS = 32
@@ -30,13 +32,16 @@ class _Draft:
     source: str = "profile"
 
 
-def resolve(specs: ProfileSpec | Iterable[ProfileSpec], flags: Settings | None = None) -> list[Profile]:
+def resolve(
+    specs: ProfileSpec | Iterable[ProfileSpec], flags: Settings | None = None, grid: Grid | None = None
+) -> list[Profile]:
     listed = [specs] if isinstance(specs, str | os.PathLike | Mapping | Profile) else list(specs)
     if not listed:
         raise DecodeError("no profile was given")
     drafts, flags = [_draft(spec) for spec in listed], flags or {}
     if "extends" in flags:
         raise DecodeError(f"{flags['extends'].origin}: extends belongs in a profile; use --profile")
+    drafts = _cells(drafts, flags, grid) if grid else drafts
     shares = [flags] if len(drafts) == 1 else _share_out(flags, drafts)
     return _with_distinct_names([_finish(draft, share) for draft, share in zip(drafts, shares, strict=True)])
 
@@ -82,7 +87,7 @@ def _draft(spec: ProfileSpec) -> _Draft:
     inline = from_assignments(_OVERRIDE.findall(typed), f"-p {text}")
     if "extends" in inline:
         raise DecodeError(f"-p {text}: extends belongs in a profile file")
-    return _Draft(path.stem, _inherit(files.read(path), [path]), inline, typed, name)
+    return _Draft(path.stem, _inherit(files.read(path), [path]), inline, "" if "name" in inline else typed, name)
 
 
 def _inherit(settings: Settings, chain: list[Path]) -> Settings:
@@ -104,6 +109,28 @@ def _inherit(settings: Settings, chain: list[Path]) -> Settings:
     return {key: setting for key, setting in parent.items() if key not in ("name", "description")} | own
 
 
+def _cells(drafts: list[_Draft], flags: Settings, grid: Grid) -> list[_Draft]:
+    """A grid's key goes where a flag would, so a profile that would ignore it is not run again for each value."""
+    if twice := grid.keys() & flags.keys():
+        raise DecodeError(f"{flags[twice.pop()].origin} and --grid set the same key; remove one")
+    cells: dict[tuple[int, str], _Draft] = {}
+    unused = list(grid)
+    for (at, draft), points in product(enumerate(drafts), product(*grid.values())):
+        cell = {key: point for key, point in zip(grid, points, strict=True) if key not in draft.inline}
+        taken = _keys_for_flags(
+            flags | {key: point.setting for key, point in cell.items()}, draft, own=len(drafts) == 1
+        )
+        cell = {key: point for key, point in cell.items() if key in taken}
+        typed = draft.typed + "".join(f",{key}={point.typed}" for key, point in cell.items())
+        inline = draft.inline | {key: point.setting for key, point in cell.items()}
+        cells.setdefault((at, typed), replace(draft, inline=inline, typed=typed))
+        unused = [key for key in unused if key not in cell]
+        check_size(len(cells))
+    for key in unused:
+        raise DecodeError(f"--grid: none of these profiles takes {key}; see which do with `decode profile show NAME`")
+    return list(cells.values())
+
+
 def _share_out(flags: Settings, drafts: list[_Draft]) -> list[Settings]:
     shares = [_flags_taken(flags, draft) for draft in drafts]
     for key, setting in flags.items():
@@ -114,11 +141,17 @@ def _share_out(flags: Settings, drafts: list[_Draft]) -> list[Settings]:
     return shares
 
 
-def _flags_taken(flags: Settings, draft: _Draft) -> Settings:
+def _keys_for_flags(flags: Settings, draft: _Draft, *, own: bool = False) -> set[str]:
+    """`own` is for a profile that has the flags to itself."""
     strategy = build_strategy(draft.source, _without_nulls(draft.settings | flags | draft.inline))
     taken = catalog.keys_taken(strategy)
     # A key that is also a filter's (top_k) means the filter, so it passes contrastive search by.
-    taken -= {key for stage in catalog.all_stages() if not strategy.takes(stage) for key in stage.model_fields}
+    passed_by = {key for stage in catalog.all_stages() if not strategy.takes(stage) for key in stage.model_fields}
+    return taken if own else taken - passed_by
+
+
+def _flags_taken(flags: Settings, draft: _Draft) -> Settings:
+    taken = _keys_for_flags(flags, draft)
     share = {key: setting for key, setting in flags.items() if key in taken and key != "num_return_sequences"}
     outputs = flags.get("num_return_sequences")
     if outputs and (outputs.value == 1 or _finish(draft, share).outputs_can_differ):
@@ -130,7 +163,7 @@ def _finish(draft: _Draft, flags: Settings) -> Profile:
     settings = _without_nulls(draft.settings | flags | draft.inline)
     strategy = build_strategy(draft.source, settings)
     name = validate(About, settings).name or draft.stem or strategy.key
-    return build(name if "name" in draft.inline else name + draft.typed, settings)
+    return build(name + draft.typed, settings)
 
 
 def _without_nulls(settings: Settings) -> Settings:

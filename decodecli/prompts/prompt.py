@@ -25,6 +25,12 @@ class Prompt:
     reference_ids: list[int] | None = None  # scored in place of the reference's text
     error: str | None = None  # why it cannot run; it still gets a record, in its place
     row: int = 0  # 1-based place in the input, blank rows counted, so that text output can line up with it
+    done: frozenset[tuple[str, int]] = frozenset()  # the profile and index of outputs that an earlier run saved
+    seed: int | None = None  # the fresh seed that it had in that run
+
+    @property
+    def content(self) -> list[Any]:
+        return [self.id, self.as_given, self.token_ids, self.prefix, self.reference]
 
     @property
     def as_given(self) -> str | list[dict[str, Any]] | None:

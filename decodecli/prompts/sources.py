@@ -1,12 +1,15 @@
 """Prompts from a file, checked before any work starts, or from a pipe, as they arrive."""
 
+import hashlib
 import io
+import json
 import queue
+import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from decodecli import textfiles
 from decodecli.errors import DecodeError
@@ -17,22 +20,48 @@ from decodecli.prompts.prompt import Prompt, placeholders, to_prompt
 _READ_AHEAD = 256
 
 
+class Shard(NamedTuple):
+    """Every n-th prompt. Job arrays count from 0 or from 1, so shard 0 is shard n and either way covers all."""
+
+    number: int
+    of: int
+
+    @staticmethod
+    def parse(text: str) -> "Shard":
+        match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text)
+        if not match or not 0 < int(match[2]) >= int(match[1]):
+            raise DecodeError(f"--shard {text}: expected I/N with I at most N, such as 1/4")
+        return Shard(int(match[1]), int(match[2]))
+
+    def holds(self, position: int) -> bool:
+        return (position - self.number) % self.of == 0
+
+
+WHOLE = Shard(1, 1)
+
+
 class PromptSource:
     """An iterator of prompts. Building one raises `DecodeError` if the input as a whole is unusable."""
 
-    def __init__(self, location: str, input_format: InputFormat | None = None, template: str | None = None) -> None:
+    def __init__(
+        self, location: str, input_format: InputFormat | None = None, template: str | None = None, shard: Shard = WHOLE
+    ) -> None:
         path = Path(location)
         self.name = "standard input" if location == "-" else location
         self.total: int | None = None  # known for a file only
+        self.digest: str | None = None  # likewise
         self.rows = 0  # read so far, blank ones included
         self.failure: DecodeError | None = None  # why a pipe could not be read to its end
         self._format = input_format or formats.ENDINGS.get(path.suffix.lower(), "text")
-        self._template = template
+        self._template, self._shard = template, shard
+        self._reread: Callable[[], Iterator[Prompt]] | None = None
+        self._where = self.name  # the row read last
         self._queue: queue.Queue[Prompt | None] | None = None
         if location != "-" and path.is_file():
             encoding = textfiles.encoding_of(path)
-            self.total = self._check(self._read(textfiles.open_text(path, encoding)))
-            self._prompts = self._read(textfiles.open_text(path, encoding))
+            self._reread = lambda: self._read(textfiles.open_text(path, encoding))
+            self._check(self._read(textfiles.open_text(path, encoding), WHOLE))
+            self._prompts = self._reread()
         else:
             self._prompts = self._listen(open_pipe(location))
 
@@ -46,29 +75,44 @@ class PromptSource:
         """Whether `next` would return at once. The workbench asks, so that a slow pipe stalls no running job."""
         return self._queue is None or not self._queue.empty()
 
-    def _read(self, file: TextIO) -> Iterator[Prompt]:
-        position, self.rows, seen = 0, 0, set[str]()
+    def preview(self) -> Iterable[Prompt]:
+        """All the prompts, without using them up. A pipe is read to its end for that."""
+        if self._reread:
+            return self._reread()
+        every = list(self._prompts)
+        self._prompts, self._queue = iter(every), None
+        return every
+
+    def changed(self, change: Callable[[Prompt], Prompt]) -> "PromptSource":
+        self._prompts = map(change, self._prompts)
+        return self
+
+    def _read(self, file: TextIO, shard: Shard | None = None) -> Iterator[Prompt]:
+        position, self.rows, shard = 0, 0, shard or self._shard
         with file:
             for row in formats.rows(file, self.name, self._format, placeholders(self._template or "")):
-                self.rows += 1
-                if row.blank:
+                position += not row.blank
+                self.rows += shard == WHOLE or (not row.blank and shard.holds(position))
+                if row.blank or not shard.holds(position):
                     continue
-                position += 1
                 prompt = to_prompt(row.value, position, self._template, row.where)
                 if row.problem:
                     prompt = Prompt(prompt.id, error=f"{row.where}: {row.problem}")
-                elif prompt.id in seen and self.total is None and self._queue is None:
-                    raise DecodeError(f"{row.where}: the id {prompt.id!r} is repeated; give each prompt its own")
-                seen.add(prompt.id)
+                self._where = row.where
                 yield replace(prompt, row=self.rows)
 
-    def _check(self, prompts: Iterator[Prompt]) -> int:
-        total, usable, first_error = 0, 0, None
-        for prompt in prompts:
-            total, usable, first_error = total + 1, usable + (not prompt.error), first_error or prompt.error
+    def _check(self, prompts: Iterator[Prompt]) -> None:
+        seen, whole, usable, first_error, self.total = set[str](), hashlib.sha256(), False, None, 0
+        for position, prompt in enumerate(prompts, 1):
+            if prompt.id in seen and not prompt.error:
+                raise DecodeError(f"{self._where}: the id {prompt.id!r} is repeated; give each prompt its own")
+            seen.add(prompt.id)
+            whole.update(json.dumps(prompt.content).encode())
+            usable, first_error = usable or not prompt.error, first_error or prompt.error
+            self.total += self._shard.holds(position)
         if not usable:
             raise DecodeError(first_error or f"{self.name} holds no prompts")
-        return total
+        self.digest = whole.hexdigest()[:16]
 
     def _listen(self, file: TextIO) -> Iterator[Prompt]:
         arrivals = self._queue = queue.Queue(_READ_AHEAD)
@@ -86,8 +130,10 @@ class PromptSource:
 
         threading.Thread(target=fill, daemon=True).start()
         first = arrivals.get()
-        if first is None:
+        if first is None and (self.failure or self._shard == WHOLE):
             raise self.failure or DecodeError(f"{self.name} holds no prompts")
+        if first is None:
+            return iter(())
         return (prompt for part in ([first], iter(arrivals.get, None)) for prompt in part)
 
 

@@ -138,11 +138,16 @@ def _unfolded(length: int, marked: int | None) -> Sequence[int]:
     return sorted({*range(FOLD_TOKENS * 5 // 8), *around, *range(length - FOLD_TOKENS // 4, length)})
 
 
+def prompt_as_text(prompt: object) -> str:
+    if not isinstance(prompt, list):
+        return "" if prompt is None else str(prompt)
+    return "\n".join(
+        f"{turn.get('role')}: {turn.get('content')}" if isinstance(turn, dict) else str(turn) for turn in prompt
+    )
+
+
 def prompt_of(output: Output) -> str:
-    if isinstance(output.prompt, str):
-        return output.prompt
-    turns = [f"{turn.get('role')}: {turn.get('content')}" for turn in output.prompt or ()]
-    return "\n".join(turns) or " ".join(map(str, output.prompt_ids))
+    return " ".join(map(str, output.prompt_ids)) if output.prompt is None else prompt_as_text(output.prompt)
 
 
 def prompt_text(output: Output, *, full: bool, with_id: bool = False) -> Text:

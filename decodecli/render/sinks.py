@@ -19,6 +19,11 @@ class Sink:
         """Called after an interruption too, so that what was written is well formed."""
 
 
+class NoSink(Sink):
+    def add(self, output: Output) -> None:
+        pass
+
+
 class GroupSink(Sink):
     """Takes each prompt's outputs together."""
 

@@ -17,7 +17,7 @@ from decodecli.workbench.plan import Plan
 
 MAX_BACKLOG = 1024  # jobs that may wait behind a slow one before we stop reading ahead
 
-Watcher = Callable[[Sequence[tuple[Order, Job]]], None]
+Watcher = Callable[[Iterator[tuple[Order, Job]]], None]
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ class Batch:
                     engine.submit([job for order in orders for job in order.jobs if not job.ended])
                 engine.step()
                 if watch:
-                    watch([(order, job) for order, jobs in queue for job in jobs])
-                while queue and all(job.ended for job in queue[0][1]):
+                    watch((order, job) for order, jobs in queue for job in jobs)
+                while queue and all(job.ended for job in reversed(queue[0][1])):
                     finished.extend(queue[0][0].outputs(queue[0][1]))
                     queue.popleft()
                     while finished:
@@ -74,8 +74,14 @@ class Batch:
             yield from ([order] for order in orders) if self.isolate else [orders]
 
     def orders(self, prompt: Prompt) -> list[Order]:
-        fresh_seed = secrets.randbits(32)  # one for all profiles, so that they part only where their settings do
-        return [self._order(prompt, plan, fresh_seed) for plan in self.plans]
+        # One for all profiles, so that they part only where their settings do.
+        fresh_seed = secrets.randbits(32) if prompt.seed is None else prompt.seed
+        unfinished = (
+            plan
+            for plan in self.plans
+            if not all((plan.profile.name, at) in prompt.done for at in range(plan.profile.outputs))
+        )
+        return [self._order(prompt, plan, fresh_seed) for plan in unfinished]
 
     def _order(self, prompt: Prompt, plan: Plan, fresh_seed: int) -> Order:
         common, strategy = plan.profile.common, plan.profile.strategy
@@ -83,7 +89,9 @@ class Batch:
         try:
             order.encoded = fit(plan.model, encode(plan.model, prompt, common), common, self.truncate)
             task = plan.task(order.encoded, order.prefix, order.seed or 0, self.alternatives)
-            samples = range(1 if strategy.ranks_outputs else task.outputs)
+            saved = () if strategy.ranks_outputs or plan.profile.selection.select else prompt.done
+            count = 1 if strategy.ranks_outputs else task.outputs
+            samples = (sample for sample in range(count) if (plan.profile.name, sample) not in saved)
             order.jobs = [Job(task, sample, Trace() if self.traced else None) for sample in samples]
         except DecodeError as error:
             order.error = str(error)

@@ -33,7 +33,8 @@ class Order:
     def outputs(self, jobs: Sequence[Job]) -> list[Output]:
         """The records of a parcel whose jobs have ended."""
         found, selection = list(self.records(jobs)), self.plan.profile.selection
-        return selection.best_of(found) if selection.select else found
+        found = selection.best_of(found) if selection.select else found
+        return [output for output in found if (output.profile, output.index) not in self.prompt.done]
 
     def records(self, jobs: Sequence[Job]) -> Iterator[Output]:
         if not jobs:

@@ -1,0 +1,92 @@
+"""`--grid`: for each key, the values to try."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from decimal import Decimal
+from pathlib import Path
+from typing import NamedTuple
+
+import yaml
+
+from decodecli.errors import DecodeError
+from decodecli.profiles import files, values
+from decodecli.profiles.common import About
+from decodecli.profiles.files import Setting
+
+MAX_CELLS = 10_000
+
+_RANGE = re.compile(":".join([r"\s*([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]{1,3})?)\s*"] * 3))
+
+
+class Point(NamedTuple):
+    typed: str  # for the cell's name
+    setting: Setting
+
+
+Grid = dict[str, list[Point]]
+
+
+def read_grid(specs: Iterable[str]) -> Grid:
+    """Each is KEY=A,B,C or KEY=START:STOP:STEP, or a YAML file with a list or such a range for each key."""
+    grid: Grid = {}
+    for key, node, origin in (axis for spec in specs for axis in _axes(spec)):
+        if key in grid:
+            raise DecodeError(f"{origin}: {key} is in the grid twice; join its values")
+        if key in About.model_fields:
+            raise DecodeError(f"{origin}: {key} cannot be swept; run one sweep for each")
+        try:
+            points = [
+                Point(_spell(one), files.setting(key, values.from_node(key, one), origin)) for one in _items(node)
+            ]
+        except ValueError as error:
+            raise DecodeError(f"{origin}: {key}: {error}") from None
+        if not points:
+            raise DecodeError(f"{origin}: {key} has no values, so the grid is empty; give some, as in {key}=1,2")
+        if len({repr(point.setting.value) for point in points}) < len(points):
+            raise DecodeError(f"{origin}: {key} has a value twice; remove one")
+        grid[key] = points
+        check_size(math.prod(map(len, grid.values())))
+    return grid
+
+
+def check_size(cells: int) -> None:
+    if cells > MAX_CELLS:
+        raise DecodeError(f"the grid has {cells:,} cells or more, above the limit of {MAX_CELLS:,}; use fewer values")
+
+
+def _axes(spec: str) -> Iterator[tuple[str, yaml.Node, str]]:
+    typed, equals, text = spec.partition("=")
+    if equals:
+        key = typed.strip().replace("-", "_")
+        files.check_key(key, "--grid")
+        node = yaml.ScalarNode("", text) if _RANGE.fullmatch(text) else files.parse(f"[{text}]", f"--grid {key}")
+        assert node is not None
+        yield key, node, "--grid"
+    elif Path(spec).suffix in (".yaml", ".yml", ".json"):
+        yield from files.entries(Path(spec), "a grid needs at least a line such as `top_p: [0.5, 0.9]`")
+    else:
+        raise DecodeError(f"--grid {spec}: expected KEY=A,B,C or KEY=START:STOP:STEP or a .yaml file")
+
+
+def _items(node: yaml.Node) -> list[yaml.Node]:
+    if isinstance(node, yaml.SequenceNode):
+        check_size(len(node.value))
+        return list(node.value)
+    span = _RANGE.fullmatch(node.value) if isinstance(node, yaml.ScalarNode) else None
+    if not span:
+        return [node] if node.value else []
+    start, stop, step = map(Decimal, span.groups())  # in floats, 0.7 + 2 * 0.3 would miss 1.3
+    if not step:
+        raise ValueError("the step of a range cannot be 0")
+    count = math.floor((stop - start) / step) + 1
+    check_size(min(count, 10**12))
+    return [yaml.ScalarNode("", f"{start + at * step:f}") for at in range(count)]
+
+
+def _spell(node: yaml.Node) -> str:
+    if isinstance(node, yaml.SequenceNode):
+        return f"[{','.join(map(_spell, node.value))}]"
+    if isinstance(node, yaml.MappingNode):
+        return "{" + ",".join(f"{_spell(name)}: {_spell(item)}" for name, item in node.value) + "}"
+    return str(node.value)
