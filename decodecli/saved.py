@@ -28,7 +28,7 @@ def read(location: str) -> Iterator[Saved]:
     """The objects in a file of JSON Lines or JSON, whatever its ending. `-` is standard input."""
     name = "standard input" if location == "-" else location
     with textfiles.open_text(Path(location)) if Path(location).is_file() else open_pipe(location) as file:
-        source, start = formats.lines(file, name), []
+        source, start = formats.lines(file, name, formats.MAX_JSON), []
         for line in source:
             start.append(line)
             if line.strip():

@@ -11,6 +11,7 @@ from decodecli.core.algorithm import Keys
 from decodecli.errors import needs_extra
 from decodecli.records import Output
 
+MAX_CANDIDATES = 4096  # all are held until the last has ended
 MAX_MBR = 1024  # it compares every pair
 
 
@@ -25,8 +26,8 @@ class Selection(Keys):
             raise ValueError("keep needs select: logprob, mean_logprob or mbr")
         if self.keep > outputs:
             raise ValueError(f"keep is {self.keep}, above num_return_sequences, {outputs}; raise that")
-        if self.select == "mbr" and outputs > MAX_MBR:
-            raise ValueError(f"num_return_sequences is above the limit of {MAX_MBR:,} for mbr")
+        if self.select and outputs > (limit := MAX_MBR if self.select == "mbr" else MAX_CANDIDATES):
+            raise ValueError(f"num_return_sequences is above the limit of {limit:,} for select: {self.select}")
 
     def check_installed(self) -> None:
         if self.select == "mbr":

@@ -13,13 +13,13 @@ import typer
 
 from decodecli.errors import DecodeError
 from decodecli.models.devices import Dtype
-from decodecli.models.model import RunnerChoice
 from decodecli.profiles import catalog, files
 from decodecli.profiles.files import Settings
 from decodecli.profiles.resolve import from_assignments, from_mapping
 from decodecli.prompts.formats import InputFormat
 from decodecli.study.local_ray import LOCAL
 from decodecli.workbench.encoding import Truncation
+from decodecli.workbench.model import RunnerChoice
 from decodecli.workbench.workbench import DEFAULT_ALTERNATIVES, DEFAULT_MODEL, MAX_ALTERNATIVES
 
 OutputFormat = Literal["auto", "table", "text", "json", "jsonl", "csv", "html"]

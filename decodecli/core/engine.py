@@ -1,10 +1,12 @@
 """The only step loop: admit waiting jobs, run one forward pass for all of them, let each choose."""
 
+import re
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 
+from decodecli.core import memory
 from decodecli.core.algorithm import Search
 from decodecli.core.branch import Branch
 from decodecli.core.job import Job
@@ -17,6 +19,7 @@ class _Prompt:
     """Kept alive by the jobs that have yet to start from it, so that it is prefilled once."""
 
     feed: Feed
+    size: float  # bytes
     node: Node | None = None
     seconds: float = 0.0
 
@@ -27,6 +30,7 @@ class _Running:
     search: Search
     prompt: _Prompt | None  # until the job has its first logits
     layers: frozenset[int]
+    sizes: dict[object, float]  # bytes that it may come to hold, by owner, so that a shared prompt counts once
     started: float = field(default_factory=perf_counter)
     wanted: list[tuple[Branch, Feed]] = field(default_factory=list)
 
@@ -38,10 +42,11 @@ class Counts:
 
 
 class Engine:
-    def __init__(self, runner: Runner, batch_size: int, counts: Counts | None = None) -> None:
+    def __init__(self, runner: Runner, batch_size: int, counts: Counts, free_bytes: float) -> None:
         self._runner = runner
         self._batch_size = batch_size
-        self._counts = counts or Counts()
+        self._counts = counts
+        self._free_bytes = free_bytes
         self._waiting: deque[tuple[Job, _Prompt]] = deque()
         self._running: list[_Running] = []
         self._demand = 0  # rows that all running and waiting jobs could ask for
@@ -57,7 +62,9 @@ class Engine:
             groups.setdefault((job.task.start, job.task.source), []).append(job)
         for (start, source), group in groups.items():
             layers = frozenset().union(*(job.task.strategy.hidden_layers for job in group))
-            prompt = _Prompt(Feed(start, source=source, layers=layers))
+            prompt = _Prompt(
+                Feed(start, source=source, layers=layers), memory.prompt_bytes(group[0].task, self._runner.shape)
+            )
             self._waiting.extend((job, prompt) for job in group)
         self._demand += sum(job.task.rows for job in jobs)
 
@@ -97,10 +104,18 @@ class Engine:
 
     def _admit(self) -> None:
         rows = sum(running.job.task.rows for running in self._running)
-        while self._waiting and (not rows or rows + self._waiting[0][0].task.rows <= self._batch_size):
-            job, prompt = self._waiting.popleft()
-            strategy = job.task.strategy
-            running = _Running(job, strategy.search(job, job.root), prompt, strategy.hidden_layers)
+        held = (
+            {owner: size for running in self._running for owner, size in running.sizes.items()} if self._waiting else {}
+        )
+        while self._waiting:
+            job, prompt = self._waiting[0]
+            strategy, shape = job.task.strategy, self._runner.shape
+            own = memory.step_bytes(job.task, shape) + memory.output_bytes(job.task, shape)
+            sizes: dict[object, float] = {prompt.feed: prompt.size, job: own}
+            if rows and (rows + job.task.rows > self._batch_size or sum((held | sizes).values()) > self._free_bytes):
+                return
+            self._waiting.popleft()
+            running = _Running(job, strategy.search(job, job.root), prompt, strategy.hidden_layers, sizes)
             running.wanted = [(branch, prompt.feed) for branch in next(running.search)]
             if prompt.node:
                 job.root.prediction = prompt.node
@@ -108,6 +123,7 @@ class Engine:
             if not prompt.node or self._resume(running):
                 self._running.append(running)
                 rows += job.task.rows
+                held |= sizes
 
     def forward(self, feeds: Sequence[Feed]) -> list[Node | StepError]:
         """A node for each feed, or why there is none."""
@@ -119,7 +135,8 @@ class Engine:
         try:
             nodes = self._runner.forward(feeds)
         except (MemoryError, RuntimeError, IndexError) as error:
-            cause = first_line(error)
+            full = isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error))
+            cause = "out of memory; lower --batch-size or max_new_tokens" if full else first_line(error)
         else:
             self._counts.passes += 1
             self._counts.rows += len(feeds)

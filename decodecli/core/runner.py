@@ -51,6 +51,8 @@ class ModelShape:
     window: int | None  # positions that the decoder can hold; None for no limit
     encoder_decoder: bool = False
     source_window: int | None = None
+    token_bytes: int = 0  # of cache, for each token
+    pair_bytes: int = 0  # for each pair of a prompt's tokens, where attention is held whole and no window bounds it
 
 
 class Runner(Protocol):

@@ -1,1 +1,1 @@
-"""A model's name to its files, its tokenizer and a runner."""
+"""A model's name to its files, its tokenizer and a device."""

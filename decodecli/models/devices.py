@@ -1,6 +1,7 @@
 """Choosing the device and the number type."""
 
 import importlib.metadata
+import math
 import re
 import sys
 from typing import Literal, get_args
@@ -33,6 +34,15 @@ def choose_dtype(asked: str, device: str, stored: object) -> str:
     if asked != "auto":
         return asked
     return str(stored) if device != "cpu" and stored in ("bfloat16", "float16") else "float32"
+
+
+def free_device_bytes(device: str) -> float:
+    """Infinite for a device that uses the host's memory."""
+    if not device.startswith("cuda"):
+        return math.inf
+    import torch
+
+    return 0.9 * torch.cuda.mem_get_info(device)[0]
 
 
 def _torch_is_cpu_only() -> bool:

@@ -11,7 +11,7 @@ from decodecli.prompts.prompt import BODY_FIELDS, FIELDS, normal_name
 
 InputFormat = Literal["text", "jsonl", "json", "csv", "tsv"]
 
-MAX_LINE = 16 << 20  # characters
+MAX_LINE = 4 << 20  # characters
 MAX_JSON = 256 << 20
 _TITLE_LINES = 20
 
@@ -34,10 +34,10 @@ def rows(file: TextIO, name: str, input_format: InputFormat, needed: Sequence[st
     return line_rows(lines(file, name), name, as_json=input_format == "jsonl")
 
 
-def lines(file: TextIO, name: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-        if len(line) > MAX_LINE:
-            raise DecodeError(f"{name}:{number}: the line is longer than the limit of {MAX_LINE:,} characters")
+def lines(file: TextIO, name: str, limit: int = MAX_LINE) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
+        if len(line) > limit:
+            raise DecodeError(f"{name}:{number}: the line is longer than the limit of {limit:,} characters")
         yield line
 
 

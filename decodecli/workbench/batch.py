@@ -43,8 +43,8 @@ class Batch:
                     except Exception as error:  # the caller's iterator ended or broke; finish what it gave us first
                         reading, failure = False, None if isinstance(error, StopIteration) else error
                         break
-                    queue.extend((order, jobs) for order in orders for jobs in order.parcels())
                     engine.submit([job for order in orders for job in order.jobs if not job.ended])
+                    queue.extend((order, jobs) for order in orders for jobs in order.hand_over())
                 engine.step()
                 if watch:
                     watch((order, job) for order, jobs in queue for job in jobs)

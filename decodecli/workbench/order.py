@@ -26,9 +26,10 @@ class Order:
     def prefix(self) -> str | None:
         return self.plan.profile.common.prefix if self.prompt.prefix is None else self.prompt.prefix
 
-    def parcels(self) -> list[list[Job]]:
-        """Its jobs, in the groups whose records can go out on their own."""
-        return [self.jobs] if self.plan.profile.selection.select or not self.jobs else [[job] for job in self.jobs]
+    def hand_over(self) -> list[list[Job]]:
+        """Its jobs, in parcels whose records can go out on their own. It keeps none, so each is freed when it has."""
+        jobs, self.jobs = self.jobs, []
+        return [jobs] if self.plan.profile.selection.select or not jobs else [[job] for job in jobs]
 
     def outputs(self, jobs: Sequence[Job]) -> list[Output]:
         """The records of a parcel whose jobs have ended."""

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from decodecli.core.algorithm import Stage
 from decodecli.core.job import Task
+from decodecli.core.memory import shortage
 from decodecli.core.text import Cursor, encode_continuation
 from decodecli.errors import DecodeError
-from decodecli.models.model import Model
 from decodecli.profiles.profile import Profile
 from decodecli.workbench.encoding import Encoded, check_chat
+from decodecli.workbench.model import Model
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,9 @@ class Plan:
             raise DecodeError(f"profile {profile.name}: {error}") from None
         return Plan(model, profile, stages, stops)
 
-    def task(self, prompt: Encoded, prefix: str | None, seed: int, alternatives: int) -> Task:
+    def task(
+        self, prompt: Encoded, prefix: str | None, seed: int, alternatives: int, given: tuple[int, ...] = ()
+    ) -> Task:
         model, common, shape = self.model, self.profile.common, self.model.runner.shape
         start, source = prompt.ids, ()
         if shape.encoder_decoder:
@@ -52,7 +55,7 @@ class Plan:
             raise DecodeError(
                 f"the prefix has {len(forced)} tokens, but the output may have {limit}; raise max_new_tokens"
             )
-        return Task(
+        task = Task(
             strategy=self.profile.strategy,
             stages=self.stages,
             vocabulary=model.vocabulary,
@@ -69,7 +72,11 @@ class Plan:
             outputs=common.num_return_sequences,
             alternatives=alternatives,
             seed=seed,
+            given=given,
         )
+        if problem := shortage(task, shape, model.free_bytes):
+            raise DecodeError(problem)
+        return task
 
     def cursor(self, prompt: Encoded) -> Cursor:
         continues = not self.model.runner.shape.encoder_decoder and not prompt.chat

@@ -10,7 +10,6 @@ from decodecli.core.job import Job, Task
 from decodecli.core.text import Cursor
 from decodecli.core.trace import Trace
 from decodecli.errors import DecodeError, RunError
-from decodecli.models.model import Model
 from decodecli.profiles.files import Settings
 from decodecli.profiles.profile import Profile
 from decodecli.profiles.resolve import resolve
@@ -18,6 +17,7 @@ from decodecli.prompts.prompt import Prompt
 from decodecli.records import Output
 from decodecli.workbench import scoring
 from decodecli.workbench.encoding import Encoded
+from decodecli.workbench.model import Model
 from decodecli.workbench.order import Order
 from decodecli.workbench.plan import Plan
 

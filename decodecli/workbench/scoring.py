@@ -64,8 +64,8 @@ class Scoring:
             length = max(len(ids), profile.common.max_new_tokens)
             common = profile.common.model_copy(update=_UNBOUND | {"max_new_tokens": length})
             order.plan = replace(plan, profile=replace(profile, common=common), stop_sequences=[])
-            task = order.plan.task(order.encoded, None, order.seed or 0, self.alternatives)
-            order.jobs = [Job(replace(task, given=ids, outputs=1))]
+            task = order.plan.task(order.encoded, None, order.seed or 0, self.alternatives, ids)
+            order.jobs = [Job(task)]
         except DecodeError as error:
             order.error = str(error)
         return order

@@ -6,12 +6,12 @@ from typing import Any, get_args
 
 from decodecli.core.engine import Counts, Engine
 from decodecli.errors import DecodeError
-from decodecli.models.model import Model, load_model
 from decodecli.profiles.resolve import ProfileSpec, from_mapping, resolve
 from decodecli.prompts.prompt import Prompt, PromptSpec
 from decodecli.records import Output
 from decodecli.workbench.batch import Batch, Watcher
 from decodecli.workbench.encoding import Truncation
+from decodecli.workbench.model import Model, load_model
 from decodecli.workbench.plan import Plan
 from decodecli.workbench.scoring import Scoring
 
@@ -106,7 +106,7 @@ class Workbench:
         return [Plan.fit(self._model, profile) for profile in resolved]
 
     def _engine(self) -> Engine:
-        return Engine(self._model.runner, self._batch_size, self._counts)
+        return Engine(self._model.runner, self._batch_size, self._counts, self._model.free_bytes)
 
 
 def _each(prompts: object) -> Iterator[object]:

@@ -8,9 +8,9 @@ import numpy as np
 from decodecli import Workbench
 from decodecli.core.runner import Feed, ModelShape, Node
 from decodecli.core.vocabulary import Vocabulary
-from decodecli.models.model import Model
 from decodecli.prompts.prompt import Prompt
 from decodecli.workbench.batch import Batch
+from decodecli.workbench.model import Model
 
 
 class Letters:

@@ -1,6 +1,7 @@
 """Feeds to one flat list of rows, and back."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,7 +19,9 @@ class FastRunner:
 
     def __init__(self, model: Family, ops: Ops, device: str, dtype: str) -> None:
         self.model, self.ops = model, ops
-        self.shape, self.backend, self.device, self.dtype = model.shape, ops.name, device, dtype
+        self.backend, self.device, self.dtype = ops.name, device, dtype
+        numbers = 2 * model.shape.layers * model.kv_heads * model.head_width
+        self.shape = replace(model.shape, token_bytes=numbers * (4 if dtype == "float32" else 2))
         self.pool = SlotPool()
         self._caches: list[Tensor] = [None] * self.shape.layers
 

@@ -34,8 +34,20 @@ class Wrapped:
         with torch.inference_mode():  # configs name these two in many ways; one token through the model settles them
             source = self.encode([(0,)]) if self.encoder_decoder else ()
             output = self.call(self.tensor([[0]]), [Feed((0,), layers=frozenset([0]))], *source)
-        layers = len(self._hidden_states(output) or [None]) - 1
-        return ModelShape(output.logits.shape[-1], layers, window, self.encoder_decoder, window)
+        states = self._hidden_states(output) or [output.logits[..., :0]]
+        layers, heads = len(states) - 1, getattr(self.config, "num_attention_heads", 0) or 0
+        shared = (
+            (getattr(self.config, "num_key_value_heads", None) or heads) / heads if type(heads) is int and heads else 0
+        )
+        return ModelShape(
+            output.logits.shape[-1],
+            layers,
+            window,
+            self.encoder_decoder,
+            window,
+            token_bytes=int(2 * layers * states[0].nbytes * shared),
+            pair_bytes=12 * heads if shared and window is None else 0,  # scores, bias and softmax
+        )
 
     def tensor(self, values: Any) -> torch.Tensor:
         return torch.as_tensor(values, dtype=torch.long, device=self.model.device)

@@ -1,15 +1,17 @@
 """A loaded model: everything that turns a prompt into logits."""
 
 import importlib.metadata
+import math
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Literal, get_args
 
+from decodecli.core.memory import free_host_bytes
 from decodecli.core.runner import Runner
 from decodecli.core.vocabulary import Vocabulary
 from decodecli.errors import DecodeError
 from decodecli.models.checkpoint import Checkpoint
-from decodecli.models.devices import choose_device, choose_dtype
+from decodecli.models.devices import choose_device, choose_dtype, free_device_bytes
 from decodecli.models.tokenizer import Tokenizer, load_tokenizer
 from decodecli.version import VERSION
 
@@ -26,6 +28,7 @@ class Model:
     decoder_start: int | None = None
     forced_bos: int | None = None
     load_seconds: float = 0.0
+    free_bytes: float = math.inf  # for caches and logits, once it was loaded
 
 
 def load_model(
@@ -68,7 +71,8 @@ def load_model(
             library: importlib.metadata.version(library) for library in ("torch", "transformers", "tokenizers", "numpy")
         },
     }
-    return Model(loaded, tokenizer, vocabulary, runtime, bos, start, forced_bos, perf_counter() - started)
+    free = min(free_host_bytes(), free_device_bytes(device))
+    return Model(loaded, tokenizer, vocabulary, runtime, bos, start, forced_bos, perf_counter() - started, free)
 
 
 def _load_runner(checkpoint: Checkpoint, asked: str, device: str, dtype: str) -> tuple[Runner, str | None]:
