@@ -25,7 +25,7 @@ def report(
     baseline: Annotated[str | None, option("Statistics", "Show paired differences from it.", metavar="NAME")] = None,
     seed: Annotated[int, option("Statistics", "Of the bootstrap. Default: 0.", min=0, metavar="N")] = 0,
     cut_references: Annotated[
-        bool, option("Statistics", "Cut each reference to its outputs' mean length.", "--cut-references")
+        bool, option("Statistics", "Cut each reference to its outputs' median length.", "--cut-references")
     ] = False,
     judge: Annotated[str | None, option("Judge", "Add coherence under this model.", metavar="MODEL")] = None,
     device: Annotated[str, option("Judge", "auto, cpu, cuda, cuda:N or mps.")] = "auto",

@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from decodecli.errors import DecodeError, first_line
@@ -74,7 +75,13 @@ def _download(model: str, revision: str | None) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     def fetch(patterns: list[str]) -> Path:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        # In another thread, because on Ctrl-C the client waits for every file that it has started.
+        aside = ThreadPoolExecutor(1)
+        done = aside.submit(
+            snapshot_download, model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+        )
+        aside.shutdown(wait=False)
+        return Path(str(done.result()))
 
     try:
         # Weights come last, so a folder that has them has everything, even after an interruption.

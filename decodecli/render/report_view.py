@@ -74,7 +74,7 @@ def _tables(
     room = width - min(max(map(len, [heading, *rows])), width // 2)
     bands: list[list[str]] = [[]]
     used = 0
-    for metric in metrics:
+    for metric in (one for one in metrics if any(one in own for own in rows.values())):
         size = 2 + max(
             len(title(metric)), *(len(part) for own in rows.values() for part in cell(metric, own.get(metric)))
         )
@@ -87,7 +87,7 @@ def _tables(
         table = parts.table(heading, *(f">{inline(title(metric))}" for metric in band))
         for column in table.columns[1:]:
             column.no_wrap = True
-        for name, own in rows.items():
+        for name, own in ((name, own) for name, own in rows.items() if own.keys() & band):
             cells = (cell(metric, own.get(metric)) for metric in band)
             parts.add_row(table, name, *(Text.assemble(value, "\n", (interval, "dim")) for value, interval in cells))
         yield table

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean
+from statistics import median
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -112,10 +112,10 @@ class Collection:
         )
 
     def cut_references(self) -> None:
-        """Each to the mean number of words in its prompt's outputs, since longer texts repeat more."""
+        """Each to the median number of words in its prompt's outputs, since longer texts repeat more."""
         for prompt_id, reference in self.references.items():
             samples = [one for group in self.groups.values() for one in group.samples.get(prompt_id, {}).values()]
-            words = round(fmean([len(one.text.split()) for one in samples if one.finish_reason != "error"] or [0]))
+            words = round(median([len(one.text.split()) for one in samples if one.finish_reason != "error"] or [0]))
             self.references[prompt_id] = _first_words(reference, words)
             for sample in samples:
                 sample.reference = sample.reference and _first_words(sample.reference, words)

@@ -59,9 +59,15 @@ def process(*arguments, stdin=None, env=None, **more):
     return Result(done.returncode, done.stdout.decode(), done.stderr.decode())
 
 
+@contextlib.contextmanager
 def start(*arguments, **more):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    return subprocess.Popen([*DECODE, *map(str, arguments)], **(pipes | more), text=True)
+    with subprocess.Popen([*DECODE, *map(str, arguments)], **(pipes | more), text=True) as child:
+        try:
+            yield child
+        except BaseException:  # or a failed test would wait for it
+            child.kill()
+            raise
 
 
 def on_terminal(*arguments, columns=100, env=None, when_shown=None):

@@ -1,0 +1,62 @@
+"""A stand-in for the Hub on loopback, serving one folder as the model `own/tiny`."""
+
+import hashlib
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+COMMIT = "1" * 40
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        files = {file.name: file.read_bytes() for file in hub.folder.iterdir()}
+        tags = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
+        name = path.rpartition("/")[2]
+        hub.requests.append(path)
+        if "own/tiny" not in path:
+            self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
+        elif "/tree/" in path:
+            tree = [{"type": "file", "path": one, "size": len(files[one]), "oid": tags[one]} for one in files]
+            self.answer(200, json.dumps(tree).encode())
+        elif path.startswith("/api/"):
+            about = {"id": "own/tiny", "sha": COMMIT, "siblings": [{"rfilename": one} for one in files]}
+            self.answer(200, json.dumps(about).encode())
+        elif name in files:
+            stalls = hub.stalls and name == "model.safetensors"
+            self.answer(200, files[name], {"ETag": f'"{tags[name]}"', "X-Repo-Commit": COMMIT}, stalls)
+        else:
+            self.answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body, headers=(), stalls=False):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[: len(body) // 2] if stalls else body)
+            if stalls:
+                self.server.stalled.set()
+                self.server.closing.wait()
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def local_hub(folder, home):
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
+        hub.folder, hub.requests, hub.stalls = folder, [], False
+        hub.stalled, hub.closing = threading.Event(), threading.Event()
+        hub.env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(home), "HF_TOKEN": ""}
+        hub.env |= {"HF_HUB_CACHE": str(home / "hub"), "HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.closing.set()
+            hub.shutdown()

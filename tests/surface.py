@@ -1,0 +1,41 @@
+"""Everything that a program may rely on. `python -m tests.surface` prints it."""
+
+import inspect
+
+import typer
+
+import decodecli
+from decodecli.cli.main import app
+from decodecli.profiles import catalog, files
+
+
+def flags(command=None, path="decode"):
+    command = command or typer.main.get_command(app)
+    for parameter in command.params:
+        yield from (f"{path} {name}" for name in (*parameter.opts, *parameter.secondary_opts) if name.startswith("-"))
+    for name, inner in getattr(command, "commands", {}).items():
+        yield f"{path} {name}"
+        yield from flags(inner, f"{path} {name}")
+
+
+def python_names():
+    yield from (f"python {name}" for name in decodecli.__all__)
+    for owner in (decodecli.Workbench, decodecli.Output):
+        for name in sorted({*vars(owner), *getattr(owner, "__annotations__", ())}):
+            if not name.startswith("_") or (owner, name) == (decodecli.Workbench, "__init__"):
+                member = getattr(owner, name, None)
+                arguments = inspect.signature(member).parameters if inspect.isfunction(member) else ()
+                yield f"python {owner.__name__}.{name}"
+                yield from (
+                    f"python {owner.__name__}.{name}({one})" for one in arguments if one != "self" and one[0] != "_"
+                )
+
+
+def surface():
+    keys = (f"key {key}" for key in catalog.known_keys())
+    strategies = (f"strategy {name}" for name in catalog.all_strategies())
+    return [*flags(), *python_names(), *keys, *strategies, *(f"profile {name}" for name in files.shipped_names())]
+
+
+if __name__ == "__main__":
+    print("\n".join(surface()))

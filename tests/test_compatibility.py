@@ -1,0 +1,47 @@
+"""What a release offered stays. Add to the files in tests/released; never change or remove what they hold."""
+
+import json
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from decodecli import saved
+from decodecli.profiles.resolve import resolve
+from tests.support.command import decode
+from tests.surface import surface
+
+ROOT = Path(__file__).parent.parent
+RELEASED = ROOT / "tests/released"
+RECORDS = list(saved.read(str(RELEASED / "records-1.jsonl")))
+
+
+def test_no_public_name_is_removed_and_every_new_one_is_listed():
+    assert set((RELEASED / "surface.txt").read_text().splitlines()) == set(surface())
+
+
+def test_a_released_profile_means_what_it_did():
+    [profile] = resolve(RELEASED / "profile-1.yaml")
+    then = next(record.fields["settings"] for record in RECORDS if record.fields["profile"] == "profile-1")
+    assert {key: profile.settings[key] for key in then} == then
+
+
+def test_released_records_open_whole():
+    assert [saved.to_output(record).to_dict() for record in RECORDS] == [record.fields for record in RECORDS]
+    report = json.loads(decode("report", RELEASED / "records-1.jsonl", "--format", "json").out)
+    assert sum(row["outputs"] for row in report["profiles"] if row["name"] != "references") == len(RECORDS)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    "fields", [record.fields for record in RECORDS if record.fields["index"] == 0], ids=lambda one: one["profile"]
+)
+def test_released_records_replay(fields):
+    which = "--profile", fields["profile"], "--index", 0, "--step", 1, "--device", "cpu", "--format", "json"
+    assert json.loads(decode("explain", RELEASED / "records-1.jsonl", *which).out)["reproduced"]
+
+
+def test_the_wheel_takes_every_package():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = {".".join(path.parent.relative_to(ROOT).parts) for path in (ROOT / "decodecli").rglob("__init__.py")}
+    assert set(listed) == {*found, "decodecli.configs"}

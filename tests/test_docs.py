@@ -1,0 +1,59 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from scripts import key_table
+from tests.surface import flags
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+def shell(command, folder):
+    script = f'set -eo pipefail; PATH="{Path(sys.executable).parent}:$PATH"\n{command}'
+    done = subprocess.run(["bash", "-c", script], cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    assert done.returncode == 0, (command, done.stderr)
+    return done.stdout
+
+
+def test_the_key_tables_are_current():
+    assert key_table.PAGE.read_text("utf-8") == key_table.page(), "run make docs"
+
+
+def test_every_flag_is_documented():
+    manual = "".join(page.read_text("utf-8") for page in PAGES)
+    assert [flag for flag in flags() if not re.search(re.escape(flag.split()[-1]) + r"\b", manual)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.real
+def test_the_commands_and_program_in_the_readme_run(tmp_path):
+    lines = [line for block in blocks(PAGES[0], "sh") for line in block.replace("\\\n", "").splitlines()]
+    commands = [line for line in lines if line and not line.startswith(("make ", "pip ", ". ", "#"))]
+    assert len(commands) > 8
+    for command in commands:
+        shell(command, tmp_path)
+    [program] = blocks(PAGES[0], "python")
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout
+
+
+@pytest.mark.real
+def test_the_guide_shows_what_its_commands_print(tmp_path):
+    for block in blocks(ROOT / "docs/guide.md", "console"):
+        for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n|\n)*)", block, re.MULTILINE):
+            printed = shell(f"export COLUMNS=110; {command}", tmp_path).split()
+            words = [word for word in shown.split() if word != "⋮" and not re.search(r"\d\.\d", word)]
+            rest = iter(printed)  # figures may differ in their last digit between machines
+            assert [word for word in words if word not in rest] == [], command
