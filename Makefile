@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROMPT ?= Why is the sky blue?
 
-.PHONY: demo test bench docs study
+.PHONY: demo test bench docs study check-kernel
 
 demo: .venv/installed
 	$(BIN)/decode compare "$(PROMPT)"
@@ -20,6 +20,15 @@ bench: .venv/installed-bench
 docs: .venv/installed-dev
 	$(BIN)/python -m scripts.key_table
 	$(BIN)/python -m scripts.picture
+
+# On a copy, so that the installed kernel stays as it is.
+check-kernel: .venv/installed-dev
+	rm -rf build/sanitized && mkdir -p build/sanitized && cp -r decodecli configs tests setup.py pyproject.toml README.md build/sanitized
+	cd build/sanitized && CFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all" \
+		../../$(BIN)/python setup.py --quiet build_ext --inplace --force
+	cd build/sanitized && ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+		../../$(BIN)/python -m pytest tests/test_kernel.py
 
 # docs/study.md says where to get PROMPTS. An interrupted study goes on where it stopped.
 study: .venv/installed-metrics

@@ -26,7 +26,8 @@ def show(console: Console, explanation: Explanation, record: Output) -> None:
     console.print(Text.assemble(("output  ", "dim"), so_far, (f"▸{token_label(token.label)}", "bold reverse")))
     console.print()
     place = f"step {explanation.step} of {len(record.tokens)}"
-    final = "forced" if token.forced else f"{parts.percent(token.final_logprob)} after the stages"
+    left = parts.percent(token.final_logprob) if token.final_logprob > -math.inf else "nothing"
+    final = "forced" if token.forced else f"{left} after the stages"
     details = parts.facts(place, f"{parts.percent(token.logprob)} raw", final, parts.seed_fact([record]))
     console.print(Text.assemble((inline(record.profile), "bold"), "  ", details))
     for table in _stage_tables(explanation, console.width):

@@ -54,7 +54,7 @@ class Order:
             id=self.prompt.id,
             profile=profile.name,
             index=index,
-            sample=job.sample if job and profile.strategy.samples else None,
+            sample=job.sample if job and profile.strategy.samples and self.seed is not None else None,
             prompt=self.prompt.as_given,
             prompt_ids=list(self.encoded.ids) if self.encoded else [],
             reference=self.prompt.reference,
