@@ -8,3 +8,4 @@ stop_strings: ["\n"]
 prefix: " a"
 max_new_tokens: 4
 seed: 7
+chat: false
