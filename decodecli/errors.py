@@ -20,7 +20,8 @@ class StepError(DecodeError):
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """A clause to append to a message, or nothing when no known word is close."""
-    close = difflib.get_close_matches(word.lower().replace("-", "_"), list(known), n=1)
+    word, known = word.lower().replace("-", "_"), list(known)
+    close = [one for one in known if one.startswith(f"{word}_")] or difflib.get_close_matches(word, known, n=1)
     return f"; did you mean {close[0]}?" if close else ""
 
 

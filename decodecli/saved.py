@@ -84,7 +84,8 @@ def pick(location: str, prompt_id: str | None, profile: str | None, index: int |
     values = {name: list(dict.fromkeys(key[name] for key in matching or everything)) for name in wanted}
     choices = "; ".join(f"--{name} {listed(found)}" for name, found in values.items() if len(found) > 1 or not first)
     if not first:
-        raise DecodeError(f"no record in {location} matches; it has {choices}")
+        advice = "; to change a setting, use --set" * ("=" in (profile or ""))
+        raise DecodeError(f"no record in {location} matches; it has {choices}{advice}")
     cure = f"choose with {choices}" if choices else "they have the same id, profile and index, so keep one"
     raise DecodeError(f"{len(matching)} records in {location} match; {cure}")
 

@@ -41,7 +41,7 @@ class Selection(Keys):
             replace(one, score=score, notes=one.notes + notes)
             for one, score in zip(sound, self._scores(sound), strict=True)
         ]
-        best = [*sorted(scored, key=lambda output: -(output.score or 0)), *failed][: self.keep]
+        best = [*sorted(scored, key=lambda one: ("cut_short" in one.extra, -(one.score or 0))), *failed][: self.keep]
         rows = sum(output.timing.rows for output in outputs) / len(best)  # the losers were paid for too
         return [replace(one, index=index, timing=replace(one.timing, rows=rows)) for index, one in enumerate(best)]
 

@@ -110,6 +110,10 @@ def test_abandoning_a_run_frees_its_cache(runner):
     assert [output.token_ids for output in bench.generate(prompts[:2], PROFILES, max_new_tokens=6)] == before
 
 
+def test_a_lone_list_of_ids_is_one_prompt():
+    assert [output.prompt_ids for output in table(CHAIN).generate([3, 4])] == [[3, 4]]
+
+
 def test_bad_settings_raise_at_the_call():
     with pytest.raises(DecodeError, match="did you mean temperature"):
         table(CHAIN).generate("a", "top_p", temprature=2)

@@ -45,6 +45,7 @@ def test_the_constraint_comes_before_truncation():
 def test_an_output_cut_short_is_marked():
     output = one(table(markov(4, 0), eos=[3]), regex="abcabc", max_new_tokens=4)
     assert (output.text, output.finish_reason) == ("abca", "length")
+    assert output.to_dict()["cut_short"]
     assert output.notes == ["the output was cut short, and does not satisfy regex; raise max_new_tokens"]
 
 
@@ -73,6 +74,22 @@ def test_other_tokenizers(name, runner):
     choices = ["Guten Tag", "Grüße dich"]
     for output in real_bench(name, runner).generate("Say good day", ["greedy", "beam"], choices=choices):
         assert output.text in choices
+
+
+@pytest.mark.real
+def test_a_first_word_is_matched_without_the_space_that_sentencepiece_drops():
+    prompt, labels = (
+        "mnli premise: A man is sleeping. hypothesis: A man is awake.",
+        ["entailment", "neutral", "contradiction"],
+    )
+    free, held = real_bench(T5).generate(prompt, ["greedy", {"strategy": "greedy", "choices": labels}])
+    assert (held.text, held.token_ids) == ("contradiction", free.token_ids)
+
+
+def test_selection_prefers_an_output_that_is_complete():
+    bench, keys = table(log([0.8, 0.15, 0.05]), eos=[2]), {"regex": "a+b", "max_new_tokens": 4, "seed": 0}
+    output = one(bench, strategy="sample", select="mean_logprob", num_return_sequences=20, **keys)
+    assert (output.text[-1], "cut_short" in output.to_dict()) == ("b", False)
 
 
 @pytest.mark.real

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from decodecli import DecodeError
@@ -186,6 +186,7 @@ FILTERS = {
     order=st.permutations(list(FILTERS)),
     strategy=st.sampled_from(["sample", "mirostat", "arithmetic", "stochastic_beam"]),
 )
+@example([1.0], {"temperature": 5e-324, "dynatemp_high": 5e-324, "top_h": 1.0, "top_n_sigma": 1.0}, [], "sample")
 def test_filters_never_leave_nothing(logits, keys, order, strategy):
     output = one(table([0, *logits]), strategy=strategy, max_new_tokens=4, seed=0, order=order, **keys)
     assert output.error is None

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from decodecli import Workbench
-from decodecli.prompts.formats import MAX_LINE
+from decodecli.prompts.rows import MAX_LINE
 from tests.support.command import process
 from tests.support.table import markov, table
 from tests.support.tiny import tiny_model

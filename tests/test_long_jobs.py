@@ -101,7 +101,7 @@ def test_a_job_killed_twice_equals_a_plain_run(job):
     [
         (["--seed", 2], None, "seed was 1, and is now 2"),
         (["--top-k", 9], None, "top_k was 0, and is now 9"),
-        (["--prefix", "w9"], None, "settings"),
+        (["--prefix", "w9"], None, "the prefix of prompt 1 was None, and is now 'w9'"),
         (["-p", "greedy"], None, "the profiles"),
         (["-m", "other/model"], None, "and is now other/model"),
         (["--dtype", "bfloat16"], None, "dtype was float32"),

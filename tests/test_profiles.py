@@ -46,6 +46,7 @@ def test_values_are_typed_by_their_key(write, line, value):
         ("stop_strings: ###", ["p.yaml:2", "stop_strings", "quote"]),
         ("stop_strings:\n  - User:", ["p.yaml:2", "stop_strings", "quote"]),
         ("prefix: Answer: yes", ["p.yaml:2", "quote"]),
+        ("top_k:\xa05\nseed: 1", ["no-break space"]),
         ("top_k: 1\ntop_k: 2", ["top_k", "lines 2 and 3"]),
         ("stop_strings:\n\t- a", ["p.yaml:3", "tabs"]),
         ("temprature: 1", ["p.yaml:2", "did you mean temperature"]),

@@ -22,6 +22,7 @@ def read(name, **more):
         ("p.csv", CSV),
         ("p.csv", "My prompts\n\n" + CSV.replace("id,prompt,reference", " ID , Prompt,REFERENCE ") + ",,\n\n"),
         ("p.csv", 'id;prompt;reference\na;"Say ""café"", please";x\n\nb;" two\nlines; ";\n'),
+        ("p.csv", 'id, prompt, reference\na, "Say ""café"", please", x\nb, " two\nlines; ", \n'),
         ("p.tsv", 'id\tprompt\treference\na\tSay "café", please\tx\nb\t" two\nlines; "\t\n'),
         ("p.json", json.dumps(RECORDS, ensure_ascii=False, indent=1)),
         ("p.jsonl", "\n\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS)),
@@ -34,6 +35,20 @@ def test_files_as_people_save_them(write, caplog, name, text, newline, encoding)
 
 def test_text_keeps_spaces_and_skips_blank_lines(write):
     assert read(write("p.txt", " a \n\n  \nb\u2028c\r\n")) == [("1", " a ", None), ("2", "b\u2028c", None)]
+
+
+def test_a_header_with_spaces_does_not_strip_cells(write):
+    assert read(write("p.csv", "id, prompt, reference\na,The, end")) == [("a", "The", " end")]
+
+
+@pytest.mark.parametrize("text", ["Prompt, revised\nid,prompt\na,Hello\n", "Prompt;;\n;;\nid;prompt;note\na;Hello;x\n"])
+def test_a_title_may_hold_the_word_prompt(write, text):
+    assert read(write("p.csv", text)) == [("a", "Hello", None)]
+
+
+def test_quotes_in_plain_tsv_are_text(write):
+    found = read(write("p.tsv", 'id\tprompt\na\t"two\nlines"\nb\t"Hello," she said\nc\tWorld\n'))
+    assert [text for _, text, _ in found] == ["two\nlines", '"Hello," she said', "World"]
 
 
 def test_a_template_is_plain_substitution(write):
@@ -51,6 +66,7 @@ def test_a_bad_line_fails_alone_and_says_where(write):
     ("name", "text", "message"),
     [
         ("p.csv", "question,answer\na,b\n", r"p.csv:1: no header has a column named prompt.*--template"),
+        ("p.csv", "id,prompt\n1,\n", "p.csv:2: its prompt is empty"),
         ("p.csv", "prompt,Prompt\na,b\n", "two columns are named prompt"),
         ("p.csv", 'id,prompt\n1,"open\n2,b\n', "p.csv:2: bad quoting"),
         ("p.csv", "id,prompt\n1,a\n1,b\n", "p.csv:3: the id '1' is repeated"),

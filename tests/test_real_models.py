@@ -100,6 +100,24 @@ def test_characters_that_span_tokens():
     assert stream(GPT2, [4210]) == (["\ufffd"], "")
 
 
+def test_a_continuation_gains_no_space():
+    from decodecli.core.text import encode_continuation
+
+    tokenizer = real_model(T5, "auto").tokenizer
+    texts = [tokenizer.decode([644, *encode_continuation(tokenizer, text)]) for text in ("boot", " Boot", ".")]
+    assert texts == ["Dasboot", "Das Boot", "Das."]
+
+
+def test_text_that_the_tokenizer_cannot_spell_is_reported():
+    [output] = real_bench(T5).score({"prompt": "I like 日本", "reference": "Ich mag 日本"})
+    assert ["cannot spell" in note for note in output.notes] == [True, True]
+
+
+def test_a_tree_joins_the_parts_of_a_character():
+    shown = decode("run", "A", "-m", GPT2, "--prefix", "🙂", "--max-new-tokens", 3, "--tree").out
+    assert ("🙂" in shown, "\ufffd" in shown) == (True, False)
+
+
 def test_spaces_are_neither_lost_nor_cleaned_up():
     assert "".join(stream(T5, [644, 4598, 229, 19250, 5])[0]) == "Das Haus ist wunderbar."
     assert saying(real_model(GPT2, "auto").tokenizer.encode("a != b , c ."))[0].text == "a != b , c ."

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -132,6 +133,13 @@ def test_a_branch_is_shown_beside_its_original(save):
     assert all(word in shown for word in ("greedy ", "greedy@2", "▸</s>", "eos"))
 
 
+def test_a_record_is_not_replayed_under_another_tokenizer(save, tmp_path):
+    save()
+    tokenizer = tiny.copy_of("gpt2", tmp_path) / "tokenizer.json"
+    tokenizer.write_text(re.sub(r'"w(\d)', r'"v\1', tokenizer.read_text()))
+    decode("explain", "r.jsonl", "--step", 1, "-m", tokenizer.parent).refused("spells")
+
+
 def test_a_saved_record_reads_back_whole(save):
     records = save("-p", "contrastive", "-p", "stratified", command="compare")
     records += save("--text", "w7", "-p", "top_k,top_k=1", command="score")
@@ -161,6 +169,7 @@ def test_records_as_people_save_them(save, write, encoding, layout):
         ("explain notes.txt --step 1", ["notes.txt:1", "JSON"]),
         ("explain missing.jsonl --step 1", ["cannot read"]),
         ("run --from r.jsonl --step 1 -p beam", ["--force"]),
+        ("run --from r.jsonl --step 1 -p beam --force w5 --prefix w9", ["--prefix", "cannot change a branch"]),
         ("run w4 --force w5", ["--from"]),
         ("run w4 --tree --format json", ["--tree"]),
     ],

@@ -84,7 +84,10 @@ def test_intervals_are_over_prompts_seeded_and_of_the_right_width(report):
     records = [{"id": at, "text": "a " * length} for at, length in enumerate(lengths.tolist())]
     words = report(records)["r"]["metrics"]["words"]
     assert words["high"] - words["low"] == pytest.approx(2 * 1.96 * lengths.std() / 300**0.5, rel=0.1)
-    assert report(records[::-1] * 4)["r"]["metrics"]["words"] == words
+    assert (
+        report([one | {"index": index} for index in range(4) for one in records[::-1]])["r"]["metrics"]["words"]
+        == words
+    )
     assert report(records, "--seed", 1)["r"]["metrics"]["words"] != words
 
 
@@ -125,6 +128,21 @@ def test_the_judge_scores_each_output_after_its_prompt(report):
     assert found["coherence"] == pytest.approx(np.mean([np.mean(one) for one in each]), abs=1e-4)
 
 
+def test_the_judge_reads_a_continuation_without_its_chat_template(report, tmp_path):
+    folder = tiny.copy_of("llama", tmp_path)
+    tiny.save_tokenizer(folder, chat_template="w9 {{ messages[0].content }} w9")
+    record = decode("run", "w4", "-m", folder, "--no-chat", "--max-new-tokens", 4, "--format", "jsonl").records[0]
+    found = values(report([record], "--judge", folder)["greedy"])
+    assert found["coherence"] == pytest.approx(found["mean_logprob"], abs=1e-4)
+    report([record | {"prompt": None}])
+    decode("report", "r.jsonl", "--judge", folder).refused("given as ids")
+
+
+def test_files_with_one_name_stay_apart(write):
+    shown = decode("report", write("a/out.jsonl", '{"text": "a"}'), write("b/out.jsonl", '{"text": "b"}')).out
+    assert ("a/out.jsonl" in shown, "b/out.jsonl" in shown, "diversity" in shown) == (True, True, False)
+
+
 def test_the_winner_is_saved_as_a_profile(swept, model):
     result = decode("report", "r.jsonl", "--best", "distinct_1", "--save", "best.yaml")
     [best] = resolve("best.yaml")
@@ -160,13 +178,15 @@ def test_the_page_leads_from_a_point_to_its_outputs(swept):
     [
         (['{"text": "a", "id": 1, "index": 0}'] * 2, [], ["r.jsonl:2", "duplicate"]),
         (['{"text": "a"}', '{"text": "b', '{"text": "c"}'], [], ["r.jsonl:2", "JSON"]),
+        (['{"text": "a", "id": 1}'] * 2, [], ["r.jsonl:2", "duplicate", "index"]),
+        (['{"text": "a", "logprob": NaN}'], [], ["r.jsonl:1", "finite"]),
         (['{"output": "a"}'], [], ["needs `text`", "output"]),
         (['{"text": null}'], [], ["r.jsonl:1", "text"]),
         ([], [], ["no records"]),
         (['{"text": "a", "settings": {"top_k": 1}}', '{"text": "a", "settings": {"top_k": 2}}'], [], ["another top_k"]),
         (['{"text": "a"}'], ["r.jsonl"], ["twice"]),
         (['{"text": "a"}'], ["--baseline", "other"], ["no profile is named", "there are r"]),
-        (['{"text": "a"}'], ["--best", "words"], ["diversity"]),
+        (['{"text": "a b"}'], ["--best", "words"], ["diversity"]),
     ],
 )
 def test_bad_input(write, lines, flags, words):

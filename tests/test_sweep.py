@@ -35,6 +35,12 @@ def test_a_cell_that_cannot_vary_gets_one_sample():
     assert [cell.outputs for cell in cells] == [1, 3]
 
 
+def test_values_that_differ_only_by_quotes_are_different_cells():
+    cells = resolve("sample", {}, read_grid(['stop_strings=[a,b],"[a,b]"', 'prefix="null",null']))
+    assert [resolve(cell.name)[0].settings for cell in cells] == [cell.settings for cell in cells]
+    assert len(cells) == 4
+
+
 def test_a_grid_file(write):
     write("grid.yaml", "num_beams: 2:6:4\nstop_strings: [[no, '.'], null]")
     cells = resolve("beam", {}, read_grid(["grid.yaml"]))

@@ -6,7 +6,7 @@ from decodecli import saved
 from decodecli.cli.delivery import Delivery
 from decodecli.cli.destination import Destination
 from decodecli.cli.options import ModelOptions, OutputOptions
-from decodecli.cli.replaying import RecordOptions, load_as_recorded
+from decodecli.cli.replaying import RecordOptions, as_meant, load_as_recorded
 from decodecli.cli.terminal import say
 from decodecli.errors import DecodeError
 from decodecli.profiles.files import Settings
@@ -25,6 +25,8 @@ def branch(
     *,
     tree: bool,
 ) -> int:
+    if fixed := flags.keys() & {"chat", "system", "prefix", "num_return_sequences", "select", "keep"}:
+        raise DecodeError(f"{flags[fixed.pop()].origin} cannot change a branch, which is one output that has begun")
     record = saved.pick(records, which.prompt_id, name, which.index)
     step, profile = which.required_step(record), profile_of(record, flags)
     if text is None:
@@ -34,7 +36,9 @@ def branch(
         bench = load_as_recorded(model, record)
         if changes := runtime_differences(record.runtime, bench._model.runtime):
             say(f"the branch may differ for other reasons too: {'; '.join(changes)}")
-        fork = Replay.of(record, profile, bench._model, bench._engine(), output.alternatives).fork(step, text)
+        fork = Replay.of(record, profile, bench._model, bench._engine(), output.alternatives).fork(
+            step, as_meant(text, record, step)
+        )
         # Programs have the original already; people want it beside the branch.
         outputs = (
             [replace(record, notes=[], error=None, _row=fork._row), fork] if chosen in ("table", "html") else [fork]

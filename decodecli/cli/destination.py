@@ -11,7 +11,7 @@ from types import TracebackType
 from rich.console import Console
 
 from decodecli.cli.signals import check_reader
-from decodecli.cli.terminal import make_console
+from decodecli.cli.terminal import make_console, say
 from decodecli.errors import DecodeError, RunError
 from decodecli.render.safe import visible
 
@@ -50,6 +50,8 @@ class Destination:
     def choose_format(self, asked: str, piped: str, *, tree: bool = False) -> str:
         usual = "table" if self.is_terminal or tree else piped
         chosen = asked if asked != "auto" else _ENDINGS.get(self.path.suffix.lower(), usual) if self.path else usual
+        if asked == "auto" and self.path and self.path.suffix and self.path.suffix.lower() not in _ENDINGS:
+            say(f"{self.path.suffix} names no format, so {self.path} gets {chosen}; see --format")
         if tree and chosen not in ("table", "text"):
             raise DecodeError(f"--tree is a drawing, which {chosen} cannot hold; remove it, or use --format table")
         return "table" if tree else chosen

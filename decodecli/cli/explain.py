@@ -7,7 +7,7 @@ import typer
 from decodecli import saved
 from decodecli.cli.destination import Destination
 from decodecli.cli.options import FileOptions, ModelOptions, option, with_groups
-from decodecli.cli.replaying import RecordOptions, load_as_recorded
+from decodecli.cli.replaying import RecordOptions, as_meant, load_as_recorded
 from decodecli.cli.terminal import say
 from decodecli.records import strict_json
 from decodecli.render import explain_view
@@ -38,7 +38,7 @@ def explain(
     with Destination(file.out, overwrite=file.overwrite) as destination:
         bench = load_as_recorded(model, record)
         replay = Replay.of(record, settings, bench._model, bench._engine(), len(record.tokens[0].alternatives))
-        spelled = {text: replay.spell(step, text) for text in token or ()}
+        spelled = {text: replay.spell(step, as_meant(text, record, step)) for text in token or ()}
         for text, ids in spelled.items():
             if len(ids) > 1:
                 say(f"{text!r} is {len(ids)} tokens; following the first")

@@ -9,8 +9,8 @@ from decodecli.cli.terminal import say
 from decodecli.errors import DecodeError
 from decodecli.profiles.profile import Profile
 from decodecli.profiles.resolve import agreed
-from decodecli.prompts.formats import MAX_LINE
 from decodecli.prompts.prompt import Prompt, placeholders, to_prompt
+from decodecli.prompts.rows import MAX_LINE
 from decodecli.prompts.sources import PromptSource, Shard, open_pipe
 
 Prompts = PromptSource | Prompt

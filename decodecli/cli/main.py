@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import warnings
 from typing import Annotated, NoReturn
@@ -61,7 +62,8 @@ def execute(arguments: list[str]) -> int:
     except typer.Exit as done:
         return done.exit_code
     except typer.TyperException as error:
-        say(f"{error.format_message()} (see --help)", "error")
+        dashed = any(re.match(r"-+[^=]*\s", word) for word in arguments)
+        say(f"{error.format_message()} ({'give such a prompt as --prompt=TEXT' if dashed else 'see --help'})", "error")
         return 2
     except DecodeError as error:
         say(str(error), "error")

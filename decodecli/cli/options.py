@@ -152,7 +152,7 @@ class KeyOptions:
                 continue
             flag = "-n" if key == "num_return_sequences" else f"--{key.replace('_', '-')}"
             if key == "stop":
-                setting = from_mapping({"stop_strings": [_unescape(text) for text in value]}, flag)
+                setting = from_mapping({"stop_strings": [unescape(text) for text in value]}, flag)
             elif key in ("prefix", "system", "chat"):
                 setting = from_mapping({key: value}, flag)
             else:
@@ -231,5 +231,5 @@ def with_ray_address(arguments: list[str]) -> list[str]:
     return filled
 
 
-def _unescape(text: str) -> str:
+def unescape(text: str) -> str:
     return "\\".join(part.replace("\\n", "\n").replace("\\t", "\t") for part in text.split("\\\\"))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated
 
 from decodecli.cli.delivery import load_workbench
-from decodecli.cli.options import ModelOptions, option
+from decodecli.cli.options import ModelOptions, option, unescape
 from decodecli.cli.terminal import say
 from decodecli.errors import DecodeError
 from decodecli.records import Output
@@ -24,6 +24,11 @@ class RecordOptions:
             steps = f"steps 1 to {len(record.tokens)}" if record.tokens else f"none ({record.error or 'it is empty'})"
             raise DecodeError(f"there is no step {self.step}; this record has {steps}")
         return self.step
+
+
+def as_meant(text: str, record: Output, step: int) -> str:
+    """Tables show a newline as an escape, so that is how people type it. The record's own text is taken as it is."""
+    return text if text in (record.tokens[step - 1].text, record.tokens[step - 1].label) else unescape(text)
 
 
 def load_as_recorded(options: ModelOptions, record: Output) -> Workbench:

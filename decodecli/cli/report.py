@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from decodecli import saved
 from decodecli.cli import live
 from decodecli.cli.destination import Destination
 from decodecli.cli.options import FileOptions, option, with_groups
@@ -51,8 +52,7 @@ def report(
         chosen, collection = destination.choose_format(output_format, "table"), Collection()
         if chosen == "html":
             needs_extra("matplotlib", "metrics")
-        for location in files:
-            collection.read(location)
+        collection.read(*files)
         if not collection.groups:
             raise DecodeError(f"no records in {', '.join(files)}")
         if cut_references:
@@ -71,7 +71,9 @@ def report(
         found = measure(collection, baseline, seed)
         if best is not None:
             name = found.winner(best, [name for name, one in collection.groups.items() if "strategy" in one.settings])
-            say(f"the winner is {name}")
+            values = {row.name: row.metrics[best].value for row in found.profiles if best in row.metrics}
+            ties = [other for other, value in values.items() if other != name and value == values.get(name)]
+            say(f"the winner is {name}" + f", tied with {saved.listed(ties)}" * bool(ties))
             if save:
                 winner.write(_as_profile(collection.groups[name]))
         if chosen == "html":

@@ -1,5 +1,5 @@
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 from decodecli.cli.delivery import Delivery, load_workbench, model_name
 from decodecli.cli.destination import Destination
@@ -18,6 +18,7 @@ from decodecli.errors import DecodeError
 from decodecli.profiles.resolve import resolve
 from decodecli.prompts.prompt import Prompt, to_prompt
 from decodecli.render.score_view import ScoreView
+from decodecli.workbench.scoring import UNBOUND
 from decodecli.workbench.workbench import NEUTRAL
 
 
@@ -36,7 +37,11 @@ def score(
     """Score given text in one pass, and say whether a profile could have produced it."""
     if (text is None) == (inputs.prompts is None):
         raise DecodeError("give either --text with one prompt, or --prompts whose records have a reference")
+    if text == "" and not eos:
+        raise DecodeError("--text is empty; give some, or --eos to score an ending alone")
     flags = keys.settings()
+    if idle := flags.keys() & UNBOUND.keys():
+        raise DecodeError(f"{flags[idle.pop()].origin} would be ignored, since the text is scored as it is given")
     profiles = resolve(profile or NEUTRAL, flags)
     name, prompts = model_name(model, profiles), read_prompts(inputs, profiles)
     if isinstance(prompts, Prompt):
@@ -45,17 +50,12 @@ def score(
         chosen = destination.choose_format(output.output_format, "table")
         delivery = Delivery(destination, chosen, prompts, {one.name: 1 for one in profiles})
         bench = load_workbench(model, name)
-        judged = profile or flags.keys() - {"chat", "system"}
         if isinstance(prompts, Prompt) and _lacks_a_space(prompts) and not bench._model.tokenizer.has_chat_template:
             say("the text follows the prompt directly; if it starts a new word, start it with a space")
-        outputs = bench.score(
-            prompts,
-            profiles if judged else None,
-            alternatives=output.alternatives,
-            truncate=inputs.truncate,
-            eos=eos,
-            **({} if judged else {key: setting.value for key, setting in flags.items()}),
-        )
+        options: dict[str, Any] = {"alternatives": output.alternatives, "truncate": inputs.truncate, "eos": eos}
+        if not profile:
+            options |= {key: setting.value for key, setting in flags.items()}
+        outputs = bench.score(prompts, profiles if profile else None, **options)
         view = ScoreView(delivery.console, len(profiles), many=delivery.source is not None, full=output.full)
         return delivery.deliver(outputs, view, ["perplexity", "possible_share", "smallest_top_k", "smallest_top_p"])
 

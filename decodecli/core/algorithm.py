@@ -58,8 +58,8 @@ class Stage(Keys):
         """`options` always holds at least one token."""
         raise NotImplementedError
 
-    def remark(self, output: Branch) -> str | None:
-        """A note for the record of a finished output."""
+    def unmet(self, output: Branch) -> str | None:
+        """For a stage that promises something of the whole output: a note, if this one ended before keeping it."""
         return None
 
 

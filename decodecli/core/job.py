@@ -94,7 +94,8 @@ class Job:
         if branch.length < len(self.task.given):
             return options.confined_to(self.task.given[branch.length])
         if not options.kept and not may_be_empty:
-            self.fail(branch, f"no token is left after {name}; loosen that setting")
+            after_prefix = ", or change the prefix" * (0 < branch.length == len(self.task.prefix))
+            self.fail(branch, f"no token is left after {name}; loosen that setting{after_prefix}")
         return options
 
     def trail(self, branch: Branch, *first: Stage) -> list[Staged]:

@@ -67,12 +67,15 @@ def label(codec: Codec, token: int) -> str:
 @lru_cache(1 << 12)
 def encode_continuation(codec: Codec, text: str) -> list[int]:
     """Tokens for text that follows other text, without the space that SentencePiece puts before a fresh one."""
-    plain, anchor = codec.encode(text), codec.encode("\n")
-    before = codec.decode(anchor)
-    if codec.decode(anchor + plain) == before + text:
+    plain, context = codec.encode(text), codec.encode("a")
+    wanted = codec.decode(context) + text
+    if codec.decode(context + plain) == wanted:
         return plain
-    joined = codec.encode("\n" + text)
-    return joined[len(anchor) :] if joined[: len(anchor)] == anchor else plain
+    for start in "\n.0":  # characters that seldom merge with what follows
+        anchor, joined = codec.encode(start), codec.encode(start + text)
+        if joined[: len(anchor)] == anchor and codec.decode(context + joined[len(anchor) :]) == wanted:
+            return joined[len(anchor) :]
+    return plain
 
 
 def single_token(vocabulary: Vocabulary, key: str, name: int | str) -> int:

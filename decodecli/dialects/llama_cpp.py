@@ -114,7 +114,7 @@ def _samplers(ledger: Ledger) -> list[str]:
 
 
 def _read_biases(ledger: Ledger) -> None:
-    given, biases, banned = ledger.take("logit_bias", [], list, dict), {}, []
+    given, biases, banned = ledger.take("logit_bias", [], list, dict), dict[str, float](), []
     for entry in [[as_id_or_text(name), bias] for name, bias in given.items()] if isinstance(given, dict) else given:
         match entry:
             case [int(token), False]:
@@ -122,7 +122,7 @@ def _read_biases(ledger: Ledger) -> None:
             case [str(text), bool() | int() | float()] if isinstance(as_id_or_text(text), int) or entry[1] is False:
                 ledger.lose(f"logit_bias: {text!r}", "give its ids")
             case [int(token) | str(token), int(bias) | float(bias)]:
-                biases[str(token)] = bias
+                biases[str(token)] = biases.get(str(token), 0) + bias
             case _:
                 raise DecodeError(f"{ledger.origin}: logit_bias should hold pairs such as [13, -2.0] or [13, false]")
     ledger.result.update(logit_bias=biases, suppress_tokens=banned)

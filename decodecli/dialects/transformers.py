@@ -43,8 +43,12 @@ def to_profile(ledger: Ledger) -> None:
         **_PENALTIES, num_return_sequences=1, suppress_tokens=None, forced_eos_token_id=None, stop_strings=None
     )
     result.update(bad_words=ledger.take("bad_words_ids", []), logit_bias=_biases(ledger), **_lengths(ledger))
-    if _TOKEN_IDS[1] in ledger.unread:
-        ledger.notes.append("BOS, EOS and other token ids come from the model, not from the profile")
+    if ids := [f"{key} {ledger.unread[key]}" for key in _TOKEN_IDS if key in ledger.unread]:
+        cure = "where the model's own differ, use stop_token_ids or prefix"
+        ledger.notes.append(f"token ids come from the model, so {', '.join(ids)} are not written; {cure}")
+    if samples and "top_k" in ledger.nulls:
+        ledger.notes.append("top_k is null, which a config file reads as 50; as a keyword it is off, so set top_k: 0")
+    _check_minimum(ledger)
     ledger.drop([*_TOKEN_IDS, *_INERT])
     ledger.drop_neutral(renormalize_logits=False, token_healing=False, guidance_scale=1, begin_suppress_tokens=[])
     ledger.drop_neutral(encoder_repetition_penalty=1, encoder_no_repeat_ngram_size=0)
@@ -58,6 +62,11 @@ def _lengths(ledger: Ledger) -> dict[str, Any]:
     return (most or {"max_new_tokens": 20 if new is None else new}) | (
         {"min_length": least} if least_new is None else {"min_new_tokens": least_new}
     )
+
+
+def _check_minimum(ledger: Ledger) -> None:
+    if ledger.result.get("min_new_tokens") and ledger.result["stop_strings"]:
+        ledger.lose("min_new_tokens", "here it suspends stop_strings too, and there it does not; min_length never does")
 
 
 def _biases(ledger: Ledger) -> dict[str, float]:
@@ -109,6 +118,7 @@ def from_profile(ledger: Ledger, order: Sequence[str]) -> None:
     ledger.carry(**({"min_new_tokens": 0} if "min_new_tokens" in ledger.unread else {"min_length": 0}))
     if result["stop_strings"]:
         ledger.notes.append("it keeps a stop string in the output, and needs generate(tokenizer=...) to find it")
+    _check_minimum(ledger)
     _write_tokens(ledger)
     check_order(ledger, order, _ORDER)
 

@@ -12,7 +12,7 @@ from decodecli.dialects.ledger import Ledger
 from decodecli.errors import DecodeError
 from decodecli.profiles import catalog, files, values
 from decodecli.profiles.profile import Profile, build, build_strategy, validate
-from decodecli.prompts.formats import parse_json
+from decodecli.prompts.rows import parse_json
 from decodecli.textfiles import read_small_file
 
 Dialect = Literal["transformers", "llama.cpp", "vllm", "textgen"]

@@ -33,7 +33,9 @@ def to_profile(ledger: Ledger) -> None:
         result.update(filters, strategy="sample", top_k=top_k, order=list(_FILTERS))
     ledger.carry(**_PENALTIES, stop_token_ids=None, logit_bias=None, bad_words=None, seed=None)
     result.update(num_return_sequences=ledger.take("n", 1), stop_strings=ledger.take("stop", None, str, list))
-    most = ledger.take("max_tokens", ENDLESS if "max_tokens" in ledger.nulls else 16)
+    most = ledger.take(
+        "max_completion_tokens", ledger.take("max_tokens", ENDLESS if "max_tokens" in ledger.nulls else 16)
+    )
     result.update(max_new_tokens=most, min_new_tokens=ledger.take("min_tokens", 0))
     if ledger.take("ignore_eos", False):
         result["min_new_tokens"] = most
@@ -81,4 +83,10 @@ def from_profile(ledger: Ledger, order: Sequence[str]) -> None:
         if abs(result[key]) > 2:
             result[key] = 0.0
             ledger.lose(key, "it takes -2 to 2")
+    if any(abs(bias) > -_BAN for bias in ids.values()):
+        ledger.lose("logit_bias", "its server holds a bias within 100 of 0")
+    if result["top_p"] == 0:  # which it refuses
+        result.update(top_p=1.0, top_k=1)
+    if result["temperature"] == 0:
+        result["n"] = 1
     check_order(ledger, order, _ORDER)

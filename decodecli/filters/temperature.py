@@ -24,5 +24,6 @@ class Temperature(Stage):
             return options.keep(np.array([options.values.argmax()]))
         if 1e-3 <= self.temperature <= 1e3:
             return options.with_values(options.values / self.temperature)
-        # float32 would overflow or flush to zero. Past these bounds the distribution no longer changes.
-        return options.with_values(options.values.astype(np.float64) / min(max(self.temperature, 1e-200), 1e200))
+        # float32 would overflow or flush to zero. Past these bounds the distribution no longer changes,
+        # and two temperatures in a row still fit in float64.
+        return options.with_values(options.values.astype(np.float64) / min(max(self.temperature, 1e-55), 1e55))

@@ -19,6 +19,8 @@ _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token"
 
 
 class Tokenizer(Codec, Protocol):
+    unknown: int | None  # stands for text that it cannot spell
+
     @property
     def has_chat_template(self) -> bool: ...
 
@@ -41,6 +43,7 @@ class FileTokenizer:
         backend.no_padding()
         self._backend = backend
         self._named = named
+        self.unknown = backend.token_to_id(named["unk_token"]) if "unk_token" in named else None
         self._template = template
         self._special = {token for token, added in backend.get_added_tokens_decoder().items() if added.special}
         self.has_chat_template = template is not None
@@ -137,6 +140,7 @@ class TransformersTokenizer:
         self._ids = set(self._inner.get_vocab().values())
         if self._ids <= self._special | set(added) or len(self._ids - self._special) < 2:
             raise DecodeError(f"{checkpoint.name} has no tokenizer files; save the tokenizer into the same folder")
+        self.unknown = self._inner.unk_token_id
         self.has_chat_template = bool(self._inner.chat_template)
 
     def encode(self, text: str) -> list[int]:

@@ -106,6 +106,8 @@ def parse(text: str, shown: str) -> yaml.Node | None:
         problem = ", ".join(filter(None, [error.context, error.problem]))
         if "'\\t'" in problem:
             problem = "YAML does not allow tabs here; use spaces"
+        elif ":\xa0" in text:
+            problem = "a no-break space follows a colon, as in text copied from a web page; type an ordinary one"
         elif "mapping values are not allowed" in problem:
             problem = "a second colon, or an indented line; quote text that holds a colon, and keep keys at the margin"
         raise DecodeError(f"{shown}:{line + 1}: {problem}") from None

@@ -1,5 +1,6 @@
 """`--grid`: for each key, the values to try."""
 
+import json
 import math
 import re
 from collections.abc import Iterable, Iterator
@@ -42,7 +43,9 @@ def read_grid(specs: Iterable[str]) -> Grid:
         except ValueError as error:
             raise DecodeError(f"{origin}: {key}: {error}") from None
         if not points:
-            raise DecodeError(f"{origin}: {key} has no values, so the grid is empty; give some, as in {key}=1,2")
+            raise DecodeError(
+                f"{origin}: {key} has no values, so the grid is empty; list some, or check the range's step"
+            )
         if len({repr(point.setting.value) for point in points}) < len(points):
             raise DecodeError(f"{origin}: {key} has a value twice; remove one")
         grid[key] = points
@@ -63,7 +66,7 @@ def _axes(spec: str) -> Iterator[tuple[str, yaml.Node, str]]:
         node = yaml.ScalarNode("", text) if _RANGE.fullmatch(text) else files.parse(f"[{text}]", f"--grid {key}")
         assert node is not None
         yield key, node, "--grid"
-    elif Path(spec).suffix in (".yaml", ".yml", ".json"):
+    elif Path(spec).suffix.lower() in (".yaml", ".yml", ".json"):
         yield from files.entries(Path(spec), "a grid needs at least a line such as `top_p: [0.5, 0.9]`")
     else:
         raise DecodeError(f"--grid {spec}: expected KEY=A,B,C or KEY=START:STOP:STEP or a .yaml file")
@@ -89,4 +92,4 @@ def _spell(node: yaml.Node) -> str:
         return f"[{','.join(map(_spell, node.value))}]"
     if isinstance(node, yaml.MappingNode):
         return "{" + ",".join(f"{_spell(name)}: {_spell(item)}" for name, item in node.value) + "}"
-    return str(node.value)
+    return json.dumps(node.value, ensure_ascii=False) if getattr(node, "style", None) else str(node.value)

@@ -35,7 +35,7 @@ class _Draft:
 def resolve(
     specs: ProfileSpec | Iterable[ProfileSpec], flags: Settings | None = None, grid: Grid | None = None
 ) -> list[Profile]:
-    listed = [specs] if isinstance(specs, str | os.PathLike | Mapping | Profile) else list(specs)
+    listed = [specs] if isinstance(specs, str | Mapping) or not isinstance(specs, Iterable) else list(specs)
     if not listed:
         raise DecodeError("no profile was given")
     drafts, flags = [_draft(spec) for spec in listed], flags or {}
@@ -127,7 +127,7 @@ def _cells(drafts: list[_Draft], flags: Settings, grid: Grid) -> list[_Draft]:
         unused = [key for key in unused if key not in cell]
         check_size(len(cells))
     for key in unused:
-        raise DecodeError(f"--grid: none of these profiles takes {key}; see which do with `decode profile show NAME`")
+        raise DecodeError(f"--grid: none of these profiles takes {key}, or each has it as an override")
     return list(cells.values())
 
 

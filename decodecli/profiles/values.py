@@ -66,7 +66,10 @@ def from_text(key: str, text: str) -> Any:
 def from_python(key: str, value: Any) -> Any:
     """Tuples, NumPy values and a lone item where a list is expected all mean what they seem to."""
     value = _plain(value)
-    wants_list = "array" in _kinds(key_schema(key)) and isinstance(value, str | int)
+    kinds = _kinds(key_schema(key))
+    if isinstance(value, float) and value.is_integer() and kinds - {"null"} == {"integer"}:
+        return int(value)  # some writers of JSON have only one kind of number
+    wants_list = "array" in kinds and isinstance(value, str | int)
     return [value] if wants_list else value
 
 

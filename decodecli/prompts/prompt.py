@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 from decodecli.errors import DecodeError
@@ -57,6 +58,8 @@ def to_prompt(spec: object, position: int, template: str | None = None, where: s
         if prompt.text is not None and prompt.messages is not None:
             raise DecodeError("has both prompt and messages; keep one")
         if prompt.as_given is None and prompt.token_ids is None:
+            if empty := [name for name in BODY_FIELDS if name in record]:
+                raise DecodeError(f"its {empty[0]} is empty; fill it in, or remove the record")
             found = ", ".join(map(str, record)) or "nothing"
             raise DecodeError(f"needs prompt, messages or prompt_ids, but has {found}; rename one, or use --template")
     except DecodeError as error:
@@ -84,6 +87,8 @@ def fill(template: str, record: Mapping[str, Any]) -> str:
 
     def field(match: re.Match[str]) -> str:
         value = record.get(match[1], by_name.get(normal_name(match[1])))
+        if value is None and normal_name(match[1]) in by_name:
+            raise DecodeError(f"--template names {match[0]}, which is empty here")
         if value is None:
             raise DecodeError(f"--template names {match[0]}, but the fields here are {', '.join(record)}")
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -96,6 +101,7 @@ def normal_name(name: object) -> str:
 
 
 def _as_record(spec: object) -> Mapping[str, Any]:
+    spec = spec.tolist() if hasattr(spec, "tolist") else spec  # an array or tensor of ids
     if isinstance(spec, str):
         return {"prompt": spec}
     if isinstance(spec, Mapping):
@@ -132,6 +138,10 @@ def _ids(record: Mapping[str, Any], name: str) -> list[int] | None:
     ids = record.get(name)
     if ids is None:
         return None
-    if not isinstance(ids, list | tuple) or not ids or any(type(token) is not int for token in ids):
+    if (
+        not isinstance(ids, list | tuple)
+        or not ids
+        or any(isinstance(one, bool) or not isinstance(one, Integral) for one in ids)
+    ):
         raise DecodeError(f"{name} should be a list of one or more whole numbers, got {ids!r:.40}")
-    return list(ids)
+    return list(map(int, ids))

@@ -9,7 +9,7 @@ from typing import Any
 from decodecli.records import Output, Token
 from decodecli.render import parts
 from decodecli.render.safe import inline, token_label, visible
-from decodecli.render.score_view import BOUNDARY, ScoreTally
+from decodecli.render.score_view import BOUNDARY, ScoreTally, admissions
 from decodecli.render.sinks import GroupSink, Write
 from decodecli.render.tally import Tally
 from decodecli.render.token_table import term_cell
@@ -62,7 +62,7 @@ class PageSink(GroupSink):
 
     def summarise(self) -> None:
         rows = {name: tally.cells() for name, tally in (self._scores or self._tallies).items()}
-        notes = [next(iter(self._scores.values())).admission(), BOUNDARY] if self._scores else []
+        notes = [*admissions(self._scores), BOUNDARY] if self._scores else []
         self._write(macros("outputs.html").end(rows, notes))
 
 

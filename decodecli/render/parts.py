@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from decodecli.records import Output
+from decodecli.records import Output, Token
 from decodecli.render.safe import inline, visible
 from decodecli.render.sinks import GroupSink
 
@@ -110,6 +110,11 @@ def facts(*items: str | None) -> Text:
     return Text(inline(" · ".join(filter(None, items))), "dim")
 
 
+def in_running_text(token: Token) -> str:
+    """Its label, unless it holds part of a character: the token that completes one has all of it as its text."""
+    return token.text if "\ufffd" in token.label else token.label
+
+
 def output_text(output: Output, *, full: bool, shared: int | None = None) -> Text:
     """Tokens coloured by probability. The first `shared` are dimmed, and the one after them is marked."""
     tokens, text = output.tokens, Text(overflow="fold")
@@ -120,7 +125,7 @@ def output_text(output: Output, *, full: bool, shared: int | None = None) -> Tex
             text.append(f" [… {at - last - 1} tokens; --full shows them …] ", "dim italic")
         piece, style, last = visible(tokens[at].text), probability_style(tokens[at].logprob), at
         if at == shared:
-            word = piece.lstrip() or inline(tokens[at].label)
+            word = piece.lstrip() or inline(in_running_text(tokens[at]))
             text.append(piece[: len(piece) - len(piece.lstrip())] if piece.strip() else "")
             text.append(f"▸{word}", f"bold reverse {style}")
             text.append("\n" * piece.count("\n") if not piece.strip() else "")

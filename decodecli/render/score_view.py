@@ -1,6 +1,7 @@
 """What `decode score` shows."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from rich.console import Console
@@ -49,6 +50,13 @@ class ScoreTally:
         return f"All of it needs top_k ≥ {self.top_k}, or top_p ≥ {self.top_p:g}, at temperature 1 with no penalties."
 
 
+def admissions(tallies: Mapping[str, ScoreTally]) -> list[str]:
+    """One line, unless the profiles built the prompt in different ways."""
+    lines = {name: tally.admission() for name, tally in tallies.items()}
+    distinct = list(set(lines.values()))
+    return distinct if len(distinct) < 2 else [f"{inline(name)}: {line}" for name, line in lines.items()]
+
+
 class ScoreView(parts.View):
     def __init__(self, console: Console, expected: int, *, many: bool, full: bool) -> None:
         super().__init__(console, expected, many=many, full=full)
@@ -62,7 +70,11 @@ class ScoreView(parts.View):
         if self.many and not first.error:
             self.console.print(parts.facts(f"perplexity {parts.number(first.extra['perplexity'])}"))
         if first.tokens and (self.full or not self.many):
-            alike = [output for output in outputs if output.token_ids == first.token_ids and not output.error]
+            alike = [
+                output
+                for output in outputs
+                if (output.prompt_ids, output.token_ids) == (first.prompt_ids, first.token_ids)
+            ]
             verdicts = {
                 "removed by" if len(outputs) == 1 else inline(output.profile): _verdicts(output)
                 for output in alike
@@ -77,7 +89,8 @@ class ScoreView(parts.View):
             return
         self.console.print(parts.table_of("profile", {name: tally.cells() for name, tally in tallies.items()}))
         self.console.print()
-        self.console.print(Text(next(iter(tallies.values())).admission()))
+        for line in admissions(tallies):
+            self.console.print(Text(line))
         self.console.print(parts.facts(BOUNDARY))
 
 

@@ -80,14 +80,14 @@ class JsonSink(Sink):
 class CsvSink(Sink):
     COLUMNS = (
         *("id", "profile", "index", "sample", "prompt", "text", "reference", "finish_reason", "length"),
-        *("logprob", "score", "seed", "error"),
+        *("logprob", "score", "seed", "notes", "error"),
     )
 
     def __init__(self, write: Write, more_columns: Sequence[str] = ()) -> None:
         self._write, self._more, self._started = write, more_columns, False
 
     def add(self, output: Output) -> None:
-        record = output.to_dict() | {"length": len(output.tokens)}
+        record = output.to_dict() | {"length": len(output.tokens), "notes": "; ".join(output.notes)}
         columns = [*self.COLUMNS, *self._more]
         self._write(("" if self._started else csv_line(columns)) + csv_line(map(record.get, columns)))
         self._started = True

@@ -79,7 +79,8 @@ def _run(node: _Fork, full: bool) -> tuple[Text, _Fork]:
         text.append(parts.percent(tokens[0].logprob) + " ", "bold" if node.leads_to_output else "dim")
     folded = range(FOLD_RUN - 10, len(tokens) - 6) if len(tokens) > FOLD_RUN and not full else range(0)
     for at, token in enumerate(tokens):
-        shown = inline(token.label) if at else inline(token.label).replace(" ", "·", token.label.startswith(" "))
+        shown = inline(parts.in_running_text(token))
+        shown = shown.replace(" ", "·", not at and shown.startswith(" "))
         if at not in folded:
             text.append(shown, parts.probability_style(token.logprob) if node.leads_to_output else "dim")
         elif at == folded.start:

@@ -24,13 +24,14 @@ class _Timing(BaseModel):
 
 
 class _Record(BaseModel):
-    model_config = ConfigDict(coerce_numbers_to_str=True, defer_build=True)
+    model_config = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False, defer_build=True)
 
     text: str
     id: str | None = None
     profile: str | None = None
     index: int | None = None
     prompt: Any = None
+    prompt_ids: Any = None
     reference: str | None = None
     token_ids: list[int] | None = None
     logprob: float | None = None
@@ -50,6 +51,7 @@ class Sample:
     logprob: float | None = None
     seconds: float | None = None
     finish_reason: str | None = None
+    continues: bool = False  # its prompt, rather than answering it in a chat
     judged: float | None = None  # its mean log-probability under the judge
 
 
@@ -70,13 +72,17 @@ class Collection:
         self.groups: dict[str, Group] = {}
         self.prompts: dict[str, Any] = {}
         self.references: dict[str, str] = {}
+        self.only_ids: set[str] = set()  # prompts that have no text
+        self._continued: set[str] = set()
         self.reference_group: Group | None = None
         self._unnamed: Counter[str] = Counter()
 
-    def read(self, location: str) -> None:
-        repeats: Counter[tuple[str, str]] = Counter()
-        for record in saved.read(location):
-            self.add(record, "input" if location == "-" else Path(location).stem, repeats)
+    def read(self, *locations: str) -> None:
+        stems = ["input" if location == "-" else Path(location).stem for location in locations]
+        for location, stem in zip(locations, stems, strict=True):
+            repeats: Counter[tuple[str, str]] = Counter()
+            for record in saved.read(location):
+                self.add(record, stem if stems.count(stem) == 1 else location, repeats)
 
     def add(self, saved_record: Saved, usual_name: str = "", repeats: Counter[tuple[str, str]] | None = None) -> None:
         """Without an `index`, records of one file that share an id are samples of one prompt."""
@@ -88,6 +94,10 @@ class Collection:
         if record.index is None and repeats is not None:
             record.index = repeats[name, record.id]
             repeats[name, record.id] += 1
+            earlier = self.groups[name].samples.get(record.id, {}).values() if name in self.groups else ()
+            if any(sample.text == record.text for sample in earlier):
+                cure = "remove one, or give each an index if they are equal samples"
+                raise DecodeError(f"{where}: a duplicate of an earlier record (id {record.id}); {cure}")
 
         group = self._group(name, record, where)
         own = group.samples.setdefault(record.id, {})
@@ -101,7 +111,7 @@ class Collection:
         if record.reference is not None:
             known = self.references.setdefault(record.id, record.reference)
             record.reference = known if known == record.reference else record.reference  # one copy for all profiles
-        impossible = record.logprob is None and "logprob" in record.model_fields_set
+        impossible = record.logprob is None and "schema" in saved_record.fields  # as our own records write it
         own[record.index or 0] = Sample(
             record.text,
             record.reference,
@@ -109,7 +119,12 @@ class Collection:
             -math.inf if impossible else record.logprob,
             record.timing.prefill_seconds + record.timing.decode_seconds if record.timing else None,
             "error" if record.error else record.finish_reason,
+            record.settings.get("chat") is False,
         )
+        if record.settings.get("chat") is False:
+            self._continued.add(record.id)
+        if record.prompt is None and record.prompt_ids:
+            self.only_ids.add(record.id)
 
     def cut_references(self) -> None:
         """Each to the median number of words in its prompt's outputs, since longer texts repeat more."""
@@ -123,7 +138,9 @@ class Collection:
     def add_references(self) -> None:
         name = REFERENCES if REFERENCES not in self.groups else f"({REFERENCES})"
         if self.references:
-            samples = {key: {0: Sample(text)} for key, text in self.references.items()}
+            samples = {
+                key: {0: Sample(text, continues=key in self._continued)} for key, text in self.references.items()
+            }
             self.groups[name] = self.reference_group = Group(name, {}, samples)
 
     def _group(self, name: str, record: _Record, where: str) -> Group:

@@ -54,8 +54,8 @@ def _rep(size: int) -> Callable[[Floats], Floats]:
 
 
 def _diversity(sums: Floats) -> Floats:
-    diversity: Floats = 100 * np.prod([1 - _rep(size)(sums) / 100 for size in (2, 3, 4)], axis=0)
-    return diversity
+    diversity = 100 * np.prod([1 - _rep(size)(sums) / 100 for size in (2, 3, 4)], axis=0)
+    return np.where(sums[:, 1] > 0, diversity, np.nan)  # with no two words in a row, there is nothing to measure
 
 
 def _distinct(size: int) -> Counter:

@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 from decodecli import saved
 from decodecli.errors import DecodeError, RunError
 from decodecli.profiles.profile import Profile
-from decodecli.prompts.formats import parse_json
 from decodecli.prompts.prompt import Prompt
+from decodecli.prompts.rows import parse_json
 from decodecli.records import Output, strict_json
 from decodecli.saved import Saved
 
@@ -31,6 +31,7 @@ class _Seen:
     where: str
     prompt: str  # a digest
     done: set[tuple[str, int]] = field(default_factory=set)  # profile and index
+    prefixes: dict[str, str | None] = field(default_factory=dict)  # by profile
     seed: int | None = None  # the fresh one that this prompt was given
 
 
@@ -58,6 +59,10 @@ class Progress:
             seen = self._seen.get(prompt.id)
             if seen and seen.prompt != digest([prompt.as_given, prompt.reference]):
                 self._refuse(f"prompt {prompt.id}, or its reference, differs from the one at {seen.where}")
+            for name, prefix in seen.prefixes.items() if seen else ():
+                now = self._profiles[name].common.prefix if prompt.prefix is None else prompt.prefix
+                if now != prefix:
+                    self._refuse(f"the prefix of prompt {prompt.id} was {prefix!r}, and is now {now!r}")
         if gone := [one for one in self._seen if one not in self._rows]:
             self._refuse(f"it has prompt {gone[0]}, which is not among these prompts")
         # Last, because a digest can say only that something differs.
@@ -108,6 +113,7 @@ class Progress:
         seen = self._seen.setdefault(output.id, _Seen(where, digest([output.prompt, output.reference])))
         if (output.profile, output.index) in seen.done and not output.error:
             raise DecodeError(f"{where}: a duplicate of an earlier record (id {output.id}); remove that line")
+        seen.prefixes[profile.name] = output.settings.get("prefix")
         seen.done.add((profile.name, output.index))
         if profile.common.seed is None and output.seed is not None:
             seen.seed = output.seed

@@ -1,5 +1,6 @@
 """Metrics with bootstrap intervals, paired differences, and the best trade-offs."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ from decodecli.core.arrays import Floats
 from decodecli.errors import DecodeError, suggest
 from decodecli.study.collection import Collection, Group, Sample
 from decodecli.study.metrics import Counter, Metric, metrics_for
+
+log = logging.getLogger("decodecli")
 
 RESAMPLES = 1000
 _WEIGHTS_AT_ONCE = 1 << 21
@@ -113,6 +116,8 @@ def measure(collection: Collection, baseline: str | None = None, seed: int = 0) 
         rows.append(Row(name, len(sums.rows), len(samples), counts, _estimates(sums.resample(list(sums.rows), seed))))
         if base and name != baseline:
             rows[-1].differences = _differences(sums, base, seed)
+            if not rows[-1].differences:
+                log.warning("%s shares no prompt id with %s, so it has no differences", name, baseline)
     present = {metric.name: metric.better for metric in metrics if any(metric.name in row.metrics for row in rows)}
     report = Report(rows, dict(present), baseline, seed)
     _mark_trade_offs([row for row in rows if groups[row.name] is not collection.reference_group], report.likelihood)

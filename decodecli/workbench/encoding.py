@@ -30,6 +30,9 @@ def encode(model: Model, prompt: Prompt, common: Common) -> Encoded:
         raise DecodeError(prompt.error)
     encoded = Encoded(tuple(prompt.token_ids)) if prompt.token_ids is not None else _encode_text(model, prompt, common)
     model.vocabulary.check("the prompt", encoded.ids)
+    if prompt.token_ids is None and model.unknown in encoded.ids:
+        note = "the tokenizer cannot spell part of the prompt, which became its unknown token"
+        return replace(encoded, notes=(*encoded.notes, note))
     return encoded
 
 

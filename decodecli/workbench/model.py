@@ -29,6 +29,7 @@ class Model:
     forced_bos: int | None = None
     load_seconds: float = 0.0
     free_bytes: float = math.inf  # for caches and logits, once it was loaded
+    unknown: int | None = None
 
 
 def load_model(
@@ -72,7 +73,10 @@ def load_model(
         },
     }
     free = min(free_host_bytes(), free_device_bytes(device))
-    return Model(loaded, tokenizer, vocabulary, runtime, bos, start, forced_bos, perf_counter() - started, free)
+    unknown = None if tokenizer.unknown in (bos, *eos_ids) else tokenizer.unknown  # GPT-2 has one token for all three
+    return Model(
+        loaded, tokenizer, vocabulary, runtime, bos, start, forced_bos, perf_counter() - started, free, unknown
+    )
 
 
 def _load_runner(checkpoint: Checkpoint, asked: str, device: str, dtype: str) -> tuple[Runner, str | None]:

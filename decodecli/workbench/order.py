@@ -49,6 +49,8 @@ class Order:
         profile, tokens = self.plan.profile, tokens_of(branch) if branch else []
         error, results = (job.error, job.results or []) if job else (self.error, [])
         dead_ends = job.trace.dead_ends(results) if job and job.trace and branch in results[:1] else []
+        unmet = [note for stage in self.plan.stages if branch and not error and (note := stage.unmet(branch))]
+        given = len(job.task.given) if job else 0
         chat = self.encoded.chat if self.encoded else profile.common.chat
         return Output(
             id=self.prompt.id,
@@ -68,9 +70,10 @@ class Order:
             notes=[
                 *(self.encoded.notes if self.encoded else ()),
                 *(self._notes(job, branch) if job and branch else ()),
+                *unmet,
             ],
             error=error and f"prompt {self.prompt.id}: {error}",
-            extra={"given_tokens": len(job.task.given)} if job and job.task.given else {},
+            extra={name: value for name, value in (("given_tokens", given), ("cut_short", bool(unmet))) if value},
             _dead_ends=[DeadEnd(tokens_of(dead), dead.score) for dead in dead_ends],
             _row=self.prompt.row,
         )
@@ -79,8 +82,8 @@ class Order:
         profile, found = self.plan.profile, len(job.results or ())
         if profile.strategy.ranks_outputs and 0 < found < job.task.outputs:
             yield f"only {found} of the {job.task.outputs} outputs asked for exist"
-        if not job.error:
-            yield from filter(None, (stage.remark(branch) for stage in job.task.stages))
+        if self.plan.model.unknown in (*job.task.prefix, *job.task.given):
+            yield "the tokenizer cannot spell part of the given text, which became its unknown token"
         if branch.finish_reason == "context":
             yield f"the model's window of {self.plan.model.runner.shape.window} tokens is full"
         max_length = profile.common.max_length or 0

@@ -7,7 +7,7 @@ from typing import Any
 from decodecli.core.branch import Branch
 from decodecli.core.engine import Engine
 from decodecli.core.job import Job, Task
-from decodecli.core.text import Cursor
+from decodecli.core.text import Cursor, label
 from decodecli.core.trace import Trace
 from decodecli.errors import DecodeError, RunError
 from decodecli.profiles.files import Settings
@@ -38,6 +38,8 @@ class Replay:
     @staticmethod
     def of(record: Output, profile: Profile, model: Model, engine: Engine, alternatives: int = 0) -> "Replay":
         model.vocabulary.check("the record", [*record.prompt_ids, *record.token_ids])
+        if any(label(model.tokenizer, token.id) != token.label for token in record.tokens):
+            raise DecodeError(f"this model spells the record's tokens otherwise; use {record.runtime['model']}")
         text, messages = (record.prompt, None) if isinstance(record.prompt, str) else (None, record.prompt)
         prompt = Prompt(record.id, text, messages, reference=record.reference, row=1)
         encoded = Encoded(tuple(record.prompt_ids), chat=record.settings.get("chat") is True)

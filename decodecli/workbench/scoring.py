@@ -23,7 +23,7 @@ from decodecli.workbench.plan import Plan
 _TOKENS_AT_ONCE = 256  # each has a row of logits
 
 # The text is given whole, so nothing may start or end it.
-_UNBOUND: dict[str, Any] = {
+UNBOUND: dict[str, Any] = {
     **dict.fromkeys(("prefix", "max_length", "forced_eos_token_id")),
     **{"stop_strings": [], "stop_token_ids": []},
 }
@@ -62,7 +62,7 @@ class Scoring:
             ids = self._text_ids(prompt, plan, whole)
             order.encoded = encoding.fit(plan.model, whole, profile.common, self.truncate, reserve=len(ids))
             length = max(len(ids), profile.common.max_new_tokens)
-            common = profile.common.model_copy(update=_UNBOUND | {"max_new_tokens": length})
+            common = profile.common.model_copy(update=UNBOUND | {"max_new_tokens": length})
             order.plan = replace(plan, profile=replace(profile, common=common), stop_sequences=[])
             task = order.plan.task(order.encoded, None, order.seed or 0, self.alternatives, ids)
             order.jobs = [Job(task)]

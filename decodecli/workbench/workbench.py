@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping
+from numbers import Integral
 from typing import Any, get_args
 
 from decodecli.core.engine import Counts, Engine
@@ -37,6 +38,8 @@ class Workbench:
     ) -> None:
         if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
             raise DecodeError(f"batch_size should be a whole number of at least 1, got {batch_size!r}")
+        if not isinstance(model, str | os.PathLike | Model):
+            raise DecodeError(f"model should be a Hub name or a folder, not {type(model).__name__}")
         if not isinstance(model, Model):
             model = load_model(
                 os.fspath(model),
@@ -87,7 +90,8 @@ class Workbench:
         With profiles, each token also says which stage would have removed it. `eos` scores an EOS after the text.
         """
         plans = self._plans(NEUTRAL if profiles is None else profiles, overrides, alternatives, truncate)
-        return Scoring(plans, alternatives, truncate, eos, profiles is not None).run(self._engine(), _each(prompts))
+        judged = profiles is not None or bool(overrides.keys() - {"chat", "system"})
+        return Scoring(plans, alternatives, truncate, eos, judged).run(self._engine(), _each(prompts))
 
     def _plans(
         self,
@@ -110,7 +114,9 @@ class Workbench:
 
 
 def _each(prompts: object) -> Iterator[object]:
-    if isinstance(prompts, str | Mapping | Prompt):
+    first = prompts[0] if isinstance(prompts, list | tuple) and prompts else None
+    part_of_one = isinstance(first, Integral) or (isinstance(first, Mapping) and {"role", "content"} <= first.keys())
+    if part_of_one or isinstance(prompts, str | Mapping | Prompt):
         return iter([prompts])
     if not isinstance(prompts, Iterable):
         raise DecodeError(f"prompts should be text or an iterable of prompts, not {type(prompts).__name__}")
