@@ -163,6 +163,7 @@ def test_records_as_people_save_them(save, write, encoding, layout):
         ("explain r.jsonl --step 7 -p beam", ["no step 7", "1 to 6"]),
         ("explain r.jsonl --step 0 -p beam", ["no step 0", "1 to 6"]),
         ("explain r.jsonl -p beam", ["--step"]),
+        ("explain r.jsonl --step 1 -p beam -o step.html", ["table or JSON"]),
         ("explain other.jsonl --step 1", ["other.jsonl:1", "not a decode record", "question | answer"]),
         ("explain damaged.jsonl --step 1", ["damaged record"]),
         ("explain later.jsonl --step 1", ["schema 1", "upgrade"]),

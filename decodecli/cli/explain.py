@@ -36,6 +36,9 @@ def explain(
     record = saved.pick(records, which.prompt_id, profile, which.index)
     step, settings = which.required_step(record), profile_of(record)
     with Destination(file.out, overwrite=file.overwrite) as destination:
+        chosen = destination.choose_format(output_format, "table")
+        if chosen in ("csv", "html"):
+            raise DecodeError(f"explain writes a table or JSON, not {chosen}; end the file's name with .json or .txt")
         bench = load_as_recorded(model, record)
         replay = Replay.of(record, settings, bench._model, bench._engine(), len(record.tokens[0].alternatives))
         spelled = {text: replay.spell(step, as_meant(text, record, step)) for text in token or ()}
@@ -46,7 +49,6 @@ def explain(
         if not found.reproduced:
             unchanged = ["the model revision, dtype and runner are as recorded"] * (len(found.differences) == 1)
             say(f"the replay does not reproduce the record: {'; '.join(found.differences + unchanged)}", "warning")
-        chosen = destination.choose_format(output_format, "table")
         if chosen in ("json", "jsonl"):
             fields = strict_json(asdict(found) | {"token": found.token.to_dict()})
             destination.write(json.dumps(fields, indent=2 if chosen == "json" else None) + "\n")

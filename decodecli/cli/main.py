@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import warnings
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -53,6 +53,7 @@ def _root(
 def execute(arguments: list[str]) -> int:
     """Run a command line, and return its exit status."""
     command = typer.main.get_command(app)
+    _hide_types_of_switches(command)
     handler = NoteHandler()
     logging.getLogger("decodecli").addHandler(handler)
     try:
@@ -77,6 +78,15 @@ def execute(arguments: list[str]) -> int:
         return 1
     finally:
         logging.getLogger("decodecli").removeHandler(handler)
+
+
+def _hide_types_of_switches(command: Any) -> None:
+    """Typer's help would print `<bool>` after each, as if it took a value."""
+    for parameter in command.params:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    for inner in getattr(command, "commands", {}).values():
+        _hide_types_of_switches(inner)
 
 
 def main() -> NoReturn:

@@ -48,7 +48,7 @@ def _stage_tables(explanation: Explanation, width: int) -> Iterator[Table]:
     room = width - 10 - max(len(token_label(row.text)) + 2 for row in rows) - max(10, *map(len, verdicts))
     bands: list[list[StageResult]] = [[]]
     for stage in explanation.stages:
-        if bands[-1] and sum(max(len(one.name), _BAR + 7) + 2 for one in [*bands[-1], stage]) > room:
+        if bands[-1] and sum(map(_width, [*bands[-1], stage])) > room:
             bands.append([])
         bands[-1].append(stage)
     for band in bands:
@@ -62,6 +62,10 @@ def _stage_tables(explanation: Explanation, width: int) -> Iterator[Table]:
         table.add_section()
         parts.add_row(table, "", Text("  kept", "dim"), *(Text(f"{stage.kept:>6}", "dim") for stage in band))
         yield table
+
+
+def _width(stage: StageResult) -> int:
+    return 2 + max(len(stage.name), *(len(_bar(token.probability, gone=False)) for token in stage.tokens))
 
 
 def _is_gone(row: TokenFate, stage: StageResult, explanation: Explanation) -> bool:
