@@ -18,7 +18,9 @@ COLUMNS = 120
 def draw(command: str, columns: int = COLUMNS) -> str:
     terminal = {"TTY_COMPATIBLE": "1", "TERM": "xterm-256color", "COLUMNS": str(columns), "NO_COLOR": ""}
     arguments = [sys.executable, "-m", "decodecli", *shlex.split(command)[1:]]
-    printed = subprocess.run(arguments, env=os.environ | terminal, stdout=subprocess.PIPE, text=True, check=True).stdout
+    printed = subprocess.run(
+        arguments, env=os.environ | terminal, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
     console = Console(file=io.StringIO(), record=True, width=columns)
     console.print(Text.from_ansi(printed.rstrip()))
     # Without its web fonts, so that the picture needs no network.

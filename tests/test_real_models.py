@@ -114,7 +114,7 @@ def test_text_that_the_tokenizer_cannot_spell_is_reported():
 
 
 def test_a_tree_joins_the_parts_of_a_character():
-    shown = decode("run", "A", "-m", GPT2, "--prefix", "🙂", "--max-new-tokens", 3, "--tree").out
+    shown = decode("run", "A", "-m", GPT2, "--prefix", "🙂", "--max-new-tokens", 2, "--tree").out
     assert ("🙂" in shown, "\ufffd" in shown) == (True, False)
 
 

@@ -9,6 +9,7 @@ from decodecli.cli.destination import Destination
 from decodecli.cli.options import FileOptions, ModelOptions, option, with_groups
 from decodecli.cli.replaying import RecordOptions, as_meant, load_as_recorded
 from decodecli.cli.terminal import say
+from decodecli.errors import DecodeError
 from decodecli.records import strict_json
 from decodecli.render import explain_view
 from decodecli.workbench import explaining

@@ -65,8 +65,21 @@ class _Bar(Display):
 
 
 @contextmanager
+def _cursor_restored(console: Console) -> Iterator[None]:
+    """rich leaves it hidden if a signal comes while a display is starting or stopping."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        console.show_cursor()
+        raise
+
+
+@contextmanager
 def streams(console: Console) -> Iterator[Display]:
-    with Live(console=console, transient=True, auto_refresh=False, redirect_stdout=False) as live:
+    with (
+        _cursor_restored(console),
+        Live(console=console, transient=True, auto_refresh=False, redirect_stdout=False) as live,
+    ):
         yield _Streams(live)
 
 
@@ -82,5 +95,8 @@ def progress_bar(total: int | None, shared: Console | None, what: str = "outputs
         "refresh_per_second": 4,
         "speed_estimate_period": 600,
     }
-    with Progress(*columns, console=console, disable=not sys.stderr.isatty(), **how) as progress:
+    with (
+        _cursor_restored(console),
+        Progress(*columns, console=console, disable=not sys.stderr.isatty(), **how) as progress,
+    ):
         yield _Bar(progress, total)
