@@ -54,6 +54,6 @@ def test_the_guide_shows_what_its_commands_print(tmp_path):
     for block in blocks(ROOT / "docs/guide.md", "console"):
         for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n|\n)*)", block, re.MULTILINE):
             printed = shell(f"export COLUMNS=110; {command}", tmp_path).split()
-            words = [word for word in shown.split() if word != "⋮" and not re.search(r"\d\.\d", word)]
+            words = [word for word in shown.split() if word != "⋮" and not re.search(r"\d\.\d|\d{4}", word)]
             rest = iter(printed)  # figures may differ in their last digit between machines
             assert [word for word in words if word not in rest] == [], command

@@ -1,5 +1,6 @@
 """Resuming, shards and Ray: each gives the records of one plain run."""
 
+import contextlib
 import json
 import resource
 import time
@@ -171,10 +172,11 @@ def test_ray_stays_on_loopback_and_outlives_a_worker(job):
         wait_for_more_than(300_000, child)
         family = psutil.Process(child.pid).children(recursive=True)
         addresses, commands, workers = set(), "", []
-        for member in (one for one in family if one.is_running()):
-            addresses |= {end.ip for link in member.net_connections() for end in (link.laddr, link.raddr) if end}
-            commands += " ".join(member.cmdline())
-            workers += [member] * ("_Worker" in " ".join(member.cmdline()[:1]))
+        for member in family:
+            with contextlib.suppress(psutil.NoSuchProcess):  # some of its helpers are short-lived
+                addresses |= {end.ip for link in member.net_connections() for end in (link.laddr, link.raddr) if end}
+                commands += " ".join(member.cmdline())
+                workers += [member] * ("_Worker" in " ".join(member.cmdline()[:1]))
         assert saved().count("\n") < 1500
         workers[0].kill()
         assert (*child.communicate(timeout=240), child.returncode) == ("", "", 0)

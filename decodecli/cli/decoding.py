@@ -14,7 +14,6 @@ from decodecli.cli.terminal import say
 from decodecli.errors import DecodeError
 from decodecli.profiles.profile import Profile
 from decodecli.prompts.prompt import Prompt
-from decodecli.prompts.sources import PromptSource
 from decodecli.records import Output, Totals
 from decodecli.render.compare_view import CompareView
 from decodecli.render.parts import counted
@@ -57,14 +56,12 @@ class Decoding:
             progress = self._progress(destination, stamp, prompts, name) if resume else None
 
             delivery = Delivery(destination, self.format, prompts, {one.name: one.outputs for one in self.profiles})
-            waiting = iter([prompts]) if isinstance(prompts, Prompt) else prompts
             if progress:
                 delivery.saved = progress.records
-                waiting = (
-                    prompts.changed(progress.remaining)
-                    if isinstance(prompts, PromptSource)
-                    else map(progress.remaining, waiting)
+                prompts = (
+                    progress.remaining(prompts) if isinstance(prompts, Prompt) else prompts.changed(progress.remaining)
                 )
+            waiting = iter([prompts]) if isinstance(prompts, Prompt) else prompts
             outputs, runtime, totals = self._start(stack, name, waiting, delivery)
             if progress:
                 progress.check_model(runtime)
