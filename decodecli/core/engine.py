@@ -103,10 +103,10 @@ class Engine:
         self._demand = 0
 
     def _admit(self) -> None:
+        if not self._waiting:
+            return
         rows = sum(running.job.task.rows for running in self._running)
-        held = (
-            {owner: size for running in self._running for owner, size in running.sizes.items()} if self._waiting else {}
-        )
+        held = {owner: size for running in self._running for owner, size in running.sizes.items()}
         while self._waiting:
             job, prompt = self._waiting[0]
             strategy, shape = job.task.strategy, self._runner.shape

@@ -106,8 +106,8 @@ class Options:
 
     def shifted(self, tokens: Sequence[int] | Ints, amounts: Floats) -> "Options":
         """With each amount added to its token. A token may be named twice."""
-        wanted, values = np.asarray(tokens, dtype=np.int64), self.values.copy()
-        np.add.at(values, self.positions(wanted), amounts[np.isin(wanted, self.ids[self.positions(wanted)])])
+        positions, values = self.positions(tokens), self.values.copy()
+        np.add.at(values, positions, amounts[np.isin(tokens, self.ids[positions])])
         return self.with_values(values)
 
     def confined_to(self, token: int) -> "Options":

@@ -61,10 +61,8 @@ class Profile:
 
     @property
     def outputs_can_differ(self) -> bool:
-        stages = self.stages
-        greedy = any(stage.leaves_one_token for stage in stages) and not any(
-            stage.by_chance and stage.active for stage in stages
-        )
+        stage_draws = any(stage.by_chance and stage.active for stage in self.stages)
+        greedy = any(stage.leaves_one_token for stage in self.stages) and not stage_draws
         return self.strategy.ranks_outputs or (self.strategy.samples and not greedy)
 
 

@@ -17,6 +17,8 @@ REFERENCES = "references"
 
 _VARY_BY_PROMPT = ("seed", "prefix", "chat")
 
+_Texts = dict[tuple[str, str], set[str]]  # of one file's records that have no index, by profile and id
+
 
 class _Timing(BaseModel):
     prefill_seconds: float = 0.0
@@ -80,24 +82,24 @@ class Collection:
     def read(self, *locations: str) -> None:
         stems = ["input" if location == "-" else Path(location).stem for location in locations]
         for location, stem in zip(locations, stems, strict=True):
-            repeats: Counter[tuple[str, str]] = Counter()
+            texts: _Texts = {}
             for record in saved.read(location):
-                self.add(record, stem if stems.count(stem) == 1 else location, repeats)
+                self.add(record, stem if stems.count(stem) == 1 else location, texts)
 
-    def add(self, saved_record: Saved, usual_name: str = "", repeats: Counter[tuple[str, str]] | None = None) -> None:
+    def add(self, saved_record: Saved, usual_name: str = "", texts: _Texts | None = None) -> None:
         """Without an `index`, records of one file that share an id are samples of one prompt."""
         where, record = saved_record.where, _checked(saved_record)
         name = record.profile or usual_name
         if record.id is None:
             self._unnamed[name] += 1
             record.id = str(self._unnamed[name])
-        if record.index is None and repeats is not None:
-            record.index = repeats[name, record.id]
-            repeats[name, record.id] += 1
-            earlier = self.groups[name].samples.get(record.id, {}).values() if name in self.groups else ()
-            if any(sample.text == record.text for sample in earlier):
+        if record.index is None and texts is not None:
+            earlier = texts.setdefault((name, record.id), set())
+            if record.text in earlier:
                 cure = "remove one, or give each an index if they are equal samples"
                 raise DecodeError(f"{where}: a duplicate of an earlier record (id {record.id}); {cure}")
+            record.index = len(earlier)
+            earlier.add(record.text)
 
         group = self._group(name, record, where)
         own = group.samples.setdefault(record.id, {})
