@@ -28,7 +28,7 @@ check-kernel: .venv/installed-dev
 		../../$(BIN)/python setup.py --quiet build_ext --inplace --force
 	cd build/sanitized && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
-		../../$(BIN)/python -m pytest tests/test_kernel.py
+		../../$(BIN)/python -m pytest tests/models/test_kernel.py
 
 # docs/study.md says where to get PROMPTS. An interrupted study goes on where it stopped.
 study: .venv/installed-metrics
@@ -42,7 +42,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # torch goes in first, at the release that the tests and figures were run on.
-SOURCES := pyproject.toml setup.py $(wildcard decodecli/kernel/*.[ch])
+SOURCES := pyproject.toml setup.py $(wildcard decodecli/models/kernel/*.[ch])
 
 .venv/installed: $(SOURCES) | $(BIN)/python
 	$(BIN)/pip install --quiet torch==2.13.0

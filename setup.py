@@ -4,12 +4,12 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-KERNEL = Path("decodecli/kernel")
+KERNEL = Path("decodecli/models/kernel")
 
 setup(
     ext_modules=[
         Extension(
-            "decodecli.kernel._native",
+            "decodecli.models.kernel._native",
             sources=sorted(map(str, KERNEL.glob("*.c"))),
             depends=sorted(map(str, KERNEL.glob("*.h"))),
             # No contraction: which products get fused would otherwise vary with a tile's shape, and so with the batch.

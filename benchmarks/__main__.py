@@ -12,9 +12,9 @@ from tokenizers import Tokenizer
 from benchmarks import workload
 from benchmarks.engines import CTranslate2, Measures, Ours, Transformers
 from benchmarks.worker import Worker, whole_process
-from decodecli.kernel import CPU_BACKEND, default_threads
 from decodecli.models.checkpoint import Checkpoint
-from decodecli.runners.fast.weights import read_header
+from decodecli.models.kernel import CPU_BACKEND, default_threads
+from decodecli.models.runners.fast.weights import read_header
 
 MODELS = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 CASES = {"greedy": "greedy", "beam": "beam 4", "samples": "16 top-p samples", "six": "six strategies"}

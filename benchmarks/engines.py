@@ -48,7 +48,7 @@ class Ours:
 
     def score_seconds(self, ids: list[int]) -> Measures:
         """What one row's scores cost: log-probability, entropy, rank, tokens kept and alternatives."""
-        from decodecli.core.runner import Feed, Node
+        from decodecli.models.runners.contract import Feed, Node
 
         [node] = self.runner.forward([Feed(tuple(ids))])
         started = perf_counter()

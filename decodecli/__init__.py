@@ -1,7 +1,7 @@
 """A workbench for decoding strategies. Only the names exported here are public."""
 
 from decodecli.errors import DecodeError
-from decodecli.records import Output
+from decodecli.records.output import Output
 from decodecli.version import VERSION as __version__
 from decodecli.workbench.workbench import Workbench
 

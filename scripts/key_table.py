@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from decodecli.core.algorithm import Keys
+from decodecli.decoding.algorithm import Keys
+from decodecli.decoding.selection import Selection
 from decodecli.profiles import catalog
 from decodecli.profiles.common import About, Common
-from decodecli.selection import Selection
 
 PAGE = Path(__file__).parent.parent / "docs/profiles.md"
 MARK = "<!-- The rest of this page is written by `make docs`. -->\n"

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from decodecli import saved
 from decodecli.profiles.resolve import resolve
+from decodecli.records import saved
 from tests.support.command import decode
 from tests.surface import surface
 

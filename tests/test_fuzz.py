@@ -13,14 +13,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from decodecli import DecodeError, saved
-from decodecli.dialects import translate
+from decodecli import DecodeError
 from decodecli.profiles import catalog
+from decodecli.profiles.dialects import translate
 from decodecli.profiles.grid import read_grid
 from decodecli.profiles.resolve import resolve
 from decodecli.profiles.schema import to_yaml
 from decodecli.prompts.formats import ENDINGS
 from decodecli.prompts.sources import PromptSource
+from decodecli.records import saved
 from decodecli.render.safe import json_line
 from decodecli.study.collection import Collection
 from decodecli.study.report import measure

@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 
-from decodecli import saved
 from decodecli.cli.delivery import Delivery
 from decodecli.cli.destination import Destination
-from decodecli.cli.options import ModelOptions, OutputOptions
+from decodecli.cli.options.model import ModelOptions
+from decodecli.cli.options.output import OutputOptions
 from decodecli.cli.replaying import RecordOptions, as_meant, load_as_recorded
 from decodecli.cli.terminal import say
 from decodecli.errors import DecodeError
 from decodecli.profiles.files import Settings
+from decodecli.records import saved
 from decodecli.render.compare_view import BranchView
 from decodecli.workbench.replay import Replay, profile_of, runtime_differences
 

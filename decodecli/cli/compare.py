@@ -3,16 +3,12 @@ from typing import Annotated
 import typer
 
 from decodecli.cli.decoding import Decoding
-from decodecli.cli.options import (
-    InputOptions,
-    JobOptions,
-    KeyOptions,
-    ModelOptions,
-    OutputOptions,
-    TreeOption,
-    profile_option,
-    with_groups,
-)
+from decodecli.cli.options.groups import with_groups
+from decodecli.cli.options.inputs import InputOptions
+from decodecli.cli.options.jobs import JobOptions
+from decodecli.cli.options.model import ModelOptions
+from decodecli.cli.options.output import OutputOptions, TreeOption
+from decodecli.cli.options.profiles import KeyOptions, profile_option
 from decodecli.profiles.files import MAIN_FILES
 from decodecli.profiles.resolve import resolve
 

@@ -9,19 +9,22 @@ from decodecli.cli import signals
 from decodecli.cli.delivery import Delivery, load_workbench, model_name
 from decodecli.cli.destination import Destination
 from decodecli.cli.inputs import Prompts, read_prompts, stdin_holds_input
-from decodecli.cli.options import InputOptions, JobOptions, ModelOptions, OutputOptions
+from decodecli.cli.options.inputs import InputOptions
+from decodecli.cli.options.jobs import JobOptions
+from decodecli.cli.options.model import ModelOptions
+from decodecli.cli.options.output import OutputOptions
 from decodecli.cli.terminal import say
 from decodecli.errors import DecodeError
+from decodecli.jobs.cluster import cluster
+from decodecli.jobs.resume import Progress, digest
 from decodecli.profiles.profile import Profile
 from decodecli.prompts.prompt import Prompt
-from decodecli.records import Output, Totals
+from decodecli.records.output import Output, Totals
+from decodecli.records.saved import Saved
 from decodecli.render.compare_view import CompareView
 from decodecli.render.parts import counted
 from decodecli.render.run_view import RunView
 from decodecli.render.sinks import Sink
-from decodecli.saved import Saved
-from decodecli.study.cluster import cluster
-from decodecli.study.progress import Progress, digest
 
 _PIPED_FORMAT = {"run": "text", "compare": "table", "sweep": "jsonl"}
 

@@ -10,15 +10,15 @@ from rich.console import Console
 from decodecli.cli import live
 from decodecli.cli.destination import Destination
 from decodecli.cli.inputs import Prompts
-from decodecli.cli.options import ModelOptions
+from decodecli.cli.options.model import ModelOptions
 from decodecli.cli.signals import pump
 from decodecli.cli.terminal import say
-from decodecli.core.engine import Counts
-from decodecli.core.job import Job
+from decodecli.decoding.job import Job
+from decodecli.engine.engine import Counts
 from decodecli.profiles.profile import Profile
 from decodecli.profiles.resolve import agreed
 from decodecli.prompts.sources import PromptSource
-from decodecli.records import Output, Totals
+from decodecli.records.output import Output, Totals
 from decodecli.render import sinks
 from decodecli.render.page import PageSink
 from decodecli.workbench.order import Order

@@ -4,13 +4,15 @@ from typing import Annotated, Literal
 
 import typer
 
-from decodecli import saved
 from decodecli.cli.destination import Destination
-from decodecli.cli.options import FileOptions, ModelOptions, option, with_groups
+from decodecli.cli.options.groups import option, with_groups
+from decodecli.cli.options.model import ModelOptions
+from decodecli.cli.options.output import FileOptions
 from decodecli.cli.replaying import RecordOptions, as_meant, load_as_recorded
 from decodecli.cli.terminal import say
 from decodecli.errors import DecodeError
-from decodecli.records import strict_json
+from decodecli.records import saved
+from decodecli.records.output import strict_json
 from decodecli.render import explain_view
 from decodecli.workbench import explaining
 from decodecli.workbench.replay import Replay, profile_of

@@ -4,13 +4,13 @@ import os
 import stat
 from collections.abc import Sequence
 
-from decodecli.cli.options import InputOptions
+from decodecli.cli.options.inputs import InputOptions
 from decodecli.cli.terminal import say
 from decodecli.errors import DecodeError
+from decodecli.files.rows import MAX_LINE
 from decodecli.profiles.profile import Profile
 from decodecli.profiles.resolve import agreed
 from decodecli.prompts.prompt import Prompt, placeholders, to_prompt
-from decodecli.prompts.rows import MAX_LINE
 from decodecli.prompts.sources import PromptSource, Shard, open_pipe
 
 Prompts = PromptSource | Prompt

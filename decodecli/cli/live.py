@@ -13,8 +13,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.text import Text
 
 from decodecli.cli.terminal import make_console
-from decodecli.core.job import Job
-from decodecli.core.spelling import settled_text
+from decodecli.decoding.job import Job
+from decodecli.decoding.spelling import settled_text
 from decodecli.render.safe import inline, visible
 from decodecli.workbench.order import Order
 

@@ -10,11 +10,11 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from decodecli.cli import compare, explain, profile, report, run, score, sweep
-from decodecli.cli.options import with_ray_address
+from decodecli.cli.options.jobs import with_ray_address
 from decodecli.cli.signals import Terminated, install_handlers
 from decodecli.cli.terminal import NoteHandler, say
 from decodecli.errors import DecodeError, RunError, first_line
-from decodecli.kernel import CPU_BACKEND
+from decodecli.models.kernel import CPU_BACKEND
 from decodecli.version import VERSION
 
 app = typer.Typer(

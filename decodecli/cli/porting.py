@@ -6,13 +6,15 @@ from typing import Annotated
 import typer
 
 from decodecli.cli.destination import Destination
-from decodecli.cli.options import FileOptions, profile_argument, with_groups
+from decodecli.cli.options.groups import with_groups
+from decodecli.cli.options.output import FileOptions
+from decodecli.cli.options.profiles import profile_argument
 from decodecli.cli.terminal import say
-from decodecli.dialects import translate
-from decodecli.dialects.ledger import Ledger
-from decodecli.dialects.translate import Dialect
 from decodecli.errors import DecodeError
 from decodecli.models import hub
+from decodecli.profiles.dialects import translate
+from decodecli.profiles.dialects.ledger import Ledger
+from decodecli.profiles.dialects.translate import Dialect
 from decodecli.profiles.resolve import resolve
 from decodecli.profiles.schema import to_yaml
 from decodecli.render.safe import inline

@@ -6,16 +6,16 @@ from typing import Annotated, Literal
 import typer
 
 from decodecli.cli.destination import Destination
-from decodecli.cli.options import profile_argument
+from decodecli.cli.options.profiles import profile_argument
 from decodecli.cli.porting import export_profile, import_profile
 from decodecli.cli.terminal import make_console, say
 from decodecli.errors import DecodeError
+from decodecli.files.text import read_small_file
 from decodecli.profiles import files
 from decodecli.profiles.resolve import resolve
 from decodecli.profiles.schema import json_schema, to_yaml
 from decodecli.render import parts
 from decodecli.render.safe import inline
-from decodecli.textfiles import read_small_file
 
 app = typer.Typer(help="List, show, check, import and export profiles, without loading a model.")
 

@@ -4,10 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Annotated
 
 from decodecli.cli.delivery import load_workbench
-from decodecli.cli.options import ModelOptions, option, unescape
+from decodecli.cli.options.groups import option
+from decodecli.cli.options.model import ModelOptions
+from decodecli.cli.options.profiles import unescape
 from decodecli.cli.terminal import say
 from decodecli.errors import DecodeError
-from decodecli.records import Output
+from decodecli.records.output import Output
 from decodecli.workbench.workbench import Workbench
 
 

@@ -4,14 +4,15 @@ from typing import Annotated, Literal
 
 import typer
 
-from decodecli import saved
 from decodecli.cli import live
 from decodecli.cli.destination import Destination
-from decodecli.cli.options import FileOptions, option, with_groups
+from decodecli.cli.options.groups import option, with_groups
+from decodecli.cli.options.output import FileOptions
 from decodecli.cli.terminal import say
 from decodecli.errors import DecodeError, needs_extra
 from decodecli.profiles.resolve import resolve
 from decodecli.profiles.schema import to_yaml
+from decodecli.records import saved
 from decodecli.render import report_page, report_view
 from decodecli.study.collection import Collection, Group
 from decodecli.study.judge import judge as judge_outputs

@@ -2,17 +2,12 @@ from typing import Annotated
 
 from decodecli.cli.branching import branch
 from decodecli.cli.decoding import Decoding
-from decodecli.cli.options import (
-    InputOptions,
-    JobOptions,
-    KeyOptions,
-    ModelOptions,
-    OutputOptions,
-    TreeOption,
-    option,
-    profile_option,
-    with_groups,
-)
+from decodecli.cli.options.groups import option, with_groups
+from decodecli.cli.options.inputs import InputOptions
+from decodecli.cli.options.jobs import JobOptions
+from decodecli.cli.options.model import ModelOptions
+from decodecli.cli.options.output import OutputOptions, TreeOption
+from decodecli.cli.options.profiles import KeyOptions, profile_option
 from decodecli.cli.replaying import RecordOptions
 from decodecli.errors import DecodeError
 from decodecli.profiles.resolve import ProfileSpec, resolve

@@ -4,15 +4,11 @@ from typing import Annotated, Any
 from decodecli.cli.delivery import Delivery, load_workbench, model_name
 from decodecli.cli.destination import Destination
 from decodecli.cli.inputs import read_prompts
-from decodecli.cli.options import (
-    InputOptions,
-    KeyOptions,
-    ModelOptions,
-    OutputOptions,
-    option,
-    profile_option,
-    with_groups,
-)
+from decodecli.cli.options.groups import option, with_groups
+from decodecli.cli.options.inputs import InputOptions
+from decodecli.cli.options.model import ModelOptions
+from decodecli.cli.options.output import OutputOptions
+from decodecli.cli.options.profiles import KeyOptions, profile_option
 from decodecli.cli.terminal import say
 from decodecli.errors import DecodeError
 from decodecli.profiles.resolve import resolve

@@ -7,16 +7,14 @@ import typer
 
 from decodecli.cli.decoding import Decoding
 from decodecli.cli.inputs import Prompts, read_prompts
-from decodecli.cli.options import (
-    InputOptions,
-    JobOptions,
-    KeyOptions,
-    ModelOptions,
-    OutputOptions,
-    profile_option,
-    with_groups,
-)
+from decodecli.cli.options.groups import with_groups
+from decodecli.cli.options.inputs import InputOptions
+from decodecli.cli.options.jobs import JobOptions
+from decodecli.cli.options.model import ModelOptions
+from decodecli.cli.options.output import OutputOptions
+from decodecli.cli.options.profiles import KeyOptions, profile_option
 from decodecli.cli.terminal import make_console, say
+from decodecli.jobs.resume import saved_seed
 from decodecli.profiles.files import MAIN_FILES, Setting
 from decodecli.profiles.grid import read_grid
 from decodecli.profiles.profile import Profile, build
@@ -24,7 +22,6 @@ from decodecli.profiles.resolve import ProfileSpec, resolve
 from decodecli.prompts.prompt import Prompt
 from decodecli.render import parts, report_view
 from decodecli.study.collection import Collection
-from decodecli.study.progress import saved_seed
 from decodecli.study.report import measure
 
 

@@ -7,9 +7,9 @@ from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Any, NoReturn, Protocol
 
-from decodecli.core.vocabulary import Codec
 from decodecli.errors import DecodeError, first_line
 from decodecli.models.checkpoint import Checkpoint
+from decodecli.models.vocabulary import Codec
 
 Messages = Sequence[dict[str, Any]]
 

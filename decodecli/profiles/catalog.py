@@ -9,11 +9,11 @@ from functools import cache
 from types import ModuleType
 from typing import Any, TypeVar
 
-from decodecli import filters, strategies
-from decodecli.core.algorithm import Keys, Stage, Strategy
+from decodecli.decoding import stages, strategies
+from decodecli.decoding.algorithm import Keys, Stage, Strategy
+from decodecli.decoding.selection import Selection
 from decodecli.errors import first_line
 from decodecli.profiles.common import About, Common
-from decodecli.selection import Selection
 
 PLUG_INS = "decodecli.plugins"
 
@@ -34,7 +34,7 @@ def _defined_in(module: ModuleType, kind: type[K]) -> Iterator[type[K]]:
 def _modules() -> list[ModuleType]:
     names = (
         one.name
-        for package in (filters, strategies)
+        for package in (stages, strategies)
         for one in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
     )
     modules = list(map(importlib.import_module, names))

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt
 
-from decodecli.core.algorithm import Keys
+from decodecli.decoding.algorithm import Keys
 
 Text = Annotated[str, Field(min_length=1)]
 IdsInARow = Annotated[list[NonNegativeInt], Field(min_length=1)]

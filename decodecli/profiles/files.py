@@ -8,9 +8,9 @@ from typing import Any
 import yaml
 
 from decodecli.errors import DecodeError, first_line, suggest
+from decodecli.files.text import read_small_file
 from decodecli.profiles import values
 from decodecli.profiles.catalog import key_schema, known_keys
-from decodecli.textfiles import read_small_file
 
 MAX_BYTES = 1 << 18
 MAIN_SIX = ("greedy", "top_k", "top_p", "beam", "contrastive", "stratified")

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from decodecli.core.algorithm import Keys, Stage, Strategy
+from decodecli.decoding.algorithm import Keys, Stage, Strategy
+from decodecli.decoding.selection import Selection
 from decodecli.errors import DecodeError, suggest
 from decodecli.profiles import catalog
 from decodecli.profiles.common import About, Common
 from decodecli.profiles.files import Settings
-from decodecli.selection import Selection
 
 K = TypeVar("K", bound=Keys)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, TextIO
 
 from decodecli.errors import DecodeError
-from decodecli.prompts.rows import MAX_LINE, Row, parse_json
+from decodecli.files.rows import MAX_LINE, Row, parse_json
 from decodecli.prompts.tables import table_rows
 
 InputFormat = Literal["text", "jsonl", "json", "csv", "tsv"]

@@ -11,8 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from decodecli import textfiles
 from decodecli.errors import DecodeError
+from decodecli.files.text import encoding_of, marked_encoding, open_text
 from decodecli.prompts import formats
 from decodecli.prompts.formats import InputFormat
 from decodecli.prompts.prompt import Prompt, placeholders, to_prompt
@@ -58,9 +58,9 @@ class PromptSource:
         self._where = self.name  # the row read last
         self._queue: queue.Queue[Prompt | None] | None = None
         if location != "-" and path.is_file():
-            encoding = textfiles.encoding_of(path)
-            self._reread = lambda: self._read(textfiles.open_text(path, encoding))
-            self._check(self._read(textfiles.open_text(path, encoding), WHOLE))
+            encoding = encoding_of(path)
+            self._reread = lambda: self._read(open_text(path, encoding))
+            self._check(self._read(open_text(path, encoding), WHOLE))
             self._prompts = self._reread()
         else:
             self._prompts = self._listen(open_pipe(location))
@@ -141,7 +141,7 @@ def open_pipe(location: str) -> TextIO:
     """Not `sys.stdin`: Python aborts at exit if another thread is still reading that."""
     try:
         raw = io.BufferedReader(io.FileIO(0, closefd=False) if location == "-" else io.FileIO(location))
-        encoding = textfiles.marked_encoding(raw.peek(4)) or "utf-8"
+        encoding = marked_encoding(raw.peek(4)) or "utf-8"
     except OSError as error:
         raise DecodeError(f"cannot read {location}: {error.strerror}") from None
     # Bad bytes become lone surrogates, which fail their own prompt and no other.

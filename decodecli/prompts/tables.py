@@ -9,8 +9,8 @@ from itertools import chain, islice, tee
 from typing import Any, NamedTuple
 
 from decodecli.errors import DecodeError
+from decodecli.files.rows import MAX_LINE, Row, parse_json
 from decodecli.prompts.prompt import BODY_FIELDS, FIELDS, normal_name
-from decodecli.prompts.rows import MAX_LINE, Row, parse_json
 
 log = logging.getLogger("decodecli")
 

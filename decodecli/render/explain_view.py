@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from decodecli.explanation import Candidate, Explanation, StageResult, TokenFate
-from decodecli.records import Output
+from decodecli.records.explanation import Candidate, Explanation, StageResult, TokenFate
+from decodecli.records.output import Output
 from decodecli.render import parts
 from decodecli.render.safe import inline, token_label
 from decodecli.render.token_table import term_cell, term_title

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from decodecli.records import Output, Token
+from decodecli.records.output import Output, Token
 from decodecli.render import parts
 from decodecli.render.safe import inline, token_label, visible
 from decodecli.render.score_view import BOUNDARY, ScoreTally, admissions

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from decodecli.records import Output, Token
+from decodecli.records.output import Output, Token
 from decodecli.render.safe import inline, visible
 from decodecli.render.sinks import GroupSink
 

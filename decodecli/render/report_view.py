@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from decodecli.records import strict_json
+from decodecli.records.output import strict_json
 from decodecli.render import parts
 from decodecli.render.safe import inline
 from decodecli.render.sinks import csv_line

@@ -8,7 +8,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from decodecli.records import Output, Totals
+from decodecli.records.output import Output, Totals
 from decodecli.render import parts
 from decodecli.render.safe import inline
 from decodecli.render.token_table import token_table

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-from decodecli.records import Output, perplexity
+from decodecli.records.output import Output, perplexity
 from decodecli.render import parts
 from decodecli.render.safe import inline
 from decodecli.render.token_table import token_table

@@ -5,7 +5,7 @@ import io
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from decodecli.records import Output
+from decodecli.records.output import Output
 from decodecli.render.safe import json_line, one_line, spreadsheet_cell
 
 Write = Callable[[str], None]

@@ -3,9 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from decodecli.records import Output
+from decodecli.records.output import Output
 from decodecli.render import parts
-from decodecli.repetition import repeats
+from decodecli.study.repetition import repeats
 
 
 @dataclass

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from rich.table import Table
 from rich.text import Text
 
-from decodecli.records import Token
+from decodecli.records.output import Token
 from decodecli.render import parts
 from decodecli.render.safe import inline, token_label
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from rich.console import Console
 from rich.text import Text
 
-from decodecli.records import Output, Token
+from decodecli.records.output import Output, Token
 from decodecli.render import parts
 from decodecli.render.safe import inline
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from decodecli import saved
 from decodecli.errors import DecodeError
-from decodecli.saved import Saved
+from decodecli.records import saved
+from decodecli.records.saved import Saved
 
 REFERENCES = "references"
 

@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from decodecli.core.arrays import Floats
 from decodecli.errors import DecodeError, needs_extra
-from decodecli.repetition import ngrams, repeats
+from decodecli.models.arrays import Floats
 from decodecli.study.collection import Sample
+from decodecli.study.repetition import ngrams, repeats
 
 log = logging.getLogger("decodecli")
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from decodecli import saved
-from decodecli.core.arrays import Floats
 from decodecli.errors import DecodeError, suggest
+from decodecli.models.arrays import Floats
+from decodecli.records import saved
 from decodecli.study.collection import Collection, Group, Sample
 from decodecli.study.metrics import Counter, Metric, metrics_for
 

@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 
-from decodecli.core.engine import Engine
-from decodecli.core.job import Job
-from decodecli.core.trace import Trace
+from decodecli.decoding.job import Job
+from decodecli.decoding.trace import Trace
+from decodecli.engine.engine import Engine
 from decodecli.errors import DecodeError
 from decodecli.prompts.prompt import Prompt, numbered
-from decodecli.records import Output
+from decodecli.records.output import Output
 from decodecli.workbench.encoding import Truncation, encode, fit
 from decodecli.workbench.order import Order
 from decodecli.workbench.plan import Plan

@@ -5,9 +5,9 @@ from itertools import takewhile
 from typing import Literal
 
 from decodecli.errors import DecodeError, first_line
+from decodecli.models.model import Model
 from decodecli.profiles.common import Common
 from decodecli.prompts.prompt import Prompt
-from decodecli.workbench.model import Model
 
 Truncation = Literal["left", "right"]
 

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from decodecli.core.branch import Branch
-from decodecli.core.spelling import pieces
-from decodecli.core.text import label
-from decodecli.core.trace import Staged, Trace, removed_by
-from decodecli.core.vocabulary import Codec
-from decodecli.explanation import Candidate, Explanation, StageResult, TokenChance, TokenFate
+from decodecli.decoding.branch import Branch
+from decodecli.decoding.spelling import pieces
+from decodecli.decoding.text import label
+from decodecli.decoding.trace import Staged, Trace, removed_by
+from decodecli.models.vocabulary import Codec
+from decodecli.records.explanation import Candidate, Explanation, StageResult, TokenChance, TokenFate
 from decodecli.workbench.order import tokens_of
 from decodecli.workbench.replay import Replay, runtime_differences
 

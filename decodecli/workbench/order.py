@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from decodecli.core import spelling
-from decodecli.core.branch import Branch
-from decodecli.core.job import Clock, Job
-from decodecli.core.text import label
+from decodecli.decoding import spelling
+from decodecli.decoding.branch import Branch
+from decodecli.decoding.job import Clock, Job
+from decodecli.decoding.text import label
 from decodecli.prompts.prompt import Prompt
-from decodecli.records import Alternative, DeadEnd, Output, Timing, Token
+from decodecli.records.output import Alternative, DeadEnd, Output, Timing, Token
 from decodecli.workbench.encoding import Encoded
 from decodecli.workbench.plan import Plan
 

@@ -3,14 +3,14 @@
 import math
 from dataclasses import dataclass
 
-from decodecli.core.algorithm import Stage
-from decodecli.core.job import Task
-from decodecli.core.memory import shortage
-from decodecli.core.text import Cursor, encode_continuation
+from decodecli.decoding.algorithm import Stage
+from decodecli.decoding.job import Task
+from decodecli.decoding.text import Cursor, encode_continuation
+from decodecli.engine.memory import shortage
 from decodecli.errors import DecodeError
+from decodecli.models.model import Model
 from decodecli.profiles.profile import Profile
 from decodecli.workbench.encoding import Encoded, check_chat
-from decodecli.workbench.model import Model
 
 
 @dataclass(frozen=True)

@@ -4,20 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from decodecli.core.branch import Branch
-from decodecli.core.engine import Engine
-from decodecli.core.job import Job, Task
-from decodecli.core.text import Cursor, label
-from decodecli.core.trace import Trace
+from decodecli.decoding.branch import Branch
+from decodecli.decoding.job import Job, Task
+from decodecli.decoding.text import Cursor, label
+from decodecli.decoding.trace import Trace
+from decodecli.engine.engine import Engine
 from decodecli.errors import DecodeError, RunError
+from decodecli.models.model import Model
 from decodecli.profiles.files import Settings
 from decodecli.profiles.profile import Profile
 from decodecli.profiles.resolve import resolve
 from decodecli.prompts.prompt import Prompt
-from decodecli.records import Output
+from decodecli.records.output import Output
 from decodecli.workbench import scoring
 from decodecli.workbench.encoding import Encoded
-from decodecli.workbench.model import Model
 from decodecli.workbench.order import Order
 from decodecli.workbench.plan import Plan
 

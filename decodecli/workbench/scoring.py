@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from decodecli.core.branch import Branch
-from decodecli.core.engine import Engine
-from decodecli.core.job import Job
-from decodecli.core.runner import Feed, Node
-from decodecli.core.trace import Staged, removed_by
+from decodecli.decoding.branch import Branch
+from decodecli.decoding.job import Job
+from decodecli.decoding.trace import Staged, removed_by
+from decodecli.engine.engine import Engine
 from decodecli.errors import DecodeError, StepError
+from decodecli.models.runners.contract import Feed, Node
 from decodecli.prompts.prompt import Prompt, numbered
-from decodecli.records import Output, perplexity
+from decodecli.records.output import Output, perplexity
 from decodecli.workbench import encoding
 from decodecli.workbench.order import Order
 from decodecli.workbench.plan import Plan

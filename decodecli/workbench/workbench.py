@@ -5,14 +5,14 @@ from collections.abc import Generator, Iterable, Iterator, Mapping
 from numbers import Integral
 from typing import Any, get_args
 
-from decodecli.core.engine import Counts, Engine
+from decodecli.engine.engine import Counts, Engine
 from decodecli.errors import DecodeError
+from decodecli.models.model import Model, load_model
 from decodecli.profiles.resolve import ProfileSpec, from_mapping, resolve
 from decodecli.prompts.prompt import Prompt, PromptSpec
-from decodecli.records import Output
+from decodecli.records.output import Output
 from decodecli.workbench.batch import Batch, Watcher
 from decodecli.workbench.encoding import Truncation
-from decodecli.workbench.model import Model, load_model
 from decodecli.workbench.plan import Plan
 from decodecli.workbench.scoring import Scoring
 

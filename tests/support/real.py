@@ -1,7 +1,7 @@
 from functools import cache
 
 from decodecli import Workbench
-from decodecli.workbench.model import load_model
+from decodecli.models.model import load_model
 
 GPT2 = "openai-community/gpt2"
 DISTILGPT2 = "distilbert/distilgpt2"

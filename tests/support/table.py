@@ -6,11 +6,11 @@ import math
 import numpy as np
 
 from decodecli import Workbench
-from decodecli.core.runner import Feed, ModelShape, Node
-from decodecli.core.vocabulary import Vocabulary
+from decodecli.models.model import Model
+from decodecli.models.runners.contract import Feed, ModelShape, Node
+from decodecli.models.vocabulary import Vocabulary
 from decodecli.prompts.prompt import Prompt
 from decodecli.workbench.batch import Batch
-from decodecli.workbench.model import Model
 
 
 class Letters:

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from decodecli import Workbench
-from decodecli.workbench.model import load_model
+from decodecli.models.model import load_model
 
 WORDS = ["<pad>", "<s>", "</s>", "<unk>", *(f"w{number}" for number in range(4, 67))]
 BOS, EOS = 1, 2

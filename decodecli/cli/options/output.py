@@ -1,0 +1,46 @@
+"""Options that say where results go, and in what form."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from decodecli.cli.options.groups import option
+from decodecli.workbench.workbench import DEFAULT_ALTERNATIVES, MAX_ALTERNATIVES
+
+OutputFormat = Literal["auto", "table", "text", "json", "jsonl", "csv", "html"]
+
+
+TreeOption = Annotated[bool, option("Output", "Draw the outputs as a prefix tree, pruned beams included.", "--tree")]
+
+
+@dataclass
+class FileOptions:
+    out: Annotated[
+        Path | None,
+        option("Output", "Write to this file; the format follows its ending.", "--out", "-o", metavar="FILE"),
+    ] = None
+    overwrite: Annotated[bool, option("Output", "Replace the --out file if it exists.", "--overwrite")] = False
+
+
+@dataclass
+class OutputOptions(FileOptions):
+    output_format: Annotated[
+        OutputFormat,
+        option(
+            "Output",
+            "auto (tables on a terminal), table, text, json, jsonl, csv or html.",
+            "--format",
+            metavar="FORMAT",
+        ),
+    ] = "auto"
+    alternatives: Annotated[
+        int,
+        option(
+            "Output",
+            f"The N likeliest tokens at each step. Default: {DEFAULT_ALTERNATIVES}.",
+            min=0,
+            max=MAX_ALTERNATIVES,
+            metavar="N",
+        ),
+    ] = DEFAULT_ALTERNATIVES
+    full: Annotated[bool, option("Output", "Fold nothing in tables.", "--full")] = False

@@ -1,0 +1,122 @@
+"""The tokens that a step may choose from."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+
+import numpy as np
+
+from decodecli.models.arrays import Floats, Ints, Mask, Moments, largest, moments
+
+
+@cache
+def _all_ids(size: int) -> Ints:
+    return np.arange(size)
+
+
+@dataclass(frozen=True, eq=False)
+class Options:
+    """Unnormalised log-probabilities. A removed token is absent or at -inf; no method changes an array in place."""
+
+    ids: Ints  # [n], ascending
+    values: Floats  # [n]
+    terms: Mapping[str, float] = field(default_factory=dict)  # what stages want recorded with the chosen token
+    whole: "Options | None" = None  # where a replay dictates the token: what it was first chosen from
+
+    @staticmethod
+    def dense(values: Floats) -> "Options":
+        return Options(_all_ids(len(values)), values)
+
+    @staticmethod
+    def only(token: int) -> "Options":
+        return Options(np.array([token]), np.zeros(1, np.float32))
+
+    @cached_property
+    def moments(self) -> Moments:
+        return moments(self.values)
+
+    @cached_property
+    def kept(self) -> int:
+        return int(np.count_nonzero(self.values > -np.inf))
+
+    @property
+    def log_total(self) -> float:
+        return self.moments.peak + self.moments.log_sum
+
+    def logprobs(self) -> Floats:
+        shifted = self.values - self.moments.peak
+        shifted -= self.moments.log_sum
+        return shifted
+
+    def value(self, token: int) -> float:
+        position = int(self.ids.searchsorted(token))
+        return float(self.values[position]) if position < len(self.ids) and self.ids[position] == token else -np.inf
+
+    def holds(self, token: int) -> bool:
+        return self.value(token) > -np.inf
+
+    def logprob(self, token: int) -> float:
+        value = self.value(token)
+        return value - self.moments.peak - self.moments.log_sum if value > -np.inf else value
+
+    def rank(self, token: int) -> int:
+        """1-based; among equals, lower ids come first."""
+        position, value = self.ids.searchsorted(token), self.value(token)
+        return 1 + int(
+            np.count_nonzero(self.values[:position] >= value) + np.count_nonzero(self.values[position:] > value)
+        )
+
+    def best(self) -> int:
+        return int(self.ids[self.values.argmax()])
+
+    def head(self, count: int) -> list[int]:
+        """The `count` likeliest tokens, best first."""
+        return list(self.ids[largest(self.values, count)].tolist()) if count else []
+
+    def ranked(self, expected: int) -> Iterator[tuple[int, float]]:
+        """Every token and its value, best first. Only what is read gets sorted; `expected` sizes the first batch."""
+        done, count = 0, expected
+        while len(positions := largest(self.values, count)[done:]):
+            yield from zip(self.ids[positions].tolist(), self.values[positions].tolist(), strict=True)
+            done, count = count, count * 8
+
+    def positions(self, tokens: Sequence[int] | Ints) -> Ints:
+        """Where those of `tokens` that are present stand in `values`."""
+        wanted = np.asarray(tokens, dtype=np.int64)
+        found = np.minimum(self.ids.searchsorted(wanted), len(self.ids) - 1)
+        return found[self.ids[found] == wanted] if len(self.ids) else found[:0]
+
+    def with_values(self, values: Floats, **terms: float) -> "Options":
+        return Options(self.ids, values, {**self.terms, **terms})
+
+    def keep(self, which: Ints | Mask) -> "Options":
+        """Only these positions (or those where a mask is true)."""
+        positions = np.flatnonzero(which) if which.dtype == np.bool_ else np.sort(which.astype(np.intp))
+        return Options(self.ids[positions], self.values[positions], self.terms)
+
+    def present(self) -> "Options":
+        """Without the tokens at -inf."""
+        return self if self.kept == len(self.ids) else self.keep(self.values > -np.inf)
+
+    def at_least(self, floor: float) -> "Options":
+        """The tokens whose value reaches `floor`, or else the best one."""
+        if floor > self.moments.peak:
+            return self.keep(np.array([self.values.argmax()]))
+        return self.keep(self.values >= floor)
+
+    def shifted(self, tokens: Sequence[int] | Ints, amounts: Floats) -> "Options":
+        """With each amount added to its token. A token may be named twice."""
+        positions, values = self.positions(tokens), self.values.copy()
+        np.add.at(values, positions, amounts[np.isin(tokens, self.ids[positions])])
+        return self.with_values(values)
+
+    def confined_to(self, token: int) -> "Options":
+        """Only `token`, at its own value if it has one."""
+        return Options(np.array([token]), np.array([self.value(token) if self.holds(token) else 0.0]), self.terms, self)
+
+    def remove(self, tokens: Sequence[int] | Ints) -> "Options":
+        if not len(tokens):
+            return self
+        values = self.values.copy()
+        values[self.positions(tokens)] = -np.inf
+        return self.with_values(values)

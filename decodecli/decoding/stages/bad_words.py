@@ -1,0 +1,36 @@
+from collections.abc import Iterator
+from typing import Annotated
+
+from pydantic import Field, NonNegativeInt
+
+from decodecli.decoding.algorithm import Stage
+from decodecli.decoding.branch import Branch
+from decodecli.decoding.options import Options
+from decodecli.decoding.text import encode_continuation
+from decodecli.models.vocabulary import Vocabulary
+
+Word = NonNegativeInt | Annotated[list[NonNegativeInt], Field(min_length=1)] | Annotated[str, Field(min_length=1)]
+
+
+class BadWords(Stage):
+    key = "bad_words"
+    order = 25
+
+    bad_words: list[Word] = Field(
+        [], description="Never completed: an id, ids in a row, or text as usually tokenised, with or without a space."
+    )
+
+    def check(self, vocabulary: Vocabulary) -> None:
+        vocabulary.check(self.key, (token for ids in self._sequences(vocabulary) for token in ids))
+
+    def apply(self, options: Options, branch: Branch) -> Options:
+        history, sequences = branch.history().tolist(), self._sequences(branch.job.task.vocabulary)
+        return options.remove([last for *start, last in sequences if not start or history[-len(start) :] == start])
+
+    def _sequences(self, vocabulary: Vocabulary) -> Iterator[list[int]]:
+        for word in self.bad_words:
+            if isinstance(word, str):
+                spellings = {word, word.lstrip(" "), " " + word.lstrip(" ")} if word.strip() else {word}
+                yield from filter(None, (encode_continuation(vocabulary.codec, text) for text in spellings))
+            else:
+                yield word if isinstance(word, list) else [word]

@@ -1,0 +1,38 @@
+import math
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from decodecli.decoding.algorithm import Stage
+from decodecli.decoding.branch import Branch
+from decodecli.decoding.options import Options
+from decodecli.decoding.stages.temperature import Temperature
+
+
+class DynamicTemperature(Stage):
+    """Cool where the model is sure, hot where it is not."""
+
+    key = "dynatemp_high"
+    alias = "dynatemp"
+    order = 105
+    sampling = True
+
+    dynatemp_high: float | None = Field(
+        None, ge=0, le=1e6, description="Turns on a second temperature, which is this at the greatest entropy."
+    )
+    dynatemp_low: float = Field(0.0, ge=0, le=1e6, description="That temperature at zero entropy.")
+    dynatemp_exponent: float = Field(1.0, ge=0, description="The power of the entropy's share of its maximum.")
+
+    @model_validator(mode="after")
+    def _low_is_below_high(self) -> Self:
+        if self.dynatemp_high is not None and self.dynatemp_low > self.dynatemp_high:
+            raise ValueError("dynatemp_high is below the low end; swap them")
+        return self
+
+    def apply(self, options: Options, branch: Branch) -> Options:
+        if options.kept < 2 or self.dynatemp_high is None:
+            return options
+        share = min(max(options.moments.entropy / math.log(options.kept), 0.0), 1.0)
+        temperature = self.dynatemp_low + (self.dynatemp_high - self.dynatemp_low) * share**self.dynatemp_exponent
+        tempered = Temperature(temperature=temperature).apply(options, branch)
+        return tempered.with_values(tempered.values, temperature=temperature)

@@ -1,0 +1,34 @@
+import re
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from decodecli.decoding.algorithm import Stage
+from decodecli.decoding.branch import Branch
+from decodecli.decoding.options import Options
+from decodecli.decoding.text import single_token
+from decodecli.models.vocabulary import Vocabulary
+
+
+class LogitBias(Stage):
+    key = "logit_bias"
+    order = 5
+
+    logit_bias: dict[str, Annotated[float, Field(ge=-1e30, le=1e30)]] = Field(
+        {}, description="Added to tokens' values. A name of digits alone is an id; any other is one token's text."
+    )
+
+    def check(self, vocabulary: Vocabulary) -> None:
+        self._ids(vocabulary)
+
+    def apply(self, options: Options, branch: Branch) -> Options:
+        return options.shifted(self._ids(branch.job.task.vocabulary), np.array(list(self.logit_bias.values())))
+
+    def _ids(self, vocabulary: Vocabulary) -> list[int]:
+        return [single_token(vocabulary, self.key, as_id_or_text(name)) for name in self.logit_bias]
+
+
+def as_id_or_text(name: str) -> int | str:
+    """JSON has only text for keys, so digits have to mean an id."""
+    return int(name) if re.fullmatch(r"-?[0-9]{1,30}", name) else name

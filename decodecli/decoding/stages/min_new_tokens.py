@@ -1,0 +1,17 @@
+from pydantic import Field
+
+from decodecli.decoding.algorithm import Stage
+from decodecli.decoding.branch import Branch
+from decodecli.decoding.options import Options
+
+
+class MinNewTokens(Stage):
+    key = "min_new_tokens"
+    order = 30
+
+    min_new_tokens: int = Field(
+        0, ge=0, description="Removes every EOS, and suspends stops, until this many tokens exist."
+    )
+
+    def apply(self, options: Options, branch: Branch) -> Options:
+        return options.remove(branch.job.task.vocabulary.eos_ids) if branch.length < self.min_new_tokens else options

@@ -1,0 +1,20 @@
+import math
+
+from pydantic import Field
+
+from decodecli.decoding.algorithm import Stage
+from decodecli.decoding.branch import Branch
+from decodecli.decoding.options import Options
+
+
+class MinP(Stage):
+    """Nguyen et al. (2024)."""
+
+    key = "min_p"
+    order = 140
+    sampling = True
+
+    min_p: float = Field(0.0, ge=0, le=1, description="Removes tokens less than this times as likely as the likeliest.")
+
+    def apply(self, options: Options, branch: Branch) -> Options:
+        return options.at_least(options.moments.peak + math.log(self.min_p))

@@ -1,0 +1,25 @@
+import numpy as np
+from pydantic import Field
+
+from decodecli.decoding.algorithm import Stage
+from decodecli.decoding.branch import Branch
+from decodecli.decoding.options import Options
+
+
+class RepetitionPenalty(Stage):
+    """Keskar et al. (2019), with the sign rule of transformers."""
+
+    key = "repetition_penalty"
+    order = 10
+
+    repetition_penalty: float = Field(
+        1.0, ge=1e-6, le=1e6, description="Divides a seen token's value if that is positive, else multiplies it."
+    )
+
+    repetition_window: int = Field(0, ge=0, description="It sees only this many of the latest tokens; 0 is all.")
+
+    def apply(self, options: Options, branch: Branch) -> Options:
+        seen = options.positions(branch.history()[-self.repetition_window :])
+        values, before = options.values.copy(), options.values[seen]
+        values[seen] = np.where(before > 0, before / self.repetition_penalty, before * self.repetition_penalty)
+        return options.with_values(values)

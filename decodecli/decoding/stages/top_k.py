@@ -1,0 +1,19 @@
+from pydantic import Field
+
+from decodecli.decoding.algorithm import Stage
+from decodecli.decoding.branch import Branch
+from decodecli.decoding.options import Options
+from decodecli.models.arrays import largest
+
+
+class TopK(Stage):
+    """Fan et al. (2018)."""
+
+    key = "top_k"
+    order = 120
+    sampling = True
+
+    top_k: int = Field(0, ge=0, description="Keeps exactly the k likeliest tokens; 0 is off.")
+
+    def apply(self, options: Options, branch: Branch) -> Options:
+        return options if self.top_k >= options.kept else options.keep(largest(options.values, self.top_k))

@@ -1,0 +1,32 @@
+import math
+
+import numpy as np
+from pydantic import Field
+
+from decodecli.decoding.algorithm import Stage
+from decodecli.decoding.branch import Branch
+from decodecli.decoding.options import Options
+
+
+class TopP(Stage):
+    """Nucleus sampling: Holtzman et al. (2020)."""
+
+    key = "top_p"
+    order = 130
+    sampling = True
+
+    top_p: float = Field(
+        1.0, ge=0, le=1, description="Keeps the likeliest tokens until their probabilities reach p; 1 is off."
+    )
+
+    def apply(self, options: Options, branch: Branch) -> Options:
+        # Tokens below (1 - p) / n hold less than 1 - p between them, so the nucleus lies above and only that is sorted.
+        floor = options.log_total + math.log((1 - self.top_p) / len(options.ids))
+        head = options.keep(options.values >= min(floor, options.moments.peak))
+        descending = np.sort(head.values)[::-1]
+        mass = np.cumsum(np.exp(descending.astype(np.float64) - options.moments.peak - options.moments.log_sum))
+        size = 1 + int(mass[:-1].searchsorted(self.top_p))  # the first, and each whose mass before it is below p
+
+        edge = descending[size - 1]
+        above, tied = np.flatnonzero(head.values > edge), np.flatnonzero(head.values == edge)
+        return head.keep(np.concatenate([above, tied[: size - len(above)]]))

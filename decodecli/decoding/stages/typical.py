@@ -1,0 +1,26 @@
+import numpy as np
+from pydantic import Field
+
+from decodecli.decoding.algorithm import Stage
+from decodecli.decoding.branch import Branch
+from decodecli.decoding.options import Options
+
+
+class Typical(Stage):
+    """Locally typical sampling: Meister et al. (2023). It can remove the likeliest token."""
+
+    key = "typical_p"
+    order = 150
+    sampling = True
+
+    typical_p: float = Field(
+        1.0, gt=0, le=1, description="Keeps this much probability, from tokens whose surprise is nearest the entropy."
+    )
+
+    def apply(self, options: Options, branch: Branch) -> Options:
+        options = options.present()
+        logprobs = options.logprobs().astype(np.float64)
+        distance = np.abs(logprobs + options.moments.entropy)
+        nearest = distance.argsort()
+        last = np.cumsum(np.exp(logprobs[nearest]))[:-1].searchsorted(self.typical_p)
+        return options.keep(distance <= distance[nearest[last]])

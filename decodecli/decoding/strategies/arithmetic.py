@@ -1,0 +1,33 @@
+"""Vilnis et al. (2023), "Arithmetic Sampling: Parallel Diverse Decoding for Large Language Models"."""
+
+import numpy as np
+
+from decodecli.decoding.algorithm import Search
+from decodecli.decoding.branch import Branch
+from decodecli.decoding.draws import Draws
+from decodecli.decoding.job import Job
+from decodecli.decoding.strategies.sample import Sample
+
+_FRESH_DIGITS = 2.0**-40
+
+
+class Arithmetic(Sample):
+    """Lay all sequences along [0, 1), each as wide as its probability, and read them off at evenly spaced codes."""
+
+    key = "arithmetic"
+
+    def search(self, job: Job, root: Branch) -> Search:
+        task, branch = job.task, root
+        offset = Draws(task.seed, task.source or task.start, 0).number(0, "offset")  # the same for all samples
+        code = offset + job.sample / task.outputs
+        while not branch.finish_reason:
+            yield [branch]
+            options = job.options(branch)
+            spread = (options.whole or options).present()
+            edges = np.cumsum(np.append(0, np.exp(spread.logprobs().astype(np.float64))))
+            # Each token uses up some of the code's digits, so new ones are drawn below them.
+            point = (code + _FRESH_DIGITS * job.draws.number(branch.length, self.key)) % 1 * edges[-1]
+            at = int(edges[1:-1].searchsorted(point, "right"))
+            code = float((point - edges[at]) / max(edges[at + 1] - edges[at], 1e-300))
+            branch = job.extend(branch, options.best() if options.whole else int(spread.ids[at]), options)
+        return [branch]

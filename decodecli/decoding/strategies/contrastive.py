@@ -1,0 +1,83 @@
+"""Contrastive search: Su et al. (2022), "A Contrastive Framework for Neural Text Generation"."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from pydantic import Field
+
+from decodecli.decoding.algorithm import MAX_BEAMS, Search, Stage, Strategy
+from decodecli.decoding.branch import Branch
+from decodecli.decoding.job import Job
+from decodecli.decoding.options import Options
+from decodecli.decoding.stages.top_k import TopK
+from decodecli.errors import DecodeError
+from decodecli.models.arrays import Floats
+from decodecli.models.runners.contract import ModelShape
+from decodecli.models.vocabulary import Vocabulary
+
+
+class Contrastive(Strategy):
+    """Among the k likeliest tokens, trade probability against likeness to the text so far."""
+
+    key = "contrastive"
+
+    top_k: int = Field(4, ge=1, le=MAX_BEAMS, description="Candidates fed through the model at each step.")
+    penalty_alpha: float = Field(0.6, ge=0, le=1, description="Weight of the degeneration penalty; 0 is greedy.")
+    hidden_layer: int = Field(
+        -1, description="Which of transformers' `hidden_states` to compare: -1 is the last, 0 the embeddings."
+    )
+
+    def rows(self, outputs: int) -> int:
+        return self.top_k
+
+    @property
+    def hidden_layers(self) -> frozenset[int]:
+        return frozenset([self.hidden_layer])
+
+    def pipeline(self, stages: Sequence[Stage], vocabulary: Vocabulary, shape: ModelShape) -> list[Stage]:
+        if not -shape.layers - 1 <= self.hidden_layer <= shape.layers:
+            raise DecodeError(
+                f"hidden_layer is {self.hidden_layer}, but this model's run from {-shape.layers - 1} to {shape.layers}"
+            )
+        return [*stages, _Candidates(top_k=self.top_k)]
+
+    def search(self, job: Job, root: Branch) -> Search:
+        yield [root]
+        branch, context = root, self._directions(root)  # [positions, width]
+        while not branch.finish_reason:
+            options = job.options(branch)
+            candidates = [job.extend(branch, token, options) for token in options.head(self.top_k)]
+            yield candidates
+
+            directions = np.concatenate([self._directions(candidate) for candidate in candidates])  # [k, width]
+            cosines = np.vecdot(directions[:, None], context)  # [k, positions]
+            for candidate, row in zip(candidates, cosines, strict=True):
+                confidence, penalty = math.exp(options.value(candidate.choice.token)), float(row.max())
+                if math.isnan(penalty):
+                    job.fail(candidate, "the model gave NaN hidden states")
+                candidate.choice.terms.update(
+                    confidence=confidence,
+                    degeneration_penalty=penalty,
+                    contrastive_score=(1 - self.penalty_alpha) * confidence - self.penalty_alpha * penalty,
+                    resembles=int(row.argmax()),
+                )
+            branch = max(candidates, key=lambda one: (one.choice.terms["contrastive_score"], -one.choice.token))
+            for candidate in candidates:
+                job.judge(candidate, "kept" if candidate is branch else "pruned")
+            context = np.concatenate([context, self._directions(branch)])
+        return [branch]
+
+    def _directions(self, branch: Branch) -> Floats:
+        hidden = branch.node.hidden[self.hidden_layer]
+        with np.errstate(invalid="ignore"):
+            directions: Floats = hidden / np.maximum(np.linalg.norm(hidden, axis=-1, keepdims=True), 1e-30)
+        return directions
+
+
+class _Candidates(TopK):
+    """Top-k whose values stay log-probabilities under the full softmax, which is what the paper weighs."""
+
+    def apply(self, options: Options, branch: Branch) -> Options:
+        head = super().apply(options, branch)
+        return head.with_values(head.values.astype(np.float64) - options.log_total)

@@ -1,0 +1,46 @@
+"""Mirostat 2: Basu et al. (2021), "Mirostat: A Neural Text Decoding Algorithm that Directly Controls Perplexity"."""
+
+import math
+from collections.abc import Sequence
+
+from pydantic import Field
+
+from decodecli.decoding.algorithm import Stage
+from decodecli.decoding.branch import Branch
+from decodecli.decoding.options import Options
+from decodecli.decoding.strategies.sample import Sample
+from decodecli.models.runners.contract import ModelShape
+from decodecli.models.vocabulary import Vocabulary
+
+_BIT = math.log(2)  # in nats
+
+
+class Mirostat(Sample):
+    """Remove tokens more surprising than a bound, and steer the bound to keep the mean surprise on target."""
+
+    key = "mirostat"
+
+    mirostat_tau: float = Field(5.0, ge=0, le=1000, description="The target surprise, in bits.")
+    mirostat_eta: float = Field(0.1, ge=0, le=1000, description="How far each token's error moves the bound.")
+
+    def pipeline(self, stages: Sequence[Stage], vocabulary: Vocabulary, shape: ModelShape) -> list[Stage]:
+        return [*stages, _Bound(target=self.mirostat_tau, rate=self.mirostat_eta)]
+
+
+class _Bound(Stage):
+    """Each token records the bound that it was drawn under, so the next one follows from the history."""
+
+    key = "mirostat_tau"
+
+    target: float
+    rate: float
+
+    def apply(self, options: Options, branch: Branch) -> Options:
+        while branch.last and (branch.last.forced or branch.last.final_logprob == -math.inf) and branch.parent:
+            branch = branch.parent  # it was not drawn, so it teaches nothing
+        mu = 2 * self.target
+        if branch.last:
+            surprise = -branch.last.final_logprob / _BIT
+            mu = branch.last.terms["mu"] - self.rate * (surprise - self.target)
+        kept = options.at_least(options.log_total - mu * _BIT)
+        return kept.with_values(kept.values, mu=mu)

@@ -1,0 +1,86 @@
+"""Tokens to text, a piece at a time, such that the pieces join to the whole."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from decodecli.errors import DecodeError
+from decodecli.models.vocabulary import Codec, Vocabulary
+
+_REPLACEMENT = "\ufffd"
+_LONGEST_PARTIAL_CHARACTER = 3  # bytes
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """A position in an output's text. Immutable, so hypotheses fork for free."""
+
+    codec: Codec
+    context: tuple[int, ...] = ()  # decoded only so that the next token keeps its leading space
+    pending: tuple[int, ...] = ()  # tokens that end inside a character
+    shown: int = 0  # characters of `pending` already given out
+
+    @staticmethod
+    def after(codec: Codec, tokens: Sequence[int]) -> "Cursor":
+        """A cursor for text that continues `tokens`."""
+        last = next((token for token in reversed(tokens) if not codec.is_special(token)), None)
+        if last is None:
+            return Cursor(codec)
+        # Part of a character would spoil what follows it; any whole word serves as context instead.
+        return Cursor(codec, tuple(codec.encode("a")) if _REPLACEMENT in codec.decode([last]) else (last,))
+
+    def advance(self, token: int) -> tuple[str, "Cursor"]:
+        if self.codec.is_special(token):
+            return "", self
+        pending = (*self.pending, token)
+        text = self._read(pending)
+        if text.endswith(_REPLACEMENT) and not self._stands_alone(token):
+            ready = max(len(text.rstrip(_REPLACEMENT)), len(text) - _LONGEST_PARTIAL_CHARACTER, self.shown)
+            return text[self.shown : ready], Cursor(self.codec, self.context, pending, ready)
+        return text[self.shown :], Cursor.after(self.codec, pending)
+
+    def flush(self) -> str:
+        """What was held back, for an output that ends here."""
+        return self._read(self.pending)[self.shown :] if self.pending else ""
+
+    def _read(self, tokens: tuple[int, ...]) -> str:
+        before, whole = self.codec.decode(self.context), self.codec.decode(self.context + tokens)
+        return whole[len(before) :] if whole.startswith(before) else self.codec.decode(tokens)
+
+    def _stands_alone(self, token: int) -> bool:
+        """Tells a token that really spells U+FFFD from one that holds part of a character."""
+        return self.codec.encode(self.codec.decode([token]))[-1:] == [token]
+
+
+@lru_cache(1 << 16)
+def label(codec: Codec, token: int) -> str:
+    """How a token reads on its own, for tables. Special tokens show their spelling."""
+    spelling = codec.spelling(token)
+    if spelling is None:
+        return f"<id {token}>"
+    if codec.is_special(token):
+        return spelling
+    piece, cursor = Cursor.after(codec, codec.encode("a")).advance(token)
+    return piece + cursor.flush()
+
+
+@lru_cache(1 << 12)
+def encode_continuation(codec: Codec, text: str) -> list[int]:
+    """Tokens for text that follows other text, without the space that SentencePiece puts before a fresh one."""
+    plain, context = codec.encode(text), codec.encode("a")
+    wanted = codec.decode(context) + text
+    if codec.decode(context + plain) == wanted:
+        return plain
+    for start in "\n.0":  # characters that seldom merge with what follows
+        anchor, joined = codec.encode(start), codec.encode(start + text)
+        if joined[: len(anchor)] == anchor and codec.decode(context + joined[len(anchor) :]) == wanted:
+            return joined[len(anchor) :]
+    return plain
+
+
+def single_token(vocabulary: Vocabulary, key: str, name: int | str) -> int:
+    tokens = [name] if isinstance(name, int) else encode_continuation(vocabulary.codec, name)
+    if len(tokens) != 1:
+        raise DecodeError(f"{key}: {name!r} is not one token for this model but {tokens}; give an id")
+    vocabulary.check(key, tokens)
+    return tokens[0]

@@ -1,0 +1,1 @@
+"""Files that users hand us, as text and as rows."""

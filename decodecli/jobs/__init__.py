@@ -1,0 +1,1 @@
+"""Long jobs: resuming, and spreading prompts over Ray."""

@@ -1,0 +1,51 @@
+"""Array types, and the two reductions that every step needs."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from decodecli.models import kernel
+
+Floats = NDArray[np.floating[Any]]
+Ints = NDArray[np.integer[Any]]
+Mask = NDArray[np.bool_]
+
+_COLUMNS = 512
+_NEGLIGIBLE = -80.0  # below this, exp() adds nothing to a sum and would be a slow subnormal
+
+
+class Moments(NamedTuple):
+    """softmax(values) = exp(values - peak - log_sum). Kept apart, since a huge peak would swallow the sum."""
+
+    peak: float
+    log_sum: float
+    entropy: float
+
+
+def moments(values: Floats) -> Moments:
+    """The peak is not finite if a value is NaN or +inf, or if all are -inf."""
+    if kernel.native and values.dtype == np.float32 and values.flags.c_contiguous:
+        return Moments(*kernel.native.moments(values))
+    peak = float(values.max(initial=-np.inf))
+    if not math.isfinite(peak):
+        return Moments(peak, math.nan, math.nan)
+    shifted = np.maximum(values - peak, _NEGLIGIBLE)
+    weights = np.exp(shifted)
+    total = float(weights.sum())
+    # Not np.dot: BLAS would start threads, and its rounding depends on their number.
+    return Moments(peak, math.log(total), math.log(total) - float((weights * shifted).sum()) / total)
+
+
+def largest(values: Floats, count: int) -> Ints:
+    """Positions of the `count` largest values above -inf: best first, ties to the lowest position."""
+    floor = -np.inf
+    if count <= _COLUMNS // 2 and len(values) >= 4 * _COLUMNS:
+        # The k-th largest column maximum is at most the k-th largest value, and far cheaper to find.
+        peaks = values[: len(values) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(axis=0)
+        floor = np.partition(peaks, -count)[-count]
+    elif count < len(values):
+        floor = np.partition(values, -count)[-count]
+    head = np.flatnonzero(values >= floor if floor > -np.inf else values > floor)
+    return head[np.argsort(-values[head], kind="stable")[:count]]

@@ -1,0 +1,92 @@
+"""The ops on the CPU kernel: float32 arithmetic on NumPy arrays, with no torch."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from decodecli.models.arrays import Floats, Ints
+from decodecli.models.kernel import CPU_BACKEND, default_threads, native
+from decodecli.models.runners.fast.ops import Rows, Stored, widen
+
+
+class Packed(NamedTuple):
+    panels: Stored  # [panels, inputs, PANEL]: float32, or bfloat16's bits
+    outputs: int
+
+
+class KernelOps:
+    name = CPU_BACKEND
+
+    def __init__(self) -> None:
+        native.set_threads(default_threads())
+
+    def matrix(self, weight: Stored) -> Packed:
+        source = weight if weight.dtype == np.uint16 else weight.astype(np.float32, copy=False)
+        panels = _aligned_zeros((-(-len(weight) // native.PANEL), weight.shape[1], native.PANEL), source.dtype)
+        native.pack(source, panels)
+        return Packed(panels, len(weight))
+
+    def tensor(self, values: Stored) -> Floats:
+        return widen(values)
+
+    def to_host(self, x: Floats) -> Floats:
+        return x
+
+    def take(self, parts: Sequence[Floats], rows: Ints) -> Floats:
+        taken: Floats = np.concatenate(parts)[rows]
+        return taken
+
+    def embed(self, table: Packed, ids: Ints) -> Floats:
+        """Read from the packed form, so that tied embeddings are held once."""
+        panel, column = np.divmod(ids, native.PANEL)
+        interleaved = table.panels.dtype == np.uint16
+        return widen(table.panels[panel, :, column % 8 * 2 + column // 8 if interleaved else column])
+
+    def linear(self, x: Floats, matrix: Packed, bias: Floats | None = None, residual: Floats | None = None) -> Floats:
+        out = np.empty((len(x), matrix.outputs), np.float32)
+        native.linear(x, matrix.panels, bias, residual, out)
+        return out
+
+    def norm(self, x: Floats, weight: Floats, bias: Floats | None, epsilon: float) -> Floats:
+        groups = x.reshape(len(x), -1, weight.shape[1])
+        out = np.empty_like(groups)
+        native.norm(groups, weight, bias, epsilon, out)
+        return out.reshape(x.shape)
+
+    def gelu(self, x: Floats) -> Floats:
+        out = np.empty_like(x)
+        native.gelu(x, out)
+        return out
+
+    def swiglu(self, x: Floats) -> Floats:
+        out = np.empty((len(x), x.shape[1] // 2), np.float32)
+        native.swiglu(x, out)
+        return out
+
+    def rotate(self, qkv: Floats, turns: Floats, heads: int) -> None:
+        native.rotate(qkv, turns, heads)
+
+    def new_cache(self, kv_heads: int, slots: int, width: int, old: Floats | None) -> Floats:
+        cache = _aligned_zeros((2, kv_heads, slots, -(-width // native.HEAD_STEP) * native.HEAD_STEP), np.float32)
+        if old is not None:
+            cache[:, :, : old.shape[2]] = old
+        return cache
+
+    def visibility(self, rows: Rows, window: int | None) -> tuple[Ints, Ints, int]:
+        return rows.paths, rows.spans, window or 0
+
+    def attend(self, qkv: Floats, cache: Floats, visibility: tuple[Ints, Ints, int]) -> Floats:
+        rows, heads, width = qkv.shape
+        out = np.empty((rows, (heads - 2 * cache.shape[1]) * width), np.float32)
+        native.attend(qkv, cache[0], cache[1], *visibility, out)
+        return out
+
+
+def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Stored:
+    """Starting on a cache line, so that no vector load straddles two."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return np.ndarray(shape, dtype, raw, start)

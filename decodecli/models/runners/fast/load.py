@@ -1,0 +1,45 @@
+"""Whether the fast runner can take a model, and on which back end."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from decodecli.errors import DecodeError, first_line
+from decodecli.models import kernel
+from decodecli.models.checkpoint import Checkpoint
+from decodecli.models.hub import weight_files
+from decodecli.models.runners.fast.family import Family
+from decodecli.models.runners.fast.gpt2 import Gpt2
+from decodecli.models.runners.fast.kernel_ops import KernelOps
+from decodecli.models.runners.fast.llama import Llama
+from decodecli.models.runners.fast.ops import Ops
+from decodecli.models.runners.fast.runner import FastRunner
+from decodecli.models.runners.fast.weights import Unsupported, Weights
+
+FAMILIES: dict[str, Callable[[Mapping[str, Any], Weights], Family]] = {
+    "gpt2": Gpt2,
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), Llama),
+}
+
+
+def load_fast(checkpoint: Checkpoint, device: str, dtype: str) -> FastRunner:
+    """Raises `Unsupported` for anything outside the allow-list."""
+    kind = str(checkpoint.config.get("model_type"))
+    if kind not in FAMILIES:
+        raise Unsupported(f"its type is {kind}, not one of {', '.join(FAMILIES)}")
+    if not weight_files(checkpoint.folder, "model.safetensors"):
+        raise Unsupported("its weights are not in safetensors")
+    ops = _choose_ops(device, dtype)
+    try:
+        return FastRunner(FAMILIES[kind](checkpoint.config, Weights(checkpoint, ops)), ops, device, dtype)
+    except (MemoryError, RuntimeError) as error:
+        raise DecodeError(
+            f"{checkpoint.name} does not fit on {device} ({first_line(error)}); try a smaller model"
+        ) from None
+
+
+def _choose_ops(device: str, dtype: str) -> Ops:
+    if kernel.native and (device, dtype) == ("cpu", "float32"):
+        return KernelOps()
+    from decodecli.models.runners.fast.torch_ops import TorchOps
+
+    return TorchOps(device, dtype)

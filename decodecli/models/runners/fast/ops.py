@@ -1,0 +1,72 @@
+"""The operations that a forward pass is written in. Tensors are the back end's own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from decodecli.models.arrays import Floats, Ints
+
+Tensor = Any
+Stored = NDArray[Any]  # weights as the checkpoint has them: float32, float16, or bfloat16's bits as uint16
+
+
+def widen(values: Stored) -> Floats:
+    if values.dtype == np.uint16:
+        return (values.astype(np.uint32, order="C") << 16).view(np.float32)
+    return np.ascontiguousarray(values, np.float32)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The tokens of one pass. Nothing is padded: a prompt is just one row for each of its tokens."""
+
+    tokens: Ints  # [rows]
+    paths: NDArray[np.int32]  # the slots of every path in the pass, one path after another
+    spans: NDArray[np.int32]  # [rows, 2]: the part of `paths` that each row sees, ending with its own slot
+
+    @property
+    def positions(self) -> Ints:
+        return self.spans[:, 1] - self.spans[:, 0] - 1
+
+
+class Ops(Protocol):
+    name: str
+
+    def matrix(self, weight: Stored) -> Tensor:
+        """[outputs, inputs], in the form that `linear` and `embed` want."""
+
+    def tensor(self, values: Stored) -> Tensor: ...
+
+    def to_host(self, x: Tensor) -> Floats: ...
+
+    def take(self, parts: Sequence[Tensor], rows: Ints) -> Tensor:
+        """Those rows of the parts, laid end to end."""
+
+    def embed(self, table: Tensor, ids: Ints) -> Tensor: ...
+
+    def linear(
+        self, x: Tensor, matrix: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
+    ) -> Tensor: ...
+
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+        """LayerNorm with a bias, RMSNorm without. `weight` [groups, width] covers each row's first groups."""
+
+    def gelu(self, x: Tensor) -> Tensor: ...
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        """silu(first half) * second half."""
+
+    def rotate(self, qkv: Tensor, turns: Tensor, heads: int) -> None:
+        """In place, on the first heads of [rows, heads, width]. `turns` is [rows, 2, width / 2]: cosines, sines."""
+
+    def new_cache(self, kv_heads: int, slots: int, width: int, old: Tensor | None) -> Tensor:
+        """One layer's keys and values, [2, kv_heads, slots, at least width], starting with those of `old`."""
+
+    def visibility(self, rows: Rows, window: int | None) -> Any:
+        """Which slots each row attends to. Made once for all layers."""
+
+    def attend(self, qkv: Tensor, cache: Tensor, visibility: Any) -> Tensor:
+        """Caches keys and values, then attends. [rows, heads + 2 kv_heads, width] to [rows, heads * width]."""

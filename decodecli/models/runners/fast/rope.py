@@ -1,0 +1,41 @@
+"""Rotary position angles, rounded as transformers rounds them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from decodecli.models.arrays import Floats, Ints
+from decodecli.models.runners.fast.weights import Unsupported
+
+_KEYS = {
+    "default": set(),
+    "linear": {"factor"},
+    "llama3": {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"},
+}
+
+
+class Rope:
+    def __init__(self, config: Mapping[str, Any], width: int) -> None:
+        given = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+        theta = given.pop("rope_theta", config.get("rope_theta", 10000.0))
+        kind = given.pop("rope_type", given.pop("type", "default"))
+        if _KEYS.get(kind) != set(given) or width % 2:
+            raise Unsupported(f"its rotary positions are of an unrecognised kind ({kind})")
+
+        exponents = np.arange(0, width, 2, dtype=np.float32) / width
+        frequencies = 1 / (float(theta) ** exponents.astype(np.float64)).astype(np.float32)  # [width / 2]
+        if kind == "linear":
+            frequencies /= given["factor"]
+        if kind == "llama3":
+            # Waves that fit many times into the original window stay; those longer than it slow down by `factor`.
+            cycles = given["original_max_position_embeddings"] / (2 * np.pi / frequencies)
+            low, high = given["low_freq_factor"], given["high_freq_factor"]
+            kept = np.clip((cycles - low) / (high - low), 0, 1)
+            frequencies = (1 - kept) * frequencies / given["factor"] + kept * frequencies
+        self._frequencies = frequencies
+
+    def turns(self, positions: Ints) -> Floats:
+        """[rows, 2, width / 2]: cosines, then sines."""
+        angles = (positions.astype(np.float32)[:, None] * self._frequencies).astype(np.float64)
+        return np.stack([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)

@@ -1,0 +1,42 @@
+"""What the three ways of caching share: sorting feeds into passes."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import ClassVar
+
+import torch
+
+from decodecli.models.quiet import quiet_transformers
+from decodecli.models.runners.contract import Feed, ModelShape, Node
+from decodecli.models.runners.generic.wrapper import Wrapped
+
+
+class GenericRunner:
+    name = "generic"
+    caching: ClassVar[str]
+
+    def __init__(self, model: Wrapped, shape: ModelShape) -> None:
+        self.model = model
+        self.shape = shape
+        self.backend = f"transformers, {self.caching}"
+        self.device = str(model.model.device)
+        self.dtype = str(model.model.dtype).removeprefix("torch.")
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Node]:
+        nodes: dict[Feed, Node] = {}
+        with torch.inference_mode(), quiet_transformers():
+            for group in self.passes(feeds):
+                nodes.update(zip(group, self.run(group), strict=True))
+        return [nodes[feed] for feed in feeds]
+
+    def passes(self, feeds: Sequence[Feed]) -> Iterator[list[Feed]]:
+        groups: dict[Hashable, list[Feed]] = {}
+        for feed in feeds:
+            groups.setdefault(self.kind(feed), []).append(feed)
+        yield from groups.values()
+
+    def kind(self, feed: Feed) -> Hashable:
+        """Feeds of one kind can share a pass."""
+        raise NotImplementedError
+
+    def run(self, feeds: Sequence[Feed]) -> list[Node]:
+        raise NotImplementedError

@@ -1,0 +1,113 @@
+"""One way to call every transformers model, whose signatures differ by family and by version."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from decodecli.models.runners.contract import Feed, ModelShape, Node
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+_WINDOW_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len")
+# These name a length in their config, but nothing in the model depends on it.
+_NO_WINDOW = ("t5", "mt5", "umt5", "longt5", "switch_transformers", "rwkv", "xlnet")
+
+
+class Wrapped:
+    def __init__(self, model: Any) -> None:
+        self.model = model.eval()
+        self.config = model.config.get_text_config(decoder=True)
+        self.encoder_decoder = bool(model.config.is_encoder_decoder)
+        # Forwards swallow keywords that they do not know, so only the signature says what they take.
+        self.parameters = set(inspect.signature(model.forward).parameters)
+        self.cache_name = next((name for name in _CACHE_NAMES if name in self.parameters), None)
+        self.positions_name = self.decoder_name("position_ids")
+        self.takes_positions = self.positions_name in self.parameters
+
+    def decoder_name(self, name: str) -> str:
+        return f"decoder_{name}" if self.encoder_decoder else name
+
+    def shape(self) -> ModelShape:
+        window = next((found for name in _WINDOW_NAMES if (found := getattr(self.config, name, None))), None)
+        window = None if self.config.model_type in _NO_WINDOW or (window or 0) <= 0 else window
+        with torch.inference_mode():  # configs name these two in many ways; one token through the model settles them
+            source = self.encode([(0,)]) if self.encoder_decoder else ()
+            output = self.call(self.tensor([[0]]), [Feed((0,), layers=frozenset([0]))], *source)
+        states = self._hidden_states(output) or [output.logits[..., :0]]
+        layers, heads = len(states) - 1, getattr(self.config, "num_attention_heads", 0) or 0
+        shared = (
+            (getattr(self.config, "num_key_value_heads", None) or heads) / heads if type(heads) is int and heads else 0
+        )
+        return ModelShape(
+            output.logits.shape[-1],
+            layers,
+            window,
+            self.encoder_decoder,
+            window,
+            token_bytes=int(2 * layers * states[0].nbytes * shared),
+            pair_bytes=12 * heads if shared and window is None else 0,  # scores, bias and softmax
+        )
+
+    def tensor(self, values: Any) -> torch.Tensor:
+        return torch.as_tensor(values, dtype=torch.long, device=self.model.device)
+
+    def encode(self, sources: Sequence[Sequence[int]]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The encoder's output [sources, longest, width] and its mask [sources, longest], padded on the right."""
+        longest = max(map(len, sources))
+        ids = self.tensor([[*source, *[0] * (longest - len(source))] for source in sources])
+        mask = self.tensor([[1] * len(source) + [0] * (longest - len(source)) for source in sources])
+        return self.model.get_encoder()(input_ids=ids, attention_mask=mask)[0], mask
+
+    def call(
+        self,
+        ids: torch.Tensor,  # [rows, new]
+        feeds: Sequence[Feed],
+        encoded: torch.Tensor | None = None,
+        source_mask: torch.Tensor | None = None,
+        *,
+        cache: Any = None,
+        use_cache: bool = False,
+        mask: torch.Tensor | None = None,  # [rows, past + new]
+        positions: torch.Tensor | None = None,  # [rows, new]
+    ) -> Any:
+        inputs: dict[str, Any] = {self.decoder_name("input_ids"): ids, "use_cache": use_cache}
+        if encoded is not None:
+            inputs.update(encoder_outputs=self._encoder_output(encoded), attention_mask=source_mask)
+        if cache is not None:
+            inputs[str(self.cache_name)] = cache
+        if mask is not None:
+            inputs[self.decoder_name("attention_mask")] = mask
+        if positions is not None and self.takes_positions:
+            inputs[self.positions_name] = positions
+        if "logits_to_keep" in self.parameters:
+            inputs["logits_to_keep"] = max(feed.keep for feed in feeds)
+        return self.model(**inputs, output_hidden_states=any(feed.layers for feed in feeds), return_dict=True)
+
+    def nodes(self, output: Any, feeds: Sequence[Feed], states: Sequence[Any]) -> list[Node]:
+        """Rows are aligned at their ends. Each tensor crosses to the host once, whatever the number of rows."""
+        logits = output.logits[:, -max(feed.keep for feed in feeds) :].float().cpu().numpy()
+        longest = max(len(feed.tokens) for feed in feeds)
+        hidden = {
+            layer: self._hidden_states(output)[layer][:, -longest:].float().cpu().numpy()
+            for layer in frozenset().union(*(feed.layers for feed in feeds))
+        }
+        return [
+            Node(
+                state,
+                logits[row, -feed.keep :],
+                {layer: hidden[layer][row, -len(feed.tokens) :] for layer in feed.layers},
+            )
+            for row, (feed, state) in enumerate(zip(feeds, states, strict=True))
+        ]
+
+    def cache_of(self, output: Any) -> Any:
+        return next((output[name] for name in _CACHE_NAMES if name in output), None)
+
+    def _hidden_states(self, output: Any) -> Any:
+        return getattr(output, self.decoder_name("hidden_states"), None)
+
+    def _encoder_output(self, encoded: torch.Tensor) -> Any:
+        from transformers.modeling_outputs import BaseModelOutput, MoEModelOutput
+
+        return (MoEModelOutput if hasattr(self.config, "num_experts") else BaseModelOutput)(last_hidden_state=encoded)

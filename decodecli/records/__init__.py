@@ -1,0 +1,1 @@
+"""What decoding leaves behind, and reading it back."""

@@ -1,0 +1,149 @@
+"""Every operation of the CPU kernel against torch, on shapes that fit no vector or tile."""
+
+import numpy as np
+import pytest
+import torch
+
+from decodecli.models import kernel
+from decodecli.models.arrays import moments
+from decodecli.models.runners.fast.kernel_ops import KernelOps
+from decodecli.models.runners.fast.ops import Rows
+from decodecli.models.runners.fast.torch_ops import TorchOps
+from tests.support.table import EVERY_STRATEGY
+from tests.support.tiny import tiny_bench
+
+pytestmark = pytest.mark.skipif(not kernel.native, reason=kernel.CPU_BACKEND)
+
+WIDTHS = [1, 7, 8, 33, 130]
+
+
+@pytest.fixture(autouse=True)
+def usual_threads_afterwards():
+    yield
+    kernel.native.set_threads(kernel.default_threads())
+
+
+def noise(*shape, scale=1):
+    return (np.random.default_rng(shape).normal(size=shape) * scale).astype(np.float32)
+
+
+def bfloat16(values):
+    return (values.view(np.uint32) >> 16).astype(np.uint16)
+
+
+def agree(compute, tolerance=2e-5):
+    """`compute` runs once on each back end."""
+    ours, theirs = (ops.to_host(compute(ops)) for ops in (KernelOps(), TorchOps("cpu", "float32")))
+    np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance * max(1, np.abs(theirs).max()))
+
+
+@pytest.mark.parametrize("stored", [np.float32, bfloat16, np.float16])
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 13, 97, 200])
+def test_linear(stored, rows):
+    for inputs, outputs in [(1, 1), (3, 15), (33, 17), (64, 32), (19, 100), (5, 4200)]:
+        x, bias, residual = noise(rows, inputs), noise(outputs), noise(rows, outputs, scale=2)
+        for weight in (stored(noise(outputs, inputs)), stored(noise(inputs, outputs)).T):
+            agree(lambda ops, x=x, weight=weight: ops.linear(ops.tensor(x), ops.matrix(weight)))
+            agree(lambda ops, w=weight, rest=(x, bias, residual): _affine(ops, w, *map(ops.tensor, rest)))
+
+
+def _affine(ops, weight, x, bias, residual):
+    return ops.linear(x, ops.matrix(weight), bias, residual)
+
+
+@pytest.mark.parametrize("stored", [np.float32, bfloat16])
+def test_embed(stored):
+    agree(lambda ops: ops.embed(ops.matrix(stored(noise(37, 5))), np.arange(37)[::-1]), tolerance=0)
+
+
+def test_bfloat16_weights_stay_narrow():
+    assert KernelOps().matrix(bfloat16(noise(32, 8))).panels.nbytes == 32 * 8 * 2
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_norms(width):
+    x, weight, bias = noise(3, width, scale=5) + 3, noise(1, width), noise(1, width) / 2
+    agree(lambda ops: ops.norm(ops.tensor(x), ops.tensor(weight), ops.tensor(bias), 1e-5))
+    agree(lambda ops: ops.norm(ops.tensor(x), ops.tensor(weight), None, 1e-6))
+    agree(lambda ops: ops.norm(ops.tensor(noise(3, 5, width)), ops.tensor(noise(3, width)), None, 1e-6))
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("scale", [1, 200])
+def test_activations(width, scale):
+    agree(lambda ops: ops.gelu(ops.tensor(noise(3, width, scale=scale))))
+    agree(lambda ops: ops.swiglu(ops.tensor(noise(3, 2 * width, scale=scale))))
+
+
+@pytest.mark.parametrize("half", WIDTHS)
+def test_rotate(half):
+    def rotated(ops):
+        qkv = ops.tensor(noise(3, 5, 2 * half))
+        ops.rotate(qkv, ops.tensor(noise(3, 2, half)), 4)
+        return qkv
+
+    agree(rotated)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "width"), [(1, 1, 1), (3, 3, 7), (6, 2, 40), (9, 3, 64), (4, 1, 130)])
+@pytest.mark.parametrize("window", [None, 1, 130])
+@pytest.mark.parametrize("scale", [1, 6])
+def test_attention_over_a_tree(heads, kv_heads, width, window, scale):
+    slots = np.random.default_rng(0).permutation(400).astype(np.int32)
+    prompt = Rows(np.zeros(270), slots[:270], np.array([(0, end) for end in range(1, 271)], np.int32))
+    forks = [[*slots[:length], slots[300 + at]] for at, length in enumerate([0, 1, 127, 128, 270, 270, 270])]
+    ends = np.cumsum(list(map(len, forks)))
+    spans = np.stack([ends - list(map(len, forks)), ends], axis=1).astype(np.int32)
+    step = Rows(np.zeros(7), np.concatenate(forks).astype(np.int32), spans)
+
+    def attended(ops):
+        cache, found = ops.new_cache(kv_heads, 400, width, None), []
+        for rows in (prompt, step):
+            qkv = ops.tensor(noise(len(rows.tokens), heads + 2 * kv_heads, width, scale=scale))
+            found.append(ops.attend(qkv, cache, ops.visibility(rows, window)))
+        return ops.take(found, np.arange(277))
+
+    agree(attended, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("count", [1, 7, 513, 50257])
+def test_moments(count):
+    values = noise(count, scale=8)
+    values[1::5] = -np.inf
+    exact = torch.distributions.Categorical(logits=torch.tensor(values).double())
+    peak, log_sum, entropy = moments(values)
+    assert peak + log_sum == pytest.approx(float(torch.tensor(values).double().logsumexp(0)), abs=1e-5)
+    assert entropy == pytest.approx(float(exact.entropy()), abs=1e-5)
+    for at in {0, count // 2, count - 1}:
+        assert not np.isfinite(moments(np.where(np.arange(count) == at, np.nan, values)).peak)
+
+
+def test_arrays_that_do_not_fit_are_refused():
+    ops = KernelOps()
+    with pytest.raises(ValueError, match="do not fit"):
+        ops.linear(noise(2, 5), ops.matrix(noise(3, 4)))
+    with pytest.raises(TypeError, match="expected an array"):
+        ops.gelu(np.zeros((2, 2)))
+    outside = np.array([9], np.int32), np.array([[0, 1]], np.int32), 0
+    with pytest.raises(ValueError, match="do not fit"):
+        ops.attend(noise(1, 3, 4), ops.new_cache(1, 9, 4, None), outside)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen3", "mistral"])
+def test_records_are_bit_identical_whatever_the_batch_and_threads(family):
+    prompts = ["w4", "w5 w6 w7 " * 30, "w8 w9", "w10 " * 17]
+
+    def run(batch_size, threads, order):
+        bench = tiny_bench(family, "fast", batch_size)
+        kernel.native.set_threads(threads)
+        found = bench.generate(prompts[::order], EVERY_STRATEGY.values(), max_new_tokens=10)
+        return {(output.prompt, output.profile): (output.tokens, output.score) for output in found}
+
+    assert run(1, 1, 1) == run(7, 2, -1) == run(200, 5, 1)
+
+
+def test_samples_hold_their_prompts_cache_once():
+    bench, held = tiny_bench("llama", "fast"), []
+    profile = {"strategy": "sample", "num_return_sequences": 16, "min_new_tokens": 5, "max_new_tokens": 5, "seed": 0}
+    list(bench.generate([[4] * 100], profile, _watch=lambda _: held.append(bench._model.runner.pool.in_use)))
+    assert 100 < max(held) <= 100 + 16 * 4

@@ -1,0 +1,151 @@
+"""The contract that every runner meets: any tree of feeds gives the logits of a plain, uncached forward pass."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from decodecli import Workbench
+from decodecli.models import kernel
+from decodecli.models.runners.contract import Feed
+from decodecli.models.runners.generic.choose import _TESTED
+from decodecli.models.runners.generic.uncached import UncachedRunner
+from tests.support import tiny
+from tests.support.table import EVERY_STRATEGY
+
+DEVICES = [
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")),
+    pytest.param("mps", marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no MPS device")),
+]
+
+
+def check_contract(runner, family, tolerance=2e-4):
+    """Random prompts, forks and drops; new prompts share passes with old rows."""
+    chance, model, alive = random.Random(0), tiny.reference(family), []
+
+    def words(least, most):
+        return tuple(chance.choices(range(len(tiny.WORDS)), k=chance.randint(least, most)))
+
+    for _ in range(9):
+        asked = []
+        for _ in range(chance.randint(0 if alive else 3, 3)):
+            tokens, source = (words(1, 3), words(1, 11)) if model.config.is_encoder_decoder else (words(1, 11), ())
+            layers = frozenset(chance.sample([-1, 0, 1], chance.randint(0, 2)))
+            asked.append((tokens, source, Feed(tokens, None, source, layers, chance.randint(1, len(tokens)))))
+        for tokens, source, node in chance.choices(alive, k=chance.randint(1, 5)) if alive else ():
+            new = words(1, 1)
+            asked.append((tokens + new, source, Feed(new, node.state, layers=frozenset([-1]))))
+        chance.shuffle(asked)
+        for (tokens, source, feed), node in zip(asked, runner.forward([feed for _, _, feed in asked]), strict=True):
+            logits, hidden = tiny.plain_forward(model, tokens, source)
+            assert node.logits.dtype == np.float32
+            np.testing.assert_allclose(node.logits, logits[-feed.keep :], atol=tolerance * float(logits.abs().max()))
+            for layer in feed.layers:
+                expected = hidden[layer][-len(feed.tokens) :]
+                np.testing.assert_allclose(node.hidden[layer], expected, atol=tolerance * float(expected.abs().max()))
+            alive.append((tokens, source, node))
+        alive = chance.sample(alive[-8:], min(len(alive), 5))
+
+
+def check_and_free(runner, family, **more):
+    check_contract(runner, family, **more)
+    assert not hasattr(runner, "pool") or runner.pool.in_use == 0
+
+
+@pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family != "gpt2-16"])
+def test_generic_runner(family):
+    check_and_free(tiny.tiny_model(family, "generic").runner, family)
+
+
+def test_every_family_that_skips_the_trial_at_loading_is_tested_here():
+    assert set(_TESTED) <= {kind for kind, _ in tiny.FAMILIES.values()}
+
+
+@pytest.mark.skipif(not kernel.native, reason=kernel.CPU_BACKEND)
+@pytest.mark.parametrize("family", tiny.FAST)
+def test_fast_runner_on_the_kernel(family):
+    runner = tiny.tiny_model(family).runner
+    assert runner.backend.startswith("kernel")
+    check_and_free(runner, family)
+
+
+@pytest.mark.parametrize("family", tiny.FAST)
+def test_fast_runner_on_torch(family, monkeypatch):
+    monkeypatch.setattr(kernel, "native", None)
+    runner = tiny.load(tiny.folder(family)).runner
+    assert (runner.name, runner.backend) == ("fast", "torch")
+    check_and_free(runner, family)
+
+
+@pytest.mark.parametrize("runner", ["fast", "generic"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.1), ("float16", 0.02)])
+def test_narrow_arithmetic(runner, dtype, tolerance):
+    loaded = tiny.load(tiny.folder("llama"), runner, dtype=dtype).runner
+    assert loaded.dtype == dtype
+    check_and_free(loaded, "llama", tolerance=tolerance)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("family", "runner"), [("gpt2", "fast"), ("qwen3", "fast"), ("t5", "generic")])
+def test_devices(device, family, runner):
+    model = tiny.load(tiny.folder(family), runner, device, "float32")
+    check_and_free(model.runner, family, tolerance=2e-3)
+    assert not any(output.error for output in Workbench(model).generate("w4 w5", EVERY_STRATEGY.values()))
+
+
+@pytest.mark.parametrize(("family", "runner"), [("llama3", "fast"), ("gpt2", "fast"), ("gpt2", "generic")])
+def test_nothing_that_mps_lacks_is_used(family, runner, monkeypatch):
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    used = set()
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = operation(*args, **kwargs or {})
+            used.update([getattr(result, "dtype", None), *operation.tags])
+            return result
+
+    monkeypatch.setattr(kernel, "native", None)
+    bench = Workbench(tiny.load(tiny.folder(family), runner))
+    with Spy():
+        list(bench.generate("w4 w5", EVERY_STRATEGY.values(), max_new_tokens=3))
+    assert torch.float32 in used
+    assert torch.float64 not in used
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "t5", "mamba"])
+def test_beams_are_the_same_with_and_without_a_cache(family):
+    from dataclasses import replace
+
+    cached = tiny.tiny_model(family, "generic")
+    uncached = replace(cached, runner=UncachedRunner(cached.runner.model, cached.runner.shape))
+    profile = {"strategy": "beam", "num_return_sequences": 4, "max_new_tokens": 8}
+    ours, theirs = (list(Workbench(model).generate(["w4 w5 w6", "w9"], profile)) for model in (cached, uncached))
+    assert [output.token_ids for output in ours] == [output.token_ids for output in theirs]
+    assert [output.score for output in ours] == pytest.approx([output.score for output in theirs], abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "bloom", "t5", "bart"])
+def test_prompts_of_different_lengths_share_one_call_of_the_model(family):
+    bench, calls = tiny.tiny_bench(family, "generic"), []
+    with bench._model.runner.model.model.register_forward_hook(lambda *_: calls.append(1)):
+        list(bench.generate(["w4", "w5 w6 w7", "w8 w9"], ["greedy", "beam"], min_new_tokens=6, max_new_tokens=6))
+    assert len(calls) == 6
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma3", "mamba", "t5", "bart"])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"repetition_penalty": 1.3},
+        {"num_beams": 3, "no_repeat_ngram_size": 2, "min_new_tokens": 3},
+        {"num_beams": 4, "length_penalty": 0.5, "early_stopping": True, "repetition_penalty": 1.2},
+    ],
+)
+def test_tokens_equal_transformers_generate(family, keys):
+    profile = {"strategy": "beam" if "num_beams" in keys else "greedy", "max_new_tokens": 10, **keys}
+    [output] = tiny.tiny_bench(family).generate("w4 w30 w7 w7 w50", profile)
+    ids = torch.tensor([output.prompt_ids])
+    expected = tiny.reference(family).generate(ids, max_new_tokens=10, forced_eos_token_id=None, **keys)[0]
+    assert output.token_ids == expected[1 if family in ("t5", "bart") else 5 :].tolist()
