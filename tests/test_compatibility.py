@@ -17,7 +17,8 @@ RECORDS = list(saved.read(str(RELEASED / "records-1.jsonl")))
 
 
 def test_no_public_name_is_removed_and_every_new_one_is_listed():
-    assert set((RELEASED / "surface.txt").read_text().splitlines()) == set(surface())
+    listed = {name for path in RELEASED.glob("surface*.txt") for name in path.read_text().splitlines()}
+    assert listed == set(surface())
 
 
 def test_a_released_profile_means_what_it_did():

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
@@ -24,6 +24,9 @@ class Prompt:
     prefix: str | None = None
     reference: str | None = None
     reference_ids: list[int] | None = None  # scored in place of the reference's text
+    tools: list[dict[str, Any]] | None = None  # for the chat template, in place of the profile's
+    chat_template_kwargs: dict[str, Any] | None = None  # likewise, key by key
+    fields: dict[str, Any] = field(default_factory=dict)  # the input's other fields, as they were given
     error: str | None = None  # why it cannot run; it still gets a record, in its place
     row: int = 0  # 1-based place in the input, blank rows counted, so that text output can line up with it
     done: frozenset[tuple[str, int]] = frozenset()  # the profile and index of outputs that an earlier run saved
@@ -67,6 +70,17 @@ def to_prompt(spec: object, position: int, template: str | None = None, where: s
     return prompt
 
 
+def each(prompts: object) -> Iterator[object]:
+    """What a program gave as `prompts`, one prompt at a time."""
+    first = prompts[0] if isinstance(prompts, list | tuple) and prompts else None
+    part_of_one = isinstance(first, Integral) or (isinstance(first, Mapping) and {"role", "content"} <= first.keys())
+    if part_of_one or isinstance(prompts, str | Mapping | Prompt):
+        return iter([prompts])
+    if not isinstance(prompts, Iterable):
+        raise DecodeError(f"prompts should be text or an iterable of prompts, not {type(prompts).__name__}")
+    return iter(prompts)
+
+
 def numbered(specs: Iterable[object]) -> Iterator[Prompt]:
     seen: set[str] = set()
     for position, spec in enumerate(specs, 1):
@@ -85,7 +99,7 @@ def fill(template: str, record: Mapping[str, Any]) -> str:
     """Plain substitution, in one pass: other braces stay, and a field's own braces are never read."""
     by_name = {normal_name(name): value for name, value in record.items()}
 
-    def field(match: re.Match[str]) -> str:
+    def substitute(match: re.Match[str]) -> str:
         value = record.get(match[1], by_name.get(normal_name(match[1])))
         if value is None and normal_name(match[1]) in by_name:
             raise DecodeError(f"--template names {match[0]}, which is empty here")
@@ -93,7 +107,7 @@ def fill(template: str, record: Mapping[str, Any]) -> str:
             raise DecodeError(f"--template names {match[0]}, but the fields here are {', '.join(record)}")
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
-    return _PLACEHOLDER.sub(field, template)
+    return _PLACEHOLDER.sub(substitute, template)
 
 
 def normal_name(name: object) -> str:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Literal
 
+from decodecli.decoding.text import Cursor
 from decodecli.errors import DecodeError, first_line
 from decodecli.models.model import Model
 from decodecli.profiles.common import Common
@@ -93,3 +94,15 @@ def fit(model: Model, encoded: Encoded, common: Common, truncate: Truncation | N
     front = edge if truncate == "left" else size - edge
     note = f"the prompt was cut on the {truncate}, from {len(ids)} tokens to {size}"
     return replace(encoded, ids=ids[:front] + ids[len(ids) - (size - front) :], notes=(*encoded.notes, note))
+
+
+def output_cursor(model: Model, prompt: Encoded) -> Cursor:
+    """Where the output's text begins: after the prompt's if it continues that, and otherwise afresh."""
+    continues = not model.runner.shape.encoder_decoder and not prompt.chat
+    return Cursor.after(model.tokenizer, prompt.ids if continues else ())
+
+
+def opening(model: Model, prompt: Encoded, common: Common) -> tuple[int, ...]:
+    """The tokens forced before any prefix. As in transformers, a forced BOS follows the decoder's first token only."""
+    follows_first = model.runner.shape.encoder_decoder or len(prompt.ids) == 1
+    return (model.forced_bos,) if model.forced_bos is not None and follows_first else ()

@@ -52,6 +52,7 @@ class Order:
         unmet = [note for stage in self.plan.stages if branch and not error and (note := stage.unmet(branch))]
         given = len(job.task.given) if job else 0
         chat = self.encoded.chat if self.encoded else profile.common.chat
+        extra = {"fields": self.prompt.fields, "given_tokens": given, "cut_short": bool(unmet)}
         return Output(
             id=self.prompt.id,
             profile=profile.name,
@@ -73,7 +74,7 @@ class Order:
                 *unmet,
             ],
             error=error and f"prompt {self.prompt.id}: {error}",
-            extra={name: value for name, value in (("given_tokens", given), ("cut_short", bool(unmet))) if value},
+            extra={name: value for name, value in extra.items() if value},
             _dead_ends=[DeadEnd(tokens_of(dead), dead.score) for dead in dead_ends],
             _row=self.prompt.row,
         )

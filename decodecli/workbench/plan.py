@@ -10,7 +10,7 @@ from decodecli.engine.memory import shortage
 from decodecli.errors import DecodeError
 from decodecli.models.model import Model
 from decodecli.profiles.profile import Profile
-from decodecli.workbench.encoding import Encoded, check_chat
+from decodecli.workbench.encoding import Encoded, check_chat, opening, output_cursor
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,12 @@ class Plan:
         if shape.encoder_decoder:
             assert model.decoder_start is not None
             start, source = (model.decoder_start,), prompt.ids  # type: ignore[assignment]
-        cursor = self.cursor(prompt)
+        cursor = output_cursor(model, prompt)
 
         limit = min(common.max_new_tokens, common.max_length - len(start) if common.max_length else math.inf)
         if limit < 1:
             raise DecodeError(f"the prompt has {len(start)} tokens, but max_length is {common.max_length}; raise it")
-        forced = self.opening(prompt) + self.spell(prefix or "", cursor)
+        forced = opening(model, prompt, common) + self.spell(prefix or "", cursor)
         if len(forced) > limit:
             raise DecodeError(
                 f"the prefix has {len(forced)} tokens, but the output may have {limit}; raise max_new_tokens"
@@ -77,15 +77,6 @@ class Plan:
         if problem := shortage(task, shape, model.free_bytes):
             raise DecodeError(problem)
         return task
-
-    def cursor(self, prompt: Encoded) -> Cursor:
-        continues = not self.model.runner.shape.encoder_decoder and not prompt.chat
-        return Cursor.after(self.model.tokenizer, prompt.ids if continues else ())
-
-    def opening(self, prompt: Encoded) -> tuple[int, ...]:
-        """As in transformers, a forced BOS follows the decoder's first token only."""
-        follows_first = self.model.runner.shape.encoder_decoder or len(prompt.ids) == 1
-        return (self.model.forced_bos,) if self.model.forced_bos is not None and follows_first else ()
 
     def spell(self, text: str, cursor: Cursor) -> tuple[int, ...]:
         """Output text as tokens of its own: none of them straddles the end of what came before."""

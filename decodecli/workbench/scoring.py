@@ -71,12 +71,12 @@ class Scoring:
         return order
 
     def _text_ids(self, prompt: Prompt, plan: Plan, encoded: encoding.Encoded) -> tuple[int, ...]:
-        vocabulary, opening = plan.model.vocabulary, plan.opening(encoded)
+        vocabulary, opening = plan.model.vocabulary, encoding.opening(plan.model, encoded, plan.profile.common)
         if prompt.reference_ids is not None:
             vocabulary.check("reference_ids", prompt.reference_ids)
             ids = tuple(prompt.reference_ids)
         elif prompt.reference is not None:
-            ids = plan.spell(prompt.reference, plan.cursor(encoded))
+            ids = plan.spell(prompt.reference, encoding.output_cursor(plan.model, encoded))
         else:
             raise DecodeError("there is no text to score; give the prompt a reference")
         if self.eos and not set(ids[-1:]) & set(vocabulary.eos_ids):

@@ -1,15 +1,14 @@
 """The Python API."""
 
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from numbers import Integral
+from collections.abc import Generator, Iterable, Mapping
 from typing import Any, get_args
 
 from decodecli.engine.engine import Counts, Engine
 from decodecli.errors import DecodeError
 from decodecli.models.model import Model, load_model
 from decodecli.profiles.resolve import ProfileSpec, from_mapping, resolve
-from decodecli.prompts.prompt import Prompt, PromptSpec
+from decodecli.prompts.prompt import PromptSpec, each
 from decodecli.records.output import Output
 from decodecli.workbench.batch import Batch, Watcher
 from decodecli.workbench.encoding import Truncation
@@ -73,7 +72,7 @@ class Workbench:
         yields an output whose `error` says why. `isolate` runs each profile alone, for timing.
         """
         plans = self._plans(profiles, overrides, alternatives, truncate)
-        return Batch(plans, alternatives, truncate, isolate, _traced).run(self._engine(), _each(prompts), _watch)
+        return Batch(plans, alternatives, truncate, isolate, _traced).run(self._engine(), each(prompts), _watch)
 
     def score(
         self,
@@ -91,7 +90,7 @@ class Workbench:
         """
         plans = self._plans(NEUTRAL if profiles is None else profiles, overrides, alternatives, truncate)
         judged = profiles is not None or bool(overrides.keys() - {"chat", "system"})
-        return Scoring(plans, alternatives, truncate, eos, judged).run(self._engine(), _each(prompts))
+        return Scoring(plans, alternatives, truncate, eos, judged).run(self._engine(), each(prompts))
 
     def _plans(
         self,
@@ -111,13 +110,3 @@ class Workbench:
 
     def _engine(self) -> Engine:
         return Engine(self._model.runner, self._batch_size, self._counts, self._model.free_bytes)
-
-
-def _each(prompts: object) -> Iterator[object]:
-    first = prompts[0] if isinstance(prompts, list | tuple) and prompts else None
-    part_of_one = isinstance(first, Integral) or (isinstance(first, Mapping) and {"role", "content"} <= first.keys())
-    if part_of_one or isinstance(prompts, str | Mapping | Prompt):
-        return iter([prompts])
-    if not isinstance(prompts, Iterable):
-        raise DecodeError(f"prompts should be text or an iterable of prompts, not {type(prompts).__name__}")
-    return iter(prompts)
