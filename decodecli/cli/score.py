@@ -57,4 +57,4 @@ def score(
 
 
 def _lacks_a_space(prompt: Prompt) -> bool:
-    return (prompt.text or "")[-1:].isalnum() and (prompt.reference or "")[:1].isalnum()
+    return (prompt.text or "")[-1:].isalnum() and str(prompt.reference or "")[:1].isalnum()

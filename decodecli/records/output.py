@@ -62,7 +62,7 @@ class Output:
     sample: int | None
     prompt: str | list[dict[str, Any]] | None
     prompt_ids: list[int]
-    reference: str | None
+    reference: str | list[str] | None
     finish_reason: FinishReason
     score: float | None
     tokens: list[Token]

@@ -76,7 +76,7 @@ class Scoring:
             vocabulary.check("reference_ids", prompt.reference_ids)
             ids = tuple(prompt.reference_ids)
         elif prompt.reference is not None:
-            ids = plan.spell(prompt.reference, encoding.output_cursor(plan.model, encoded))
+            ids = plan.spell(_only_reference(prompt.reference), encoding.output_cursor(plan.model, encoded))
         else:
             raise DecodeError("there is no text to score; give the prompt a reference")
         if self.eos and not set(ids[-1:]) & set(vocabulary.eos_ids):
@@ -84,6 +84,15 @@ class Scoring:
         if not ids:
             raise DecodeError("the text to score is empty")
         return ids if ids[: len(opening)] == opening else opening + ids
+
+
+def _only_reference(reference: str | list[str]) -> str:
+    if isinstance(reference, str):
+        return reference
+    if len(reference) != 1:
+        cure = "choose it, as with --field 'reference=reference[0]'"
+        raise DecodeError(f"it has {len(reference)} references, and only one can be scored; {cure}")
+    return reference[0]
 
 
 def follow(engine: Engine, jobs: Sequence[Job], *, judged: bool = False) -> None:
