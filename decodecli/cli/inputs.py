@@ -8,29 +8,53 @@ from decodecli.cli.options.inputs import InputOptions
 from decodecli.cli.terminal import say
 from decodecli.errors import DecodeError
 from decodecli.files.rows import MAX_LINE
+from decodecli.files.text import STDIN, open_text
 from decodecli.profiles.profile import Profile
 from decodecli.profiles.resolve import agreed
-from decodecli.prompts.prompt import Prompt, placeholders, to_prompt
-from decodecli.prompts.sources import PromptSource, Shard, open_pipe
+from decodecli.prompts.layout import Layout
+from decodecli.prompts.prompt import Prompt, read_prompt
+from decodecli.prompts.shard import WHOLE, Shard
+from decodecli.prompts.sources import PromptSource
 
 Prompts = PromptSource | Prompt
 
 
 def read_prompts(options: InputOptions, profiles: Sequence[Profile], shard: str | None = None) -> Prompts:
     ways = {"the argument": options.argument, "--prompt": options.prompt, "--prompts": options.prompts}
-    if len(given := [way for way, value in ways.items() if value is not None]) > 1:
+    given = [way for way, value in ways.items() if value is not None]
+    if len(given) > 1:
         raise DecodeError(f"{' and '.join(given)} both give a prompt; keep one, or join them with --template")
-    if options.template is not None and not placeholders(options.template):
-        raise DecodeError("--template has no {prompt} or other {field}, so the input would be dropped; add one")
-    if options.prompts is not None:
-        return PromptSource(options.prompts, options.input_format, options.template, Shard.parse(shard or "1/1"))
+    if "\\n" in (options.template or ""):
+        say("--template takes \\n as it is written; for a line break, use the shell's $'...\\n...'")
+    if options.prompts is None:
+        return _one_prompt(options, profiles, shard)
+    return PromptSource(
+        options.prompts,
+        options.input_format,
+        options.template,
+        Shard.parse(shard) if shard else WHOLE,
+        fields=options.field or (),
+        last_message=options.last_message,
+    )
+
+
+def _one_prompt(options: InputOptions, profiles: Sequence[Profile], shard: str | None) -> Prompt:
+    layout = Layout.parse(options.template, ())
     if shard is not None:
         raise DecodeError("--shard splits --prompts; add --prompts FILE")
-    if options.input_format:
-        raise DecodeError("--input-format describes --prompts; add --prompts FILE, or --prompts - for a pipe")
+    for_files = {
+        "--input-format": options.input_format,
+        "--field": options.field,
+        "--last-message": options.last_message,
+    }
+    for flag, value in for_files.items():
+        if value:
+            raise DecodeError(f"{flag} describes --prompts; add --prompts FILE, or --prompts - for a pipe")
 
-    text = ways[given[0]] if given else _all_of_stdin() if stdin_holds_input() else _own_prompt(profiles)
-    prompt = to_prompt(text, 1, options.template)
+    text = options.prompt if options.argument is None else options.argument
+    if text is None:
+        text = _all_of_stdin() if stdin_holds_input() else _own_prompt(profiles)
+    prompt = read_prompt(text, 1, layout)
     if prompt.error:
         raise DecodeError(prompt.error)
     return prompt
@@ -45,7 +69,7 @@ def stdin_holds_input() -> bool:
 
 
 def _all_of_stdin() -> str:
-    with open_pipe("-") as pipe:
+    with open_text(STDIN) as pipe:
         text = pipe.read(MAX_LINE + 1)
     if len(text) > MAX_LINE:
         raise DecodeError(

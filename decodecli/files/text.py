@@ -1,61 +1,96 @@
-"""Reading the text files that users hand us, however their editor or spreadsheet saved them."""
+"""Opening the files and pipes that users hand us as text, however they were saved."""
 
-import codecs
+import gzip
+import io
 import logging
+import math
 import os
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import Any, TextIO
 
 from decodecli.errors import DecodeError
 
 log = logging.getLogger("decodecli")
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_CHUNK = 1 << 20
+STDIN = "-"
+MAX_GUESSED = 64 << 20  # bytes; a larger file is read as a pipe is, so that it need not fit in memory
+
+_MARKED = ("utf_32", "utf_16")
+_PROMISED = (*_MARKED, "utf_8", "cp1252")  # in order of preference
+_GZIP = b"\x1f\x8b"
 
 
-def marked_encoding(start: bytes) -> str | None:
-    return next((encoding for mark, encoding in _MARKS.items() if start.startswith(mark)), None)
+def name_of(location: str | Path) -> str:
+    return "standard input" if location == STDIN else str(location)
 
 
-def encoding_of(path: Path) -> str:
-    """A byte-order mark's encoding, else UTF-8, else Windows-1252 with a warning."""
+def is_file(location: str | Path) -> bool:
+    """Whether it is a regular file, as against a pipe. `Path.is_file` would raise on an overlong name."""
+    return location != STDIN and os.path.isfile(location)  # noqa: PTH113
+
+
+@contextmanager
+def open_text(location: str | Path, *, guess: bool = True) -> Iterator[TextIO]:
+    """Gzip is unpacked. Line endings stay as they are, as the csv module needs. Failures become `DecodeError`.
+
+    Without `guess`, and in a pipe, the text is UTF-8 unless it has a byte-order mark.
+    """
+    name = name_of(location)
     try:
-        with path.open("rb") as file:
-            marked = marked_encoding(file.read(4))
-            for encoding in [marked] if marked else ["utf-8", "cp1252"]:
-                if _is_text(file, encoding):
-                    if encoding == "cp1252":
-                        log.warning("%s is not UTF-8; reading it as Windows-1252", path)
-                    return encoding
+        with ExitStack() as stack:
+            # This avoids `sys.stdin`, because Python aborts at exit if another thread is still reading that.
+            source = io.FileIO(0, closefd=False) if location == STDIN else io.FileIO(location)
+            raw: Any = stack.enter_context(io.BufferedReader(source))
+            if raw.peek(2).startswith(_GZIP):
+                raw = stack.enter_context(gzip.GzipFile(fileobj=raw))
+            encoding = _file_encoding(raw, name) if guess and is_file(location) else _stream_encoding(raw)
+            # Bad bytes become lone surrogates, which fail their own prompt and no other.
+            codec = "utf_8_sig" if encoding == "utf_8" else encoding
+            yield stack.enter_context(io.TextIOWrapper(raw, codec, errors="surrogateescape", newline=""))
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise DecodeError(f"{name} is a damaged or incomplete gzip file ({error}); fetch or pack it again") from None
     except OSError as error:
-        raise DecodeError(f"cannot read {path}: {error.strerror}") from None
-    raise DecodeError(f"{path} is not text in a known encoding; save it as UTF-8")
-
-
-def open_text(path: Path, encoding: str | None = None) -> TextIO:
-    """Line endings are left as they are, as the csv module needs."""
-    return path.open(encoding=encoding or encoding_of(path), newline="")
+        raise DecodeError(f"cannot read {name}: {error.strerror}") from None
+    except UnicodeError as error:
+        raise DecodeError(f"cannot read {name}: {error}") from None
 
 
 def read_small_file(path: Path, limit: int) -> str:
-    if not os.path.isfile(path):  # noqa: PTH113 - Path raises on overlong names
+    if not is_file(path):
         raise DecodeError(f"cannot read {path}: no such file")
-    if path.stat().st_size > limit:
-        raise DecodeError(f"{path} is larger than the limit of {limit:,} bytes")
-    with open_text(path) as file:
-        return file.read()
+    if path.stat().st_size <= limit:
+        with open_text(path) as file:
+            text = file.read(limit + 1)
+        if len(text) <= limit:
+            return text
+    raise DecodeError(f"{path} is larger than the limit of {limit:,} bytes")
 
 
-def _is_text(file: BinaryIO, encoding: str) -> bool:
-    file.seek(0)
-    try:
-        return not any("\0" in text for text in codecs.iterdecode(iter(lambda: file.read(_CHUNK), b""), encoding))
-    except UnicodeError:
-        return False
+def _file_encoding(raw: io.BufferedReader, name: str) -> str:
+    content = raw.read(MAX_GUESSED + 1)
+    raw.seek(0)
+    if len(content) > MAX_GUESSED:
+        return _stream_encoding(raw)
+    encoding = _encoding(content, _PROMISED)
+    if encoding is None or (b"\0" in content and encoding not in _MARKED):
+        cure = "save it as UTF-8 (a spreadsheet as CSV), or unpack it if it is an archive other than gzip"
+        raise DecodeError(f"{name} is not text in a known encoding; {cure}")
+    if encoding == "cp1252":
+        log.warning("%s is not UTF-8; reading it as Windows-1252", name)
+    return encoding
+
+
+def _stream_encoding(raw: io.BufferedReader) -> str:
+    return _encoding(raw.peek(4)[:4], _MARKED) or "utf_8"
+
+
+def _encoding(content: bytes, allowed: Sequence[str]) -> str | None:
+    """The first allowed encoding that fits. The library's ranking is not used, since a prompt may look like noise."""
+    from charset_normalizer import from_bytes
+
+    matches = from_bytes(content, cp_isolation=list(allowed), threshold=math.inf, preemptive_behaviour=False)
+    fitting = {encoding for match in matches for encoding in match.could_be_from_charset}
+    return next((encoding for encoding in allowed if encoding in fitting), None)

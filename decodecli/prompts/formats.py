@@ -1,55 +1,126 @@
-"""The five formats of a prompt file, each as a stream of rows."""
+"""The formats that prompts come in, each as a stream of rows."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, TextIO
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal
 
 from decodecli.errors import DecodeError
-from decodecli.files.rows import MAX_LINE, Row, parse_json
+from decodecli.files.folders import files_in
+from decodecli.files.frames import parquet_rows
+from decodecli.files.rows import MAX_LINE, Row, item_rows, json_line_rows, lines, read_json, text_rows
+from decodecli.files.text import STDIN, is_file, name_of, open_text, read_small_file
+from decodecli.files.values import unpacked
+from decodecli.prompts.layout import Layout
 from decodecli.prompts.tables import table_rows
 
-InputFormat = Literal["text", "jsonl", "json", "csv", "tsv"]
+InputFormat = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
 
-MAX_JSON = 256 << 20
-
-ENDINGS: dict[str, InputFormat] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "tsv"}
-
-
-def rows(file: TextIO, name: str, input_format: InputFormat, needed: Sequence[str] = ()) -> Iterator[Row]:
-    """`needed` is the columns that a template uses. Raises `DecodeError` when nothing further can be read."""
-    if input_format == "json":
-        return _json_rows(file, name)
-    if input_format in ("csv", "tsv"):
-        return table_rows(lines(file, name), name, "\t" if input_format == "tsv" else ",", needed)
-    return line_rows(lines(file, name), name, as_json=input_format == "jsonl")
+ENDINGS: dict[str, InputFormat] = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+}
 
 
-def lines(file: TextIO, name: str, limit: int = MAX_LINE) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
-        if len(line) > limit:
-            raise DecodeError(f"{name}:{number}: the line is longer than the limit of {limit:,} characters")
-        yield line
+def is_folder(location: str) -> bool:
+    return location != STDIN and os.path.isdir(location)  # noqa: PTH112 - Path raises on overlong names
 
 
-def line_rows(source: Iterable[str], name: str, *, as_json: bool) -> Iterator[Row]:
-    for number, line in enumerate(source, 1):
-        where, text = f"{name}:{number}", line.removesuffix("\n").removesuffix("\r")
-        if not text.strip():
-            yield Row(where, blank=True)
-            continue
+def rows(location: str, input_format: InputFormat | None, layout: Layout) -> Iterator[Row]:
+    """Raises `DecodeError` when nothing further can be read."""
+    if is_folder(location):
+        yield from _documents(Path(location), layout)
+        return
+    before = _version(location)
+    yield from _file_rows(location, input_format or _format_of(location), layout)
+    if _version(location) != before:
+        raise DecodeError(f"{location} changed while it was being read; run this again when it is whole")
+
+
+def _format_of(location: str | Path) -> InputFormat | None:
+    return ENDINGS.get(Path(str(location).lower().removesuffix(".gz")).suffix)
+
+
+def _version(location: str) -> tuple[int, int] | None:
+    if not is_file(location):
+        return None
+    status = Path(location).stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _file_rows(location: str, input_format: InputFormat | None, layout: Layout) -> Iterator[Row]:
+    name = name_of(location)
+    if input_format == "parquet":
+        if not is_file(location):
+            raise DecodeError(f"cannot read {name}: Parquet cannot be piped; save it to a file")
+        yield from parquet_rows(Path(location))
+        return
+    with open_text(location) as file:
+        match input_format:
+            case "json":
+                yield from item_rows(_unwrapped(read_json(file, name), name, layout), name)
+            case "jsonl":
+                yield from json_line_rows(lines(file, name), name)
+            case "csv":
+                yield from table_rows(lines(file, name), name, ",", layout)
+            case "tsv":
+                yield from table_rows(lines(file, name), name, "\t", layout)
+            case "text":
+                yield from text_rows(lines(file, name), name)
+            case None:
+                yield from _noting_records(text_rows(lines(file, name), name), name, layout)
+
+
+def _unwrapped(value: Any, name: str, layout: Layout) -> Any:
+    """The one list of records in an object that is no record itself, as in `{"version": 1, "data": [...]}`."""
+    if not isinstance(value, dict) or layout.fits(value):
+        return value
+    lists = [key for key, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict)]
+    if len(lists) != 1:
+        return value
+    layout.note(f"reading the records under {lists[0]!r} in {name}")
+    return value[lists[0]]
+
+
+def _noting_records(source: Iterable[Row], name: str, layout: Layout) -> Iterator[Row]:
+    """Text is only the default, so a first line that looks like another format gets a note."""
+    source = iter(source)
+    for row in source:
+        if not row.blank and (likely := _likely_format(row.value.strip(), layout)):
+            cure = f"if it holds records, pass --input-format {likely}"
+            layout.note(f"{name} is read as plain text, one prompt a line; {cure}")
+        yield row
+        if not row.blank:
+            break
+    yield from source
+
+
+def _likely_format(line: str, layout: Layout) -> InputFormat | None:
+    if line in ("[", "{") or line.startswith('[{"'):
+        return "json"
+    if line.startswith('{"') and isinstance(unpacked(line), dict):
+        return "jsonl"
+    if "\t" in line and layout.fits(line.split("\t")):
+        return "tsv"
+    if "," in line and ", " not in line and layout.fits(line.split(",")):
+        return "csv"
+    return None
+
+
+def _documents(folder: Path, layout: Layout) -> Iterator[Row]:
+    """Each file is one prompt, and its path within the folder is the id."""
+    for path in files_in(folder):
+        if likely := _format_of(path):
+            cure = f"to read the records in them, pass --input-format {likely}"
+            layout.note(f"each file in {folder} is one prompt; {cure}")
+        record = {"id": path.relative_to(folder).as_posix()}
         try:
-            yield Row(where, parse_json(text) if as_json else text)
-        except ValueError as error:
-            yield Row(where, problem=f"not a line of JSON ({getattr(error, 'msg', error)})")
-
-
-def _json_rows(file: TextIO, name: str) -> Iterator[Row]:
-    text = file.read(MAX_JSON + 1)
-    if len(text) > MAX_JSON:
-        raise DecodeError(f"{name} is longer than the limit of {MAX_JSON:,} characters; use JSON Lines")
-    try:
-        found = parse_json(text) if text.strip() else []
-    except ValueError as error:
-        advice = "; for one record a line, use --input-format jsonl" if "Extra data" in str(error) else ""
-        raise DecodeError(f"{name} is not valid JSON: {error}{advice}") from None
-    for number, item in enumerate(found if isinstance(found, list) else [found], 1):
-        yield Row(f"{name}, item {number}", item)
+            text = read_small_file(path, MAX_LINE).replace("\r\n", "\n").removesuffix("\n")
+        except DecodeError as error:
+            yield Row(str(folder), record, problem=str(error))
+        else:
+            yield Row(str(path), record | {"prompt": text if text.strip() else None})

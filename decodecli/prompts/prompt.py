@@ -2,17 +2,18 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
 from decodecli.errors import DecodeError
+from decodecli.files.frames import frame_records
+from decodecli.files.values import plain, unpacked
+from decodecli.prompts.layout import BODY_FIELDS, Arranged, Cells, Layout
+from decodecli.prompts.messages import checked_messages, is_chat, text_of
 
-BODY_FIELDS = ("prompt", "messages", "prompt_ids")
-FIELDS = (*BODY_FIELDS, "id", "prefix", "reference", "reference_ids")
-
-_PLACEHOLDER = re.compile(r"\{([^\W\d][\w -]*)\}")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Prompt:
     messages: list[dict[str, Any]] | None = None
     token_ids: list[int] | None = None  # fed exactly as they are, even where there is text too
     prefix: str | None = None
-    reference: str | None = None
+    reference: str | list[str] | None = None  # of several, any is right
     reference_ids: list[int] | None = None  # scored in place of the reference's text
     tools: list[dict[str, Any]] | None = None  # for the chat template, in place of the profile's
     chat_template_kwargs: dict[str, Any] | None = None  # likewise, key by key
@@ -34,6 +35,7 @@ class Prompt:
 
     @property
     def content(self) -> list[Any]:
+        """What a job's digest covers. Adding to it would stop saved jobs from resuming."""
         return [self.id, self.as_given, self.token_ids, self.prefix, self.reference]
 
     @property
@@ -44,37 +46,14 @@ class Prompt:
 PromptSpec = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Prompt
 
 
-def to_prompt(spec: object, position: int, template: str | None = None, where: str | None = None) -> Prompt:
-    """Never raises: what is wrong with one prompt goes into its record."""
-    if isinstance(spec, Prompt):
-        return spec
-    prompt = Prompt(str(position))
-    try:
-        record = _as_record(spec)
-        if record.get("id") not in (None, ""):
-            prompt = Prompt(_text(record, "id", numbers_too=True) or "")
-        if template is not None:
-            record = {**record, "prompt": fill(template, record), "messages": None, "prompt_ids": None}
-        prompt = replace(prompt, text=_text(record, "prompt"), reference=_text(record, "reference", numbers_too=True))
-        prompt = replace(prompt, prefix=_text(record, "prefix"), messages=_messages(record))
-        prompt = replace(prompt, token_ids=_ids(record, "prompt_ids"), reference_ids=_ids(record, "reference_ids"))
-        if prompt.text is not None and prompt.messages is not None:
-            raise DecodeError("has both prompt and messages; keep one")
-        if prompt.as_given is None and prompt.token_ids is None:
-            if empty := [name for name in BODY_FIELDS if name in record]:
-                raise DecodeError(f"its {empty[0]} is empty; fill it in, or remove the record")
-            found = ", ".join(map(str, record)) or "nothing"
-            raise DecodeError(f"needs prompt, messages or prompt_ids, but has {found}; rename one, or use --template")
-    except DecodeError as error:
-        return replace(prompt, error=f"{where}: {error}" if where else str(error))
-    return prompt
-
-
 def each(prompts: object) -> Iterator[object]:
     """What a program gave as `prompts`, one prompt at a time."""
-    first = prompts[0] if isinstance(prompts, list | tuple) and prompts else None
-    part_of_one = isinstance(first, Integral) or (isinstance(first, Mapping) and {"role", "content"} <= first.keys())
-    if part_of_one or isinstance(prompts, str | Mapping | Prompt):
+    if (records := frame_records(prompts)) is not None:
+        return records
+    if _is_frame_row(prompts):
+        return iter([dict(prompts)])  # type: ignore[call-overload]
+    is_ids = isinstance(prompts, list | tuple) and bool(prompts) and isinstance(prompts[0], Integral)
+    if is_ids or is_chat(prompts) or isinstance(prompts, str | Mapping | Prompt):
         return iter([prompts])
     if not isinstance(prompts, Iterable):
         raise DecodeError(f"prompts should be text or an iterable of prompts, not {type(prompts).__name__}")
@@ -82,80 +61,163 @@ def each(prompts: object) -> Iterator[object]:
 
 
 def numbered(specs: Iterable[object]) -> Iterator[Prompt]:
+    layout = Layout()
     seen: set[str] = set()
     for position, spec in enumerate(specs, 1):
-        prompt = to_prompt(spec, position)
+        prompt = read_prompt(spec, position, layout)
         if prompt.id in seen and not prompt.error:
             prompt = replace(prompt, error=f"the id {prompt.id!r} is repeated; give each prompt its own")
         seen.add(prompt.id)
         yield replace(prompt, row=prompt.row or position)
 
 
-def placeholders(template: str) -> list[str]:
-    return _PLACEHOLDER.findall(template)
+def to_prompt(spec: object, position: int, template: str | None = None, where: str | None = None) -> Prompt:
+    """`read_prompt`, for a prompt that stands alone."""
+    return read_prompt(spec, position, Layout(template), where)
 
 
-def fill(template: str, record: Mapping[str, Any]) -> str:
-    """Plain substitution, in one pass: other braces stay, and a field's own braces are never read."""
-    by_name = {normal_name(name): value for name, value in record.items()}
+def read_prompt(spec: object, position: int, layout: Layout, where: str | None = None) -> Prompt:
+    """Never raises: what is wrong with one prompt goes into its record, with as much as was read before that."""
+    if isinstance(spec, Prompt):
+        return spec
+    prompt = Prompt(str(position))
+    try:
+        record = _as_record(spec)
+        arranged = layout.arrange(record)
+        known = arranged.known
+        prompt = replace(prompt, fields=arranged.others)
+        if known.get("id") not in (None, ""):
+            prompt = replace(prompt, id=_id(known["id"]))
+        if layout.template is not None:
+            known.update(prompt=layout.text(record, known), messages=None, prompt_ids=None)
+        _check_encoding(known)
+        prompt = replace(
+            prompt, text=_text(known, "prompt"), reference=_optional("reference", _reference, arranged, layout)
+        )
+        prompt = replace(prompt, prefix=_text(known, "prefix"), messages=_messages(known))
+        prompt = replace(
+            prompt,
+            token_ids=_prompt_ids(known),
+            reference_ids=_optional("reference_ids", _ids, arranged, layout),
+            tools=_optional("tools", _tools, arranged, layout),
+            chat_template_kwargs=_optional("chat_template_kwargs", _mapping, arranged, layout),
+        )
+        return _with_one_body(prompt, record, known)
+    except DecodeError as error:
+        return replace(prompt, error=f"{where}: {error}" if where else str(error))
 
-    def substitute(match: re.Match[str]) -> str:
-        value = record.get(match[1], by_name.get(normal_name(match[1])))
-        if value is None and normal_name(match[1]) in by_name:
-            raise DecodeError(f"--template names {match[0]}, which is empty here")
-        if value is None:
-            raise DecodeError(f"--template names {match[0]}, but the fields here are {', '.join(record)}")
-        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
-    return _PLACEHOLDER.sub(substitute, template)
+def _is_frame_row(value: object) -> bool:
+    """A pandas row iterates over its cells, each of which would otherwise be taken for a prompt."""
+    return hasattr(type(value), "iloc") and any(name in value for name in BODY_FIELDS)  # type: ignore[operator]
 
 
-def normal_name(name: object) -> str:
-    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
-
-
-def _as_record(spec: object) -> Mapping[str, Any]:
-    spec = spec.tolist() if hasattr(spec, "tolist") else spec  # an array or tensor of ids
+def _as_record(spec: Any) -> Mapping[str, Any]:
+    if isinstance(spec, Cells):
+        return spec
+    if _is_frame_row(spec):
+        spec = dict(spec)
+    if isinstance(spec, str | Mapping | list | tuple) or hasattr(spec, "tolist"):
+        spec = plain(spec)
     if isinstance(spec, str):
         return {"prompt": spec}
-    if isinstance(spec, Mapping):
-        return {**{normal_name(name): value for name, value in spec.items() if normal_name(name) in FIELDS}, **spec}
-    if isinstance(spec, list | tuple) and spec:
-        return {"messages" if isinstance(spec[0], Mapping) else "prompt_ids": list(spec)}
+    if isinstance(spec, dict):
+        return spec
+    if isinstance(spec, list) and spec:
+        return {"messages" if isinstance(spec[0], dict) else "prompt_ids": spec}
     raise DecodeError(f"expected text or a record with a prompt, got {spec!r:.40}")
 
 
-def _text(record: Mapping[str, Any], name: str, *, numbers_too: bool = False) -> str | None:
-    value = record.get(name)
-    if numbers_too and type(value) in (int, float):
-        return str(value)
+def _with_one_body(prompt: Prompt, record: Mapping[str, Any], known: Mapping[str, Any]) -> Prompt:
+    if prompt.text is not None and prompt.messages is not None:
+        if prompt.text not in map(text_of, prompt.messages):
+            raise DecodeError("has both prompt and messages; keep one, or leave one out with --field prompt=")
+        # Many chat data sets repeat the user's message in a column of its own.
+        return replace(prompt, text=None, fields=prompt.fields | {"prompt": prompt.text})
+    if prompt.as_given is not None or prompt.token_ids is not None:
+        return prompt
+    if empty := [name for name in BODY_FIELDS if name in known]:
+        raise DecodeError(f"its {empty[0]} is empty; fill it in, or remove the record")
+    found = ", ".join(record) or "nothing"
+    cure = "name one with --field prompt=NAME, or use --template"
+    raise DecodeError(f"needs prompt, messages or prompt_ids, but has {found}; {cure}")
+
+
+def _check_encoding(known: Mapping[str, Any]) -> None:
+    for name, value in known.items():
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        if _SURROGATE.search(text):
+            raise DecodeError(f"{name} is not valid UTF-8; convert the input, for example with iconv")
+
+
+def _optional(name: str, convert: Callable[[Any], Any], arranged: Arranged, layout: Layout) -> Any:
+    """A field that decoding can do without. If it cannot be used, it joins the other fields, with a note."""
+    value = arranged.known.get(name)
+    if value is None or value in ([], {}):
+        return None
+    try:
+        return convert(value)
+    except TypeError as expected:
+        layout.note(f"{name} should be {expected}; where it is not, it is unused, and kept under the record's fields")
+        arranged.others[name] = value
+        return None
+
+
+def _id(value: object) -> str:
+    if type(value) not in (str, int, float):
+        raise DecodeError(f"id should be text, got {value!r:.40}; to number the prompts instead, pass --field id=")
+    _check_encoding({"id": value})
+    return str(value)
+
+
+def _text(known: Mapping[str, Any], name: str) -> str | None:
+    value = known.get(name)
     if value is not None and not isinstance(value, str):
         raise DecodeError(f"{name} should be text, got {value!r:.40}")
-    if value is not None and re.search("[\ud800-\udfff]", value):
-        raise DecodeError(f"{name} is not valid UTF-8; convert the input, for example with iconv")
     return value
 
 
-def _messages(record: Mapping[str, Any]) -> list[dict[str, Any]] | None:
-    messages = record.get("messages")
-    if messages is None:
-        return None
-    listed = messages if isinstance(messages, list | tuple) else []
-    if not listed or not all(isinstance(one, Mapping) and _text(one, "role") for one in listed):
-        raise DecodeError('messages should be a list such as [{"role": "user", "content": "Hi"}]')
-    if any(_text(one, "content") is None and "tool_calls" not in one for one in listed):
-        raise DecodeError("every message needs a content")
-    return [dict(one) for one in listed]
+def _messages(known: Mapping[str, Any]) -> list[dict[str, Any]] | None:
+    value = known.get("messages")
+    return None if value is None else checked_messages(unpacked(value))
 
 
-def _ids(record: Mapping[str, Any], name: str) -> list[int] | None:
-    ids = record.get(name)
-    if ids is None:
-        return None
-    if (
-        not isinstance(ids, list | tuple)
-        or not ids
-        or any(isinstance(one, bool) or not isinstance(one, Integral) for one in ids)
-    ):
-        raise DecodeError(f"{name} should be a list of one or more whole numbers, got {ids!r:.40}")
-    return list(map(int, ids))
+def _prompt_ids(known: Mapping[str, Any]) -> list[int] | None:
+    value = known.get("prompt_ids")
+    try:
+        return None if value is None else _ids(value)
+    except TypeError as expected:
+        raise DecodeError(f"prompt_ids should be {expected}, got {value!r:.40}") from None
+
+
+def _reference(value: object) -> str | list[str] | None:
+    if isinstance(value, list):
+        return [_one_reference(item) for item in value if item is not None] or None
+    return _one_reference(value)
+
+
+def _one_reference(value: object) -> str:
+    if isinstance(value, list | dict):
+        raise TypeError("text, a number or a list of these")
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _ids(value: object) -> list[int]:
+    ids = unpacked(value)
+    if not isinstance(ids, list) or not ids or any(type(one) is not int for one in ids):
+        raise TypeError("a list of one or more whole numbers")
+    return ids
+
+
+def _tools(value: object) -> list[dict[str, Any]] | None:
+    tools = unpacked(value)
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise TypeError("a JSON list of objects")
+    return tools or None
+
+
+def _mapping(value: object) -> dict[str, Any] | None:
+    mapping = unpacked(value)
+    if not isinstance(mapping, dict):
+        raise TypeError("a JSON object")
+    return mapping or None

@@ -1,69 +1,69 @@
-"""Prompts from a file, checked before any work starts, or from a pipe, as they arrive."""
+"""Prompts from files, checked before any work starts, or from a pipe, as they arrive."""
 
 import hashlib
-import io
 import json
+import os
 import queue
-import re
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import NamedTuple
 
-from decodecli.errors import DecodeError
-from decodecli.files.text import encoding_of, marked_encoding, open_text
+from decodecli.errors import DecodeError, RunError, first_line
+from decodecli.files.folders import files_in
+from decodecli.files.rows import Row
+from decodecli.files.text import STDIN, is_file, name_of
 from decodecli.prompts import formats
-from decodecli.prompts.formats import InputFormat
-from decodecli.prompts.prompt import Prompt, placeholders, to_prompt
+from decodecli.prompts.formats import InputFormat, is_folder
+from decodecli.prompts.last_message import LastMessage, with_last_message
+from decodecli.prompts.layout import Layout
+from decodecli.prompts.prompt import Prompt, read_prompt
+from decodecli.prompts.shard import WHOLE, Shard
+from decodecli.prompts.spool import Spool
 
 _READ_AHEAD = 256
 
 
-class Shard(NamedTuple):
-    """Every n-th prompt. Job arrays count from 0 or from 1, so shard 0 is shard n and either way covers all."""
-
-    number: int
-    of: int
-
-    @staticmethod
-    def parse(text: str) -> "Shard":
-        match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text)
-        if not match or not 0 < int(match[2]) >= int(match[1]):
-            raise DecodeError(f"--shard {text}: expected I/N with I at most N, such as 1/4")
-        return Shard(int(match[1]), int(match[2]))
-
-    def holds(self, position: int) -> bool:
-        return (position - self.number) % self.of == 0
-
-
-WHOLE = Shard(1, 1)
+class _Found(NamedTuple):
+    prompt: Prompt
+    where: str
+    in_shard: bool
 
 
 class PromptSource:
     """An iterator of prompts. Building one raises `DecodeError` if the input as a whole is unusable."""
 
     def __init__(
-        self, location: str, input_format: InputFormat | None = None, template: str | None = None, shard: Shard = WHOLE
+        self,
+        locations: str | Sequence[str],
+        input_format: InputFormat | None = None,
+        template: str | None = None,
+        shard: Shard = WHOLE,
+        *,
+        fields: Sequence[str] = (),
+        last_message: LastMessage | None = None,
     ) -> None:
-        path = Path(location)
-        self.name = "standard input" if location == "-" else location
-        self.total: int | None = None  # known for a file only
+        """Each location is a file, a folder, or `-` for standard input. `fields` are the texts of `--field`."""
+        locations = [locations] if isinstance(locations, str) else locations
+        self.name = " and ".join(map(name_of, locations))
+        self.total: int | None = None  # unknown if any input is a pipe
         self.digest: str | None = None  # likewise
         self.rows = 0  # read so far, blank ones included
         self.failure: DecodeError | None = None  # why a pipe could not be read to its end
-        self._format = input_format or formats.ENDINGS.get(path.suffix.lower(), "text")
-        self._template, self._shard = template, shard
-        self._reread: Callable[[], Iterator[Prompt]] | None = None
-        self._where = self.name  # the row read last
+        self._layout = Layout.parse(template, fields)
+        self._locations = _expanded(locations, input_format)
+        self._format = input_format
+        self._shard = shard
+        self._last_message = last_message
+        self._spool: Spool | None = None
         self._queue: queue.Queue[Prompt | None] | None = None
-        if location != "-" and path.is_file():
-            encoding = encoding_of(path)
-            self._reread = lambda: self._read(open_text(path, encoding))
-            self._check(self._read(open_text(path, encoding), WHOLE))
-            self._prompts = self._reread()
+        if all(is_file(location) or is_folder(location) for location in self._locations):
+            self._spool = self._check_and_keep()
+            self._prompts = iter(self._spool)
         else:
-            self._prompts = self._listen(open_pipe(location))
+            self._prompts = self._listen()
 
     def __iter__(self) -> "PromptSource":
         return self
@@ -77,72 +77,108 @@ class PromptSource:
 
     def preview(self) -> Iterable[Prompt]:
         """All the prompts, without using them up. A pipe is read to its end for that."""
-        if self._reread:
-            return self._reread()
+        if self._spool is not None:
+            return iter(self._spool)
         every = list(self._prompts)
-        self._prompts, self._queue = iter(every), None
+        self._prompts = iter(every)
+        self._queue = None
         return every
 
     def changed(self, change: Callable[[Prompt], Prompt]) -> "PromptSource":
         self._prompts = map(change, self._prompts)
         return self
 
-    def _read(self, file: TextIO, shard: Shard | None = None) -> Iterator[Prompt]:
-        position, self.rows, shard = 0, 0, shard or self._shard
-        with file:
-            for row in formats.rows(file, self.name, self._format, placeholders(self._template or "")):
-                position += not row.blank
-                self.rows += shard == WHOLE or (not row.blank and shard.holds(position))
-                if row.blank or not shard.holds(position):
+    def _read(self) -> Iterator[_Found]:
+        """Every prompt of every shard. Positions run on from one input to the next."""
+        position = 0
+        taken: set[str] = set()  # the ids of earlier inputs
+        for location in self._locations:
+            start = position
+            ids = set()
+            for row in formats.rows(location, self._format, self._layout):
+                if row.blank:
+                    if self._shard == WHOLE:
+                        self.rows += 1
                     continue
-                prompt = to_prompt(row.value, position, self._template, row.where)
-                if row.problem:
-                    prompt = Prompt(prompt.id, error=f"{row.where}: {row.problem}")
-                self._where = row.where
-                yield replace(prompt, row=self.rows)
+                position += 1
+                in_shard = self._shard.holds(position)
+                if in_shard:
+                    self.rows += 1
+                prompt = self._prompt(row, position)
+                if prompt.id in taken:
+                    self._layout.note(f"ids in {name_of(location)} that an earlier input has get its name in front")
+                    prompt = replace(prompt, id=f"{location}:{prompt.id}")
+                ids.add(prompt.id)
+                yield _Found(replace(prompt, row=self.rows), row.where, in_shard)
+            if position == start and len(self._locations) > 1:
+                self._layout.note(f"{name_of(location)} holds no prompts")
+            taken |= ids
 
-    def _check(self, prompts: Iterator[Prompt]) -> None:
-        seen, whole, usable, first_error, self.total = set[str](), hashlib.sha256(), False, None, 0
-        for position, prompt in enumerate(prompts, 1):
+    def _prompt(self, row: Row, position: int) -> Prompt:
+        if row.problem:
+            own_id = row.value.get("id") if isinstance(row.value, dict) else None
+            return Prompt(own_id or str(position), error=f"{row.where}: {row.problem}")
+        return with_last_message(read_prompt(row.value, position, self._layout, row.where), self._last_message)
+
+    def _check_and_keep(self) -> Spool:
+        spool = Spool()
+        digest = hashlib.sha256()
+        seen: set[str] = set()
+        usable = False
+        first_error = None
+        for prompt, where, in_shard in self._read():
             if prompt.id in seen and not prompt.error:
-                raise DecodeError(f"{self._where}: the id {prompt.id!r} is repeated; give each prompt its own")
+                cure = "give each prompt its own, or number them with --field id="
+                raise DecodeError(f"{where}: the id {prompt.id!r} is repeated; {cure}")
             seen.add(prompt.id)
-            whole.update(json.dumps(prompt.content).encode())
-            usable, first_error = usable or not prompt.error, first_error or prompt.error
-            self.total += self._shard.holds(position)
+            digest.update(json.dumps(prompt.content).encode())
+            usable = usable or not prompt.error
+            first_error = first_error or prompt.error
+            if in_shard:
+                spool.add(prompt)
         if not usable:
             raise DecodeError(first_error or f"{self.name} holds no prompts")
-        self.digest = whole.hexdigest()[:16]
+        self._layout.check_all_found(self.name)
+        self.total = len(spool)
+        self.digest = digest.hexdigest()[:16]
+        return spool
 
-    def _listen(self, file: TextIO) -> Iterator[Prompt]:
-        arrivals = self._queue = queue.Queue(_READ_AHEAD)
-
-        def fill() -> None:
-            try:
-                for prompt in self._read(file):
-                    arrivals.put(prompt)
-            except DecodeError as error:
-                self.failure = error
-            except (OSError, UnicodeError) as error:
-                self.failure = DecodeError(f"cannot read {self.name}: {error}")
-            finally:
-                arrivals.put(None)
-
-        threading.Thread(target=fill, daemon=True).start()
-        first = arrivals.get()
-        if first is None and (self.failure or self._shard == WHOLE):
+    def _listen(self) -> Iterator[Prompt]:
+        self._queue = queue.Queue(_READ_AHEAD)
+        threading.Thread(target=self._fill, args=[self._queue], daemon=True).start()
+        first = self._queue.get()
+        if first is not None:
+            return chain([first], iter(self._queue.get, None))
+        if self.failure or self._shard == WHOLE:
             raise self.failure or DecodeError(f"{self.name} holds no prompts")
-        if first is None:
-            return iter(())
-        return (prompt for part in ([first], iter(arrivals.get, None)) for prompt in part)
+        return iter(())
+
+    def _fill(self, arrivals: queue.Queue[Prompt | None]) -> None:
+        try:
+            for found in self._read():
+                if found.in_shard:
+                    arrivals.put(found.prompt)
+        except DecodeError as error:
+            self.failure = error
+        except Exception as error:  # left to end this thread, it would pass for the end of the input
+            self.failure = RunError(f"cannot read {self.name}: {first_line(error)}")
+        finally:
+            arrivals.put(None)
 
 
-def open_pipe(location: str) -> TextIO:
-    """Not `sys.stdin`: Python aborts at exit if another thread is still reading that."""
-    try:
-        raw = io.BufferedReader(io.FileIO(0, closefd=False) if location == "-" else io.FileIO(location))
-        encoding = marked_encoding(raw.peek(4)) or "utf-8"
-    except OSError as error:
-        raise DecodeError(f"cannot read {location}: {error.strerror}") from None
-    # Bad bytes become lone surrogates, which fail their own prompt and no other.
-    return io.TextIOWrapper(raw, encoding, errors="surrogateescape", newline="")
+def _expanded(locations: Sequence[str], input_format: InputFormat | None) -> list[str]:
+    """The inputs, each known to exist. With a format, a folder stands for its files, and not for documents."""
+    expanded: dict[str, str] = {}
+    for location in locations:
+        if location != STDIN:
+            try:
+                os.stat(location)  # noqa: PTH116 - Path would take an empty name for the current folder
+            except OSError as error:
+                raise DecodeError(f"cannot read {location}: {error.strerror}") from None
+        members = map(str, files_in(Path(location))) if input_format and is_folder(location) else [location]
+        for member in members:
+            key = member if member == STDIN else os.path.realpath(member)
+            if key in expanded:
+                raise DecodeError(f"--prompts names {name_of(member)} twice; for several outputs a prompt, use -n")
+            expanded[key] = member
+    return list(expanded.values())

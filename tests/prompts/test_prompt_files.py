@@ -65,7 +65,7 @@ def test_a_bad_line_fails_alone_and_says_where(write):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("p.csv", "question,answer\na,b\n", r"p.csv:1: no header has a column named prompt.*--template"),
+        ("p.csv", "article,summary\na,b\n", r"p.csv:1: no header has a column named prompt.*--template"),
         ("p.csv", "id,prompt\n1,\n", "p.csv:2: its prompt is empty"),
         ("p.csv", "prompt,Prompt\na,b\n", "two columns are named prompt"),
         ("p.csv", 'id,prompt\n1,"open\n2,b\n', "p.csv:2: bad quoting"),
