@@ -14,7 +14,7 @@ from decodecli.errors import DecodeError
 from decodecli.models import hub
 from decodecli.profiles.dialects import translate
 from decodecli.profiles.dialects.ledger import Ledger
-from decodecli.profiles.dialects.translate import Dialect
+from decodecli.profiles.dialects.translate import Dialect, Target
 from decodecli.profiles.resolve import resolve
 from decodecli.profiles.schema import to_yaml
 from decodecli.render.safe import inline
@@ -36,17 +36,17 @@ def import_profile(
 ) -> int:
     """Print a profile that behaves as another engine's settings do, hidden defaults and order included."""
     if model is not None and source is None and dialect in (None, "transformers"):
-        ledger = translate.to_profile(
-            translate.read(hub.small_file(model, "generation_config.json")), "transformers", model
-        )
+        config = translate.read(hub.small_file(model, "generation_config.json"))
+        ledger = translate.to_profile(config, "transformers", model)
         ledger.result["model"] = model
     elif model is None and source is not None and dialect is not None:
         ledger = translate.to_profile(translate.read(source), dialect, str(source))
     else:
         raise DecodeError("give FILE and --from ENGINE, or --from-model NAME alone")
-    remarks = [f"From {ledger.origin}, as {dialect or 'transformers'} reads it.", *_remarks(ledger, lossy)]
+    heading = f"From {ledger.origin}, as {dialect or 'transformers'} reads it."
+    remarks = _report(ledger, lossy)
     with Destination(file.out, overwrite=file.overwrite) as destination:
-        comments = "".join(f"# {inline(line).encode('ascii', 'backslashreplace').decode()}\n" for line in remarks)
+        comments = "".join(map(_comment, [heading, *remarks]))
         destination.write(comments + to_yaml(ledger.result))
     return 0
 
@@ -54,19 +54,27 @@ def import_profile(
 @with_groups
 def export_profile(
     profile: Annotated[str, profile_argument()],
-    dialect: Annotated[Dialect, typer.Option("--to", help="The engine to write for.")],
+    dialect: Annotated[Target, typer.Option("--to", help="The engine to write for.")],
     file: FileOptions,
     lossy: Lossy = False,
 ) -> int:
     """Print a profile as another engine's settings, with that engine's defaults switched off."""
-    ledger = translate.from_profile(resolve(profile)[0], dialect)
-    _remarks(ledger, lossy)
+    [resolved] = resolve(profile)
+    ledger = translate.from_profile(resolved, dialect)
+    _report(ledger, lossy)
     with Destination(file.out, overwrite=file.overwrite) as destination:
         destination.write(translate.render(ledger.result, dialect))
     return 0
 
 
-def _remarks(ledger: Ledger, lossy: bool) -> list[str]:
+def _comment(text: str) -> str:
+    """In ASCII, since YAML refuses some other characters and ends a line at others."""
+    escaped = inline(text).encode("ascii", "backslashreplace").decode()
+    return f"# {escaped}\n"
+
+
+def _report(ledger: Ledger, lossy: bool) -> list[str]:
+    """Refuse a loss unless it is allowed. Says each loss and note, and returns them."""
     if ledger.lost and not lossy:
         raise DecodeError(f"{ledger.origin}: cannot carry over {'; '.join(ledger.lost)}. Pass --lossy to go on without")
     remarks = [*(f"left out: {loss}" for loss in ledger.lost), *ledger.notes]

@@ -40,8 +40,10 @@ def show(
     settings = {"name": resolved.name} | resolved.about.model_dump(exclude_none=True) | resolved.settings
     if source:
         text = read_small_file(files.find(profile), files.MAX_BYTES)
+    elif output_format == "yaml":
+        text = to_yaml(settings)
     else:
-        text = to_yaml(settings) if output_format == "yaml" else json.dumps(settings, indent=2) + "\n"
+        text = json.dumps(settings, indent=2) + "\n"
     Destination(None).write(text)
 
 

@@ -1,44 +1,15 @@
 """Import and export. transformers is run; the other engines' results are worked out from their rules."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
-import yaml
 
 from decodecli.profiles.resolve import resolve
+from tests.profiles.porting import THREE, exported, has, shares
 from tests.support import tiny
 from tests.support.command import decode
 from tests.support.real import BART, real_bench, real_model
-from tests.support.table import final_chances, log
-
-THREE = log([0.6, 0.3, 0.1])
-
-
-@pytest.fixture
-def imported(write):
-    def imported(settings, engine, *flags):
-        text = settings if isinstance(settings, str) else json.dumps(settings)
-        result = decode("profile", "import", write("theirs", text), "--from", engine, *flags)
-        assert result.status == 0, result.err
-        return resolve(write("ours.yaml", result.out))[0].settings
-
-    return imported
-
-
-def exported(profile, engine, *flags):
-    result = decode("profile", "export", profile, "--to", engine, *flags)
-    assert result.status == 0, result.err
-    return yaml.safe_load(result.out) if engine == "textgen" else json.loads(result.out)
-
-
-def shares(*weights):
-    return pytest.approx(np.array(weights) / sum(weights), abs=1e-6)
-
-
-def has(settings, **expected):
-    assert {key: settings.get(key) for key in expected} == expected
+from tests.support.table import final_chances
 
 
 @pytest.fixture
@@ -57,6 +28,8 @@ def opinionated(monkeypatch):
         "greedy",
         "greedy,repetition_penalty=1.4,logit_bias={9: 1.5},bad_words=[[4, 53], 20],suppress_tokens=[10]",
         "greedy,max_length=9,forced_eos_token_id=2",
+        "greedy,max_length=9,forced_eos_token_id=2,bad_words=[2],logit_bias={2: 50}",
+        "greedy,max_new_tokens=5,bad_words=[[2]],logit_bias={2: 50}",
         "top_p,temperature=0",
         "beam,max_new_tokens=12",
         "beam,num_beams=3,length_penalty=2,early_stopping=never,no_repeat_ngram_size=2,min_new_tokens=4",
@@ -86,6 +59,7 @@ def test_transformers_gives_our_first_distribution(opinionated, profile):
         {},
         {"max_length": 9, "temperature": 0.2, "top_k": 3, "sequence_bias": [[[9], 2.0]]},
         {"num_beams": 3, "min_length": 12, "max_new_tokens": 14, "early_stopping": True, "sequence_bias": [[[2], 9.0]]},
+        {"eos_token_id": 2, "bad_words_ids": [[2], [9]], "sequence_bias": [[[2], 50.0], [[9], 60.0]]},
     ],
 )
 def test_an_import_from_transformers_gives_its_tokens(imported, settings):
@@ -126,6 +100,7 @@ def test_a_models_own_settings(write):
         ("llama.cpp", {"temperature": 1, "presence_penalty": 9, "repeat_last_n": 0}, [0.6, 0.3, 0.1]),
         ("llama.cpp", {"temperature": 1.5, "dynatemp_range": 0.5, "dynatemp_exponent": 0}, np.sqrt([0.6, 0.3, 0.1])),
         ("llama.cpp", {"temperature": -1, "xtc_probability": 1, "xtc_threshold": 0.2}, [0, 1, 0]),
+        ("llama.cpp", {"temperature": 0, "top_k": 1, "presence_penalty": 9, "samplers": "ket"}, [1, 0, 0]),
         ("llama.cpp", {"temperature": 1, "mirostat": 2, "mirostat_tau": 1, "top_k": 1}, [0.6, 0.3, 0]),
         ("vllm", {"temperature": 2, "min_p": 0.2, "top_k": -1}, np.sqrt([0.6, 0.3, 0.1])),
         ("vllm", {"min_p": 0.2, "top_p": 0.65}, [1, 0, 0]),
@@ -135,6 +110,11 @@ def test_a_models_own_settings(write):
         ("textgen", "top_p: 0.65\nmin_p: 0.2", [0.6, 0.3, 0]),
         ("textgen", "top_p: 0.65\nmin_p: 0.2\nsampler_priority: min_p, top_p", [1, 0, 0]),
         ("textgen", "top_p: 0.65\nmin_p: 0.2\nsampler_priority: |\n  min_p\n  top_p\n", [1, 0, 0]),
+        ("textgen", "top_p: 0.65\nmin_p: 0.2\nsampler_priority: top_p", [1, 0, 0]),
+        ("textgen", "temperature: 2\nmin_p: 0.2\nsampler_priority: temperature", [0.6**0.5, 0.3**0.5, 0]),
+        ("textgen", "do_sample: false\ntop_k: 1\nxtc_probability: 1\nxtc_threshold: 0.2", [0, 1, 0]),
+        ("textgen", "do_sample: false\ntop_a: 0.4\nxtc_probability: 1\nxtc_threshold: 0.05", [0, 1, 0]),
+        ("textgen", "do_sample: false\ntop_k: 1\nmirostat_mode: 2\nmirostat_tau: 1", [0.6, 0.3, 0]),
         ("textgen", "epsilon_cutoff: 2000", [0.6, 0.3, 0]),
         ("textgen", f"frequency_penalty: {np.log(3)}", [0.2, 0.1, 0.1]),
     ],
@@ -154,7 +134,7 @@ def test_other_engines_hidden_defaults_are_written_out(imported):
 
 def test_exports_to_llama_cpp():
     found = exported("top_p,temperature=2,repetition_penalty=1.2,suppress_tokens=[7],logit_bias={5: 1}", "llama.cpp")
-    has(found, top_k=0, min_p=0, top_p=0.9, temperature=2, repeat_penalty=1.2, repeat_last_n=-1, n_predict=64)
+    has(found, top_k=0, min_p=0, top_p=0.9, temperature=2, repeat_penalty=1.2, repeat_last_n=10**6, n_predict=64)
     has(found, samplers=["penalties", "temperature", "top_p"], logit_bias=[[5, 1], [7, False]])
     has(exported("greedy", "llama.cpp"), temperature=0, samplers=["temperature"])
     has(exported("sample,dynatemp_low=0.5,dynatemp_high=1.5", "llama.cpp"), temperature=1, dynatemp_range=0.5, top_p=1)
@@ -186,6 +166,23 @@ def test_exports_to_textgen():
         ("best_of_n", "vllm", "select"),
         ("top_p,min_p=0.1", "vllm", "order"),
         ("top_p,typical_p=0.9", "vllm", "typical_p"),
+        ("sample,temperature=2.5", "vllm", "temperature"),
+        ("greedy,prefix=a,choices=[ab]", "vllm", "prefix"),
+        ("greedy,system=Hello", "transformers", "system"),
+        ("greedy,prefix=Hello", "textgen", "prefix"),
+        ("top_k", "openai", "top_k"),
+        ("top_p,repetition_penalty=1.1", "openai", "repetition_penalty"),
+        ("top_p,presence_penalty=3", "openai", "presence_penalty"),
+        ("top_p,logit_bias={5: 101}", "openai", "logit_bias"),
+        ("top_p,bad_words=cat", "openai", "bad_words"),
+        ("top_p,stop_strings=[a,b,c,d,e]", "openai", "stop_strings"),
+        ("top_p,num_return_sequences=129", "openai", "num_return_sequences"),
+        ("top_p,chat=false", "openai", "chat"),
+        ("top_p,temperature=0.7", "ollama", "order: [top_p, temperature]"),
+        ("top_p,prefix=Well", "ollama", "prefix"),
+        ("top_p,presence_penalty=1", "ollama", "count_prompt"),
+        ("mirostat", "ollama", "mirostat"),
+        ("top_k,temperature=0,xtc_probability=1,order=[top_k,xtc,temperature]", "textgen", "top_k"),
         ("beam", "llama.cpp", "beam"),
         ("top_p,frequency_penalty=1", "llama.cpp", "count_prompt"),
         ("mirostat,repetition_penalty=1.1", "llama.cpp", "repetition_penalty"),
@@ -204,6 +201,10 @@ def test_what_cannot_be_exported_is_named(profile, engine, lost):
     [
         ('{"guidance_scale": 2}', "transformers", ["guidance_scale", "--lossy"]),
         ('{"mirostat": 1}', "llama.cpp", ["mirostat", "--lossy"]),
+        ('{"temp": 0.2}', "llama.cpp", ["temp", "write temperature", "--lossy"]),
+        ('{"typical": 0.2}', "llama.cpp", ["typical", "write typical_p", "--lossy"]),
+        ('{"samplers": "top_k;top_p"}', "llama.cpp", ["one letter a sampler", "--lossy"]),
+        ("mirostat_mode: 2\nno_repeat_ngram_size: 2", "textgen", ["no_repeat_ngram_size", "--lossy"]),
         ('{"repeat_penalty": 1.1}', "vllm", ["repeat_penalty", "--lossy"]),
         ("smoothing_factor: 0.3", "textgen", ["smoothing_factor", "--lossy"]),
         ('{"top_k": "many"}', "llama.cpp", ["top_k", "a number"]),

@@ -1,1 +1,4 @@
-"""Other engines' settings to profiles and back. Each engine's file has `to_profile` and `from_profile`."""
+"""Other engines' settings to profiles and back.
+
+Each engine has a file, with `from_profile` and, if its settings can be imported, `to_profile`.
+"""

@@ -1,16 +1,16 @@
 """Bookkeeping for a translation: every setting is carried over, harmless, or named as lost."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from decodecli.errors import DecodeError
-
-ENDLESS = 1_000_000  # for "no limit": the model's window ends the output first
 
 _NUMBER = (int, float)
 
 
 class Ledger:
+    """A translation takes settings out of `unread` and writes into `result`. What it never takes is lost."""
+
     def __init__(self, given: Mapping[str, Any], origin: str) -> None:
         self.origin = origin
         self.unread = {key: value for key, value in given.items() if value is not None}
@@ -24,15 +24,29 @@ class Ledger:
         if key not in self.unread:
             return default
         value = self.unread.pop(key)
-        kinds = kinds or (_NUMBER if type(default) in _NUMBER else (type(default),) if default is not None else ())
+        kinds = kinds or _kinds_like(default)
         if kinds and type(value) not in kinds:
-            expected = " or ".join(dict.fromkeys("a number" if one in _NUMBER else one.__name__ for one in kinds))
-            raise DecodeError(f"{self.origin}: {key} should be {expected}, got {value!r:.60}")
+            names = dict.fromkeys("a number" if kind in _NUMBER else kind.__name__ for kind in kinds)
+            raise DecodeError(f"{self.origin}: {key} should be {' or '.join(names)}, got {value!r:.60}")
         return value
+
+    def take_first(self, *keys: str, default: Any) -> Any:
+        """One setting that has several spellings, of which the earliest wins."""
+        value = default
+        for key in reversed(keys):
+            value = self.take(key, value)
+        return value
+
+    def take_each(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: self.take(key, default) for key, default in defaults.items()}
 
     def carry(self, **defaults: Any) -> None:
         """Keys that both sides spell and read alike."""
-        self.result |= {key: self.take(key, default) for key, default in defaults.items()}
+        self.result |= self.take_each(defaults)
+
+    def carry_if_set(self, key: str, renamed: str | None = None) -> None:
+        if key in self.unread:
+            self.result[renamed or key] = self.take(key)
 
     def drop(self, keys: Iterable[str]) -> None:
         for key in keys:
@@ -45,66 +59,17 @@ class Ledger:
         self.drop([key])
         self.lost.append(f"{key} ({reason})")
 
+    def note(self, difference: str) -> None:
+        self.notes.append(difference)
+
     def close(self, reason: str) -> None:
         for key in list(self.unread):
             self.lose(key, reason)
 
 
-def check_order(ledger: Ledger, ours: Sequence[str], theirs: Sequence[str]) -> None:
-    """For an engine whose order is fixed. A swap that cannot change the result is no loss."""
-    shared = [key for key in ours if key in theirs]
-    for at, first in enumerate(shared):
-        for second in shared[at + 1 :]:
-            if theirs.index(first) > theirs.index(second) and not _commute(first, second):
-                ledger.lose("order", f"there {second} always comes before {first}; set order: [{second}, {first}]")
-                return
-
-
-_REMOVALS = {"no_repeat_ngram_size", "bad_words", "min_length", "min_new_tokens", "suppress_tokens"}
-_ADDITIONS = {"logit_bias", "frequency_penalty", "presence_penalty", "dry_multiplier"}
-_COMMUTING = (
-    _REMOVALS | _ADDITIONS,
-    _REMOVALS | {"repetition_penalty"},
-    {"temperature", "top_k"},
-    {"temperature", "top_n_sigma"},
-    {"top_k", "min_p"},
-)
-
-
-def _commute(first: str, second: str) -> bool:
-    return any({first, second} <= group for group in _COMMUTING)
-
-
-def sampler_of(ledger: Ledger, also: Sequence[str] = ()) -> str:
-    """For an engine that only samples: greedy, sample, or one of `also`."""
-    strategy = str(ledger.take("strategy"))
-    if strategy in ("top_k", "top_p", "sample"):
-        return "sample"
-    if strategy in ("greedy", *also):
-        return strategy
-    ledger.lose("strategy", f"it has no {strategy}")
-    if strategy == "contrastive":
-        ledger.drop(["top_k"])
-    return "greedy" if strategy in ("beam", "contrastive") else "sample"
-
-
-def shared_window(ledger: Ledger, wanted: Mapping[str, str]) -> int:
-    """For an engine with one window, prompt included, for the penalties `wanted`: each with our key for its window."""
-    windows = {ledger.unread.get(window, 0) for penalty, window in wanted.items() if penalty in ledger.unread}
-    if {"frequency_penalty", "presence_penalty"} & set(ledger.unread) and not ledger.take("count_prompt", False):
-        ledger.lose("count_prompt", "there the frequency and presence penalties count the prompt too; set it to true")
-    if len(windows) > 1:
-        ledger.lose(" and ".join(dict.fromkeys(wanted.values())), "there one window serves all")
-    ledger.drop(wanted.values())
-    return int(min(windows, default=0))
-
-
-PENALTY_WINDOWS = {
-    "repetition_penalty": "repetition_window",
-    "frequency_penalty": "count_window",
-    "presence_penalty": "count_window",
-}
-DRY = {"dry_multiplier": 0, "dry_base": 1.75, "dry_allowed_length": 2}
-DRY_BREAKERS = ["\n", ":", '"', "*"]
-XTC = {"xtc_probability": 0, "xtc_threshold": 0.1}
-MIROSTAT = {"mirostat_tau": 5, "mirostat_eta": 0.1}
+def _kinds_like(default: Any) -> tuple[type, ...]:
+    if default is None:
+        return ()
+    if type(default) in _NUMBER:
+        return _NUMBER
+    return (type(default),)

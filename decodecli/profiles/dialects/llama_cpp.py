@@ -1,125 +1,205 @@
 """The body of a request to llama.cpp's server."""
 
-import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from decodecli.decoding.stages.logit_bias import as_id_or_text
 from decodecli.errors import DecodeError
-from decodecli.profiles.dialects.ledger import (
-    DRY,
-    DRY_BREAKERS,
-    ENDLESS,
-    MIROSTAT,
-    PENALTY_WINDOWS,
-    XTC,
-    Ledger,
-    check_order,
-    sampler_of,
-    shared_window,
-)
+from decodecli.profiles.dialects import chat, gbnf, shared
+from decodecli.profiles.dialects.ledger import Ledger
+from decodecli.profiles.dialects.order import check_order, stage_order
+from decodecli.profiles.dialects.shared import COUNTING, DRY, DRY_BREAKERS, ENDLESS, MIROSTAT, XTC
+from decodecli.profiles.profile import Profile
 
-# Its samplers in their default order, each with its letter and our stages.
+
+class _Sampler(NamedTuple):
+    letter: str
+    stages: list[str]
+
+
+# In their default order.
 _SAMPLERS = {
-    "penalties": ("e", ["repetition_penalty", "frequency_penalty", "presence_penalty"]),
-    "dry": ("d", ["dry_multiplier"]),
-    "top_n_sigma": ("s", ["top_n_sigma"]),
-    "top_k": ("k", ["top_k"]),
-    "typ_p": ("y", ["typical_p"]),
-    "top_p": ("p", ["top_p"]),
-    "min_p": ("m", ["min_p"]),
-    "xtc": ("x", ["xtc_probability"]),
-    "temperature": ("t", ["temperature", "dynatemp_high"]),
+    "penalties": _Sampler("e", ["repetition_penalty", *COUNTING]),
+    "dry": _Sampler("d", ["dry_multiplier"]),
+    "top_n_sigma": _Sampler("s", ["top_n_sigma"]),
+    "top_k": _Sampler("k", ["top_k"]),
+    "typ_p": _Sampler("y", ["typical_p"]),
+    "top_p": _Sampler("p", ["top_p"]),
+    "min_p": _Sampler("m", ["min_p"]),
+    "xtc": _Sampler("x", ["xtc_probability"]),
+    "temperature": _Sampler("t", ["temperature", "dynatemp_high"]),
 }
 _ALIASES = {"typical_p": "typ_p", "typical": "typ_p", "typ": "typ_p", "temp": "temperature", "nucleus": "top_p"}
+# Its command line's spellings, with those of a request.
+_FLAGS = {"temp": "temperature", "typical": "typical_p"}
 _BEFORE_ALL = ["logit_bias", "suppress_tokens", "bad_words", "min_new_tokens"]
 _INERT = [
-    *("model", "prompt", "messages", "stream", "cache_prompt", "id_slot", "n_probs", "n_keep", "n_discard"),
+    *("model", "stream", "stream_options", "cache_prompt", "id_slot", "n_probs", "n_keep", "n_discard"),
     *("return_tokens", "timings_per_token", "post_sampling_probs", "response_fields"),
 ]
+_DEFAULT_WINDOW = 64
+_NO_SEED = 2**32 - 1
+
+
+def differences(profile: Profile) -> Iterator[str]:
+    settings = profile.changed
+    if "dry_multiplier" in settings:
+        breakers = profile.settings["dry_sequence_breakers"]
+        if long := [repr(breaker) for breaker in breakers if len(breaker) > 1]:
+            yield f"its DRY finds {', '.join(long)} across tokens; here a breaker counts only within one token"
+    reshapes = any(stage.sampling and stage.key != "temperature" for stage in profile.active_stages)
+    if reshapes and settings.keys() & {"json_schema", "grammar"}:
+        yield "it filters before it asks the constraint, and here the constraint comes first, so the chances differ"
 
 
 def to_profile(ledger: Ledger) -> None:
-    result, settings, mirostat = ledger.result, _stage_settings(ledger), ledger.take("mirostat", 0)
-    order = [key for name in _samplers(ledger) for key in _SAMPLERS[name][1]]
-    rates = {key: ledger.take(key, default) for key, default in MIROSTAT.items()}
-    if mirostat == 2:  # it then runs no other sampler
-        result.update(strategy="mirostat", temperature=settings["fixed temperature"], **rates)
-    else:
-        if mirostat:
-            ledger.lose("mirostat", "only version 2 is offered")
-        result.update(strategy="sample", order=order)
-        for key in order:
-            result |= settings[key]
-
-    most = ledger.take("n_predict", ledger.take("max_tokens", -1))
-    result.update(max_new_tokens=ENDLESS if most < 0 else most, stop_strings=ledger.take("stop", None, str, list))
-    if ledger.take("ignore_eos", False):
-        result["min_new_tokens"] = result["max_new_tokens"]
-        if result["stop_strings"]:
-            ledger.lose("ignore_eos", "here a minimum length suspends stops too")
-    seed = ledger.take("seed", -1)
-    result.update(seed=None if seed in (-1, 2**32 - 1) else seed, num_return_sequences=ledger.take("n_cmpl", 1))
-    result.update(grammar=ledger.take("grammar", "") or None, json_schema=ledger.take("json_schema"))
+    for flag, key in _FLAGS.items():
+        if flag in ledger.unread:
+            ledger.lose(flag, f"its server ignores that spelling; write {key}")
+    _read_samplers(ledger)
+    _read_ending(ledger)
     _read_biases(ledger)
+    if (seed := ledger.take("seed", -1)) not in (-1, _NO_SEED):
+        ledger.result["seed"] = seed
+    ledger.result["num_return_sequences"] = ledger.take_first("n_cmpl", "n", default=1)
+    ledger.result["grammar"] = gbnf.respell(ledger.take("grammar", "")) or None
+    ledger.carry(json_schema=None)
+
+    # Its server writes on from the assistant's last message without being asked.
+    continues = ledger.take("continue_final_message", False)
+    chat.read_prompt(ledger, continues=True)
     ledger.drop(_INERT)
+    ledger.drop_neutral(add_generation_prompt=not continues)
     ledger.drop_neutral(min_keep=0, n_indent=0, t_max_predict_ms=0, lora=[], adaptive_target=-1)
     ledger.drop_neutral(min_keep=1)
 
 
-def _stage_settings(ledger: Ledger) -> dict[str, Any]:
-    """For each of our stages, the keys that it would get."""
-    take = ledger.take
-    window, dry_window = take("repeat_last_n", 64), take("dry_penalty_last_n", -1)  # 0 is off; -1 is everything
-    counting = {"count_prompt": True, "count_window": max(window, 0)}
-    penalties = {
-        "repetition_penalty": {"repetition_penalty": take("repeat_penalty", 1.0), "repetition_window": max(window, 0)},
-        **{key: {key: take(key, 0.0), **counting} for key in ("frequency_penalty", "presence_penalty")},
+def _read_samplers(ledger: Ledger) -> None:
+    temperature = ledger.take("temperature", 0.8)
+    keys_of = {
+        "penalties": _penalty_keys(ledger),
+        "dry": _dry_keys(ledger),
+        "top_n_sigma": {"top_n_sigma": max(ledger.take("top_n_sigma", -1), 0)},
+        "top_k": {"top_k": max(ledger.take("top_k", 40), 0)},
+        "typ_p": {"typical_p": min(ledger.take("typical_p", 1.0), 1)},
+        "top_p": {"top_p": min(ledger.take("top_p", 0.95), 1)},
+        "min_p": {"min_p": max(ledger.take("min_p", 0.05), 0)},
+        "xtc": ledger.take_each(XTC),
+        "temperature": _temperature_keys(ledger, temperature),
     }
-    dry = {key: take(key, default) for key, default in DRY.items()}
-    dry |= {"dry_sequence_breakers": take("dry_sequence_breakers", DRY_BREAKERS), "dry_window": max(dry_window, 0)}
-    temperature, spread = take("temperature", take("temp", 0.8)), take("dynatemp_range", 0.0)
-    dynamic = {"dynatemp_low": max(temperature - spread, 0), "dynatemp_high": round(temperature + spread, 12)}
-    dynamic |= {"dynatemp_low": round(dynamic["dynatemp_low"], 12), "dynatemp_exponent": take("dynatemp_exponent", 1)}
-    return {
-        **{key: keys if window else {} for key, keys in penalties.items()},
-        "dry_multiplier": dry if dry_window else {},
-        "top_n_sigma": {"top_n_sigma": max(take("top_n_sigma", -1), 0)},
-        "top_k": {"top_k": max(take("top_k", 40), 0)},
-        "typical_p": {"typical_p": min(take("typical_p", take("typical", 1.0)), 1)},
-        "top_p": {"top_p": min(take("top_p", 0.95), 1)},
-        "min_p": {"min_p": max(take("min_p", 0.05), 0)},
-        "xtc_probability": {key: take(key, default) for key, default in XTC.items()},
-        "temperature": {} if spread > 0 else {"temperature": max(temperature, 0)},
-        "dynatemp_high": dynamic if spread > 0 else {},
-        "fixed temperature": max(temperature, 0),
-    }
-
-
-def _samplers(ledger: Ledger) -> list[str]:
-    """A list of names, names between semicolons, or a letter for each. One that is not named is off."""
-    given = ledger.take("samplers", list(_SAMPLERS), list, str)
-    letters = {letter: name for name, (letter, _) in _SAMPLERS.items()}
-    if isinstance(given, str):
-        given = (
-            [letters[one] for one in given]
-            if set(given) <= set(letters) and given != "temp"
-            else re.split(" *[;,] *", given)
-        )
-    names = [_ALIASES.get(name, name) for name in (str(one).replace("-", "_") for one in given)]
+    names = _sampler_names(ledger)
+    mirostat_version = ledger.take("mirostat", 0)
+    mirostat_keys = ledger.take_each(MIROSTAT)
+    if mirostat_version == 2:  # Only the fixed temperature runs beside it.
+        ledger.result.update(strategy="mirostat", temperature=max(temperature, 0), **mirostat_keys)
+        return
+    if mirostat_version:
+        ledger.lose("mirostat", "only version 2 is offered")
+    ledger.result.update(strategy="sample", order=_stages_of(names))
     for name in names:
-        if name not in _SAMPLERS or names.count(name) > 1:
-            ledger.lose(f"samplers: {name}", "it is repeated" if name in _SAMPLERS else "no such stage")
+        ledger.result |= keys_of[name]
+
+
+def _penalty_keys(ledger: Ledger) -> dict[str, Any]:
+    keys = {"repetition_penalty": ledger.take("repeat_penalty", 1.0), **ledger.take_each(COUNTING)}
+    window = _take_window(ledger, "repeat_last_n")
+    if window is None:
+        return {}
+    return keys | {"repetition_window": window, "count_window": window, "count_prompt": True}
+
+
+def _dry_keys(ledger: Ledger) -> dict[str, Any]:
+    keys = ledger.take_each(DRY)
+    breakers = [breaker for breaker in ledger.take("dry_sequence_breakers", DRY_BREAKERS) if breaker != ""]
+    if keys["dry_multiplier"] and "dry_penalty_last_n" not in ledger.unread:
+        ledger.note(f"its DRY window is {_DEFAULT_WINDOW}; for older servers, which see everything, set dry_window: 0")
+    window = _take_window(ledger, "dry_penalty_last_n")
+    if window is None:
+        return {}
+    return keys | {"dry_sequence_breakers": breakers, "dry_window": window}
+
+
+def _take_window(ledger: Ledger, key: str) -> int | None:
+    """None if the window turns its penalty off, and 0 if it is the whole text."""
+    window: int = ledger.take(key, _DEFAULT_WINDOW)
+    if window == 0:
+        return None
+    return window if 0 < window < ENDLESS else 0
+
+
+def _temperature_keys(ledger: Ledger, temperature: float) -> dict[str, Any]:
+    spread = ledger.take("dynatemp_range", 0.0)
+    exponent = ledger.take("dynatemp_exponent", 1)
+    if spread <= 0:
+        return {"temperature": max(temperature, 0)}
+    return {
+        "dynatemp_low": round(max(temperature - spread, 0), 12),
+        "dynatemp_high": round(temperature + spread, 12),
+        "dynatemp_exponent": exponent,
+    }
+
+
+def _sampler_names(ledger: Ledger) -> list[str]:
+    """A list of names, or a string with a letter for each. A sampler that is not named is off."""
+    given = ledger.take("samplers", list(_SAMPLERS), list, str)
+    if isinstance(given, str):
+        names = _names_of_letters(ledger, given)
+    else:
+        names = [_usual_name(ledger, str(name)) for name in given]
+    for name in dict.fromkeys(names):
+        if name not in _SAMPLERS:
+            ledger.lose(f"samplers: {name}", "no such stage")
+        elif names.count(name) > 1:
+            ledger.lose(f"samplers: {name}", "it is repeated")
     return [name for name in dict.fromkeys(names) if name in _SAMPLERS]
 
 
+def _names_of_letters(ledger: Ledger, letters: str) -> list[str]:
+    name_of = {sampler.letter: name for name, sampler in _SAMPLERS.items()}
+    names = [name_of[letter] for letter in letters if letter in name_of]
+    if len(set(names)) < len(letters):
+        reason = "its server reads a string as one letter a sampler, and some are unknown or repeated; give a list"
+        ledger.lose(f"samplers: {letters}", reason)
+    elif letters in _SAMPLERS or letters in _ALIASES:
+        ledger.note(f"its server reads samplers: {letters} as letters, which stand for {', '.join(names)}")
+    return list(dict.fromkeys(names))
+
+
+def _usual_name(ledger: Ledger, given: str) -> str:
+    name = given.replace("-", "_")
+    name = _ALIASES.get(name, name)
+    if name != given and name in _SAMPLERS:
+        ledger.note(f"samplers: {given} is read as {name}; older servers skip that spelling")
+    return name
+
+
+def _stages_of(names: list[str]) -> list[str]:
+    return [key for name in names for key in _SAMPLERS[name].stages]
+
+
+def _read_ending(ledger: Ledger) -> None:
+    result = ledger.result
+    most = ledger.take_first("n_predict", "max_completion_tokens", "max_tokens", default=-1)
+    result["max_new_tokens"] = ENDLESS if most < 0 else most
+    result["stop_strings"] = ledger.take("stop", None, str, list)
+    if ledger.take("ignore_eos", False):
+        result["min_new_tokens"] = result["max_new_tokens"]
+        if result["stop_strings"]:
+            ledger.lose("ignore_eos", "here a minimum length suspends stops too")
+
+
 def _read_biases(ledger: Ledger) -> None:
-    given, biases, banned = ledger.take("logit_bias", [], list, dict), dict[str, float](), []
-    for entry in [[as_id_or_text(name), bias] for name, bias in given.items()] if isinstance(given, dict) else given:
-        match entry:
+    pairs = ledger.take("logit_bias", [], list, dict)
+    if isinstance(pairs, dict):
+        pairs = [[as_id_or_text(name), bias] for name, bias in pairs.items()]
+    biases: dict[str, float] = {}
+    banned = []
+    for pair in pairs:
+        match pair:
             case [int(token), False]:
                 banned.append(token)
-            case [str(text), bool() | int() | float()] if isinstance(as_id_or_text(text), int) or entry[1] is False:
+            # Here only ids can be banned, and a text of digits would be read as an id.
+            case [str(text), int(bias) | float(bias)] if bias is False or isinstance(as_id_or_text(text), int):
                 ledger.lose(f"logit_bias: {text!r}", "give its ids")
             case [int(token) | str(token), int(bias) | float(bias)]:
                 biases[str(token)] = biases.get(str(token), 0) + bias
@@ -128,50 +208,78 @@ def _read_biases(ledger: Ledger) -> None:
     ledger.result.update(logit_bias=biases, suppress_tokens=banned)
 
 
-def from_profile(ledger: Ledger, order: Sequence[str]) -> None:
-    result, strategy = ledger.result, sampler_of(ledger, ["mirostat"])
+def from_profile(ledger: Ledger, profile: Profile) -> None:
+    result = ledger.result
+    chat.write_prompt(ledger, profile)
+    strategy = shared.take_strategy(ledger, also=["mirostat"])
     ledger.carry(temperature=1.0)
-    if strategy == "mirostat":  # which there follows the temperature alone
+    if strategy == "mirostat":  # Only the fixed temperature runs beside it.
         result["mirostat"] = 2
         ledger.carry(**MIROSTAT)
     else:
-        _write_samplers(ledger, order)
+        _write_samplers(ledger, profile)
     if strategy == "greedy":
         result["temperature"] = 0.0
 
-    result.update(n_predict=ledger.take("max_new_tokens", 64), stop=ledger.take("stop_strings", []))
-    if ledger.unread.get("min_new_tokens") == result["n_predict"] and not result["stop"]:
-        result["ignore_eos"] = bool(ledger.take("min_new_tokens"))
-    words = [word[0] if isinstance(word, list) and len(word) == 1 else word for word in ledger.take("bad_words", [])]
-    if not all(isinstance(word, int) for word in words):
-        ledger.lose("bad_words", "it bans single ids only")
-    banned = [token for token in (*ledger.take("suppress_tokens", []), *words) if isinstance(token, int)]
-    result["logit_bias"] = [[as_id_or_text(name), bias] for name, bias in ledger.take("logit_bias", {}).items()]
-    result["logit_bias"] += [[token, False] for token in banned]
-    if "::=" in ledger.unread.get("grammar", ""):  # GBNF
+    _write_ending(ledger)
+    _write_biases(ledger)
+    shared.write_seed(ledger, _NO_SEED)
+    if gbnf.is_gbnf(ledger.unread.get("grammar", "")):
         ledger.carry(grammar="")
-    for ours, theirs in (("json_schema", "json_schema"), ("seed", "seed"), ("num_return_sequences", "n_cmpl")):
-        if ours in ledger.unread:
-            result[theirs] = ledger.take(ours)
+    if "json_schema" in ledger.unread:
+        result["json_schema"] = shared.take_schema(ledger)
+    if "num_return_sequences" in ledger.unread:
+        result["n_cmpl"] = ledger.take("num_return_sequences")
+        ledger.note(f"its server needs a slot for each output; start it with --parallel {result['n_cmpl']} or more")
 
 
-def _write_samplers(ledger: Ledger, order: Sequence[str]) -> None:
-    result = ledger.result
-    result["repeat_last_n"] = shared_window(ledger, PENALTY_WINDOWS) or -1
-    result.update(repeat_penalty=ledger.take("repetition_penalty", 1.0), top_n_sigma=ledger.take("top_n_sigma", -1))
-    ledger.carry(
-        frequency_penalty=0.0, presence_penalty=0.0, top_k=0, top_p=1.0, min_p=0.0, typical_p=1.0, **XTC, **DRY
-    )
-    ledger.carry(dry_sequence_breakers=DRY_BREAKERS)
-    result.update(dry_penalty_last_n=ledger.take("dry_window", -1), mirostat=0, dynatemp_range=0.0)
+def _write_samplers(ledger: Ledger, profile: Profile) -> None:
+    shared.write_penalties_as_llama_cpp(ledger)
+    _write_dry(ledger)
+    ledger.carry(top_n_sigma=-1, top_k=0, top_p=1.0, min_p=0.0, typical_p=1.0, **XTC)
+    ledger.result.update(mirostat=0, dynatemp_range=0.0)
     if "dynatemp_high" in ledger.unread:
-        if result["temperature"] != 1:
-            ledger.lose("temperature", "there a dynamic temperature replaces it")
-        low, high = ledger.take("dynatemp_low", 0.0), ledger.take("dynatemp_high")
-        result.update(temperature=round((low + high) / 2, 12), dynatemp_range=round((high - low) / 2, 12))
-        ledger.carry(dynatemp_exponent=1.0)
+        _write_dynamic_temperature(ledger)
 
-    name_of = {key: name for name, (_, keys) in _SAMPLERS.items() for key in keys}
-    used = list(dict.fromkeys(name_of[key] for key in order if key in name_of))
-    result["samplers"] = used + ["temperature"] * ("temperature" not in used)
-    check_order(ledger, order, [*_BEFORE_ALL, *(key for name in used for key in _SAMPLERS[name][1])])
+    name_of = {key: name for name, sampler in _SAMPLERS.items() for key in sampler.stages}
+    used = [name_of[key] for key in stage_order(profile) if key in name_of]
+    # Greedy decoding is a temperature of 0, so that sampler is always named.
+    names = list(dict.fromkeys([*used, "temperature"]))
+    ledger.result["samplers"] = names
+    check_order(ledger, profile, [*_BEFORE_ALL, *_stages_of(names)])
+
+
+def _write_dry(ledger: Ledger) -> None:
+    result = ledger.result
+    ledger.carry(**DRY)
+    # Its server refuses an empty list, and skips an empty breaker.
+    result["dry_sequence_breakers"] = ledger.take("dry_sequence_breakers", DRY_BREAKERS) or [""]
+    window = ledger.take("dry_window", ENDLESS)
+    result["dry_penalty_last_n"] = window if result["dry_multiplier"] else 0
+
+
+def _write_dynamic_temperature(ledger: Ledger) -> None:
+    if ledger.result["temperature"] != 1:
+        ledger.lose("temperature", "there a dynamic temperature replaces it")
+    low = ledger.take("dynatemp_low", 0.0)
+    high = ledger.take("dynatemp_high")
+    ledger.result["temperature"] = round((low + high) / 2, 12)
+    ledger.result["dynatemp_range"] = round((high - low) / 2, 12)
+    ledger.carry(dynatemp_exponent=1.0)
+
+
+def _write_ending(ledger: Ledger) -> None:
+    result = ledger.result
+    result["n_predict"] = ledger.take("max_new_tokens", 64)
+    result["stop"] = ledger.take("stop_strings", [])
+    if ledger.unread.get("min_new_tokens") == result["n_predict"] and not result["stop"]:
+        ledger.drop(["min_new_tokens"])
+        result["ignore_eos"] = True
+
+
+def _write_biases(ledger: Ledger) -> None:
+    biases = [[as_id_or_text(name), bias] for name, bias in ledger.take("logit_bias", {}).items()]
+    bans = [[token, False] for token in shared.take_banned_ids(ledger)]
+    ledger.result["logit_bias"] = biases + bans
+    if "bad_words" in ledger.unread:
+        ledger.lose("bad_words", "it bans single ids only")

@@ -1,15 +1,23 @@
 """transformers' generation_config.json, or the keywords of `generate`."""
 
-from collections.abc import Sequence
-from typing import Any
-
 from decodecli.decoding.stages.logit_bias import as_id_or_text
 from decodecli.errors import DecodeError
-from decodecli.profiles.dialects.ledger import Ledger, check_order
+from decodecli.profiles.dialects.ledger import Ledger
+from decodecli.profiles.dialects.order import check_order, stages_before
+from decodecli.profiles.dialects.shared import take_banned_ids
+from decodecli.profiles.profile import Profile
 
 _PENALTIES = {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
-_FILTERS = {"temperature": 1.0, "top_h": None, "top_k": 50, "top_p": 1.0, "min_p": None, "typical_p": 1.0}
-_FILTERS |= {"epsilon_cutoff": 0.0, "eta_cutoff": 0.0}
+_FILTERS = {
+    "temperature": 1.0,
+    "top_h": None,
+    "top_k": 50,
+    "top_p": 1.0,
+    "min_p": None,
+    "typical_p": 1.0,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
+}
 _ORDER = ["logit_bias", *_PENALTIES, "bad_words", "min_length", "min_new_tokens", "suppress_tokens", *_FILTERS]
 _TOKEN_IDS = [f"{role}_token_id" for role in ("bos", "eos", "pad", "decoder_start", "forced_bos")]
 # These change how it runs, or what it returns beside the tokens.
@@ -20,48 +28,97 @@ _INERT = [
     *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold", "is_assistant"),
     *("assistant_lookbehind", "target_lookbehind", "prompt_lookup_num_tokens", "remove_invalid_values"),
 ]
+_BAN = -1e30  # the strongest bias that a profile holds
 
 
 def to_profile(ledger: Ledger) -> None:
-    result, beams, samples = ledger.result, ledger.take("num_beams", 1), ledger.take("do_sample", False)
-    alpha, groups = ledger.take("penalty_alpha", 0.0), ledger.take("num_beam_groups", 1)
-    if beams > 1:
-        result.update(strategy="beam", num_beams=beams, do_sample=samples, num_beam_groups=groups)
-        ledger.carry(length_penalty=1.0, early_stopping=None, **({"diversity_penalty": 0.0} if groups > 1 else {}))
-    elif alpha and not samples and (top_k := ledger.take("top_k", 50)) > 1:
-        result.update(strategy="contrastive", top_k=top_k, penalty_alpha=alpha)
-    else:
-        result["strategy"] = "sample" if samples else "greedy"
-    if samples:
-        ledger.carry(**_FILTERS)
-        result["order"] = list(_FILTERS)
-    if beams == 1:
-        ledger.drop(["renormalize_logits"])
-    ledger.drop([*_FILTERS, "length_penalty", "early_stopping", "diversity_penalty"])  # it ignores them too
-
-    ledger.carry(
-        **_PENALTIES, num_return_sequences=1, suppress_tokens=None, forced_eos_token_id=None, stop_strings=None
-    )
-    result.update(bad_words=ledger.take("bad_words_ids", []), logit_bias=_biases(ledger), **_lengths(ledger))
+    _read_strategy(ledger)
+    ledger.carry(**_PENALTIES, num_return_sequences=1)
+    ledger.carry(suppress_tokens=None, forced_eos_token_id=None, stop_strings=None)
+    _read_bad_words(ledger)
+    _read_biases(ledger)
+    _read_lengths(ledger)
+    _check_minimum(ledger)
     if ids := [f"{key} {ledger.unread[key]}" for key in _TOKEN_IDS if key in ledger.unread]:
         cure = "where the model's own differ, use stop_token_ids or prefix"
-        ledger.notes.append(f"token ids come from the model, so {', '.join(ids)} are not written; {cure}")
-    if samples and "top_k" in ledger.nulls:
-        ledger.notes.append("top_k is null, which a config file reads as 50; as a keyword it is off, so set top_k: 0")
-    _check_minimum(ledger)
+        ledger.note(f"token ids come from the model, so {', '.join(ids)} are not written; {cure}")
     ledger.drop([*_TOKEN_IDS, *_INERT])
     ledger.drop_neutral(renormalize_logits=False, token_healing=False, guidance_scale=1, begin_suppress_tokens=[])
     ledger.drop_neutral(encoder_repetition_penalty=1, encoder_no_repeat_ngram_size=0)
 
 
-def _lengths(ledger: Ledger) -> dict[str, Any]:
+def _read_strategy(ledger: Ledger) -> None:
+    result = ledger.result
+    beams = ledger.take("num_beams", 1)
+    groups = ledger.take("num_beam_groups", 1)
+    samples = ledger.take("do_sample", False)
+    alpha = ledger.take("penalty_alpha", 0.0)
+    if beams > 1:
+        result.update(strategy="beam", num_beams=beams, do_sample=samples, num_beam_groups=groups)
+        ledger.carry(length_penalty=1.0, early_stopping=None)
+        if groups > 1:
+            ledger.carry(diversity_penalty=0.0)
+    elif samples:
+        result["strategy"] = "sample"
+    elif alpha and (top_k := ledger.take("top_k", 50)) > 1:
+        result.update(strategy="contrastive", top_k=top_k, penalty_alpha=alpha)
+    else:
+        result["strategy"] = "greedy"
+
+    if samples:
+        ledger.carry(**_FILTERS)
+        result["order"] = list(_FILTERS)
+        if "top_k" in ledger.nulls:
+            ledger.note("top_k is null, which a config file reads as 50; as a keyword it is off, so set top_k: 0")
+    if beams == 1:  # Only a beam's score depends on the normalisation.
+        ledger.drop(["renormalize_logits"])
+    # It ignores what is left of these too.
+    ledger.drop([*_FILTERS, "length_penalty", "early_stopping", "diversity_penalty"])
+
+
+def _read_bad_words(ledger: Ledger) -> None:
+    """It ignores a bad word that is an EOS alone."""
+    words = ledger.take("bad_words_ids", [])
+    eos = ledger.unread.get("eos_token_id")
+    if eos is None:
+        if any(isinstance(word, list) and len(word) == 1 for word in words):
+            ledger.note("it ignores a bad word that is the model's EOS alone; if bad_words holds one, remove it")
+        ledger.result["bad_words"] = words
+        return
+    eos_ids = eos if isinstance(eos, list) else [eos]
+    ignored = [[token] for token in eos_ids if [token] in words]
+    if ignored:
+        ledger.note(f"it ignores a bad word that is an EOS alone, so {ignored} is not written")
+    ledger.result["bad_words"] = [word for word in words if word not in ignored]
+
+
+def _read_biases(ledger: Ledger) -> None:
+    biases = {}
+    for pair in ledger.take("sequence_bias", []):
+        match pair:
+            case [[int(token)], int(bias) | float(bias)]:
+                biases[str(token)] = max(bias, _BAN)
+            case [[*_], int() | float()]:
+                ledger.lose("sequence_bias", "a bias on several tokens in a row")
+            case _:
+                raise DecodeError(f"{ledger.origin}: sequence_bias should hold pairs such as [[13], -2.0]")
+    ledger.result["logit_bias"] = biases
+
+
+def _read_lengths(ledger: Ledger) -> None:
     """A limit on new tokens replaces the one that counts the prompt. With neither, it writes 20 new tokens."""
-    total, least = ledger.take("max_length", None, int), ledger.take("min_length", 0)
-    new, least_new = ledger.take("max_new_tokens", None, int), ledger.take("min_new_tokens", None, int)
-    most = {"max_length": total, "max_new_tokens": total - 1} if total and new is None else {}
-    return (most or {"max_new_tokens": 20 if new is None else new}) | (
-        {"min_length": least} if least_new is None else {"min_new_tokens": least_new}
-    )
+    result = ledger.result
+    max_length = ledger.take("max_length", None, int)
+    if max_length and "max_new_tokens" not in ledger.unread:
+        result.update(max_length=max_length, max_new_tokens=max_length - 1)
+    else:
+        result["max_new_tokens"] = ledger.take("max_new_tokens", 20, int)
+
+    min_length = ledger.take("min_length", 0)
+    if "min_new_tokens" in ledger.unread:
+        result["min_new_tokens"] = ledger.take("min_new_tokens", 0, int)
+    else:
+        result["min_length"] = min_length
 
 
 def _check_minimum(ledger: Ledger) -> None:
@@ -69,65 +126,94 @@ def _check_minimum(ledger: Ledger) -> None:
         ledger.lose("min_new_tokens", "here it suspends stop_strings too, and there it does not; min_length never does")
 
 
-def _biases(ledger: Ledger) -> dict[str, float]:
-    found = {}
-    for entry in ledger.take("sequence_bias", []):
-        match entry:
-            case [[int(token)], int(bias) | float(bias)]:
-                found[str(token)] = max(bias, -1e30)
-            case [[*_], int() | float()]:
-                ledger.lose("sequence_bias", "a bias on several tokens in a row")
-            case _:
-                raise DecodeError(f"{ledger.origin}: sequence_bias should hold pairs such as [[13], -2.0]")
-    return found
-
-
-def from_profile(ledger: Ledger, order: Sequence[str]) -> None:
+def from_profile(ledger: Ledger, profile: Profile) -> None:
     """Neutral values are written too, or the model's own generation config would fill them in."""
-    result, strategy = ledger.result, ledger.take("strategy")
-    result.update(do_sample=strategy not in ("greedy", "beam", "contrastive"), num_beams=1)
-    if strategy == "beam":
-        ledger.carry(do_sample=False, num_beams=4, length_penalty=1.0, early_stopping=None)
-        result["early_stopping"] = result["early_stopping"] or False
-        if "num_beam_groups" in ledger.unread:
-            ledger.carry(num_beam_groups=1, diversity_penalty=0.0)
-        if result["do_sample"]:
-            ledger.notes.append("in beam sampling, its filters always leave at least two tokens")
-    elif strategy == "contrastive":
-        ledger.carry(top_k=4, penalty_alpha=0.6)
-    elif strategy not in ("greedy", "sample", "top_k", "top_p"):
-        ledger.lose("strategy", f"it has no {strategy}")
-    if strategy == "contrastive" or "num_beam_groups" in result:
-        ledger.notes.append("since version 5 this strategy needs custom_generate, which runs code from the Hub")
-    if result["do_sample"] and ledger.unread.get("temperature") == 0 and strategy != "beam":
-        result["do_sample"] = False
-        # Of the filters, only typical_p can remove the likeliest token, and only if it comes first.
-        ledger.drop(set(_FILTERS) - ({"typical_p"} & set(order[: order.index("temperature")])))
-    elif result["do_sample"]:
-        ledger.carry(**_FILTERS | {"top_k": 0, "min_p": 0.0})
-        if result["temperature"] == 0:
-            result["temperature"] = 1.0
-            ledger.lose("temperature", "it refuses 0")
-
-    ledger.carry(**_PENALTIES, max_new_tokens=64, num_return_sequences=1)
-    ledger.carry(suppress_tokens=None, forced_eos_token_id=None, stop_strings=None)
-    if "max_length" in ledger.unread and ledger.unread["max_length"] <= result["max_new_tokens"] + 1:
-        result.update(max_length=ledger.take("max_length"), max_new_tokens=None)
-    elif "max_length" in ledger.unread:
-        ledger.lose("max_length", "there max_new_tokens replaces it")
-    ledger.carry(**({"min_new_tokens": 0} if "min_new_tokens" in ledger.unread else {"min_length": 0}))
-    if result["stop_strings"]:
-        ledger.notes.append("it keeps a stop string in the output, and needs generate(tokenizer=...) to find it")
+    _write_strategy(ledger)
+    if ledger.result["do_sample"]:
+        _write_filters(ledger, profile)
+    ledger.carry(**_PENALTIES, num_return_sequences=1, forced_eos_token_id=None, stop_strings=None)
+    if ledger.result["stop_strings"]:
+        ledger.note("it keeps a stop string in the output, and needs generate(tokenizer=...) to find it")
+    _write_lengths(ledger)
     _check_minimum(ledger)
     _write_tokens(ledger)
-    check_order(ledger, order, _ORDER)
+    check_order(ledger, profile, _ORDER)
+
+
+def _write_strategy(ledger: Ledger) -> None:
+    result = ledger.result
+    strategy = ledger.take("strategy")
+    result["do_sample"] = strategy not in ("greedy", "beam", "contrastive")
+    result["num_beams"] = 1
+    if strategy == "beam":
+        _write_beam(ledger)
+    elif strategy == "contrastive":
+        ledger.carry(top_k=4, penalty_alpha=0.6)
+        _note_removal(ledger, "contrastive search", last_release="4.55")
+    elif strategy not in ("greedy", "sample", "top_k", "top_p"):
+        ledger.lose("strategy", f"it has no {strategy}")
+
+
+def _write_beam(ledger: Ledger) -> None:
+    ledger.carry(do_sample=False, num_beams=4, length_penalty=1.0)
+    ledger.result["early_stopping"] = ledger.take("early_stopping", False, bool, str)
+    if "num_beam_groups" in ledger.unread:
+        ledger.carry(num_beam_groups=1, diversity_penalty=0.0)
+        _note_removal(ledger, "diverse beam search", last_release="4.56")
+    if ledger.result["do_sample"]:
+        ledger.note("in beam sampling, its filters always leave at least two tokens")
+
+
+def _note_removal(ledger: Ledger, search: str, *, last_release: str) -> None:
+    ledger.note(f"after version {last_release}, {search} needs custom_generate, which runs code from the Hub")
+
+
+def _write_filters(ledger: Ledger, profile: Profile) -> None:
+    result = ledger.result
+    if ledger.unread.get("temperature") == 0 and profile.strategy.key != "beam":
+        result["do_sample"] = False
+        # Of its filters only typical_p can remove the likeliest token, and only if it comes first.
+        deciding = {"typical_p"} & set(stages_before("temperature", profile))
+        ledger.drop(_FILTERS.keys() - deciding)
+        return
+    ledger.carry(**_FILTERS | {"top_k": 0, "min_p": 0.0})
+    if result["temperature"] == 0:
+        result["temperature"] = 1.0
+        ledger.lose("temperature", "it refuses 0")
+
+
+def _write_lengths(ledger: Ledger) -> None:
+    result = ledger.result
+    ledger.carry(max_new_tokens=64)
+    if max_length := ledger.take("max_length"):
+        if max_length <= result["max_new_tokens"] + 1:  # Then max_length ends every output first.
+            result.update(max_length=max_length, max_new_tokens=None)
+        else:
+            ledger.lose("max_length", "there max_new_tokens replaces it")
+    if "min_new_tokens" in ledger.unread:
+        ledger.carry(min_new_tokens=0)
+    else:
+        ledger.carry(min_length=0)
 
 
 def _write_tokens(ledger: Ledger) -> None:
-    biases = [(as_id_or_text(name), float(bias)) for name, bias in ledger.take("logit_bias", {}).items()]
-    words = [[word] if isinstance(word, int) else word for word in ledger.take("bad_words", [])]
-    ledger.result["sequence_bias"] = [[[token], bias] for token, bias in biases if isinstance(token, int)] or None
-    ledger.result["bad_words_ids"] = [word for word in words if isinstance(word, list)] or None
-    for key, names in (("logit_bias", [name for name, _ in biases]), ("bad_words", words)):
-        if any(isinstance(name, str) for name in names):
-            ledger.lose(key, "it takes ids, not text")
+    result = ledger.result
+    given = {as_id_or_text(name): float(bias) for name, bias in ledger.take("logit_bias", {}).items()}
+    biases = {token: bias for token, bias in given.items() if isinstance(token, int)}
+    if len(biases) < len(given):
+        ledger.lose("logit_bias", "it takes ids, not text")
+
+    # It ignores a bad word that is an EOS alone, so every single id is suppressed instead.
+    banned = take_banned_ids(ledger)
+    # It suppresses after it forces the last token, which would leave nothing. A bias comes before.
+    if (forced := result["forced_eos_token_id"]) in banned:
+        banned.remove(forced)
+        biases[forced] = _BAN
+    result["suppress_tokens"] = banned or None
+    result["sequence_bias"] = [[[token], bias] for token, bias in biases.items()] or None
+
+    words = ledger.take("bad_words", [])
+    sequences = [word for word in words if isinstance(word, list)]
+    result["bad_words_ids"] = sequences or None
+    if len(sequences) < len(words):
+        ledger.lose("bad_words", "it takes ids, not text")

@@ -1,24 +1,42 @@
 """What importing and exporting share, whichever the engine."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-import yaml
-
+from decodecli.decoding.algorithm import Stage, Strategy
 from decodecli.errors import DecodeError
 from decodecli.files.rows import parse_json
 from decodecli.files.text import read_small_file
 from decodecli.profiles import catalog, files, values
-from decodecli.profiles.dialects import llama_cpp, textgen, transformers, vllm
+from decodecli.profiles.dialects import llama_cpp, ollama, openai, textgen, transformers, vllm
 from decodecli.profiles.dialects.ledger import Ledger
 from decodecli.profiles.profile import Profile, build, build_strategy, validate
 
-Dialect = Literal["transformers", "llama.cpp", "vllm", "textgen"]
+Dialect = Literal["transformers", "llama.cpp", "vllm", "textgen"]  # whose settings can be imported
+Target = Literal[Dialect, "openai", "ollama"]
 
-_ENGINES = {"transformers": transformers, "llama.cpp": llama_cpp, "vllm": vllm, "textgen": textgen}
-_REMOVE_THE_LIKELIEST = ("typical_p", "xtc_probability")
+_READERS: dict[Dialect, Callable[[Ledger], None]] = {
+    "transformers": transformers.to_profile,
+    "llama.cpp": llama_cpp.to_profile,
+    "vllm": vllm.to_profile,
+    "textgen": textgen.to_profile,
+}
+_WRITERS: dict[Target, Callable[[Ledger, Profile], None]] = {
+    "transformers": transformers.from_profile,
+    "llama.cpp": llama_cpp.from_profile,
+    "vllm": vllm.from_profile,
+    "textgen": textgen.from_profile,
+    "openai": openai.from_profile,
+    "ollama": ollama.from_profile,
+}
+# Where an engine's stage is not quite ours, which is said in both directions.
+_DIFFERENCES: dict[Target, Callable[[Profile], Iterable[str]]] = {
+    "llama.cpp": llama_cpp.differences,
+    "textgen": textgen.differences,
+}
+_CAN_REMOVE_THE_LIKELIEST = {"typical_p", "xtc_probability"}
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -38,53 +56,77 @@ def _parse_either(text: str, shown: str) -> Any:
         return parse_json(text)
     except ValueError:
         node = files.parse(text, shown)
-    return node and values.untyped(node)
+    return None if node is None else values.untyped(node)
 
 
-def to_profile(given: Mapping[str, Any], dialect: Dialect, origin: str) -> Ledger:
+def to_profile(given: Mapping[str, Any], source: Dialect, origin: str) -> Ledger:
     """The result is a checked profile, less the keys that change nothing."""
     ledger = Ledger(given, origin)
-    _ENGINES[dialect].to_profile(ledger)
+    _READERS[source](ledger)
     ledger.close("no profile key does this")
-    stated = {key: values.from_python(key, value) for key, value in ledger.result.items() if value is not None}
-    # Not `files.setting`: another engine's grammar is its text, never the name of a file for us to read.
-    settings = {key: files.Setting(value, origin) for key, value in stated.items()}
-    stages = [validate(stage, settings) for stage in catalog.all_stages()]
-    order = [stage.key for stage in stages if stage.active and stage.key in stated.get("order", ())]
-    if (
-        stated["strategy"] == "sample"
-        and stated.get("temperature") == 0
-        and not set(order) & set(_REMOVE_THE_LIKELIEST)
-    ):
-        settings["strategy"] = files.Setting("greedy", origin)
+    profile = _build(ledger.result, origin)
 
-    strategy = build_strategy(origin, settings)
-    used = [stage for stage in stages if stage.active and strategy.takes(type(stage))]
-    idle = {key for stage in stages for key in type(stage).model_fields} - type(strategy).model_fields.keys()
-    idle -= {key for stage in used for key in type(stage).model_fields}
-    profile = build(origin, {key: setting for key, setting in settings.items() if key not in idle})
     ledger.result = profile.changed | {"max_new_tokens": profile.common.max_new_tokens}
-    if not strategy.samples and len(order) < 2:
+    ordered = [stage for stage in profile.active_stages if stage.key in profile.common.order]
+    if not profile.strategy.samples and len(ordered) < 2:
         ledger.result.pop("order", None)
     if profile.common.seed is not None:
-        ledger.notes.append("the same seed gives other draws here")
+        ledger.note("the same seed gives other draws here")
+    _note_differences(ledger, profile, source)
     return ledger
 
 
-def from_profile(profile: Profile, dialect: Dialect) -> Ledger:
+def _build(stated: Mapping[str, Any], origin: str) -> Profile:
+    # `files.setting` would read a grammar that looks like a file's name, and another engine's grammar is only text.
+    settings = {
+        key: files.Setting(values.from_python(key, value), origin) for key, value in stated.items() if value is not None
+    }
+    stages = [validate(stage, settings) for stage in catalog.all_stages()]
+    if _is_greedy(stated, stages):
+        settings["strategy"] = files.Setting("greedy", origin)
+    idle = _idle_keys(build_strategy(origin, settings), stages)
+    return build(origin, {key: setting for key, setting in settings.items() if key not in idle})
+
+
+def _is_greedy(stated: Mapping[str, Any], stages: list[Stage]) -> bool:
+    """Whether it samples at a temperature of 0, with no filter that could change the winner."""
+    if stated["strategy"] != "sample" or stated.get("temperature") != 0:
+        return False
+    active = {stage.key: stage for stage in stages if stage.active}
+    order = [key for key in stated.get("order", ()) if key in active]
+    is_filter = [active[key].sampling for key in order]
+    penalties_come_first = is_filter == sorted(is_filter)
+    return penalties_come_first and not _CAN_REMOVE_THE_LIKELIEST & set(order)
+
+
+def _idle_keys(strategy: Strategy, stages: list[Stage]) -> set[str]:
+    """The keys of stages that are off, or that the strategy does not run. A profile would refuse them."""
+    declared = {key for stage in stages for key in type(stage).model_fields}
+    running = [stage for stage in stages if stage.active and strategy.takes(type(stage))]
+    return declared - {key for part in (strategy, *running) for key in type(part).model_fields}
+
+
+def from_profile(profile: Profile, target: Target) -> Ledger:
     ledger = Ledger(profile.changed, profile.name)
-    order = [stage.key for stage in profile.active_stages]
-    _ENGINES[dialect].from_profile(ledger, order)
+    _WRITERS[target](ledger, profile)
     if profile.common.seed is not None and profile.strategy.samples:
-        ledger.notes.append("a seed does not give the same draws there")
-    if profile.common.chat != "auto":
-        ledger.notes.append(f"chat is {str(profile.common.chat).lower()}; build the prompt that way there")
+        ledger.note("a seed does not give the same draws there")
+    if "chat" in ledger.unread:
+        ledger.note(f"chat is {str(profile.common.chat).lower()}; build the prompt that way there")
+    _note_differences(ledger, profile, target)
     ledger.drop(["order", "seed", "chat"])
     ledger.close("it has no such setting")
     return ledger
 
 
-def render(settings: Mapping[str, Any], dialect: Dialect) -> str:
-    if dialect == "textgen":
-        return yaml.safe_dump(dict(settings), sort_keys=False)
+def _note_differences(ledger: Ledger, profile: Profile, engine: Target) -> None:
+    if engine in _DIFFERENCES:
+        ledger.notes += _DIFFERENCES[engine](profile)
+
+
+def render(settings: Mapping[str, Any], target: Target) -> str:
+    if target == "textgen":
+        return textgen.render(settings)
+    if target == "ollama":
+        return ollama.render(settings)
     return json.dumps(settings, indent=2) + "\n"

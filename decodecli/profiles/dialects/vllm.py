@@ -1,92 +1,126 @@
 """vLLM's `SamplingParams`, or the body of a request to its server."""
 
-from collections.abc import Sequence
+from decodecli.profiles.dialects import chat, gbnf, openai
+from decodecli.profiles.dialects.ledger import Ledger
+from decodecli.profiles.dialects.order import check_order
+from decodecli.profiles.dialects.shared import COUNTING, ENDLESS, take_schema
+from decodecli.profiles.profile import Profile
 
-from decodecli.decoding.stages.logit_bias import as_id_or_text
-from decodecli.profiles.dialects.ledger import ENDLESS, Ledger, check_order, sampler_of
-
-_PENALTIES = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
+_PENALTIES = {"repetition_penalty": 1.0, **COUNTING}
 _FILTERS = {"temperature": 1.0, "min_p": 0.0, "top_k": 0, "top_p": 1.0}
 _ORDER = ["bad_words", "min_new_tokens", "suppress_tokens", "logit_bias", *_PENALTIES, *_FILTERS]
 _CONSTRAINTS = {"json": "json_schema", "regex": "regex", "choice": "choices", "grammar": "grammar"}
-_INERT = [
-    "model",
-    "prompt",
-    "messages",
-    "stream",
-    "stream_options",
-    "user",
-    "logprobs",
-    "prompt_logprobs",
-    "detokenize",
-]
-_GREEDY_BELOW = 1e-5
-_BAN = -100  # the strongest bias that its server takes
+_INERT = ["model", "stream", "stream_options", "user", "logprobs", "top_logprobs", "prompt_logprobs", "detokenize"]
+_LEAST_TEMPERATURE = 0.01  # It raises any other but 0 to this.
+_RAISED = f"it raises a temperature below {_LEAST_TEMPERATURE} to that"
 
 
 def to_profile(ledger: Ledger) -> None:
-    result, filters = ledger.result, {key: ledger.take(key, default) for key, default in _FILTERS.items()}
-    if 0 <= filters["temperature"] < _GREEDY_BELOW:
-        result["strategy"] = "greedy"
-    else:
-        top_k = 0 if filters["top_k"] == -1 else filters["top_k"]
-        result.update(filters, strategy="sample", top_k=top_k, order=list(_FILTERS))
-    ledger.carry(**_PENALTIES, stop_token_ids=None, logit_bias=None, bad_words=None, seed=None)
-    result.update(num_return_sequences=ledger.take("n", 1), stop_strings=ledger.take("stop", None, str, list))
-    most = ledger.take(
-        "max_completion_tokens", ledger.take("max_tokens", ENDLESS if "max_tokens" in ledger.nulls else 16)
-    )
-    result.update(max_new_tokens=most, min_new_tokens=ledger.take("min_tokens", 0))
-    if ledger.take("ignore_eos", False):
-        result["min_new_tokens"] = most
-        ledger.notes.append("with ignore_eos it writes EOS and goes on; here EOS is never chosen")
-        if result["stop_strings"] or result["stop_token_ids"]:
-            ledger.lose("ignore_eos", "here a minimum length suspends stops too")
-    for kind, value in ledger.take("structured_outputs", {}).items():
-        if kind in _CONSTRAINTS:
-            result[_CONSTRAINTS[kind]] = value
-        elif value:
-            ledger.lose(f"structured_outputs.{kind}", "no such constraint")
+    _note_unset_keys(ledger)
+    _read_filters(ledger)
+    ledger.carry(**_PENALTIES, stop_token_ids=None, logit_bias=None, bad_words=None)
+    ledger.result["num_return_sequences"] = ledger.take("n", 1)
+    ledger.result["stop_strings"] = ledger.take("stop", None, str, list)
+    if (seed := ledger.take("seed", -1)) != -1:
+        ledger.result["seed"] = seed
+    _read_lengths(ledger)
+    _read_constraint(ledger)
+
+    continues = ledger.take("continue_final_message", False)
+    chat.read_prompt(ledger, continues=continues)
     ledger.drop(_INERT)
+    ledger.drop_neutral(add_generation_prompt=not continues)
     ledger.drop_neutral(skip_special_tokens=True, spaces_between_special_tokens=True, include_stop_str_in_output=False)
 
 
-def from_profile(ledger: Ledger, order: Sequence[str]) -> None:
-    result, strategy = ledger.result, sampler_of(ledger)
-    ledger.carry(**_FILTERS, **_PENALTIES)
-    if strategy == "greedy":
-        result["temperature"] = 0.0
-    result.update(n=ledger.take("num_return_sequences", 1), max_tokens=ledger.take("max_new_tokens", 64))
-    result.update(min_tokens=ledger.take("min_new_tokens", 0), stop=ledger.take("stop_strings", []))
+def _note_unset_keys(ledger: Ledger) -> None:
+    if unset := [key for key in (*_FILTERS, "repetition_penalty") if key not in ledger.unread]:
+        ledger.note(
+            f"its server would fill {', '.join(unset)} from the model's generation config, where this profile is "
+            "neutral; `decode profile import --from-model NAME` shows those values"
+        )
 
-    stops = [ids if isinstance(ids, list) else [ids] for ids in ledger.take("stop_token_ids", [])]
-    words, biases = ledger.take("bad_words", []), ledger.take("logit_bias", {})
-    banned = [*ledger.take("suppress_tokens", []), *(word for word in words if isinstance(word, int))]
-    ids = {name: bias for name, bias in biases.items() if isinstance(as_id_or_text(name), int)}
-    more = {
-        "stop_token_ids": [ids[0] for ids in stops if len(ids) == 1],
-        "bad_words": [word for word in words if isinstance(word, str)],
-        "logit_bias": ids | {str(token): _BAN for token in banned},
-        "structured_outputs": {kind: ledger.take(key) for kind, key in _CONSTRAINTS.items() if key in ledger.unread},
-    }
-    result |= {key: value for key, value in more.items() if value}
-    if "seed" in ledger.unread:
-        ledger.carry(seed=0)
-    if banned:
-        ledger.notes.append(f"banned ids get a bias of {_BAN}")
-    for key, lists in (("stop_token_ids", stops), ("bad_words", words)):
-        if any(isinstance(one, list) and (len(one) > 1 or key == "bad_words") for one in lists):
-            ledger.lose(key, "it takes no ids in a row")
-    if len(ids) < len(biases):
-        ledger.lose("logit_bias", "it takes ids, not text")
-    for key in ("frequency_penalty", "presence_penalty"):
-        if abs(result[key]) > 2:
-            result[key] = 0.0
-            ledger.lose(key, "it takes -2 to 2")
-    if any(abs(bias) > -_BAN for bias in ids.values()):
-        ledger.lose("logit_bias", "its server holds a bias within 100 of 0")
-    if result["top_p"] == 0:  # which it refuses
+
+def _read_filters(ledger: Ledger) -> None:
+    filters = ledger.take_each(_FILTERS)
+    if filters["temperature"] == 0:
+        ledger.result["strategy"] = "greedy"
+        return
+    if 0 < filters["temperature"] < _LEAST_TEMPERATURE:
+        filters["temperature"] = _LEAST_TEMPERATURE
+        ledger.note(_RAISED)
+    if filters["temperature"] > openai.MAX_TEMPERATURE:
+        ledger.note(f"its newer releases refuse a temperature above {openai.MAX_TEMPERATURE}")
+    if filters["top_k"] == -1:
+        filters["top_k"] = 0
+    ledger.result.update(filters, strategy="sample", order=list(_FILTERS))
+
+
+def _read_lengths(ledger: Ledger) -> None:
+    result = ledger.result
+    unlimited = "messages" in ledger.unread or "max_tokens" in ledger.nulls
+    most = ledger.take_first("max_completion_tokens", "max_tokens", default=ENDLESS if unlimited else 16)
+    result["max_new_tokens"] = most
+    result["min_new_tokens"] = ledger.take("min_tokens", 0)
+    if ledger.take("ignore_eos", False):
+        result["min_new_tokens"] = most
+        ledger.note("with ignore_eos it writes EOS and goes on; here EOS is never chosen")
+        if result["stop_strings"] or result["stop_token_ids"]:
+            ledger.lose("ignore_eos", "here a minimum length suspends stops too")
+
+
+def _read_constraint(ledger: Ledger) -> None:
+    for kind, value in ledger.take("structured_outputs", {}).items():
+        if kind == "grammar" and isinstance(value, str):
+            ledger.result["grammar"] = gbnf.respell(value)
+        elif kind in _CONSTRAINTS:
+            ledger.result[_CONSTRAINTS[kind]] = value
+        elif value:
+            ledger.lose(f"structured_outputs.{kind}", "no such constraint")
+
+
+def from_profile(ledger: Ledger, profile: Profile) -> None:
+    """Neutral values are written too, or its server would fill them from the model's generation config."""
+    result = ledger.result
+    chat.write_prompt(ledger, profile)
+    openai.write_sampling(ledger)
+    ledger.carry(min_p=0.0, top_k=0, repetition_penalty=1.0)
+    result["min_tokens"] = ledger.take("min_new_tokens", 0)
+    if result["top_p"] == 0:  # It refuses 0, which keeps one token here.
         result.update(top_p=1.0, top_k=1)
-    if result["temperature"] == 0:
+    if result["temperature"] == 0:  # It refuses several greedy outputs.
         result["n"] = 1
-    check_order(ledger, order, _ORDER)
+    if 0 < result["temperature"] < _LEAST_TEMPERATURE:
+        ledger.note(_RAISED)
+
+    ledger.carry_if_set("skip_special_tokens")
+    openai.write_biases(ledger)
+    _write_bad_words(ledger)
+    _write_stop_ids(ledger)
+    _write_constraint(ledger)
+    check_order(ledger, profile, _ORDER)
+
+
+def _write_bad_words(ledger: Ledger) -> None:
+    words = ledger.take("bad_words", [])
+    texts = [word for word in words if isinstance(word, str)]
+    if texts:
+        ledger.result["bad_words"] = texts
+    if len(texts) < len(words):
+        ledger.lose("bad_words", "it takes no ids in a row")
+
+
+def _write_stop_ids(ledger: Ledger) -> None:
+    stops = [stop if isinstance(stop, list) else [stop] for stop in ledger.take("stop_token_ids", [])]
+    single = [ids[0] for ids in stops if len(ids) == 1]
+    if single:
+        ledger.result["stop_token_ids"] = single
+    if len(single) < len(stops):
+        ledger.lose("stop_token_ids", "it takes no ids in a row")
+
+
+def _write_constraint(ledger: Ledger) -> None:
+    for kind, key in _CONSTRAINTS.items():
+        if key in ledger.unread:
+            value = take_schema(ledger) if kind == "json" else ledger.take(key)
+            ledger.result["structured_outputs"] = {kind: value}

@@ -1,0 +1,34 @@
+"""llama.cpp's grammar language, GBNF, in the spelling that llguidance reads."""
+
+import re
+
+# A comment, a quoted text or a class of characters. Comments are matched so that a quote in one opens nothing.
+_LITERAL = re.compile(r'#[^\n]*|"(?:[^"\\]|\\.)*"|\[(?:[^\]\\]|\\.)*\]')
+_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|(.))")
+
+
+def is_gbnf(grammar: str) -> bool:
+    return "::=" in grammar
+
+
+def respell(grammar: str) -> str:
+    r"""The same language. llguidance misreads `\u00e9` anywhere, and `\[` between quotes."""
+    return _LITERAL.sub(_respell_literal, grammar) if is_gbnf(grammar) else grammar
+
+
+def _respell_literal(literal: re.Match[str]) -> str:
+    text = literal[0]
+    if text.startswith("#"):
+        return text
+    return _ESCAPE.sub(lambda escape: _respell_escape(escape, quoted=text.startswith('"')), text)
+
+
+def _respell_escape(escape: re.Match[str], *, quoted: bool) -> str:
+    short, long, character = escape.groups()
+    if character:
+        return character if quoted and character in "[]" else escape[0]
+    code = int(short or long, 16)
+    if code < 0x100:  # Written out, it might be a quote or a bracket.
+        return f"\\x{code:02x}"
+    is_character = code <= 0x10FFFF and not 0xD800 <= code <= 0xDFFF
+    return chr(code) if is_character else escape[0]
