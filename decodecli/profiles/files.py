@@ -1,5 +1,6 @@
 """Finding and reading profile files."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,7 @@ MAIN_SIX = ("greedy", "top_k", "top_p", "beam", "contrastive", "stratified")
 _PACKAGE = Path(__file__).parent.parent
 # A wheel holds the shipped profiles inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-MAIN_FILES = [SHIPPED / f"{name}.yaml" for name in MAIN_SIX]  # whatever the current folder holds
+MAIN_FILES = [SHIPPED / f"{name}.yaml" for name in MAIN_SIX]  # paths, so that no local file stands in
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,13 @@ def shipped_names() -> list[str]:
 def find(name: str, folder: Path = Path(), but_not: Path | None = None) -> Path:
     """A file, else a shipped profile. `but_not` lets a local top_p.yaml extend the shipped one."""
     stem = name.removesuffix(".yaml").replace("-", "_")
-    try:
+    # A name may be too long for a path, or have ~ before an unknown user.
+    with contextlib.suppress(OSError, RuntimeError):
         path = folder / Path(name).expanduser()
-        if path.is_file() and not (but_not and stem in shipped_names() and path.samefile(but_not)):
-            return path
-    except (OSError, RuntimeError):  # a name too long, or ~ before an unknown user
-        path = Path()
+        if path.is_file():
+            is_itself = but_not is not None and path.samefile(but_not)
+            if not (is_itself and stem in shipped_names()):
+                return path
     if stem in shipped_names():
         return SHIPPED / f"{stem}.yaml"
     near = [*shipped_names(), *(file.name for file in folder.glob("*.y*ml"))]
@@ -60,7 +62,8 @@ def check_key(key: object, origin: str) -> None:
 
 def setting(key: str, value: Any, origin: str, folder: Path = Path()) -> Setting:
     """A value that names a schema or grammar file becomes that file's text, so that a record is complete in itself."""
-    if isinstance(value, str) and "\n" not in value and value.endswith(tuple(key_schema(key).get("files", ()))):
+    endings = tuple(key_schema(key).get("files", ()))
+    if isinstance(value, str) and "\n" not in value and value.endswith(endings):
         try:
             value = read_small_file(folder / value, MAX_BYTES)
         except DecodeError as error:
@@ -90,12 +93,14 @@ def entries(path: Path, if_empty: str) -> Iterator[tuple[str, yaml.Node, str]]:
 
     lines: dict[str, int] = {}
     for name, node in root.value:
-        key, line = name.value if isinstance(name, yaml.ScalarNode) else "?", name.start_mark.line + 1
-        check_key(key, f"{shown}:{line}")
+        key = name.value if isinstance(name, yaml.ScalarNode) else "?"
+        line = name.start_mark.line + 1
+        origin = f"{shown}:{line}"
+        check_key(key, origin)
         if key in lines:
-            raise DecodeError(f"{shown}:{line}: {key} is set twice, on lines {lines[key]} and {line}; remove one")
+            raise DecodeError(f"{origin}: {key} is set twice, on lines {lines[key]} and {line}; remove one")
         lines[key] = line
-        yield key, node, f"{shown}:{line}"
+        yield key, node, origin
 
 
 def parse(text: str, shown: str) -> yaml.Node | None:
@@ -103,13 +108,19 @@ def parse(text: str, shown: str) -> yaml.Node | None:
         return values.compose(text)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        problem = ", ".join(filter(None, [error.context, error.problem]))
-        if "'\\t'" in problem:
-            problem = "YAML does not allow tabs here; use spaces"
-        elif ":\xa0" in text:
-            problem = "a no-break space follows a colon, as in text copied from a web page; type an ordinary one"
-        elif "mapping values are not allowed" in problem:
-            problem = "a second colon, or an indented line; quote text that holds a colon, and keep keys at the margin"
-        raise DecodeError(f"{shown}:{line + 1}: {problem}") from None
-    except (yaml.YAMLError, ValueError, OverflowError) as error:  # PyYAML lets a bad \U escape through as the latter
+        raise DecodeError(f"{shown}:{line + 1}: {_plain_problem(error, text)}") from None
+    # PyYAML lets a bad \U escape through as a ValueError or an OverflowError.
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise DecodeError(f"{shown}: {first_line(error)}") from None
+
+
+def _plain_problem(error: yaml.MarkedYAMLError, text: str) -> str:
+    """PyYAML's message, or for a common slip its cause and cure."""
+    problem = ", ".join(filter(None, [error.context, error.problem]))
+    if "'\\t'" in problem:
+        return "YAML does not allow tabs here; use spaces"
+    if ":\xa0" in text:
+        return "a no-break space follows a colon, as in text copied from a web page; type an ordinary one"
+    if "mapping values are not allowed" in problem:
+        return "a second colon, or an indented line; quote text that holds a colon, and keep keys at the margin"
+    return problem

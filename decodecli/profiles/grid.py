@@ -17,7 +17,8 @@ from decodecli.profiles.files import Setting
 
 MAX_CELLS = 10_000
 
-_RANGE = re.compile(":".join([r"\s*([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]{1,3})?)\s*"] * 3))
+_NUMBER = r"\s*([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]{1,3})?)\s*"
+_RANGE = re.compile(f"{_NUMBER}:{_NUMBER}:{_NUMBER}")  # START:STOP:STEP
 
 
 class Point(NamedTuple):
@@ -31,26 +32,30 @@ Grid = dict[str, list[Point]]
 def read_grid(specs: Iterable[str]) -> Grid:
     """Each is KEY=A,B,C or KEY=START:STOP:STEP, or a YAML file with a list or such a range for each key."""
     grid: Grid = {}
-    for key, node, origin in (axis for spec in specs for axis in _axes(spec)):
-        if key in grid:
-            raise DecodeError(f"{origin}: {key} is in the grid twice; join its values")
-        if key in About.model_fields:
-            raise DecodeError(f"{origin}: {key} cannot be swept; run one sweep for each")
-        try:
-            points = [
-                Point(_spell(one), files.setting(key, values.from_node(key, one), origin)) for one in _items(node)
-            ]
-        except ValueError as error:
-            raise DecodeError(f"{origin}: {key}: {error}") from None
-        if not points:
-            raise DecodeError(
-                f"{origin}: {key} has no values, so the grid is empty; list some, or check the range's step"
-            )
-        if len({repr(point.setting.value) for point in points}) < len(points):
-            raise DecodeError(f"{origin}: {key} has a value twice; remove one")
-        grid[key] = points
-        check_size(math.prod(map(len, grid.values())))
+    for spec in specs:
+        for key, node, origin in _axes(spec):
+            if key in grid:
+                raise DecodeError(f"{origin}: {key} is in the grid twice; join its values")
+            grid[key] = _points(key, node, origin)
+            check_size(math.prod(map(len, grid.values())))
     return grid
+
+
+def _points(key: str, node: yaml.Node, origin: str) -> list[Point]:
+    if key in About.model_fields:
+        raise DecodeError(f"{origin}: {key} cannot be swept; run one sweep for each")
+    points = []
+    try:
+        for item in _items(node):
+            setting = files.setting(key, values.from_node(key, item), origin)
+            points.append(Point(_spell(item), setting))
+    except ValueError as error:
+        raise DecodeError(f"{origin}: {key}: {error}") from None
+    if not points:
+        raise DecodeError(f"{origin}: {key} has no values, so the grid is empty; list some, or check the range's step")
+    if len({repr(point.setting.value) for point in points}) < len(points):
+        raise DecodeError(f"{origin}: {key} has a value twice; remove one")
+    return points
 
 
 def check_size(cells: int) -> None:
@@ -76,20 +81,25 @@ def _items(node: yaml.Node) -> list[yaml.Node]:
     if isinstance(node, yaml.SequenceNode):
         check_size(len(node.value))
         return list(node.value)
-    span = _RANGE.fullmatch(node.value) if isinstance(node, yaml.ScalarNode) else None
-    if not span:
-        return [node] if node.value else []
-    start, stop, step = map(Decimal, span.groups())  # in floats, 0.7 + 2 * 0.3 would miss 1.3
+    if isinstance(node, yaml.ScalarNode) and (span := _RANGE.fullmatch(node.value)):
+        return _range(*map(Decimal, span.groups()))
+    return [node] if node.value else []
+
+
+def _range(start: Decimal, stop: Decimal, step: Decimal) -> list[yaml.Node]:
+    """The stop is included. In floats, 0.7 + 2 * 0.3 would miss 1.3."""
     if not step:
         raise ValueError("the step of a range cannot be 0")
     count = math.floor((stop - start) / step) + 1
-    check_size(min(count, 10**12))
+    check_size(min(count, 10**12))  # The cap keeps the message short.
     return [yaml.ScalarNode("", f"{start + at * step:f}") for at in range(count)]
 
 
 def _spell(node: yaml.Node) -> str:
+    """A value on one line, as it could be typed after `-p`."""
     if isinstance(node, yaml.SequenceNode):
         return f"[{','.join(map(_spell, node.value))}]"
     if isinstance(node, yaml.MappingNode):
         return "{" + ",".join(f"{_spell(name)}: {_spell(item)}" for name, item in node.value) + "}"
-    return json.dumps(node.value, ensure_ascii=False) if getattr(node, "style", None) else str(node.value)
+    quoted = getattr(node, "style", None)
+    return json.dumps(node.value, ensure_ascii=False) if quoted else str(node.value)

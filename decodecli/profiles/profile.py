@@ -30,33 +30,39 @@ class Profile:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """Every key that bears on the output, defaults included. It is itself a valid profile."""
-        parts = (self.strategy, *self.stages, self.common, self.selection)
-        return {"strategy": self.strategy.key} | {
-            key: value for part in parts for key, value in part.model_dump().items()
-        }
+        found = {"strategy": self.strategy.key}
+        for part in (self.strategy, *self.stages, self.common, self.selection):
+            found |= part.model_dump()
+        return found
 
     @property
     def changed(self) -> dict[str, Any]:
         """The settings that do something. A search's main keys count even at their defaults, which are not neutral."""
         found = {"strategy": self.strategy.key}
         found |= self.strategy.model_dump(include={"num_beams", "top_k", "penalty_alpha", "mirostat_tau"})
-        for part in (self.strategy, *(stage for stage in self.stages if stage.active), self.common, self.selection):
+        active = [stage for stage in self.stages if stage.active]
+        for part in (self.strategy, *active, self.common, self.selection):
             found |= part.model_dump(exclude_defaults=True)
         return found
 
     @property
     def active_stages(self) -> list[Stage]:
-        """In the order that they run."""
+        """In the order that they run: unlisted penalties, then what `order` lists, then unlisted filters."""
         listed = stage_keys(self.common.order)
 
         def place(stage: Stage) -> tuple[int, int]:
-            return (1, listed.index(stage.key)) if stage.key in listed else (2 * stage.sampling, stage.order)
+            if stage.key in listed:
+                return 1, listed.index(stage.key)
+            if stage.sampling:
+                return 2, stage.order
+            return 0, stage.order
 
-        return sorted((stage for stage in (*self.stages, *self.strategy.own_stages()) if stage.active), key=place)
+        stages = (*self.stages, *self.strategy.own_stages())
+        return sorted((stage for stage in stages if stage.active), key=place)
 
     @property
     def outputs(self) -> int:
-        """For each prompt."""
+        """How many outputs each prompt gets."""
         return self.selection.keep if self.selection.select else self.common.num_return_sequences
 
     @property
@@ -78,8 +84,15 @@ def build(name: str, settings: Settings) -> Profile:
             raise DecodeError(f"{settings['strategy'].origin}: strategy {strategy.key} needs the key {key}; set it")
 
     stages = tuple(validate(stage, settings) for stage in catalog.all_stages() if strategy.takes(stage))
-    shared = validate(About, settings), validate(Common, settings), validate(Selection, settings)
-    profile = Profile(name, *shared, strategy, stages, settings)
+    profile = Profile(
+        name=name,
+        about=validate(About, settings),
+        common=validate(Common, settings),
+        selection=validate(Selection, settings),
+        strategy=strategy,
+        stages=stages,
+        given=settings,
+    )
     try:
         _check_together(profile)
     except ValueError as error:
@@ -105,21 +118,34 @@ def validate(declaration: type[K], settings: Settings) -> K:
     try:
         return declaration.model_validate({key: setting.value for key, setting in own.items()})
     except ValidationError as failure:
-        errors = failure.errors()
-    named = (
-        errors[0]["loc"][:1] or [key for key in own if errors[0]["msg"].startswith(f"Value error, {key}")] or list(own)
-    )
-    key = str(named[0])
-    expected = dict.fromkeys(error["msg"] for error in errors if error["loc"][:1] == errors[0]["loc"][:1])
-    message = " or ".join(expected).replace(" or Input should be ", " or ").replace("Input should", "should")
-    got = "" if errors[0]["type"] == "value_error" else f", got {errors[0]['input']!r:.60}"
-    message = message.removeprefix("Value error, ")
-    raise DecodeError(f"{own[key].origin}: {'' if message.startswith(key) else f'{key}: '}{message}{got}")
+        raise DecodeError(_describe(failure, own)) from None
+
+
+def _describe(failure: ValidationError, given: Settings) -> str:
+    """pydantic's first complaint as one line, with the place where its key was set."""
+    errors = failure.errors()
+    first = errors[0]
+    # A key that takes several types has an error for each.
+    expected = dict.fromkeys(error["msg"] for error in errors if error["loc"][:1] == first["loc"][:1])
+    message = " or ".join(expected).removeprefix("Value error, ")
+    message = message.replace(" or Input should be ", " or ").replace("Input should", "should")
+
+    if first["loc"]:
+        key = str(first["loc"][0])
+    else:  # A check across keys starts its message with the key at fault.
+        named = [key for key in given if message.startswith(key)]
+        key = (named or list(given))[0]
+    if not message.startswith(key):
+        message = f"{key}: {message}"
+    if first["type"] != "value_error":
+        message += f", got {first['input']!r:.60}"
+    return f"{given[key].origin}: {message}"
 
 
 def _check_together(profile: Profile) -> None:
     """Each message starts with the key at fault."""
-    common, minimum = profile.common, profile.settings["min_new_tokens"]
+    common = profile.common
+    minimum = profile.settings["min_new_tokens"]
     if minimum > common.max_new_tokens:
         raise ValueError(f"min_new_tokens is {minimum}, above max_new_tokens, {common.max_new_tokens}; raise that")
     if common.system is not None and common.chat is False:
@@ -128,12 +154,13 @@ def _check_together(profile: Profile) -> None:
         raise ValueError("num_return_sequences is above 1, but every output would be the same; sample, or use beam")
     profile.strategy.check(common.num_return_sequences, profile.active_stages)
     profile.selection.check(common.num_return_sequences)
-    heeded = {
-        key
-        for stage in profile.stages
-        if stage.active or stage.key in profile.given
-        for key in type(stage).model_fields
-    }
+    _check_none_is_ignored(profile)
+
+
+def _check_none_is_ignored(profile: Profile) -> None:
+    """A stage's further keys need its main one, even if that is set to off. Stages may share such a key."""
+    wanted = [stage for stage in profile.stages if stage.active or stage.key in profile.given]
+    heeded = {key for stage in wanted for key in type(stage).model_fields}
     for stage in profile.stages:
         for key in stage.model_dump(exclude_defaults=True).keys() - heeded:
             raise ValueError(f"{key} would be ignored without {stage.key}; set that too")
@@ -155,8 +182,10 @@ def stage_keys(names: Sequence[str]) -> list[str]:
 
 
 def _cure(strategy: Strategy, key: str) -> str:
-    switch = "set do_sample: true, " if "do_sample" in type(strategy).model_fields and _is_sampling_key(key) else ""
-    return f"{switch}remove it, or use a strategy that takes it: {', '.join(catalog.strategies_taking(key))}"
+    cure = f"remove it, or use a strategy that takes it: {', '.join(catalog.strategies_taking(key))}"
+    if "do_sample" in type(strategy).model_fields and _is_sampling_key(key):
+        return f"set do_sample: true, {cure}"
+    return cure
 
 
 def _is_sampling_key(key: str) -> bool:

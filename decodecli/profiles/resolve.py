@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import count, product
 from pathlib import Path
 from typing import Any
 
@@ -12,24 +12,37 @@ from decodecli.errors import DecodeError
 from decodecli.profiles import catalog, files, values
 from decodecli.profiles.common import About
 from decodecli.profiles.files import Setting, Settings
-from decodecli.profiles.grid import Grid, check_size
+from decodecli.profiles.grid import Grid, Point, check_size
 from decodecli.profiles.profile import Profile, build, build_strategy, validate
 
 MAX_EXTENDS = 32
 
 ProfileSpec = str | os.PathLike[str] | Mapping[str, Any] | Profile
 
-# One `,key=value`. The value runs to the next `,key=` that is outside quotes and brackets.
-_OVERRIDE = re.compile(r""",\s*([\w-]+)=("(?:[^"\\]|\\.)*"(?=,|$)|'[^']*'(?=,|$)|.*?(?=,\s*[\w-]+=|\Z))""", re.DOTALL)
+_OVERRIDE = re.compile(
+    r"""
+    ,\s*([\w-]+)=                    # A comma and a key, and then its value:
+    (   "(?:[^"\\]|\\.)*"(?=,|$)     # in double quotes,
+    |   '[^']*'(?=,|$)               # or in single quotes,
+    |   .*?(?=,\s*[\w-]+=|\Z)        # or all up to the next key.
+    )
+    """,
+    re.DOTALL | re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
 class _Draft:
-    stem: str | None
-    settings: Settings
-    inline: Settings
-    typed: str = ""  # the inline overrides, for the name
-    source: str = "profile"
+    """A profile that has been read, but has not met the flags or been checked."""
+
+    stem: str | None  # of its file
+    settings: Settings  # its own and those that it inherits
+    inline: Settings  # the overrides after its name
+    typed: str = ""  # those overrides as typed, for the name
+    source: str = "profile"  # for messages
+
+    def merged(self, flags: Settings) -> Settings:
+        return _without_nulls(self.settings | flags | self.inline)
 
 
 def resolve(
@@ -38,12 +51,15 @@ def resolve(
     listed = [specs] if isinstance(specs, str | Mapping) or not isinstance(specs, Iterable) else list(specs)
     if not listed:
         raise DecodeError("no profile was given")
-    drafts, flags = [_draft(spec) for spec in listed], flags or {}
+    drafts = [_draft(spec) for spec in listed]
+    flags = flags or {}
     if "extends" in flags:
         raise DecodeError(f"{flags['extends'].origin}: extends belongs in a profile; use --profile")
-    drafts = _cells(drafts, flags, grid) if grid else drafts
+    if grid:
+        drafts = _cells(drafts, flags, grid)
     shares = [flags] if len(drafts) == 1 else _share_out(flags, drafts)
-    return _with_distinct_names([_finish(draft, share) for draft, share in zip(drafts, shares, strict=True)])
+    profiles = [_finish(draft, share) for draft, share in zip(drafts, shares, strict=True)]
+    return _with_distinct_names(profiles)
 
 
 def from_mapping(mapping: Mapping[str, Any], origin: str) -> Settings:
@@ -81,13 +97,22 @@ def _draft(spec: ProfileSpec) -> _Draft:
     if not isinstance(spec, str | os.PathLike):
         raise DecodeError(f"a profile is a name, a path or a mapping, not {type(spec).__name__}")
     text = os.fspath(spec)
-    first = None if os.path.isfile(text) else _OVERRIDE.search(text)  # noqa: PTH113 - Path raises on overlong names
-    name, typed = (text[: first.start()], text[first.start() :]) if first else (text, "")
+    name, typed = _split_overrides(text)
     path = files.find(name)
     inline = from_assignments(_OVERRIDE.findall(typed), f"-p {text}")
     if "extends" in inline:
         raise DecodeError(f"-p {text}: extends belongs in a profile file")
-    return _Draft(path.stem, _inherit(files.read(path), [path]), inline, "" if "name" in inline else typed, name)
+    if "name" in inline:
+        typed = ""  # A name that is given is used as it stands.
+    return _Draft(path.stem, _inherit(files.read(path), [path]), inline, typed, name)
+
+
+def _split_overrides(text: str) -> tuple[str, str]:
+    """The profile's name, and the overrides after it. An existing file's name is never split."""
+    first = _OVERRIDE.search(text)
+    if first is None or os.path.isfile(text):  # noqa: PTH113 - Path raises on overlong names
+        return text, ""
+    return text[: first.start()], text[first.start() :]
 
 
 def _inherit(settings: Settings, chain: list[Path]) -> Settings:
@@ -97,41 +122,55 @@ def _inherit(settings: Settings, chain: list[Path]) -> Settings:
     if parent_name is None:
         return own
     origin = settings["extends"].origin
+    child = chain[-1] if chain else None  # A mapping has no file.
     try:
-        path = files.find(parent_name, chain[-1].parent, chain[-1]) if chain else files.find(parent_name)
+        path = files.find(parent_name, child.parent if child else Path(), but_not=child)
     except DecodeError as error:
         raise DecodeError(f"{origin}: extends: {error}") from None
     if any(path.samefile(earlier) for earlier in chain):
-        raise DecodeError(f"{origin}: extends goes in a circle: {' > '.join(file.name for file in [*chain, path])}")
+        circle = " > ".join(file.name for file in [*chain, path])
+        raise DecodeError(f"{origin}: extends goes in a circle: {circle}")
     if len(chain) > MAX_EXTENDS:
         raise DecodeError(f"{origin}: extends goes more than {MAX_EXTENDS} files deep")
     parent = _inherit(files.read(path), [*chain, path])
-    return {key: setting for key, setting in parent.items() if key not in ("name", "description")} | own
+    inherited = {key: setting for key, setting in parent.items() if key not in ("name", "description")}
+    return inherited | own
 
 
 def _cells(drafts: list[_Draft], flags: Settings, grid: Grid) -> list[_Draft]:
     """A grid's key goes where a flag would, so a profile that would ignore it is not run again for each value."""
     if twice := grid.keys() & flags.keys():
         raise DecodeError(f"{flags[twice.pop()].origin} and --grid set the same key; remove one")
-    cells: dict[tuple[int, str], _Draft] = {}
-    unused = list(grid)
-    for (at, draft), points in product(enumerate(drafts), product(*grid.values())):
-        cell = {key: point for key, point in zip(grid, points, strict=True) if key not in draft.inline}
-        taken = _keys_for_flags(
-            flags | {key: point.setting for key, point in cell.items()}, draft, own=len(drafts) == 1
-        )
-        cell = {key: point for key, point in cell.items() if key in taken}
-        typed = draft.typed + "".join(f",{key}={point.typed}" for key, point in cell.items())
-        inline = draft.inline | {key: point.setting for key, point in cell.items()}
-        cells.setdefault((at, typed), replace(draft, inline=inline, typed=typed))
-        unused = [key for key in unused if key not in cell]
-        check_size(len(cells))
-    for key in unused:
-        raise DecodeError(f"--grid: none of these profiles takes {key}, or each has it as an override")
-    return list(cells.values())
+    cells: list[_Draft] = []
+    used: set[str] = set()
+    for draft in drafts:
+        seen: set[str] = set()
+        for points in product(*grid.values()):
+            cell = _points_taken(dict(zip(grid, points, strict=True)), flags, draft, alone=len(drafts) == 1)
+            typed = draft.typed + "".join(f",{key}={point.typed}" for key, point in cell.items())
+            if typed not in seen:
+                seen.add(typed)
+                used.update(cell)
+                cells.append(replace(draft, inline=draft.inline | _settings_of(cell), typed=typed))
+                check_size(len(cells))
+    if unused := [key for key in grid if key not in used]:
+        raise DecodeError(f"--grid: none of these profiles takes {unused[0]}, or each has it as an override")
+    return cells
+
+
+def _points_taken(cell: dict[str, Point], flags: Settings, draft: _Draft, *, alone: bool) -> dict[str, Point]:
+    """Those of a cell's values that this profile takes and does not override."""
+    offered = {key: point for key, point in cell.items() if key not in draft.inline}
+    taken = _keys_for_flags(flags | _settings_of(offered), draft, alone=alone)
+    return {key: point for key, point in offered.items() if key in taken}
+
+
+def _settings_of(cell: dict[str, Point]) -> Settings:
+    return {key: point.setting for key, point in cell.items()}
 
 
 def _share_out(flags: Settings, drafts: list[_Draft]) -> list[Settings]:
+    """For each profile, the flags that it takes. Every flag must find a taker."""
     shares = [_flags_taken(flags, draft) for draft in drafts]
     for key, setting in flags.items():
         if not any(key in share for share in shares):
@@ -141,18 +180,21 @@ def _share_out(flags: Settings, drafts: list[_Draft]) -> list[Settings]:
     return shares
 
 
-def _keys_for_flags(flags: Settings, draft: _Draft, *, own: bool = False) -> set[str]:
-    """`own` is for a profile that has the flags to itself."""
-    strategy = build_strategy(draft.source, _without_nulls(draft.settings | flags | draft.inline))
+def _keys_for_flags(flags: Settings, draft: _Draft, *, alone: bool = False) -> set[str]:
+    """`alone` is for a profile that has the flags to itself."""
+    strategy = build_strategy(draft.source, draft.merged(flags))
     taken = catalog.keys_taken(strategy)
-    # A key that is also a filter's (top_k) means the filter, so it passes contrastive search by.
-    passed_by = {key for stage in catalog.all_stages() if not strategy.takes(stage) for key in stage.model_fields}
-    return taken if own else taken - passed_by
+    if alone:
+        return taken
+    # Among several profiles, --top-k means the filter, and not contrastive search's key of the same name.
+    refused = [stage for stage in catalog.all_stages() if not strategy.takes(stage)]
+    return taken - {key for stage in refused for key in stage.model_fields}
 
 
 def _flags_taken(flags: Settings, draft: _Draft) -> Settings:
     taken = _keys_for_flags(flags, draft)
     share = {key: setting for key, setting in flags.items() if key in taken and key != "num_return_sequences"}
+    # A profile that would only repeat itself keeps its one output.
     outputs = flags.get("num_return_sequences")
     if outputs and (outputs.value == 1 or _finish(draft, share).outputs_can_differ):
         share["num_return_sequences"] = outputs
@@ -160,7 +202,7 @@ def _flags_taken(flags: Settings, draft: _Draft) -> Settings:
 
 
 def _finish(draft: _Draft, flags: Settings) -> Profile:
-    settings = _without_nulls(draft.settings | flags | draft.inline)
+    settings = draft.merged(flags)
     strategy = build_strategy(draft.source, settings)
     name = validate(About, settings).name or draft.stem or strategy.key
     return build(name + draft.typed, settings)
@@ -171,12 +213,15 @@ def _without_nulls(settings: Settings) -> Settings:
 
 
 def _with_distinct_names(profiles: list[Profile]) -> list[Profile]:
-    given, used, named = {profile.name for profile in profiles}, set[str](), []
+    """A repeated name gets -2, -3 and so on, passing over names that other profiles were given."""
+    given = {profile.name for profile in profiles}
+    used: set[str] = set()
+    named = []
     for profile in profiles:
-        name, number = profile.name, 1
-        while name in used or (number > 1 and name in given):
-            number += 1
-            name = f"{profile.name}-{number}"
+        name = profile.name
+        if name in used:
+            numbered = (f"{profile.name}-{number}" for number in count(2))
+            name = next(one for one in numbered if one not in used and one not in given)
         used.add(name)
         named.append(replace(profile, name=name))
     return named

@@ -11,18 +11,7 @@ def json_schema() -> catalog.Schema:
     names = list(catalog.all_strategies())
     spellings = list(dict.fromkeys([*names, *(name.replace("_", "-") for name in names)]))
     properties: dict[str, Any] = {"strategy": {"enum": [*spellings, None], "description": "The decoding strategy."}}
-    for key in catalog.owners():
-        schema = catalog.key_schema(key)
-        limits = {
-            word: value for word, value in schema.items() if word not in ("title", "description", "default", "files")
-        }
-        variants = [variant for variant in limits.get("anyOf", [limits]) if variant != {"type": "null"}]
-        lone_items = [variant["items"] for variant in variants if "items" in variant]
-        properties[key] = {
-            "description": schema["description"],
-            "default": schema.get("default"),
-            "anyOf": [*variants, *lone_items, {"type": "null"}],
-        }
+    properties |= {key: _property(catalog.key_schema(key)) for key in catalog.owners()}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "decode profile",
@@ -30,6 +19,20 @@ def json_schema() -> catalog.Schema:
         "properties": properties,
         "additionalProperties": False,
         "anyOf": [{"required": ["strategy"]}, {"required": ["extends"]}],
+    }
+
+
+def _property(declared: catalog.Schema) -> catalog.Schema:
+    """What a file may hold for a key: its declared types, a lone item for a list, or null to reset it."""
+    null = {"type": "null"}
+    annotations = ("title", "description", "default", "files")
+    limits = {word: value for word, value in declared.items() if word not in annotations}
+    variants = [variant for variant in limits.get("anyOf", [limits]) if variant != null]
+    lone_items = [variant["items"] for variant in variants if "items" in variant]
+    return {
+        "description": declared["description"],
+        "default": declared.get("default"),
+        "anyOf": [*variants, *lone_items, null],
     }
 
 

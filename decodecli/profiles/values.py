@@ -1,7 +1,7 @@
 """YAML nodes to values, typed by their key rather than by YAML 1.1's guesses."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import yaml
@@ -17,50 +17,65 @@ _NUMBER = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|\.?inf|\.
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NULLS = ("null", "Null", "NULL", "~")
 _ANY = ("integer", "number", "boolean", "null", "string", "array", "object")
+# What a value typed on the command line is, if it starts with this character.
+_OPENED_BY = {"[": "array", "{": "object", '"': "string", "'": "string"}
 
 
 def compose(text: str) -> yaml.Node | None:
     """Parse without constructing anything, so that a file can never run code."""
     depth = 0
     for event in yaml.parse(text, yaml.BaseLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
         if depth > MAX_DEPTH:
-            raise yaml.MarkedYAMLError(problem=f"nested more than {MAX_DEPTH} deep", problem_mark=event.start_mark)  # type: ignore[arg-type]
+            raise _error_at(event, f"nested more than {MAX_DEPTH} deep")
         if tag := getattr(event, "tag", None):
-            problem = f"YAML tags such as {tag} are not allowed; quote text that starts with !"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
+            raise _error_at(event, f"YAML tags such as {tag} are not allowed; quote text that starts with !")
     node: yaml.Node | None = yaml.compose(text, yaml.BaseLoader)
     return node
+
+
+def _error_at(event: Any, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
 
 
 def from_node(key: str, node: yaml.Node) -> Any:
     """Raises `ValueError` with advice. Whether the value is in range is the declaration's business."""
     if isinstance(node, yaml.ScalarNode) and node.style is None and node.value in _NULLS:
         return None
-    return _convert(node, key_schema(key), iter(range(MAX_VALUES)), 0)
+    return _Converter().convert(node, key_schema(key))
 
 
 def untyped(node: yaml.Node) -> Any:
     """For another program's file, whose keys we have not declared."""
-    return _convert(node, {}, iter(range(MAX_VALUES)), 0)
+    return _Converter().convert(node, {})
 
 
 def from_text(key: str, text: str) -> Any:
     """A value typed on the command line. Text needs no quotes there, since the shell has already removed a pair."""
-    schema = key_schema(key)
-    node: yaml.Node | None = yaml.ScalarNode("", text, style=None if text else '"')
-    opens = {"[": "array", "{": "object", '"': "string", "'": "string"}.get(text[:1])
-    if opens in _kinds(schema) or (opens and "array" in _kinds(schema)):
+    try:
+        return from_node(key, _typed_node(key, text))
+    except ValueError as error:
+        raise DecodeError(f"{key}: {error}") from None
+
+
+def _typed_node(key: str, text: str) -> yaml.Node:
+    """The text is read as YAML only if it opens something that the key could hold."""
+    kinds = _kinds(key_schema(key))
+    opens = _OPENED_BY.get(text[:1])
+    if opens and (opens in kinds or "array" in kinds):
         try:
             node = compose(text)
         except yaml.YAMLError:
-            if opens != "string":
+            if opens != "string":  # A stray quote is only text.
                 raise DecodeError(f"{key}: {text} is not well formed; close its brackets, or quote it") from None
-    assert node is not None
-    try:
-        return from_node(key, node)
-    except ValueError as error:
-        raise DecodeError(f"{key}: {error}") from None
+        else:
+            assert node is not None
+            return node
+    # An empty text is marked as quoted, or it would count as a missing value.
+    return yaml.ScalarNode("", text, style=None if text else '"')
 
 
 def from_python(key: str, value: Any) -> Any:
@@ -78,7 +93,9 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, Mapping):
         return {str(name): _plain(item) for name, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list | tuple | range) else value
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    return value
 
 
 def _variants(schema: Schema) -> list[Schema]:
@@ -86,48 +103,76 @@ def _variants(schema: Schema) -> list[Schema]:
 
 
 def _kinds(schema: Schema) -> set[str]:
-    return {kind for variant in _variants(schema) for kind in ([variant["type"]] if "type" in variant else _ANY)}
+    """The JSON types that a schema allows."""
+    variants = _variants(schema)
+    if any("type" not in variant for variant in variants):
+        return set(_ANY)
+    return {variant["type"] for variant in variants}
 
 
 def _inner(schema: Schema, field: str) -> Schema:
+    """The schema of a list's items or a mapping's values. An empty one allows anything."""
     return next((variant[field] for variant in _variants(schema) if isinstance(variant.get(field), dict)), {})
 
 
-def _convert(node: yaml.Node, schema: Schema, budget: Iterator[int], depth: int) -> Any:
-    if next(budget, None) is None or depth > MAX_DEPTH:
-        raise ValueError(f"aliases expand to more than {MAX_VALUES:,} values or {MAX_DEPTH} levels")
-    kinds = _kinds(schema)
-    if not schema and isinstance(node, yaml.ScalarNode) and node.style is None and not node.value:
-        return None
-    if isinstance(node, yaml.SequenceNode):
-        if "array" not in kinds:
+class _Converter:
+    """It counts the values that it makes, since aliases let a small file stand for a vast one."""
+
+    def __init__(self) -> None:
+        self._made = 0
+
+    def convert(self, node: yaml.Node, schema: Schema, depth: int = 0) -> Any:
+        self._made += 1
+        if self._made > MAX_VALUES or depth > MAX_DEPTH:
+            raise ValueError(f"aliases expand to more than {MAX_VALUES:,} values or {MAX_DEPTH} levels")
+        if isinstance(node, yaml.SequenceNode):
+            return self._list(node.value, schema, depth)
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node.value, schema, depth)
+
+        assert isinstance(node, yaml.ScalarNode)
+        if node.style is None and not node.value:
+            if not schema:
+                return None
+            raise ValueError('has no value; quote text that starts with #, as in "###", or write null to reset the key')
+        kinds = _kinds(schema)
+        if kinds - {"null"} == {"array"}:  # A lone value stands for a list of one.
+            return self._list([node], schema, depth)
+        if node.style:  # Quotes keep it text.
+            return node.value
+        return _scalar(node.value, kinds)
+
+    def _list(self, items: list[yaml.Node], schema: Schema, depth: int) -> list[Any]:
+        if "array" not in _kinds(schema):
             raise ValueError("expected one value, not a list; quote text that starts with [ or -")
-        return [_convert(item, _inner(schema, "items"), budget, depth + 1) for item in node.value]
-    if isinstance(node, yaml.MappingNode):
-        if "object" not in kinds or not all(isinstance(name, yaml.ScalarNode) for name, _ in node.value):
+        inner = _inner(schema, "items")
+        return [self.convert(item, inner, depth + 1) for item in items]
+
+    def _mapping(self, pairs: list[tuple[yaml.Node, yaml.Node]], schema: Schema, depth: int) -> dict[str, Any]:
+        if "object" not in _kinds(schema) or not all(isinstance(name, yaml.ScalarNode) for name, _ in pairs):
             raise ValueError('YAML reads this as a mapping; quote text that holds a colon or braces, as in "User:"')
         inner = _inner(schema, "additionalProperties")
-        mapping = {name.value: _convert(item, inner, budget, depth + 1) for name, item in node.value}
-        if len(mapping) < len(node.value):
+        mapping = {name.value: self.convert(item, inner, depth + 1) for name, item in pairs}
+        if len(mapping) < len(pairs):
             raise ValueError("an inner key is repeated")
         return mapping
-    assert isinstance(node, yaml.ScalarNode)
-    if node.style is None and not node.value:
-        raise ValueError('has no value; quote text that starts with #, as in "###", or write null to reset the key')
-    if kinds - {"null"} == {"array"}:
-        return [_convert(node, _inner(schema, "items"), budget, depth + 1)]
-    return node.value if node.style else _scalar(node.value, kinds)
 
 
 def _scalar(text: str, kinds: set[str]) -> Any:
-    untyped = len(kinds) == len(_ANY)
+    """Unquoted text, as the first of `kinds` that it can be."""
+    anything = len(kinds) == len(_ANY)
+    lowered = text.lower()
     if kinds & {"integer", "number"} and _INTEGER.fullmatch(text):
         return int(text)
     if "number" in kinds and _NUMBER.fullmatch(text):
-        return float(re.sub(r"\.(?=[in])", "", text.lower()))
-    if "boolean" in kinds and text.lower() in (("true", "false") if untyped else _BOOLEANS):
-        return _BOOLEANS[text.lower()]
+        return float(lowered.replace(".inf", "inf").replace(".nan", "nan"))
+    # Where text would do as well, words such as no and on stay text.
+    booleans = ("true", "false") if anything else _BOOLEANS
+    if "boolean" in kinds and lowered in booleans:
+        return _BOOLEANS[lowered]
     if "string" not in kinds and re.fullmatch(r"[-+]?\d+,\d+", text):
         cure = "write it with a decimal point" if "number" in kinds else "write one whole number, or a list as [1, 2]"
         raise ValueError(f"{text} has a comma; {cure}")
-    return None if untyped and text in _NULLS else text
+    if anything and text in _NULLS:
+        return None
+    return text
