@@ -8,7 +8,7 @@ from decodecli.errors import DecodeError, suggest
 from decodecli.prompts.messages import is_chat
 from decodecli.prompts.paths import MISSING, head, key_for, look_up, normal_name, starts_in
 from decodecli.prompts.shapes import ANSWERS, SHAPES, Shape
-from decodecli.prompts.template import fill, literal_paths, placeholders
+from decodecli.prompts.template import Filled, fill, literal_paths, placeholders
 
 log = logging.getLogger("decodecli")
 
@@ -97,7 +97,7 @@ class Layout:
         used = {key_for(record, path) for path in sources.values()}
         return Arranged(known, {key: value for key, value in record.items() if key not in used})
 
-    def text(self, record: Mapping[str, Any], known: Mapping[str, Any]) -> str:
+    def text(self, record: Mapping[str, Any], known: Mapping[str, Any]) -> Filled:
         """The template, filled in. A field's new name works in it, and so does its own."""
         assert self.template is not None
         values = dict(record)

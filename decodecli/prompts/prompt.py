@@ -32,6 +32,7 @@ class Prompt:
     row: int = 0  # 1-based place in the input, blank rows counted, so that text output can line up with it
     done: frozenset[tuple[str, int]] = frozenset()  # the profile and index of outputs that an earlier run saved
     seed: int | None = None  # the fresh seed that it had in that run
+    data_spans: tuple[tuple[int, int], ...] | None = None  # the parts of `text` that `--template` took from fields
 
     @property
     def content(self) -> list[Any]:
@@ -89,7 +90,9 @@ def read_prompt(spec: object, position: int, layout: Layout, where: str | None =
         if known.get("id") not in (None, ""):
             prompt = replace(prompt, id=_id(known["id"]))
         if layout.template is not None:
-            known.update(prompt=layout.text(record, known), messages=None, prompt_ids=None)
+            filled = layout.text(record, known)
+            prompt = replace(prompt, data_spans=filled.spans)
+            known.update(prompt=filled.text, messages=None, prompt_ids=None)
         _check_encoding(known)
         prompt = replace(
             prompt, text=_text(known, "prompt"), reference=_optional("reference", _reference, arranged, layout)

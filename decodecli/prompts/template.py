@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from decodecli.errors import DecodeError
 from decodecli.prompts.paths import MISSING, head, look_up, starts_in
@@ -22,13 +22,16 @@ def literal_paths(template: str, record: Mapping[str, Any]) -> list[str]:
     return literal if len(literal) < len(paths) else []
 
 
-def fill(template: str, record: Mapping[str, Any]) -> str:
+class Filled(NamedTuple):
+    text: str
+    spans: tuple[tuple[int, int], ...]  # where each field's value starts and ends in it
+
+
+def fill(template: str, record: Mapping[str, Any]) -> Filled:
     """Plain substitution, in one pass: other braces stay, and a field's own braces are never read."""
     literal = literal_paths(template, record)
 
     def substitute(match: re.Match[str]) -> str:
-        if match[1] in literal:
-            return match[0]
         value = look_up(record, match[1])
         if value is MISSING and not starts_in(record, match[1]):
             raise DecodeError(f"--template names {match[0]}, but the fields here are {', '.join(record)}")
@@ -36,4 +39,14 @@ def fill(template: str, record: Mapping[str, Any]) -> str:
             raise DecodeError(f"--template names {match[0]}, which is empty here")
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
-    return _PLACEHOLDER.sub(substitute, template)
+    text = ""
+    spans = []
+    read = 0
+    for match in _PLACEHOLDER.finditer(template):
+        if match[1] not in literal:
+            text += template[read : match.start()]
+            start = len(text)
+            text += substitute(match)
+            spans.append((start, len(text)))
+            read = match.end()
+    return Filled(text + template[read:], tuple(spans))
