@@ -20,6 +20,9 @@ from decodecli.profiles.grid import read_grid
 from decodecli.profiles.resolve import resolve
 from decodecli.profiles.schema import to_yaml
 from decodecli.prompts.formats import ENDINGS
+from decodecli.prompts.last_message import with_last_message
+from decodecli.prompts.layout import FIELDS
+from decodecli.prompts.prompt import to_prompt
 from decodecli.prompts.sources import PromptSource
 from decodecli.records import saved
 from decodecli.render.safe import json_line
@@ -39,6 +42,9 @@ VALUE = st.recursive(
     SCALAR, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXT, inner, max_size=3), max_leaves=5
 )
 STRATEGY = st.sampled_from(list(catalog.all_strategies()))
+RECORD_KEY = st.sampled_from([*FIELDS, "role", "content", "question", "answer", "turns", "conversations", "body"])
+MESSAGE = st.fixed_dictionaries({"role": st.sampled_from(["user", "assistant"]), "content": VALUE})
+PROMPT_RECORD = st.dictionaries(RECORD_KEY, VALUE | st.lists(MESSAGE, max_size=2), max_size=3)
 THEIR_KEYS = [
     *("samplers", "repeat_penalty", "repeat_last_n", "mirostat", "mirostat_mode", "n_predict", "max_tokens", "stop"),
     *("sequence_bias", "bad_words_ids", "sampler_priority", "dynatemp_range", "dynamic_temperature", "ignore_eos"),
@@ -102,15 +108,24 @@ def test_other_engines_settings(dialect, settings):
 @pytest.mark.parametrize("ending", [".txt", *ENDINGS])
 @given(
     start=st.sampled_from(["", "prompt\n", "id,prompt\n", "id;prompt_ids;messages\n", "["]),
-    rows=st.lists(TEXT | st.dictionaries(st.sampled_from(SCRAPS[-5:]), VALUE).map(json.dumps), max_size=3),
+    rows=st.lists(TEXT | PROMPT_RECORD.map(json.dumps), max_size=3),
     tail=st.just(b"") | st.binary(max_size=4),
-    template=st.sampled_from([None, "{prompt}", "{id}!"]),
+    template=st.sampled_from([None, "{prompt}", "{id}!", "{turns[0]}"]),
+    fields=st.sampled_from([[], ["id="], ["prompt=body.x"], ["reference=turns[-1]"]]),
+    last=st.sampled_from([None, "reference"]),
 )
-def test_prompt_files(ending, start, rows, tail, template):
+def test_prompt_files(ending, start, rows, tail, template, fields, last):
     with reading(f"p{ending}", (start + "\n".join(rows)).encode() + tail) as path:
-        source = PromptSource(path, template=template)
+        source = PromptSource(path, template=template, fields=fields, last_message=last)
         records = [json_line(output.to_dict()) for output in table([0, 1]).generate(source, max_new_tokens=1)]
         assert len(records) == source.total
+
+
+@given(PROMPT_RECORD)
+def test_any_record_is_a_prompt_or_says_why_not(record):
+    prompt = with_last_message(to_prompt(record, 1), "reference")
+    assert prompt.error or prompt.as_given is not None or prompt.token_ids
+    json.dumps([prompt.content, prompt.fields, prompt.tools, prompt.chat_template_kwargs], allow_nan=False)
 
 
 @given(st.dictionaries(st.sampled_from([*RECORD, "given_tokens", "perplexity"]), VALUE, max_size=2))

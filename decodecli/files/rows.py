@@ -9,6 +9,8 @@ from decodecli.errors import DecodeError
 MAX_LINE = 4 << 20  # characters
 MAX_JSON = 256 << 20  # characters
 
+FENCE = "```"
+
 
 class Row(NamedTuple):
     where: str
@@ -45,7 +47,7 @@ def json_line_rows(source: Iterable[str], name: str) -> Iterator[Row]:
             # Files that were joined with `cat` have a byte-order mark at each joint.
             yield row if row.blank else Row(row.where, parse_json(row.value.removeprefix("\ufeff")))
         except ValueError as error:
-            yield row._replace(problem=f"not a line of JSON ({getattr(error, 'msg', error)})")
+            yield row._replace(problem=f"not a line of JSON ({getattr(error, 'msg', error)}){_cure(error)}")
 
 
 def read_json(file: TextIO, name: str, start: str = "") -> Any:
@@ -56,7 +58,9 @@ def read_json(file: TextIO, name: str, start: str = "") -> Any:
     try:
         return parse_json(text) if text.strip() else []
     except ValueError as error:
-        advice = "; for one record a line, use --input-format jsonl" if "Extra data" in str(error) else ""
+        advice = _cure(error)
+        if not advice and "Extra data" in str(error):
+            advice = "; for one record a line, use --input-format jsonl"
         raise DecodeError(f"{name} is not valid JSON: {error}{advice}") from None
 
 
@@ -64,3 +68,18 @@ def item_rows(value: Any, name: str) -> Iterator[Row]:
     """A list's items, or else the value as the only row."""
     for number, item in enumerate(value if isinstance(value, list) else [value], 1):
         yield Row(f"{name}, item {number}", item)
+
+
+def _cure(error: ValueError) -> str:
+    """A clause for the usual slips in JSON that was typed or pasted."""
+    if not isinstance(error, json.JSONDecodeError):
+        return ""
+    before = error.doc[: error.pos].rstrip()
+    rest = error.doc[error.pos :]
+    if rest.startswith(FENCE):
+        return f"; remove the {FENCE} lines"
+    if rest.startswith(("//", "/*", "#")):
+        return "; JSON has no comments, so remove this one"
+    if "trailing comma" in error.msg or rest.strip() == "," or (before.endswith(",") and rest.startswith(("]", "}"))):
+        return "; remove the trailing comma"
+    return ""

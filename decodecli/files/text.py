@@ -75,9 +75,11 @@ def _file_encoding(raw: io.BufferedReader, name: str) -> str:
     if len(content) > MAX_GUESSED:
         return _stream_encoding(raw)
     encoding = _encoding(content, _PROMISED)
-    if encoding is None or (b"\0" in content and encoding not in _MARKED):
+    has_zeros = b"\0" in content and encoding not in _MARKED
+    if encoding is None or has_zeros:
+        cause = ", since it holds NUL bytes" if has_zeros else ""
         cure = "save it as UTF-8 (a spreadsheet as CSV), or unpack it if it is an archive other than gzip"
-        raise DecodeError(f"{name} is not text in a known encoding; {cure}")
+        raise DecodeError(f"{name} is not text in a known encoding{cause}; {cure}")
     if encoding == "cp1252":
         log.warning("%s is not UTF-8; reading it as Windows-1252", name)
     return encoding

@@ -12,6 +12,7 @@ from decodecli.files.rows import MAX_LINE, Row, item_rows, json_line_rows, lines
 from decodecli.files.text import STDIN, is_file, name_of, open_text, read_small_file
 from decodecli.files.values import unpacked
 from decodecli.prompts.layout import Layout
+from decodecli.prompts.messages import is_chat
 from decodecli.prompts.tables import table_rows
 
 InputFormat = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
@@ -64,7 +65,7 @@ def _file_rows(location: str, input_format: InputFormat | None, layout: Layout) 
             case "json":
                 yield from item_rows(_unwrapped(read_json(file, name), name, layout), name)
             case "jsonl":
-                yield from json_line_rows(lines(file, name), name)
+                yield from _one_record_a_line(json_line_rows(lines(file, name), name), layout)
             case "csv":
                 yield from table_rows(lines(file, name), name, ",", layout)
             case "tsv":
@@ -84,6 +85,20 @@ def _unwrapped(value: Any, name: str, layout: Layout) -> Any:
         return value
     layout.note(f"reading the records under {lists[0]!r} in {name}")
     return value[lists[0]]
+
+
+def _one_record_a_line(source: Iterable[Row], layout: Layout) -> Iterator[Row]:
+    """Refuses JSON under the wrong ending, a few of whose lines might otherwise pass for prompts."""
+    for number, row in enumerate(source, 1):
+        opens_json = row.problem and row.value.strip() in ("[", "{")
+        if number == 1 and (opens_json or _is_record_list(row.value, layout)):
+            raise DecodeError(f"{row.where}: this is JSON, and not one record a line; pass --input-format json")
+        yield row
+
+
+def _is_record_list(value: Any, layout: Layout) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and not is_chat(value) and layout.fits(first)
 
 
 def _noting_records(source: Iterable[Row], name: str, layout: Layout) -> Iterator[Row]:

@@ -36,6 +36,7 @@ class Layout:
         self._placeholders = placeholders(template or "")
         self._found: set[str] = set()
         self._said: set[str] = set()
+        self._shapes_noted: set[str] = set()
 
     @staticmethod
     def parse(template: str | None, assignments: Sequence[str]) -> "Layout":
@@ -133,8 +134,9 @@ class Layout:
                 for name, path in shape.sources(record).items()
                 if name not in given or (head(path) == name and name not in self.sources)
             }
-            self._note_shape(shape, implied)
-            return _overridden(sources, implied)
+            sources = _overridden(sources, implied)
+            self._note_shape(shape, implied, record, sources)
+            return sources
         if "reference" not in (*sources, *self.sources):
             self._note_answer(keys)
         return sources
@@ -150,10 +152,21 @@ class Layout:
             wanted = set() if has_body else set(BODY_FIELDS)
         return next((shape for shape in SHAPES if shape.body in wanted and shape.matches(record)), None)
 
-    def _note_shape(self, shape: Shape, implied: Mapping[str, str]) -> None:
+    def _note_shape(
+        self, shape: Shape, implied: Mapping[str, str], record: Mapping[str, Any], sources: Mapping[str, str]
+    ) -> None:
+        if shape.source in self._shapes_noted:
+            return
+        self._shapes_noted.add(shape.source)
         options = " ".join(f"--field {name}={path}" for name, path in implied.items())
-        remark = shape.remark or "no other field is shown to the model"
-        self.note(f"reading the records as {shape.name}, as with {options}; {remark}")
+        message = f"reading the records as {shape.name}, as with {options}"
+        used = {key_for(record, head(path)) for path in (*sources.values(), *self._placeholders)}
+        unseen = [key for key in record if key not in used]
+        if shape.remark:
+            message += f"; {shape.remark}"
+        elif unseen:
+            message += f"; the model does not see {', '.join(unseen):.200} (--template can use any field)"
+        self.note(message)
 
     def _note_answer(self, keys: Mapping[str, str]) -> None:
         answer = next((keys[path] for path in ANSWERS if path in keys), None)

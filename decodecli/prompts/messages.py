@@ -7,6 +7,8 @@ from decodecli.errors import DecodeError
 
 Message = dict[str, Any]
 
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
 _SHAREGPT_ROLES = {
     "human": "user",
     "gpt": "assistant",
@@ -28,7 +30,7 @@ def is_message(value: object) -> bool:
 
 
 def is_chat(value: object) -> bool:
-    return isinstance(value, list | tuple) and bool(value) and is_message(value[0])
+    return isinstance(value, list | tuple) and any(map(is_message, value[:2]))
 
 
 def checked_messages(value: object) -> list[Message]:
@@ -50,7 +52,7 @@ def _checked(message: object, number: int) -> Message:
     if "role" not in message and is_message(message):
         message = _from_sharegpt(message)
     if not message.get("role") or not isinstance(message["role"], str):
-        raise _not_messages()
+        raise _not_messages(f", but message {number} has no role")
     content = message.get("content")
     if isinstance(content, list):
         for part in content:
@@ -72,11 +74,11 @@ def _check_part(part: object, number: int) -> None:
 
 
 def _from_sharegpt(message: Message) -> Message:
-    speaker = message["from"]
-    role = _SHAREGPT_ROLES.get(speaker.lower(), speaker.lower()) if isinstance(speaker, str) else None
+    speaker = message["from"].strip().lower() if isinstance(message["from"], str) else ""
+    role = _SHAREGPT_ROLES.get(speaker, speaker)
     others = {name: value for name, value in message.items() if name not in ("from", "value")}
     return {"role": role, "content": message["value"], **others}
 
 
-def _not_messages() -> DecodeError:
-    return DecodeError('messages should be a list such as [{"role": "user", "content": "Hi"}]')
+def _not_messages(detail: str = "") -> DecodeError:
+    return DecodeError('messages should be a list such as [{"role": "user", "content": "Hi"}]' + detail)

@@ -11,7 +11,7 @@ from decodecli.errors import DecodeError
 from decodecli.files.frames import frame_records
 from decodecli.files.values import plain, unpacked
 from decodecli.prompts.layout import BODY_FIELDS, Arranged, Cells, Layout
-from decodecli.prompts.messages import checked_messages, is_chat, text_of
+from decodecli.prompts.messages import ROLES, checked_messages, is_chat, text_of
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -97,7 +97,7 @@ def read_prompt(spec: object, position: int, layout: Layout, where: str | None =
         prompt = replace(
             prompt, text=_text(known, "prompt"), reference=_optional("reference", _reference, arranged, layout)
         )
-        prompt = replace(prompt, prefix=_text(known, "prefix"), messages=_messages(known))
+        prompt = replace(prompt, prefix=_text(known, "prefix"), messages=_messages(known, layout))
         prompt = replace(
             prompt,
             token_ids=_prompt_ids(known),
@@ -180,9 +180,15 @@ def _text(known: Mapping[str, Any], name: str) -> str | None:
     return value
 
 
-def _messages(known: Mapping[str, Any]) -> list[dict[str, Any]] | None:
-    value = known.get("messages")
-    return None if value is None else checked_messages(unpacked(value))
+def _messages(known: Mapping[str, Any], layout: Layout) -> list[dict[str, Any]] | None:
+    if known.get("messages") is None:
+        return None
+    messages = checked_messages(unpacked(known["messages"]))
+    for message in messages:
+        if message["role"] not in ROLES:
+            usual = f"the usual ones are {', '.join(ROLES)}"
+            layout.note(f"the role {message['role']!r:.40} goes to the chat template as it is written; {usual}")
+    return messages
 
 
 def _prompt_ids(known: Mapping[str, Any]) -> list[int] | None:

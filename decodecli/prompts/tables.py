@@ -9,7 +9,7 @@ from itertools import chain, islice, tee
 from typing import NamedTuple
 
 from decodecli.errors import DecodeError
-from decodecli.files.rows import MAX_LINE, Row
+from decodecli.files.rows import FENCE, MAX_LINE, Row
 from decodecli.prompts.layout import FIELDS, Cells, Layout
 from decodecli.prompts.paths import head, normal_name
 from decodecli.prompts.shapes import SHAPES
@@ -26,6 +26,7 @@ class _Header(NamedTuple):
     delimiter: str
     number: int
     line: str
+    fenced: bool = False  # the table was pasted with Markdown's code fence around it
 
     @property
     def names(self) -> list[str]:
@@ -46,6 +47,8 @@ def table_rows(source: Iterator[str], name: str, usual_delimiter: str, layout: L
     spaced = _is_spaced(header.line, delimiter) and _is_spaced(first_row, delimiter)
     if spaced:
         log.warning("%s has a space after each %r; such spaces are not part of a cell unless quoted", name, delimiter)
+    elif _is_spaced(header.line, delimiter) and f"{delimiter} " in first_row:
+        log.warning("%s has a space after only some %r; such spaces are kept as part of their cells", name, delimiter)
     csv.field_size_limit(MAX_LINE)
     for_parser, as_typed = tee(chain(read_ahead, source))
     reader = csv.reader(for_parser, delimiter=delimiter, skipinitialspace=spaced, strict=True)
@@ -67,7 +70,7 @@ def table_rows(source: Iterator[str], name: str, usual_delimiter: str, layout: L
 
 def _row(where: str, header: _Header, cells: list[str]) -> Row:
     width = len(header.columns)
-    if not any(cell.strip() for cell in cells):
+    if not any(cell.strip() for cell in cells) or (header.fenced and cells == [FENCE]):
         return Row(where, blank=True)
     if width == 1:  # there is nothing to separate, so an unquoted comma is part of the prompt
         cells = [header.delimiter.join(cells)]
@@ -99,6 +102,8 @@ def _find_header(source: Iterator[str], name: str, usual_delimiter: str, layout:
                 break
         elif number == _TITLE_LINES:
             break
+    if not first_line:
+        raise DecodeError(f"{name} holds no prompts")
     if not header:
         columns = " and ".join(layout.needed) or "prompt, messages or prompt_ids"
         raise DecodeError(
@@ -108,7 +113,7 @@ def _find_header(source: Iterator[str], name: str, usual_delimiter: str, layout:
     for column in (*FIELDS, *map(normal_name, layout.needed), *_shape_columns_in_use(header, layout)):
         if header.names.count(column) > 1:
             raise DecodeError(f"{name}:{header.number}: two columns are named {column}; rename one")
-    return header._replace(columns=_told_apart(header.columns)), after
+    return header._replace(columns=_told_apart(header.columns), fenced=first_line.startswith(FENCE)), after
 
 
 def _shape_columns_in_use(header: _Header, layout: Layout) -> list[str]:

@@ -108,6 +108,11 @@ def test_a_shape_in_a_table_is_noted_once(write, caplog):
     assert ["--field prompt=question --field reference=answer" in note for note in caplog.messages] == [True]
 
 
+def test_the_note_names_what_the_model_does_not_see(read, caplog):
+    assert read({"Body": "a", "Question": "b", "Answer": 1})[0].text == "b"
+    assert "the model does not see Body (" in caplog.text
+
+
 def test_a_shape_does_not_change_what_was_readable_without_it(read, caplog):
     assert read({"question": "a", "answer": "b"}, template="{question}")[0].reference is None
     assert "add --field reference=answer" in caplog.text
@@ -150,6 +155,11 @@ def test_messages_tools_and_switches_are_kept_whole(write_as):
 )
 def test_messages_that_are_not_text_are_refused(content, message):
     assert message in to_prompt([{"role": "user", "content": content}], 1).error
+
+
+def test_an_unusual_role_is_kept_with_a_note(caplog):
+    assert to_prompt([{"role": "User", "content": "Hi"}], 1).messages[0]["role"] == "User"
+    assert "the role 'User'" in caplog.text
 
 
 def test_a_prompt_beside_messages_must_repeat_one():

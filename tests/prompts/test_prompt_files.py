@@ -24,6 +24,7 @@ def read(name, **more):
         ("p.csv", 'id;prompt;reference\na;"Say ""café"", please";x\n\nb;" two\nlines; ";\n'),
         ("p.csv", 'id, prompt, reference\na, "Say ""café"", please", x\nb, " two\nlines; ", \n'),
         ("p.tsv", 'id\tprompt\treference\na\tSay "café", please\tx\nb\t" two\nlines; "\t\n'),
+        ("p.csv", f"```csv\n{CSV}```\n"),
         ("p.json", json.dumps(RECORDS, ensure_ascii=False, indent=1)),
         ("p.jsonl", "\n\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS)),
     ],
@@ -37,8 +38,9 @@ def test_text_keeps_spaces_and_skips_blank_lines(write):
     assert read(write("p.txt", " a \n\n  \nb\u2028c\r\n")) == [("1", " a ", None), ("2", "b\u2028c", None)]
 
 
-def test_a_header_with_spaces_does_not_strip_cells(write):
+def test_a_header_with_spaces_does_not_strip_cells(write, caplog):
     assert read(write("p.csv", "id, prompt, reference\na,The, end")) == [("a", "The", " end")]
+    assert "spaces are kept" in caplog.text
 
 
 @pytest.mark.parametrize("text", ["Prompt, revised\nid,prompt\na,Hello\n", "Prompt;;\n;;\nid;prompt;note\na;Hello;x\n"])
@@ -71,6 +73,13 @@ def test_a_bad_line_fails_alone_and_says_where(write):
         ("p.csv", 'id,prompt\n1,"open\n2,b\n', "p.csv:2: bad quoting"),
         ("p.csv", "id,prompt\n1,a\n1,b\n", "p.csv:3: the id '1' is repeated"),
         ("p.json", '{"prompt": "a"}\n{"prompt": "b"}', "--input-format jsonl"),
+        ("p.jsonl", '[\n"a"\n]', "--input-format json$"),
+        ("p.jsonl", '[{"prompt": "a"}]', "--input-format json$"),
+        ("p.jsonl", '{"prompt": "a",}', "trailing comma$"),
+        ("p.json", '```json\n["a"]\n```', "remove the ``` lines"),
+        ("p.json", '// mine\n["a"]', "no comments"),
+        ("p.csv", "", "holds no prompts"),
+        ("p.txt", "a\0b", "NUL bytes"),
         ("p.txt", "\n \n", "holds no prompts"),
         ("p.txt", b"PK\x03\x04\x00\x81", "not text"),
     ],
