@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from decodecli.files.values import unpacked
@@ -12,8 +13,9 @@ _STEP = re.compile(r"\[(-?[0-9]{1,9})\]|(?:^|\.)([^.\[\]]+)")
 _PATH = re.compile(f"(?:{_STEP.pattern})+")
 
 
-def normal_name(name: object) -> str:
-    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
+@lru_cache(maxsize=4096)  # every record asks for the same few names
+def normal_name(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
 def key_for(record: Mapping[str, Any], name: str) -> str | None:
