@@ -81,33 +81,31 @@ def read_prompt(spec: object, position: int, layout: Layout, where: str | None =
     """Never raises: what is wrong with one prompt goes into its record, with as much as was read before that."""
     if isinstance(spec, Prompt):
         return spec
-    prompt = Prompt(str(position))
+    parts: dict[str, Any] = {"id": str(position)}
     try:
         record = _as_record(spec)
         arranged = layout.arrange(record)
         known = arranged.known
-        prompt = replace(prompt, fields=arranged.others)
+        parts["fields"] = arranged.others
         if known.get("id") not in (None, ""):
-            prompt = replace(prompt, id=_id(known["id"]))
+            parts["id"] = _id(known["id"])
         if layout.template is not None:
             filled = layout.text(record, known)
-            prompt = replace(prompt, data_spans=filled.spans)
+            parts["data_spans"] = filled.spans
             known.update(prompt=filled.text, messages=None, prompt_ids=None)
         _check_encoding(known)
-        prompt = replace(
-            prompt, text=_text(known, "prompt"), reference=_optional("reference", _reference, arranged, layout)
-        )
-        prompt = replace(prompt, prefix=_text(known, "prefix"), messages=_messages(known, layout))
-        prompt = replace(
-            prompt,
+        # A failed prompt is part of its job's digest too, so what is read before each possible failure must not change.
+        parts.update(text=_text(known, "prompt"), reference=_optional("reference", _reference, arranged, layout))
+        parts.update(prefix=_text(known, "prefix"), messages=_messages(known, layout))
+        parts.update(
             token_ids=_prompt_ids(known),
             reference_ids=_optional("reference_ids", _ids, arranged, layout),
             tools=_optional("tools", _tools, arranged, layout),
             chat_template_kwargs=_optional("chat_template_kwargs", _mapping, arranged, layout),
         )
-        return _with_one_body(prompt, record, known)
+        return _with_one_body(Prompt(**parts), record, known)
     except DecodeError as error:
-        return replace(prompt, error=f"{where}: {error}" if where else str(error))
+        return Prompt(**parts, error=f"{where}: {error}" if where else str(error))
 
 
 def _is_frame_row(value: object) -> bool:
