@@ -41,15 +41,13 @@ study: .venv/installed-metrics
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-# torch goes in first, at the release that the tests and figures were run on.
-SOURCES := pyproject.toml setup.py $(wildcard decodecli/models/kernel/*.[ch])
+SOURCES := pyproject.toml constraints.txt setup.py $(wildcard decodecli/models/kernel/*.[ch])
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
 .venv/installed: $(SOURCES) | $(BIN)/python
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable .
+	$(INSTALL) .
 	touch $@
 
 .venv/installed-%: $(SOURCES) | $(BIN)/python
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(INSTALL) '.[$*]'
 	touch $@
