@@ -1,8 +1,24 @@
-"""A workbench for decoding strategies. Only the names exported here are public."""
+"""A workbench for decoding strategies. Only the names exported here, and by `decodecli.plugin`, are public."""
 
+import decodecli.render.notebook  # noqa: F401 - It registers how results appear in a notebook.
 from decodecli.errors import DecodeError
+from decodecli.profiles.catalog import register
+from decodecli.records.explanation import Explanation
+from decodecli.records.loading import load
 from decodecli.records.output import Output
+from decodecli.records.usage import Usage
 from decodecli.version import VERSION as __version__
+from decodecli.workbench.partial import Partial
 from decodecli.workbench.workbench import Workbench
 
-__all__ = ["DecodeError", "Output", "Workbench", "__version__"]
+__all__ = [
+    "DecodeError",
+    "Explanation",
+    "Output",
+    "Partial",
+    "Usage",
+    "Workbench",
+    "__version__",
+    "load",
+    "register",
+]

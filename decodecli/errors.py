@@ -5,6 +5,8 @@ import importlib
 from collections.abc import Iterable
 from typing import Any
 
+OUT_OF_MEMORY = "out of memory; lower --batch-size, --cache-size or max_new_tokens"
+
 
 class DecodeError(Exception):
     """Bad settings or input. The message names the cause and, where there is one, the cure."""
@@ -20,7 +22,8 @@ class StepError(DecodeError):
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """A clause to append to a message, or nothing when no known word is close."""
-    word, known = word.lower().replace("-", "_"), list(known)
+    word = word.lower().replace("-", "_")
+    known = list(known)
     close = [one for one in known if one.startswith(f"{word}_")] or difflib.get_close_matches(word, known, n=1)
     return f"; did you mean {close[0]}?" if close else ""
 

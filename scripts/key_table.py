@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from decodecli.decoding.algorithm import Keys
+from decodecli.decoding.keys import Keys
 from decodecli.decoding.selection import Selection
 from decodecli.profiles import catalog
 from decodecli.profiles.common import About, Common

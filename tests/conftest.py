@@ -8,6 +8,15 @@ settings.register_profile("long", settings.get_profile("quick"), derandomize=Fal
 settings.load_profile("quick")
 
 
+@pytest.fixture(autouse=True)
+def every_failed_command_is_checked():
+    from tests.support.command import UNCHECKED
+
+    UNCHECKED.clear()
+    yield
+    assert not UNCHECKED, "a command failed, and the test did not look at its status"
+
+
 @pytest.fixture
 def model():
     """The folder of a tiny GPT-2, whose words are w4 to w66."""

@@ -1,49 +1,42 @@
-"""`decode run --from`: a saved output with another token at one step."""
+"""`decode run --from`: a saved output with other text at one step."""
 
 from dataclasses import replace
+from typing import Any
 
-from decodecli.cli.delivery import Delivery
+from decodecli import DecodeError
 from decodecli.cli.destination import Destination
+from decodecli.cli.loading import load_as_recorded
 from decodecli.cli.options.model import ModelOptions
 from decodecli.cli.options.output import OutputOptions
-from decodecli.cli.replaying import RecordOptions, as_meant, load_as_recorded
-from decodecli.cli.terminal import say
-from decodecli.errors import DecodeError
-from decodecli.profiles.files import Settings
+from decodecli.cli.options.record import RecordOptions, as_meant
+from decodecli.cli.writing import Writer
 from decodecli.records import saved
 from decodecli.render.compare_view import BranchView
-from decodecli.workbench.replay import Replay, profile_of, runtime_differences
 
 
 def branch(
     records: str,
     which: RecordOptions,
-    name: str | None,
-    text: str | None,
-    flags: Settings,
+    profile_name: str | None,
+    force: str | None,
+    flags: dict[str, Any],
     model: ModelOptions,
     output: OutputOptions,
     *,
     tree: bool,
 ) -> int:
-    if fixed := flags.keys() & {"chat", "system", "prefix", "num_return_sequences", "select", "keep"}:
-        raise DecodeError(f"{flags[fixed.pop()].origin} cannot change a branch, which is one output that has begun")
-    record = saved.pick(records, which.prompt_id, name, which.index)
-    step, profile = which.required_step(record), profile_of(record, flags)
-    if text is None:
-        raise DecodeError(f"--force is required; step {step} is {record.tokens[step - 1].label!r} now")
+    record = saved.pick(records, which.prompt_id, profile_name, which.index)
+    step = which.required_step(record)
+    token = record.token_at(step)
+    if force is None:
+        raise DecodeError(f"--force is required; step {step} is {token.label!r} now")
     with Destination(output.out, overwrite=output.overwrite) as destination:
         chosen = destination.choose_format(output.output_format, "text", tree=tree)
         bench = load_as_recorded(model, record)
-        if changes := runtime_differences(record.runtime, bench._model.runtime):
-            say(f"the branch may differ for other reasons too: {'; '.join(changes)}")
-        fork = Replay.of(record, profile, bench._model, bench._engine(), output.alternatives).fork(
-            step, as_meant(text, record, step)
-        )
+        original = replace(record, notes=[], error=None, row=1)
+        fork = bench.branch(original, step, as_meant(force, token), alternatives=output.alternatives, **flags)
         # Programs have the original already; people want it beside the branch.
-        outputs = (
-            [replace(record, notes=[], error=None, _row=fork._row), fork] if chosen in ("table", "html") else [fork]
-        )
-        delivery = Delivery(destination, chosen, None, {one.profile: 1 for one in outputs})
-        view = BranchView(delivery.console, len(outputs), many=False, full=output.full, tree=tree)
-        return delivery.deliver((one for one in outputs), view)
+        outputs = [original, fork] if chosen in ("table", "html") else [fork]
+        writer = Writer(destination, chosen, {one.profile: 1 for one in outputs})
+        view = BranchView(writer.console, len(outputs), many=False, full=output.full, tree=tree)
+        return writer.write((one for one in outputs), view)

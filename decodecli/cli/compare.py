@@ -1,16 +1,21 @@
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 import typer
 
-from decodecli.cli.decoding import Decoding
+from decodecli import Usage
+from decodecli.cli.decoding import decode_prompts
 from decodecli.cli.options.groups import with_groups
 from decodecli.cli.options.inputs import InputOptions
 from decodecli.cli.options.jobs import JobOptions
 from decodecli.cli.options.model import ModelOptions
 from decodecli.cli.options.output import OutputOptions, TreeOption
 from decodecli.cli.options.profiles import KeyOptions, profile_option
+from decodecli.cli.writing import Writer
 from decodecli.profiles.files import MAIN_FILES
 from decodecli.profiles.resolve import resolve
+from decodecli.render.compare_view import CompareView
 
 
 @with_groups
@@ -26,4 +31,13 @@ def compare(
 ) -> int:
     """Decode with several profiles in shared passes, and show them side by side."""
     profiles = resolve(profile or MAIN_FILES, keys.settings())
-    return Decoding(profiles, model, inputs, output, job, "compare", isolate=isolate, tree=tree).run()
+    view = partial(compare_view, full=output.full, isolated=isolate, tree=tree)
+    return decode_prompts(
+        profiles, model, inputs, output, job, piped_format="table", view=view, isolate=isolate, tree=tree
+    )
+
+
+def compare_view(writer: Writer, usage: Callable[[], Usage], *, full: bool, isolated: bool, tree: bool) -> CompareView:
+    return CompareView(
+        writer.console, writer.expected, usage, many=writer.many, full=full, isolated=isolated, tree=tree
+    )

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, islice
+from itertools import islice
 from time import monotonic
 from typing import Any
 
@@ -12,20 +12,19 @@ from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.text import Text
 
-from decodecli.cli.terminal import make_console
-from decodecli.decoding.job import Job
-from decodecli.decoding.spelling import settled_text
+from decodecli import Partial
+from decodecli.cli.terminal import make_console, notes_above
 from decodecli.render.safe import inline, visible
-from decodecli.workbench.order import Order
 
 _MOST_STREAMS = 12
+_LONGEST_NAME = 24
 _REFRESH_SECONDS = 1 / 30
 
 
 class Display:
     """Shows nothing: for pipes and files."""
 
-    def watch(self, jobs: Iterator[tuple[Order, Job]]) -> None:
+    def watch(self, partials: Iterator[Partial]) -> None:
         pass
 
     def advance(self, count: int = 1) -> None:
@@ -34,31 +33,44 @@ class Display:
 
 class _Streams(Display):
     def __init__(self, live: Live) -> None:
-        self._live, self._drawn = live, 0.0
+        self._live = live
+        self._drawn = 0.0
 
-    def watch(self, jobs: Iterator[tuple[Order, Job]]) -> None:
-        first = list(islice(jobs, _MOST_STREAMS))
-        if all(job.ended for _, job in chain(first, jobs)):
-            self._live.stop()
-        elif monotonic() - self._drawn >= _REFRESH_SECONDS:
+    def watch(self, partials: Iterator[Partial]) -> None:
+        if monotonic() - self._drawn >= _REFRESH_SECONDS:
             self._drawn = monotonic()
-            self._live.update(Group(*self._lines(first)), refresh=True)
+            shown = list(islice(partials, min(_MOST_STREAMS, self._height)))
+            lines = self._wrapped(shown[0]) if len(shown) == 1 else self._one_line_each(shown)
+            self._live.update(Group(*lines), refresh=True)
 
-    def _lines(self, jobs: Sequence[tuple[Order, Job]]) -> Iterator[Text]:
+    def advance(self, count: int = 1) -> None:
+        """The results may be printed next, and must not have the streams under them."""
+        self._live.update(Group())
+
+    @property
+    def _height(self) -> int:
+        """Lines that scrolled off the screen could not be erased."""
+        return max(self._live.console.height - 2, 1)
+
+    def _wrapped(self, partial: Partial) -> Sequence[Text]:
         console = self._live.console
-        names = [inline(order.plan.profile.name)[:24] for order, _ in jobs]
-        indent = max(map(len, names)) + 2
-        for name, (_, job) in zip(names, jobs, strict=True):
-            text = settled_text(job.results[0] if job.results else job.leader)
-            if len(jobs) == 1:
-                yield from list(Text(visible(text)).wrap(console, console.width))[-max(console.height - 2, 1) :]
-            else:
-                yield Text.assemble((name.ljust(indent), "bold"), inline(text)[indent - console.width :], no_wrap=True)
+        latest = partial.text[-console.width * self._height :]
+        return list(Text(visible(latest)).wrap(console, console.width))[-self._height :]
+
+    def _one_line_each(self, partials: Sequence[Partial]) -> Sequence[Text]:
+        names = [inline(partial.profile)[:_LONGEST_NAME] for partial in partials]
+        indent = 2 + max(map(len, names), default=0)
+        room = self._live.console.width - indent
+        return [
+            Text.assemble((name.ljust(indent), "bold"), inline(partial.text)[-room:], no_wrap=True)
+            for name, partial in zip(names, partials, strict=True)
+        ]
 
 
 class _Bar(Display):
     def __init__(self, progress: Progress, total: int | None) -> None:
-        self._progress, self._task = progress, progress.add_task("", total=total)
+        self._progress = progress
+        self._task = progress.add_task("", total=total)
 
     def advance(self, count: int = 1) -> None:
         self._progress.advance(self._task, count)
@@ -78,7 +90,8 @@ def _cursor_restored(console: Console) -> Iterator[None]:
 def streams(console: Console) -> Iterator[Display]:
     with (
         _cursor_restored(console),
-        Live(console=console, transient=True, auto_refresh=False, redirect_stdout=False) as live,
+        Live(console=console, transient=True, auto_refresh=False, redirect_stdout=False, redirect_stderr=False) as live,
+        notes_above(console),
     ):
         yield _Streams(live)
 
@@ -92,11 +105,13 @@ def progress_bar(total: int | None, shared: Console | None, what: str = "outputs
     how: dict[str, Any] = {
         "transient": True,
         "redirect_stdout": False,
+        "redirect_stderr": False,
         "refresh_per_second": 4,
         "speed_estimate_period": 600,
     }
     with (
         _cursor_restored(console),
         Progress(*columns, console=console, disable=not sys.stderr.isatty(), **how) as progress,
+        notes_above(console),
     ):
         yield _Bar(progress, total)

@@ -1,16 +1,22 @@
+from collections.abc import Callable
 from typing import Annotated
 
+from decodecli import Usage
 from decodecli.cli.branching import branch
-from decodecli.cli.decoding import Decoding
+from decodecli.cli.compare import compare_view
+from decodecli.cli.decoding import decode_prompts
 from decodecli.cli.options.groups import option, with_groups
 from decodecli.cli.options.inputs import InputOptions
 from decodecli.cli.options.jobs import JobOptions
 from decodecli.cli.options.model import ModelOptions
 from decodecli.cli.options.output import OutputOptions, TreeOption
 from decodecli.cli.options.profiles import KeyOptions, profile_option
-from decodecli.cli.replaying import RecordOptions
+from decodecli.cli.options.record import RecordOptions
+from decodecli.cli.writing import Writer
 from decodecli.errors import DecodeError
 from decodecli.profiles.resolve import ProfileSpec, resolve
+from decodecli.render.run_view import RunView
+from decodecli.render.sinks import Sink
 
 
 @with_groups
@@ -38,6 +44,16 @@ def run(
         return branch(records, which, profile[0] if profile else None, force, flags, model, output, tree=tree)
     if force is not None or which != RecordOptions():
         raise DecodeError("--step, --force, --id and --index need --from RECORDS; to start an output, use --prefix")
-    # Extending it keeps greedy's prompt, but lets --strategy give the name.
-    spec: ProfileSpec = profile[0] if profile else {"extends": "greedy"} if "strategy" in flags else "greedy"
-    return Decoding(resolve(spec, flags), model, inputs, output, job, "run", tree=tree).run()
+
+    spec: ProfileSpec = "greedy"
+    if profile:
+        spec = profile[0]
+    elif "strategy" in flags:
+        spec = {"extends": "greedy"}  # This keeps greedy's prompt, but lets --strategy give the name.
+
+    def view(writer: Writer, usage: Callable[[], Usage]) -> Sink:
+        if tree:
+            return compare_view(writer, usage, full=output.full, isolated=False, tree=True)
+        return RunView(writer.console, writer.expected, usage, many=writer.many, full=output.full)
+
+    return decode_prompts(resolve(spec, flags), model, inputs, output, job, piped_format="text", view=view, tree=tree)

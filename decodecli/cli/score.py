@@ -1,21 +1,23 @@
 from dataclasses import replace
 from typing import Annotated, Any
 
-from decodecli.cli.delivery import Delivery, load_workbench, model_name
 from decodecli.cli.destination import Destination
 from decodecli.cli.inputs import read_prompts
+from decodecli.cli.loading import load_workbench, with_model
 from decodecli.cli.options.groups import option, with_groups
 from decodecli.cli.options.inputs import InputOptions
 from decodecli.cli.options.model import ModelOptions
 from decodecli.cli.options.output import OutputOptions
 from decodecli.cli.options.profiles import KeyOptions, profile_option
-from decodecli.cli.terminal import say
+from decodecli.cli.writing import Writer
 from decodecli.errors import DecodeError
+from decodecli.profiles.common import UNBOUND
 from decodecli.profiles.resolve import resolve
 from decodecli.prompts.prompt import Prompt, to_prompt
 from decodecli.render.score_view import ScoreView
-from decodecli.workbench.scoring import UNBOUND
 from decodecli.workbench.workbench import NEUTRAL
+
+_SUMMARY = ("perplexity", "possible_share", "smallest_top_k", "smallest_top_p")
 
 
 @with_groups
@@ -28,33 +30,51 @@ def score(
         str | None, option("Input", "The text to score, leading space included. With --prompts, each `reference` is.")
     ] = None,
     eos: Annotated[bool, option("Input", "Score an EOS after the text too.", "--eos")] = False,
+    stride: Annotated[
+        int | None,
+        option(
+            "Input",
+            "Score a text longer than the window, which moves on by N tokens. With no text, the input is scored.",
+            min=1,
+            metavar="N",
+        ),
+    ] = None,
     profile: Annotated[list[str] | None, profile_option("Says what it would have removed; may be repeated.")] = None,
 ) -> int:
-    """Score given text in one pass, and say whether a profile could have produced it."""
-    if (text is None) == (inputs.prompts is None):
-        raise DecodeError("give either --text with one prompt, or --prompts whose records have a reference")
-    if text == "" and not eos:
-        raise DecodeError("--text is empty; give some, or --eos to score an ending alone")
+    """Score given text, and say whether a profile could have produced it."""
+    _check_text(text, inputs, eos=eos, stride=stride)
     flags = keys.settings()
     if idle := flags.keys() & UNBOUND.keys():
         raise DecodeError(f"{flags[idle.pop()].origin} would be ignored, since the text is scored as it is given")
     profiles = resolve(profile or NEUTRAL, flags)
-    name, prompts = model_name(model, profiles), read_prompts(inputs, profiles)
+    model = with_model(model, profiles)
+    prompts = read_prompts(inputs, profiles)
     if isinstance(prompts, Prompt):
         prompts = replace(prompts, reference=text, error=to_prompt({"prompt": "", "reference": text}, 1).error)
+
+    options: dict[str, Any] = {
+        "alternatives": output.alternatives,
+        "truncate": inputs.truncate,
+        "eos": eos,
+        "stride": stride,
+        # A message that was to become the reference did so as it was read.
+        "last_message": "continue" if inputs.last_message else None,
+    }
+    if not profile:
+        options |= flags
     with Destination(output.out, overwrite=output.overwrite) as destination:
         chosen = destination.choose_format(output.output_format, "table")
-        delivery = Delivery(destination, chosen, prompts, {one.name: 1 for one in profiles})
-        bench = load_workbench(model, name)
-        if isinstance(prompts, Prompt) and _lacks_a_space(prompts) and not bench._model.tokenizer.has_chat_template:
-            say("the text follows the prompt directly; if it starts a new word, start it with a space")
-        options: dict[str, Any] = {"alternatives": output.alternatives, "truncate": inputs.truncate, "eos": eos}
-        if not profile:
-            options |= {key: setting.value for key, setting in flags.items()}
-        outputs = bench.score(prompts, profiles if profile else None, **options)
-        view = ScoreView(delivery.console, len(profiles), many=delivery.source is not None, full=output.full)
-        return delivery.deliver(outputs, view, ["perplexity", "possible_share", "smallest_top_k", "smallest_top_p"])
+        source = None if isinstance(prompts, Prompt) else prompts
+        writer = Writer(destination, chosen, {one.name: 1 for one in profiles}, source)
+        outputs = load_workbench(model).score(prompts, profiles if profile else None, **options)
+        view = ScoreView(writer.console, len(profiles), many=writer.many, full=output.full)
+        return writer.write(outputs, view, more_columns=_SUMMARY)
 
 
-def _lacks_a_space(prompt: Prompt) -> bool:
-    return (prompt.text or "")[-1:].isalnum() and str(prompt.reference or "")[:1].isalnum()
+def _check_text(text: str | None, inputs: InputOptions, *, eos: bool, stride: int | None) -> None:
+    has_both = text is not None and inputs.prompts is not None
+    has_neither = text is None and inputs.prompts is None and stride is None
+    if has_both or has_neither:
+        raise DecodeError("give either --text with one prompt, or --prompts whose records have a reference")
+    if text == "" and not eos:
+        raise DecodeError("--text is empty; give some, or --eos to score an ending alone")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from decodecli.cli.decoding import Decoding
+from decodecli.cli.decoding import decode_prompts
 from decodecli.cli.inputs import Prompts, read_prompts
 from decodecli.cli.options.groups import with_groups
 from decodecli.cli.options.inputs import InputOptions
@@ -54,17 +54,19 @@ def sweep(
     if any(cell.common.seed is None for cell in cells):
         seed = saved_seed(output.out) if job.resume else None
         seed = secrets.randbits(32) if seed is None else seed
-        say(f"seed {seed}" + "; give every shard the same --seed" * bool(job.shard))
+        say(f"seed {seed}; give every shard the same --seed" if job.shard else f"seed {seed}")
         cells = [build(cell.name, {"seed": Setting(seed, "the sweep")} | cell.given) for cell in cells]
     if output.out is None and output.output_format == "auto" and sys.stdout.isatty():
         say("the records are not being kept; pass --out FILE.jsonl for that")
 
     collection = Collection()
-    decoding = Decoding(cells, model, inputs, output, job, "sweep", seed=seed, tap=collection.add)
-    status = decoding.run()
+    status = decode_prompts(
+        cells, model, inputs, output, job, piped_format="jsonl", view=None, picked_seed=seed, tap=collection.add
+    )
     collection.add_references()
     if collection.groups:
-        records_on_stdout = output.out is None and decoding.format != "table"
+        only_report = output.output_format == "table" or (output.output_format == "auto" and sys.stdout.isatty())
+        records_on_stdout = output.out is None and not only_report
         report_view.show(make_console(sys.stderr if records_on_stdout else sys.stdout), measure(collection))
     return status
 
@@ -73,8 +75,9 @@ def _count(cells: Sequence[Profile], prompts: Prompts) -> int:
     listed = [prompts] if isinstance(prompts, Prompt) else prompts
     total = failed = 0
     for prompt in listed:
-        total, failed = total + 1, failed + bool(prompt.error)
+        total += 1
         if prompt.error:
+            failed += 1
             say(prompt.error, "error")
     table = parts.table("cell", ">outputs", ">most new tokens")
     work = [

@@ -2,12 +2,18 @@
 
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import IO, Any
 
 from rich.console import Console
 from rich.text import Text
 
 from decodecli.render.safe import inline
+
+_STYLES = {"error": "bold red", "warning": "bold yellow"}
+
+_live_consoles: list[Console] = []
 
 
 class _Console(Console):
@@ -20,12 +26,21 @@ def make_console(file: IO[str] | Any = None, *, stderr: bool = False) -> Console
     return _Console(file=file, stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
+@contextmanager
+def notes_above(console: Console) -> Iterator[None]:
+    """While `console` has a live display on the screen, only it can print a line there that will not be erased."""
+    _live_consoles.append(console)
+    try:
+        yield
+    finally:
+        _live_consoles.pop()
+
+
 def say(message: str, kind: str = "note") -> None:
     """One line on standard error."""
-    line = Text.assemble(
-        (f"{kind}: ", {"error": "bold red", "warning": "bold yellow"}.get(kind, "dim")), inline(message)
-    )
-    make_console(sys.stderr).print(line, soft_wrap=True)
+    line = Text.assemble((f"{kind}: ", _STYLES.get(kind, "dim")), inline(message))
+    console = _live_consoles[-1] if _live_consoles and sys.stderr.isatty() else make_console(sys.stderr)
+    console.print(line, soft_wrap=True)
 
 
 class NoteHandler(logging.Handler):

@@ -12,7 +12,7 @@ import numpy as np
 from decodecli.decoding.options import Options
 from decodecli.models.arrays import Floats, Ints
 
-Stream = str | Sequence[int]
+Stream = str | bytes | Sequence[int]  # A name, or a hypothesis's tokens, which may be spelled already.
 
 
 class Draws:
@@ -21,8 +21,7 @@ class Draws:
 
     def uniform(self, step: int, ids: Ints, stream: Stream = "") -> Floats:
         """One number in (0, 1) for each id: the id-th output of SplitMix64, seeded by a hash of all the rest."""
-        label = f"{step};name:{stream}" if isinstance(stream, str) else f"{step};tokens:{_spell(stream)}"
-        start = hashlib.blake2b(label.encode(), key=self._key, digest_size=8).digest()
+        start = hashlib.blake2b(_label(step, stream), key=self._key, digest_size=8).digest()
         bits = (ids.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
         bits += np.uint64(int.from_bytes(start, "little"))
         for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
@@ -47,6 +46,18 @@ class Draws:
 def open_unit_interval(bits: Ints) -> Floats:
     """Midpoints of 2**52 bins. Never 0 or 1, so Gumbel noise is always finite."""
     return ((bits >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52
+
+
+def _label(step: int, stream: Stream) -> bytes:
+    if isinstance(stream, str):
+        return f"{step};name:{stream}".encode()
+    spelled = stream if isinstance(stream, bytes) else _spell(stream).encode()
+    return b"%d;tokens:%b" % (step, spelled)
+
+
+def spell_further(spelled: bytes, token: int) -> bytes:
+    """A hypothesis's stream, from its parent's."""
+    return b"%b,%d" % (spelled, token) if spelled else b"%d" % token
 
 
 def _spell(tokens: Sequence[int]) -> str:

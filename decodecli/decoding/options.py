@@ -6,7 +6,18 @@ from functools import cache, cached_property
 
 import numpy as np
 
+from decodecli.engine.node import Logits
 from decodecli.models.arrays import Floats, Ints, Mask, Moments, largest, moments
+
+# A value that is at a filter's edge on paper may miss it by this share in float32, and then counts as at the edge.
+ROUNDING = 1e-6
+
+
+def count_to_reach(probabilities: Floats, total: float) -> int:
+    """How many of the first it takes for their sum to reach `total`: at least one, and at most all."""
+    # The allowance is a share of the last one taken, so it vanishes in a long tail, where no sum is exact.
+    sums = np.cumsum(probabilities) + ROUNDING * probabilities
+    return 1 + int(np.count_nonzero(sums[:-1] < total))
 
 
 @cache
@@ -20,12 +31,19 @@ class Options:
 
     ids: Ints  # [n], ascending
     values: Floats  # [n]
-    terms: Mapping[str, float] = field(default_factory=dict)  # what stages want recorded with the chosen token
-    whole: "Options | None" = None  # where a replay dictates the token: what it was first chosen from
+    terms: Mapping[str, float] = field(default_factory=dict)  # What stages want recorded with the chosen token.
+    whole: "Options | None" = None  # Where a replay dictates the token, this is what it was first chosen from.
 
     @staticmethod
     def dense(values: Floats) -> "Options":
         return Options(_all_ids(len(values)), values)
+
+    @staticmethod
+    def of(logits: Logits) -> "Options":
+        """The model's own prediction. Its moments are worked out once, for all the jobs that share it."""
+        options = Options.dense(logits.values)
+        vars(options)["moments"] = logits.moments
+        return options
 
     @staticmethod
     def only(token: int) -> "Options":
@@ -50,7 +68,9 @@ class Options:
 
     def value(self, token: int) -> float:
         position = int(self.ids.searchsorted(token))
-        return float(self.values[position]) if position < len(self.ids) and self.ids[position] == token else -np.inf
+        if position < len(self.ids) and self.ids[position] == token:
+            return float(self.values[position])
+        return -np.inf
 
     def holds(self, token: int) -> bool:
         return self.value(token) > -np.inf
@@ -61,10 +81,10 @@ class Options:
 
     def rank(self, token: int) -> int:
         """1-based; among equals, lower ids come first."""
-        position, value = self.ids.searchsorted(token), self.value(token)
-        return 1 + int(
-            np.count_nonzero(self.values[:position] >= value) + np.count_nonzero(self.values[position:] > value)
-        )
+        position = self.ids.searchsorted(token)
+        value = self.value(token)
+        ahead = np.count_nonzero(self.values[:position] >= value) + np.count_nonzero(self.values[position:] > value)
+        return 1 + int(ahead)
 
     def best(self) -> int:
         return int(self.ids[self.values.argmax()])
@@ -75,16 +95,25 @@ class Options:
 
     def ranked(self, expected: int) -> Iterator[tuple[int, float]]:
         """Every token and its value, best first. Only what is read gets sorted; `expected` sizes the first batch."""
-        done, count = 0, expected
+        done = 0
+        count = expected
         while len(positions := largest(self.values, count)[done:]):
             yield from zip(self.ids[positions].tolist(), self.values[positions].tolist(), strict=True)
-            done, count = count, count * 8
+            done = count
+            count *= 8
 
     def positions(self, tokens: Sequence[int] | Ints) -> Ints:
         """Where those of `tokens` that are present stand in `values`."""
+        positions, present = self._locate(tokens)
+        return positions[present]
+
+    def _locate(self, tokens: Sequence[int] | Ints) -> tuple[Ints, Mask]:
         wanted = np.asarray(tokens, dtype=np.int64)
-        found = np.minimum(self.ids.searchsorted(wanted), len(self.ids) - 1)
-        return found[self.ids[found] == wanted] if len(self.ids) else found[:0]
+        size = len(self.ids)
+        if not size or self.ids[-1] == size - 1:  # No id is missing, so each stands at its own position.
+            return wanted, (wanted >= 0) & (wanted < size)
+        positions = np.minimum(self.ids.searchsorted(wanted), size - 1)
+        return positions, self.ids[positions] == wanted
 
     def with_values(self, values: Floats, **terms: float) -> "Options":
         return Options(self.ids, values, {**self.terms, **terms})
@@ -100,19 +129,22 @@ class Options:
 
     def at_least(self, floor: float) -> "Options":
         """The tokens whose value reaches `floor`, or else the best one."""
+        floor -= ROUNDING
         if floor > self.moments.peak:
             return self.keep(np.array([self.values.argmax()]))
         return self.keep(self.values >= floor)
 
     def shifted(self, tokens: Sequence[int] | Ints, amounts: Floats) -> "Options":
         """With each amount added to its token. A token may be named twice."""
-        positions, values = self.positions(tokens), self.values.copy()
-        np.add.at(values, positions, amounts[np.isin(tokens, self.ids[positions])])
+        positions, present = self._locate(tokens)
+        values = self.values.copy()
+        np.add.at(values, positions[present], amounts[present])
         return self.with_values(values)
 
     def confined_to(self, token: int) -> "Options":
         """Only `token`, at its own value if it has one."""
-        return Options(np.array([token]), np.array([self.value(token) if self.holds(token) else 0.0]), self.terms, self)
+        value = self.value(token) if self.holds(token) else 0.0
+        return Options(np.array([token]), np.array([value]), self.terms, whole=self)
 
     def remove(self, tokens: Sequence[int] | Ints) -> "Options":
         if not len(tokens):

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from decodecli.decoding.algorithm import Keys
+from decodecli.decoding.keys import Keys
 from decodecli.errors import needs_extra
 from decodecli.records.output import Output
 

@@ -5,32 +5,39 @@ from decodecli.decoding.branch import Branch
 
 def pieces(branch: Branch) -> list[str]:
     """The text of each token of a finished output. Joined, they are its text."""
-    found, held = _read(branch)
+    found, held_back = _read(branch)
     if branch.scan and branch.scan.overshoot:
         return _without_last(found, branch.scan.overshoot)
-    if held:
-        codec = branch.job.task.cursor.codec
-        found[max(at for at, token in enumerate(branch.tokens()) if not codec.is_special(token))] += held
+    if held_back:
+        is_special = branch.job.rules.cursor.codec.is_special
+        last_with_text = max(position for position, token in enumerate(branch.tokens()) if not is_special(token))
+        found[last_with_text] += held_back
     return found
 
 
 def settled_text(branch: Branch) -> str:
     """The text of an unfinished output, less whatever a later token could still change or cut."""
-    found, _ = _read(branch)
-    undecided = branch.scan.undecided(branch.job.task.stop_strings) if branch.scan else 0
-    return "".join(_without_last(found, undecided))
+    text = "".join(_read(branch)[0])
+    if branch.scan is None:
+        return text
+    undecided = branch.scan.overshoot or branch.scan.undecided(branch.job.rules.stop_strings)
+    return text[: len(text) - undecided]
 
 
 def _read(branch: Branch) -> tuple[list[str], str]:
-    found, cursor = [], branch.job.task.cursor
-    for token in branch.tokens():
-        piece, cursor = cursor.advance(token)
+    """Each token's text, and what is held back as part of a character. A token is decoded only once."""
+    found = []
+    cursor = branch.job.rules.cursor
+    for step in branch.lineage():
+        step.spelled = step.spelled or cursor.advance(step.choice.token)
+        piece, cursor = step.spelled
         found.append(piece)
     return found, cursor.flush()
 
 
 def _without_last(found: list[str], characters: int) -> list[str]:
-    room, kept = sum(map(len, found)) - characters, []
+    room = sum(map(len, found)) - characters
+    kept = []
     for piece in found:
         kept.append(piece[: max(room, 0)])
         room -= len(piece)

@@ -1,7 +1,7 @@
 """Tokens to text, a piece at a time, such that the pieces join to the whole."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from decodecli.errors import DecodeError
@@ -16,40 +16,58 @@ class Cursor:
     """A position in an output's text. Immutable, so hypotheses fork for free."""
 
     codec: Codec
-    context: tuple[int, ...] = ()  # decoded only so that the next token keeps its leading space
-    pending: tuple[int, ...] = ()  # tokens that end inside a character
-    shown: int = 0  # characters of `pending` already given out
+    context: tuple[int, ...] = ()  # It is decoded only so that the next token keeps its leading space.
+    pending: tuple[int, ...] = ()  # Tokens that end inside a character.
+    shown: int = 0  # The characters of `pending` that were already given out.
+    skips_special: bool = True
 
     @staticmethod
     def after(codec: Codec, tokens: Sequence[int]) -> "Cursor":
         """A cursor for text that continues `tokens`."""
-        last = next((token for token in reversed(tokens) if not codec.is_special(token)), None)
-        if last is None:
-            return Cursor(codec)
-        # Part of a character would spoil what follows it; any whole word serves as context instead.
-        return Cursor(codec, tuple(codec.encode("a")) if _REPLACEMENT in codec.decode([last]) else (last,))
+        return Cursor(codec, _context(codec, tokens))
+
+    def hides(self, token: int) -> bool:
+        return self.skips_special and self.codec.is_special(token)
 
     def advance(self, token: int) -> tuple[str, "Cursor"]:
-        if self.codec.is_special(token):
+        if self.hides(token):
             return "", self
+        if self.codec.is_special(token):
+            return self.flush() + label(self.codec, token), self._moved_to(_any_word(self.codec))
         pending = (*self.pending, token)
         text = self._read(pending)
         if text.endswith(_REPLACEMENT) and not self._stands_alone(token):
             ready = max(len(text.rstrip(_REPLACEMENT)), len(text) - _LONGEST_PARTIAL_CHARACTER, self.shown)
-            return text[self.shown : ready], Cursor(self.codec, self.context, pending, ready)
-        return text[self.shown :], Cursor.after(self.codec, pending)
+            return text[self.shown : ready], replace(self, pending=pending, shown=ready)
+        return text[self.shown :], self._moved_to(_context(self.codec, pending))
 
     def flush(self) -> str:
         """What was held back, for an output that ends here."""
         return self._read(self.pending)[self.shown :] if self.pending else ""
 
+    def _moved_to(self, context: tuple[int, ...]) -> "Cursor":
+        return Cursor(self.codec, context, skips_special=self.skips_special)
+
     def _read(self, tokens: tuple[int, ...]) -> str:
-        before, whole = self.codec.decode(self.context), self.codec.decode(self.context + tokens)
+        before = self.codec.decode(self.context)
+        whole = self.codec.decode(self.context + tokens)
         return whole[len(before) :] if whole.startswith(before) else self.codec.decode(tokens)
 
     def _stands_alone(self, token: int) -> bool:
         """Tells a token that really spells U+FFFD from one that holds part of a character."""
         return self.codec.encode(self.codec.decode([token]))[-1:] == [token]
+
+
+def _context(codec: Codec, tokens: Sequence[int]) -> tuple[int, ...]:
+    last = next((token for token in reversed(tokens) if not codec.is_special(token)), None)
+    if last is None:
+        return ()
+    # Part of a character would spoil what follows it, so a whole word stands in.
+    return _any_word(codec) if _REPLACEMENT in codec.decode([last]) else (last,)
+
+
+def _any_word(codec: Codec) -> tuple[int, ...]:
+    return tuple(codec.encode("a"))
 
 
 @lru_cache(1 << 16)
@@ -67,12 +85,14 @@ def label(codec: Codec, token: int) -> str:
 @lru_cache(1 << 12)
 def encode_continuation(codec: Codec, text: str) -> list[int]:
     """Tokens for text that follows other text, without the space that SentencePiece puts before a fresh one."""
-    plain, context = codec.encode(text), codec.encode("a")
+    plain = codec.encode(text)
+    context = codec.encode("a")
     wanted = codec.decode(context) + text
     if codec.decode(context + plain) == wanted:
         return plain
-    for start in "\n.0":  # characters that seldom merge with what follows
-        anchor, joined = codec.encode(start), codec.encode(start + text)
+    for start in "\n.0":  # These characters seldom merge with what follows.
+        anchor = codec.encode(start)
+        joined = codec.encode(start + text)
         if joined[: len(anchor)] == anchor and codec.decode(context + joined[len(anchor) :]) == wanted:
             return joined[len(anchor) :]
     return plain

@@ -1,33 +1,33 @@
 """What a job did on the way to its outputs, kept only for those who ask: `explain` and trees."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
+from decodecli.decoding.branch import Branch
 from decodecli.decoding.options import Options
-
-if TYPE_CHECKING:
-    from decodecli.decoding.branch import Branch
 
 Fate = Literal["kept", "finished", "pruned"]
 
 
 class Staged(NamedTuple):
     name: str
-    options: Options  # as that stage left them
+    options: Options  # As that stage left them.
 
 
 @dataclass
 class Trace:
-    history: list[int] | None = None  # the tokens before the one step whose stages are kept, since they are large
-    trails: dict[Options, list[Staged]] = field(default_factory=dict)  # by what they end in
+    history: list[int] | None = None  # Stages are large, so only those of the step after these tokens are kept.
+    trails: dict[Options, list[Staged]] = field(default_factory=dict)  # By the options that they end in.
     chosen_from: dict[Branch, Options] = field(default_factory=dict)
-    fates: dict[Branch, Fate] = field(default_factory=dict)  # of the candidates that the strategy weighed
+    fates: dict[Branch, Fate] = field(default_factory=dict)  # Of the candidates that the strategy weighed.
 
     def follows(self, branch: Branch) -> bool:
         return self.history is not None and branch.length == len(self.history) and branch.tokens() == self.history
+
+    def weighs(self, step: int) -> bool:
+        """Whether anyone will ask about the candidates that were pruned at that step."""
+        return self.history is not None and step == len(self.history) + 1
 
     def dead_ends(self, results: Sequence[Branch]) -> list[Branch]:
         """Hypotheses that were kept for a time, but led to no output."""

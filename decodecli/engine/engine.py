@@ -1,186 +1,169 @@
-"""The only step loop: admit waiting jobs, run one forward pass for all of them, let each choose."""
+"""The only step loop. It lasts as long as its workbench, and work joins and leaves at any step."""
 
-import re
-from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from time import perf_counter
 
-from decodecli.decoding.algorithm import Search
-from decodecli.decoding.branch import Branch
-from decodecli.decoding.job import Job
-from decodecli.engine import memory
-from decodecli.errors import StepError, first_line
-from decodecli.models.runners.contract import Feed, Node, Runner
+from decodecli.engine.budget import Budget
+from decodecli.engine.edges import Demand, Edge
+from decodecli.engine.node import Node
+from decodecli.engine.reader import Fresh, Reader
+from decodecli.engine.ticket import Ticket
+from decodecli.engine.tree import Tree
+from decodecli.errors import StepError
 
-
-@dataclass(eq=False)
-class _Prompt:
-    """Kept alive by the jobs that have yet to start from it, so that it is prefilled once."""
-
-    feed: Feed
-    size: float  # bytes
-    node: Node | None = None
-    seconds: float = 0.0
-
-
-@dataclass(eq=False)
-class _Running:
-    job: Job
-    search: Search
-    prompt: _Prompt | None  # until the job has its first logits
-    layers: frozenset[int]
-    sizes: dict[object, float]  # bytes that it may come to hold, by owner, so that a shared prompt counts once
-    started: float = field(default_factory=perf_counter)
-    wanted: list[tuple[Branch, Feed]] = field(default_factory=list)
-
-
-@dataclass
-class Counts:
-    passes: int = 0
-    rows: int = 0
+_MOST_AHEAD = 256  # Tokens read ahead in one step. Each has a row of logits.
 
 
 class Engine:
-    def __init__(self, runner: Runner, batch_size: int, counts: Counts, free_bytes: float) -> None:
-        self._runner = runner
+    def __init__(self, batch_size: int, budget: Budget) -> None:
+        self.tree = Tree()
+        self.reader = Reader(self.tree, batch_size, self._free_memory)
+        self.budget = budget
         self._batch_size = batch_size
-        self._counts = counts
-        self._free_bytes = free_bytes
-        self._waiting: deque[tuple[Job, _Prompt]] = deque()
-        self._running: list[_Running] = []
-        self._demand = 0  # rows that all running and waiting jobs could ask for
+        self._waiting: deque[Ticket] = deque()
+        self._running: list[Ticket] = []
+        self._busy = False
+
+    @property
+    def has_queue(self) -> bool:
+        return bool(self._waiting)
 
     @property
     def has_room(self) -> bool:
-        return self._demand < self._batch_size
+        return not self._waiting and sum(ticket.rows for ticket in self._running) < self._batch_size
 
-    def submit(self, jobs: Sequence[Job]) -> None:
-        """Queue jobs. Those that start from the same tokens share one prefill."""
-        groups: dict[tuple[tuple[int, ...], ...], list[Job]] = {}
-        for job in jobs:
-            groups.setdefault((job.task.start, job.task.source), []).append(job)
-        for (start, source), group in groups.items():
-            layers = frozenset().union(*(job.task.strategy.hidden_layers for job in group))
-            prompt = _Prompt(
-                Feed(start, source=source, layers=layers), memory.prompt_bytes(group[0].task, self._runner.shape)
-            )
-            self._waiting.extend((job, prompt) for job in group)
-        self._demand += sum(job.task.rows for job in jobs)
+    def submit(self, ticket: Ticket) -> None:
+        self._waiting.append(ticket)
+        self._work(self._admit)
+
+    def cancel(self, tickets: Iterable[Ticket]) -> None:
+        """End these, whatever they are doing. All others go on."""
+        for ticket in tickets:
+            ticket.ended = True
+        # The garbage collector may close an abandoned call in the middle of a step, which then tidies up itself.
+        if not self._busy:
+            self._waiting = deque(ticket for ticket in self._waiting if not ticket.ended)
+            self._work(self._trim)
 
     def step(self) -> None:
-        self._admit()
-        rows: dict[tuple[int, ...], list[tuple[_Running, Branch, Feed]]] = {}
-        for running in self._running:
-            for branch, feed in running.wanted:
-                edge = (id(feed),) if feed.state is None else (id(feed.state), *feed.tokens)
-                rows.setdefault(edge, []).append((running, branch, feed))
+        self._work(self._admit, self._evaluate, self._advance_all, self._trim)
 
-        started = perf_counter()
-        nodes = self.forward([_merge([feed for _, _, feed in askers]) for askers in rows.values()])
-        seconds = perf_counter() - started
-
-        for askers, node in zip(rows.values(), nodes, strict=True):
-            for running, branch, _ in askers:
-                running.job.clock.rows += 1 / len(askers)
-                if isinstance(node, StepError):
-                    running.job.error = f"step {branch.length + 1}: {node}"
-                    continue
-                branch.prediction = node
-                if running.prompt:
-                    running.prompt.node, running.prompt.seconds = node, seconds
-        self._running = [running for running in self._running if self._resume(running)]
-
-    def close(self) -> None:
-        """Drop all unfinished work, and with it every hold on the cache."""
-        for running in self._running:
-            running.search.close()
-            for branch, _ in running.wanted:
-                branch.prediction = None
-            running.wanted, running.prompt = [], None
-        self._running.clear()
-        self._waiting.clear()
-        self._demand = 0
+    def _work(self, *phases: Callable[[], None]) -> None:
+        if self._busy:
+            raise RuntimeError("a workbench was used from two threads at once, or from inside one of its own stages")
+        self._busy = True
+        try:
+            for phase in phases:
+                self._running = [ticket for ticket in self._running if not ticket.ended]
+                phase()
+        finally:
+            self._running = [ticket for ticket in self._running if not ticket.ended]
+            self._busy = False
 
     def _admit(self) -> None:
-        if not self._waiting:
-            return
-        rows = sum(running.job.task.rows for running in self._running)
-        held = {owner: size for running in self._running for owner, size in running.sizes.items()}
-        while self._waiting:
-            job, prompt = self._waiting[0]
-            strategy, shape = job.task.strategy, self._runner.shape
-            own = memory.step_bytes(job.task, shape) + memory.output_bytes(job.task, shape)
-            sizes: dict[object, float] = {prompt.feed: prompt.size, job: own}
-            if rows and (rows + job.task.rows > self._batch_size or sum((held | sizes).values()) > self._free_bytes):
-                return
+        """Start waiting work, in order, while its rows fit in a pass and its cache fits in memory."""
+        while self._waiting and (self._waiting[0].ended or self._fits(self._waiting[0])):
+            ticket = self._waiting[0]
+            if not ticket.ended:
+                self._running.append(ticket)
             self._waiting.popleft()
-            running = _Running(job, strategy.search(job, job.root), prompt, strategy.hidden_layers, sizes)
-            running.wanted = [(branch, prompt.feed) for branch in next(running.search)]
-            if prompt.node:
-                job.root.prediction = prompt.node
-                running.started -= prompt.seconds
-            if not prompt.node or self._resume(running):
-                self._running.append(running)
-                rows += job.task.rows
-                held |= sizes
+            ticket.clock.started = perf_counter()
+            self._advance(ticket)
 
-    def forward(self, feeds: Sequence[Feed]) -> list[Node | StepError]:
-        """A node for each feed, or why there is none."""
-        if len(feeds) > self._batch_size:
-            chunks = (feeds[at : at + self._batch_size] for at in range(0, len(feeds), self._batch_size))
-            return [node for chunk in chunks for node in self.forward(chunk)]
-        if not feeds:
-            return []
+    def _fits(self, ticket: Ticket) -> bool:
+        together = [ticket, *(other for other in self._running if not other.ended)]
+        if len(together) == 1:
+            return True
+        if sum(one.rows for one in together) > self._batch_size:
+            return False
+        sizes = {key: size for one in together for key, size in one.sizes.items()}
+        return sum(sizes.values()) <= self.budget.free
+
+    def _evaluate(self) -> None:
+        """Run the model on what the running work waits for."""
+        tickets = _within_reach(self._running)
+        started = perf_counter()
+        fresh = self.reader.meet([demand for ticket in tickets for demand in ticket.demands])
+        _charge(tickets, fresh, perf_counter() - started)
+
+    def _advance_all(self) -> None:
+        for ticket in self._running:
+            self._advance(ticket)
+
+    def _advance(self, ticket: Ticket) -> None:
+        """Let a ticket go on until it needs the model. Along a path that the tree holds, that may be to its end."""
         try:
-            nodes = self._runner.forward(feeds)
-        except (MemoryError, RuntimeError, IndexError) as error:
-            full = isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error))
-            cause = "out of memory; lower --batch-size or max_new_tokens" if full else first_line(error)
-        else:
-            self._counts.passes += 1
-            self._counts.rows += len(feeds)
-            return list(nodes)
-        # Fewer rows may fit in memory, and a row that breaks the model must not take the others with it.
-        if len(feeds) == 1:
-            return [StepError(f"the model failed: {cause}")]
-        return self.forward(feeds[: len(feeds) // 2]) + self.forward(feeds[len(feeds) // 2 :])
+            while not ticket.ended and all(demand.failure or demand.is_met for demand in ticket.demands):
+                edges = _resume(ticket)
+                ticket.demands = [Demand(self.tree, edge) for edge in edges]
+        except StopIteration:
+            ticket.ended = True
+        except Exception as error:
+            ticket.crash = error
+            ticket.ended = True
+        except BaseException:
+            # Ctrl-C has killed its generator. If its owner is still reading, it starts again.
+            ticket.steps = None
+            ticket.demands = []
+            raise
+        ticket.clock.total = ticket.clock.elapsed
 
-    def _resume(self, running: _Running) -> bool:
-        """Let a job choose from the logits that it asked for. False once it has ended."""
-        job, lent = running.job, [branch for branch, _ in running.wanted]
-        if running.prompt:
-            job.clock.prefill = running.prompt.seconds
-        running.wanted, running.prompt = [], None
-        try:
-            if job.error is None:
-                branches = next(running.search)
-                running.wanted = [(branch, _edge(branch, running.layers)) for branch in branches]
-                # Several branches are candidates; only what they grew from is settled.
-                job.leader = branches[0] if len(branches) == 1 else branches[0].parent or job.root
-        except StopIteration as done:
-            job.results = done.value
-        except StepError as error:
-            job.error = f"{error} (dtype {self._runner.dtype})"
-        finally:
-            for branch in lent:
-                branch.prediction = None
+    def _trim(self) -> None:
+        self.budget.note_size(self.tree.size)
+        self.tree.trim(self.budget.cache_size, self._pinned())
 
-        job.clock.total = perf_counter() - running.started
-        if job.clock.first_token is None and (job.leader.length or job.results):
-            job.clock.first_token = job.clock.total
-        if not running.wanted:
-            running.search.close()
-            self._demand -= job.task.rows
-        return bool(running.wanted)
+    def _free_memory(self) -> bool:
+        before = self.tree.size
+        self.tree.trim(0, self._pinned())
+        return self.tree.size < before
+
+    def _pinned(self) -> set[Node]:
+        """What running work stands on, and the prompt of the next in line, which its siblings may have read."""
+        pinned = {node for ticket in self._running for demand in ticket.demands for node in demand.pins()}
+        for ticket in islice(self._waiting, 1):
+            pinned.update(self.tree.grow(edge.start, edge.tokens)[-1] for edge in ticket.prompts)
+        return pinned
 
 
-def _edge(branch: Branch, layers: frozenset[int]) -> Feed:
-    assert branch.parent is not None, "the root is yielded once, first"
-    return Feed((branch.choice.token,), branch.parent.node.state, layers=layers)
+def _resume(ticket: Ticket) -> Sequence[Edge]:
+    if ticket.steps is None:
+        ticket.steps = ticket.start()
+        return next(ticket.steps)
+    if ticket.clock.prefill is None:
+        ticket.clock.prefill = 0.0
+    for demand in ticket.demands:
+        if demand.failure:
+            return ticket.steps.throw(StepError(demand.failure))
+    return ticket.steps.send([demand.prediction() for demand in ticket.demands])
 
 
-def _merge(feeds: Sequence[Feed]) -> Feed:
-    """One feed that serves every job asking for the same edge."""
-    first, layers = feeds[0], frozenset().union(*(feed.layers for feed in feeds))
-    return first if layers == first.layers else Feed(first.tokens, first.state, first.source, layers)
+def _within_reach(tickets: Sequence[Ticket]) -> list[Ticket]:
+    """Those that this step serves. Logits are large, so work that reads far ahead takes turns."""
+    served = []
+    ahead: set[Node] = set()
+    for ticket in tickets:
+        more = {node for demand in ticket.demands for node in demand.ahead} - ahead
+        if not ahead or not more or len(ahead) + len(more) <= _MOST_AHEAD:
+            served.append(ticket)
+            ahead |= more
+    return served
+
+
+def _charge(tickets: Sequence[Ticket], fresh: Fresh, seconds: float) -> None:
+    """Share out the cost of a step's passes."""
+    rows = [
+        [node for demand in ticket.demands for node in (demand.nodes[-1], *demand.ahead) if node in fresh.scored]
+        for ticket in tickets
+    ]
+    askers = Counter(node for own in rows for node in own)
+    for ticket, own in zip(tickets, rows, strict=True):
+        clock = ticket.clock
+        clock.rows += sum(1 / askers[node] for node in own)
+        if clock.prefill is None and ticket.demands:
+            prompt = ticket.demands[0].nodes
+            clock.prefill = seconds
+            clock.source_read = prompt[0].parent in fresh.read
+            clock.tokens_read = len(fresh.read.intersection(prompt))
+            fresh.read.difference_update([prompt[0].parent, *prompt])

@@ -2,22 +2,29 @@
 
 import math
 import os
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import islice
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from decodecli.engine.engine import Counts
 from decodecli.errors import DecodeError, RunError, first_line
 from decodecli.jobs import local_ray
 from decodecli.models.kernel import default_threads
 from decodecli.profiles.profile import Profile
 from decodecli.prompts.prompt import Prompt
 from decodecli.records.output import Output
+from decodecli.records.usage import Usage
 from decodecli.workbench.workbench import Workbench
 
-_RETRIES = 3  # of one parcel of prompts, in case it is what kills the worker
+_RETRIES = 3  # Of one parcel of prompts, in case it is what kills the worker.
 _ROWS_IN_A_PARCEL = 64
+_PARCELS_FOR_EACH_WORKER = 4  # At least, so that the workers end at about the same time.
+
+
+class _Decoded(NamedTuple):
+    outputs: list[Output]
+    usage: Usage
+    runtime: dict[str, Any]
 
 
 class _Worker:
@@ -26,33 +33,39 @@ class _Worker:
         self._model = model
         self._bench: Workbench | None = None
 
-    def decode(self, prompts: list[Prompt], profiles: Sequence[Profile], **options: Any) -> Any:
+    def decode(self, prompts: list[Prompt], profiles: Sequence[Profile], **options: Any) -> _Decoded | DecodeError:
         """Ray would wrap an error that is raised in a traceback, so one meant for the user is returned."""
         try:
-            bench = self._bench = self._bench or Workbench(**self._model)
-            bench._counts = Counts()
-            outputs = list(bench.generate(prompts, profiles, **options))
+            self._bench = self._bench or Workbench(**self._model)
+            before = self._bench.usage
+            outputs = list(self._bench.generate(prompts, profiles, **options))
         except DecodeError as error:
             return error
-        return outputs, bench._counts, bench._model.runtime, bench._model.load_seconds
+        return _Decoded(outputs, self._bench.usage.since(before), self._bench.runtime)
 
 
 class Cluster:
+    """It stands in for a `Workbench`, with the same `generate`, `runtime` and `usage`."""
+
     def __init__(self, ray: Any, model: Mapping[str, Any], workers: int | None) -> None:
-        resources, nodes = ray.cluster_resources(), sum(node["Alive"] for node in ray.nodes())
-        cpus, gpus = resources.get("CPU", 1), 0 if model["device"] == "cpu" else resources.get("GPU", 0)
+        resources = ray.cluster_resources()
+        nodes = sum(node["Alive"] for node in ray.nodes())
+        cpus = resources.get("CPU", 1)
+        gpus = 0 if model["device"] == "cpu" else resources.get("GPU", 0)
         count = workers or int(gpus) or max(nodes, 2)
         share = {"num_cpus": _whole_or_part(cpus / count), "num_gpus": min(_whole_or_part(gpus / count), 1)}
-        if gpus or nodes > 1:  # so that every worker finds a place, however the cores are spread
-            share["num_cpus"] = 0
+        if gpus or nodes > 1:
+            share["num_cpus"] = 0  # So every worker finds a place, however the cores are spread.
         remote = ray.remote(max_restarts=-1, max_task_retries=_RETRIES, scheduling_strategy="SPREAD", **share)(_Worker)
         self._ray = ray
         self._workers = [remote.remote(model, max(int(cpus / count), 1)) for _ in range(count)]
-        self.counts, self.load_seconds = Counts(), 0.0
+        self.usage = Usage()
         self.runtime: dict[str, Any] = {}
 
-    def generate(self, prompts: Iterator[Prompt], profiles: Sequence[Profile], **options: Any) -> Generator[Output]:
-        """As `Workbench.generate`. Bad settings raise here, from a first worker that is given no prompts."""
+    def generate(
+        self, prompts: Iterator[Prompt], profiles: Sequence[Profile], *, watch: object = None, **options: Any
+    ) -> Generator[Output]:
+        """Bad settings raise here, from a worker that is given no prompts. Workers show `watch` nothing."""
         with self._failures():
             self._unpack(self._ray.get(self._workers[0].decode.remote([], profiles, **options)))
         return self._spread(prompts, profiles, options)
@@ -60,27 +73,35 @@ class Cluster:
     def _spread(self, prompts: Iterator[Prompt], profiles: Sequence[Profile], options: Any) -> Generator[Output]:
         from ray.util import ActorPool
 
-        rows = sum(max(one.strategy.rows(1), one.common.num_return_sequences) for one in profiles)
-        few = math.ceil((getattr(prompts, "total", None) or 10**9) / (4 * len(self._workers)))
-        size, ready = max(min(_ROWS_IN_A_PARCEL // rows, few), 1), getattr(prompts, "ready", lambda: True)
-        pool: Any = ActorPool(self._workers * 2)  # twice, so that each has its next parcel waiting
+        size = self._parcel_size(getattr(prompts, "total", None), profiles)
+        ready = getattr(prompts, "ready", lambda: True)
+        pool: Any = ActorPool(self._workers * 2)  # Each is listed twice, so that it has its next parcel waiting.
         with self._failures():
             while True:
-                while pool.has_free() and (ready() or not pool.has_next()) and (parcel := list(islice(prompts, 1))):
-                    while len(parcel) < size and ready() and (more := next(prompts, None)):
-                        parcel.append(more)
+                while pool.has_free() and (ready() or not pool.has_next()):
+                    parcel = _take(prompts, size, ready)
+                    if not parcel:
+                        break
                     pool.submit(lambda worker, some: worker.decode.remote(some, profiles, **options), parcel)
                 if not pool.has_next():
                     return
                 yield from self._unpack(pool.get_next())
 
-    def _unpack(self, result: Any) -> list[Output]:
+    def _parcel_size(self, prompts: int | None, profiles: Sequence[Profile]) -> int:
+        rows = sum(max(one.strategy.rows(1), one.common.num_return_sequences) for one in profiles)
+        size = _ROWS_IN_A_PARCEL // rows
+        if prompts:
+            size = min(size, math.ceil(prompts / (_PARCELS_FOR_EACH_WORKER * len(self._workers))))
+        return max(size, 1)
+
+    def _unpack(self, result: _Decoded | DecodeError) -> list[Output]:
         if isinstance(result, DecodeError):
             raise result
-        outputs, counts, self.runtime, self.load_seconds = result
-        self.counts.passes += counts.passes
-        self.counts.rows += counts.rows
-        return list(outputs)
+        passes = self.usage.passes + result.usage.passes
+        rows = self.usage.rows + result.usage.rows
+        self.usage = replace(result.usage, passes=passes, rows=rows)
+        self.runtime = result.runtime
+        return result.outputs
 
     @contextmanager
     def _failures(self) -> Iterator[None]:
@@ -96,13 +117,22 @@ def cluster(address: str, model: Mapping[str, Any], workers: int | None) -> Iter
     try:
         ray = local_ray.connect(address, default_threads())
     except (OSError, ValueError, RuntimeError, ImportError, AttributeError) as error:
-        raise DecodeError(
-            f"cannot {'start' if address == local_ray.LOCAL else 'reach'} Ray: {first_line(error)}"
-        ) from None
+        verb = "start" if address == local_ray.LOCAL else "reach"
+        raise DecodeError(f"cannot {verb} Ray: {first_line(error)}") from None
     try:
         yield Cluster(ray, model, workers)
     finally:
         ray.shutdown()
+
+
+def _take(prompts: Iterator[Prompt], most: int, ready: Callable[[], bool]) -> list[Prompt]:
+    """It waits for the first prompt only."""
+    parcel = []
+    for prompt in prompts:
+        parcel.append(prompt)
+        if len(parcel) == most or not ready():
+            break
+    return parcel
 
 
 def _whole_or_part(amount: float) -> float:

@@ -18,12 +18,15 @@ def choose_device(asked: str) -> str:
         return "cpu"
     import torch
 
-    gpus, has_mps = torch.cuda.device_count() if torch.cuda.is_available() else 0, torch.backends.mps.is_available()
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    has_mps = torch.backends.mps.is_available()
+    present = ["cpu", *(f"cuda:{index}" for index in range(gpus))]
+    if has_mps:
+        present.append("mps")
     if asked == "auto":
-        return "cuda" if gpus else "mps" if has_mps else "cpu"
-    if has_mps if asked == "mps" else int(asked.partition(":")[2] or 0) < gpus:
+        return "cuda" if gpus else present[-1]
+    if asked in present or (asked == "cuda" and gpus):
         return asked
-    present = ["cpu", *(f"cuda:{index}" for index in range(gpus)), *["mps"] * has_mps]
     raise DecodeError(f"device {asked} is not available to torch {torch.__version__}; choose from {', '.join(present)}")
 
 
@@ -36,13 +39,14 @@ def choose_dtype(asked: str, device: str, stored: object) -> str:
     return str(stored) if device != "cpu" and stored in ("bfloat16", "float16") else "float32"
 
 
-def free_device_bytes(device: str) -> float:
-    """Infinite for a device that uses the host's memory."""
+def available_on_device(device: str) -> float:
+    """In bytes. It is infinite for a device that uses the host's memory."""
     if not device.startswith("cuda"):
         return math.inf
     import torch
 
-    return 0.9 * torch.cuda.mem_get_info(device)[0]
+    free, _ = torch.cuda.mem_get_info(device)
+    return float(free)
 
 
 def _torch_is_cpu_only() -> bool:

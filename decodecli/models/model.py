@@ -1,15 +1,13 @@
 """A loaded model: everything that turns a prompt into logits."""
 
 import importlib.metadata
-import math
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Literal, get_args
 
-from decodecli.engine.memory import free_host_bytes
 from decodecli.errors import DecodeError
 from decodecli.models.checkpoint import Checkpoint
-from decodecli.models.devices import choose_device, choose_dtype, free_device_bytes
+from decodecli.models.devices import choose_device, choose_dtype
 from decodecli.models.runners.contract import Runner
 from decodecli.models.tokenizer import Tokenizer, load_tokenizer
 from decodecli.models.vocabulary import Vocabulary
@@ -28,7 +26,6 @@ class Model:
     decoder_start: int | None = None
     forced_bos: int | None = None
     load_seconds: float = 0.0
-    free_bytes: float = math.inf  # for caches and logits, once it was loaded
     unknown: int | None = None
 
 
@@ -72,11 +69,8 @@ def load_model(
             library: importlib.metadata.version(library) for library in ("torch", "transformers", "tokenizers", "numpy")
         },
     }
-    free = min(free_host_bytes(), free_device_bytes(device))
     unknown = None if tokenizer.unknown in (bos, *eos_ids) else tokenizer.unknown  # GPT-2 has one token for all three
-    return Model(
-        loaded, tokenizer, vocabulary, runtime, bos, start, forced_bos, perf_counter() - started, free, unknown
-    )
+    return Model(loaded, tokenizer, vocabulary, runtime, bos, start, forced_bos, perf_counter() - started, unknown)
 
 
 def _load_runner(checkpoint: Checkpoint, asked: str, device: str, dtype: str) -> tuple[Runner, str | None]:

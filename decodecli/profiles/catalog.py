@@ -1,76 +1,101 @@
-"""Every strategy, stage and key, found by looking in their packages and in plug-ins."""
+"""Every strategy, stage and key: those in our packages, in plug-ins, and registered by a program."""
 
 import importlib
 import importlib.metadata
 import logging
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Sequence
 from functools import cache
 from types import ModuleType
 from typing import Any, TypeVar
 
 from decodecli.decoding import stages, strategies
-from decodecli.decoding.algorithm import Keys, Stage, Strategy
+from decodecli.decoding.keys import Keys
 from decodecli.decoding.selection import Selection
-from decodecli.errors import first_line
+from decodecli.decoding.stage import Stage
+from decodecli.decoding.strategy import Strategy
+from decodecli.errors import DecodeError, first_line
 from decodecli.profiles.common import About, Common
 
 PLUG_INS = "decodecli.plugins"
 
 log = logging.getLogger("decodecli")
 
-K = TypeVar("K", bound=Keys)
+Algorithm = type[Stage] | type[Strategy]
+A = TypeVar("A", bound=Algorithm)
 Schema = dict[str, Any]
 
+_registered: dict[tuple[bool, str], Algorithm] = {}  # By whether it is a stage, and its key.
 
-def _defined_in(module: ModuleType, kind: type[K]) -> Iterator[type[K]]:
-    for name, found in vars(module).items():
-        defined_here = isinstance(found, type) and found.__module__ == module.__name__
-        if defined_here and issubclass(found, kind) and not name.startswith("_"):
-            yield found
+
+def register(algorithm: A) -> A:
+    """Make a `Stage` or `Strategy` class usable in profiles. It may be used as a decorator.
+
+    Registering a key again replaces the class, so that a notebook's cell can be run twice.
+    """
+    if not isinstance(algorithm, type) or not issubclass(algorithm, Stage | Strategy):
+        raise DecodeError(f"register takes a subclass of decodecli.plugin's Stage or Strategy, not {algorithm!r:.60}")
+    place = issubclass(algorithm, Stage), getattr(algorithm, "key", "")
+    try:
+        _check(algorithm, [*_installed(), *(other for key, other in _registered.items() if key != place)])
+    except ValueError as error:
+        raise DecodeError(f"cannot register {algorithm.__name__}: {error}") from None
+    _registered[place] = algorithm
+    for cached in (all_strategies, all_stages, owners):
+        cached.cache_clear()
+    return algorithm
+
+
+def _defined_in(module: ModuleType) -> list[Algorithm]:
+    public = (found for name, found in vars(module).items() if isinstance(found, type) and not name.startswith("_"))
+    return [found for found in public if found.__module__ == module.__name__ and issubclass(found, Stage | Strategy)]
 
 
 @cache
-def _modules() -> list[ModuleType]:
-    names = (
-        one.name
-        for package in (stages, strategies)
-        for one in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
-    )
-    modules = list(map(importlib.import_module, names))
+def _installed() -> list[Algorithm]:
+    found: list[Algorithm] = []
+    for package in (stages, strategies):
+        for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+            found += _defined_in(importlib.import_module(module.name))
     for entry in importlib.metadata.entry_points(group=PLUG_INS):
         try:
-            module = importlib.import_module(entry.module)
-            _check_plug_in(module, modules)
-        except Exception as error:  # a stranger's code must not take the other strategies with it
+            offered = _defined_in(importlib.import_module(entry.module))
+            for algorithm in offered:
+                _check(algorithm, found)
+        except Exception as error:  # A stranger's code must not take the other strategies with it.
             log.warning("the plug-in %s is left out: %s", entry.name, first_line(error))
         else:
-            modules.append(module)
-    return modules
+            found += offered
+    return found
 
 
-def _check_plug_in(module: ModuleType, earlier: list[ModuleType]) -> None:
-    names = {one.key for other in earlier for one in _defined_in(other, Strategy)}
-    keys = {key for one in (About, Common, Selection) for key in one.model_fields}
-    keys |= {key for other in earlier for one in _defined_in(other, Keys) for key in one.model_fields}
-    for strategy in _defined_in(module, Strategy):
-        if strategy().key in names:
-            raise ValueError(f"there is a strategy named {strategy.key} already")
-    for stage in _defined_in(module, Stage):
-        if taken := keys & set(stage.model_fields):
-            raise ValueError(f"the key {taken.pop()} is taken")
-        if stage().active or not isinstance(stage.order, int):
-            raise ValueError(f"{stage.__name__} needs an order, and a default that turns it off")
+def _check(algorithm: Algorithm, others: Sequence[Algorithm]) -> None:
+    """Raises `ValueError` if it is incomplete, or takes a name that is in use."""
+    if not isinstance(getattr(algorithm, "key", None), str):
+        raise ValueError(f"{algorithm.__name__} needs a key")
+    if required := [name for name, field in algorithm.model_fields.items() if field.is_required()]:
+        raise ValueError(f"the key {required[0]} needs a default")
+    if issubclass(algorithm, Strategy):
+        if any(issubclass(other, Strategy) and other.key == algorithm.key for other in others):
+            raise ValueError(f"there is a strategy named {algorithm.key} already")
+        return
+    declarations: list[type[Keys]] = [About, Common, Selection, *others]
+    if taken := [key for key in algorithm.model_fields if any(key in one.model_fields for one in declarations)]:
+        raise ValueError(f"the key {taken[0]} is taken")
+    has_switch = algorithm.key in algorithm.model_fields or algorithm.active is not Stage.active
+    if not has_switch or algorithm().active or not isinstance(getattr(algorithm, "order", None), int):
+        raise ValueError(f"{algorithm.__name__} needs an order, and a field named by its key whose default is off")
 
 
 @cache
 def all_strategies() -> dict[str, type[Strategy]]:
-    return {strategy.key: strategy for module in _modules() for strategy in _defined_in(module, Strategy)}
+    return {one.key: one for one in (*_installed(), *_registered.values()) if issubclass(one, Strategy)}
 
 
 @cache
 def all_stages() -> list[type[Stage]]:
-    return sorted((stage for module in _modules() for stage in _defined_in(module, Stage)), key=lambda one: one.order)
+    found = [one for one in (*_installed(), *_registered.values()) if issubclass(one, Stage)]
+    return sorted(found, key=lambda stage: stage.order)
 
 
 def declarations() -> list[type[Keys]]:

@@ -4,10 +4,19 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt
 
-from decodecli.decoding.algorithm import Keys
+from decodecli.decoding.keys import Keys
 
 Text = Annotated[str, Field(min_length=1)]
 IdsInARow = Annotated[list[NonNegativeInt], Field(min_length=1)]
+
+# A text that is scored is given whole, so nothing in a profile may start or end it.
+UNBOUND: dict[str, object] = {
+    "prefix": None,
+    "max_length": None,
+    "forced_eos_token_id": None,
+    "stop_strings": [],
+    "stop_token_ids": [],
+}
 
 
 class About(Keys):
@@ -36,6 +45,9 @@ class Common(Keys):
     stop_strings: list[Text] = Field([], description="Texts that end the output, and are cut from it.")
     stop_token_ids: list[NonNegativeInt | IdsInARow] = Field(
         [], description="Ids that end the output; an inner list is ids in a row."
+    )
+    skip_special_tokens: bool = Field(
+        True, description="Leaves special tokens out of the text; false keeps T5's sentinels and turn markers."
     )
     order: list[Text] = Field(
         [], description="Stages by key, first to last. Other penalties come before them, and other filters after."

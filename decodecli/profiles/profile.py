@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from decodecli.decoding.algorithm import Keys, Stage, Strategy
+from decodecli.decoding.keys import Keys
 from decodecli.decoding.selection import Selection
+from decodecli.decoding.stage import Stage
+from decodecli.decoding.strategy import Strategy
 from decodecli.errors import DecodeError, suggest
 from decodecli.profiles import catalog
 from decodecli.profiles.common import About, Common

@@ -1,9 +1,10 @@
 """One step of a record, stage by stage. docs/records.md describes its JSON."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from decodecli.records.output import Token
+from decodecli.records.display import Shown
+from decodecli.records.output import Output, Token, strict_json
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class StageResult:
     name: str
     kept: int
     entropy: float
-    tokens: list[TokenChance]  # one for each of the explanation's tokens
+    tokens: list[TokenChance]  # One for each of the explanation's tokens.
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class TokenFate:
 class Candidate:
     id: int
     text: str
-    hypothesis: str  # the text that it extends
+    hypothesis: str  # The text that it extends.
     fate: str
     chosen: bool
     score: float | None
@@ -43,14 +44,21 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Explanation:
+class Explanation(Shown):
     id: str
     profile: str
     index: int
     step: int
-    token: Token  # as replayed
+    token: Token  # As it was replayed.
     reproduced: bool
     differences: list[str]
     stages: list[StageResult]
     tokens: list[TokenFate]
     candidates: list[Candidate]
+    output: Output = field(repr=False, compare=False)  # The one that it explains. It is not part of the JSON.
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `decode explain --format json` prints."""
+        parts = {name: [asdict(one) for one in getattr(self, name)] for name in ("stages", "tokens", "candidates")}
+        own = {name: value for name, value in vars(self).items() if name != "output"}
+        return dict(strict_json(own | parts | {"token": self.token.to_dict()}))

@@ -4,6 +4,9 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from decodecli.errors import DecodeError
+from decodecli.records.display import Shown
+
 SCHEMA = 1
 
 FinishReason = Literal["eos", "stop", "length", "context", "error"]
@@ -42,6 +45,10 @@ class Timing:
     decode_seconds: float = 0.0
     tokens_per_second: float | None = None
     rows: float = 0.0
+    cached_tokens: int | None = None  # The prompt's tokens that were not read again. Older records do not say.
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None or name != "cached_tokens"}
 
 
 @dataclass(frozen=True)
@@ -49,11 +56,11 @@ class DeadEnd:
     """A hypothesis that a search gave up."""
 
     tokens: list[Token]
-    score: float | None  # if it had finished
+    score: float | None  # It has one if it had finished.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Output:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Output(Shown):
     """One output of one profile for one prompt."""
 
     id: str
@@ -72,9 +79,15 @@ class Output:
     timing: Timing
     notes: list[str] = field(default_factory=list)
     error: str | None = None
-    extra: dict[str, Any] = field(default_factory=dict)  # fields that only some records have, such as perplexity
-    _dead_ends: list[DeadEnd] = field(default_factory=list, repr=False, compare=False)  # for trees; not saved
-    _row: int = field(default=0, repr=False, compare=False)  # its prompt's place in the input; not saved
+    extra: dict[str, Any] = field(default_factory=dict)  # The fields that only some records have, such as perplexity.
+    # These two are not saved.
+    dead_ends: list[DeadEnd] = field(default_factory=list, compare=False)
+    row: int = field(default=0, compare=False)  # Its prompt's 1-based place in the input.
+
+    def __repr__(self) -> str:
+        """Short, so that a list of outputs can be read."""
+        ending = f"error={self.error!r}" if self.error else f"finish_reason={self.finish_reason!r}"
+        return f"Output(id={self.id!r}, profile={self.profile!r}, index={self.index}, text={self.text!r}, {ending})"
 
     @property
     def text(self) -> str:
@@ -88,9 +101,22 @@ class Output:
     def logprob(self) -> float:
         return math.fsum(token.logprob for token in self.tokens)
 
+    @property
+    def fields(self) -> dict[str, Any]:
+        """The input's other fields, as they were given."""
+        return dict(self.extra.get("fields") or {})
+
+    def token_at(self, step: int) -> Token:
+        """Steps count from 1."""
+        if type(step) is int and 1 <= step <= len(self.tokens):
+            return self.tokens[step - 1]
+        steps = f"steps 1 to {len(self.tokens)}" if self.tokens else f"none ({self.error or 'it is empty'})"
+        raise DecodeError(f"there is no step {step!r}; this record has {steps}")
+
     def to_dict(self) -> dict[str, Any]:
         """The record, ready for strict JSON."""
-        derived = {"schema": SCHEMA, "tokens": [token.to_dict() for token in self.tokens], "timing": vars(self.timing)}
+        tokens = [token.to_dict() for token in self.tokens]
+        derived = {"schema": SCHEMA, "tokens": tokens, "timing": self.timing.to_dict()}
         own = {name: derived[name] if name in derived else getattr(self, name) for name in _FIELDS}
         return dict(strict_json(own | self.extra))
 
@@ -130,13 +156,3 @@ def strict_json(value: Any) -> Any:
     if isinstance(value, list):
         return [strict_json(item) for item in value]
     return value
-
-
-@dataclass(frozen=True)
-class Totals:
-    """What a whole command cost."""
-
-    load_seconds: float
-    seconds: float
-    passes: int
-    rows: int

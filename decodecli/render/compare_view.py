@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterator
+from time import perf_counter
 
 from rich.console import Console, Group
 from rich.rule import Rule
 from rich.table import Table
 from rich.text import Text
 
-from decodecli.records.output import Output, Totals
+from decodecli.records.output import Output
+from decodecli.records.usage import Usage
 from decodecli.render import parts
 from decodecli.render.safe import inline
 from decodecli.render.tally import Tally
@@ -64,18 +66,20 @@ class CompareView(BranchView):
     """The same, and what it cost."""
 
     def __init__(
-        self, console: Console, expected: int, totals: Callable[[], Totals], *, isolated: bool, **layout: bool
+        self, console: Console, expected: int, usage: Callable[[], Usage], *, isolated: bool, **layout: bool
     ) -> None:
         super().__init__(console, expected, **layout)
-        self._totals = totals
+        self._usage = usage
+        self._started = perf_counter()
         self._isolated = isolated
 
     def summarise(self) -> None:
-        totals = self._totals()
+        seconds = perf_counter() - self._started
+        usage = self._usage()
         super().summarise()
-        passes = f"{parts.counted(totals.passes, 'pass')} of {totals.rows / (totals.passes or 1):.1f} rows"
+        passes = f"{parts.counted(usage.passes, 'pass')} of {usage.rows / (usage.passes or 1):.1f} rows"
         advice = "each profile ran alone" if self._isolated else "--isolate times each" * (len(self._tallies) > 1)
-        times = f"total {parts.seconds(totals.seconds)}", f"load {parts.seconds(totals.load_seconds)}"
+        times = f"total {parts.seconds(seconds)}", f"load {parts.seconds(usage.load_seconds)}"
         self.console.print()
         self.console.print(parts.facts(*times, passes, advice))
 

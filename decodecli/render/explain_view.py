@@ -8,7 +8,6 @@ from rich.table import Table
 from rich.text import Text
 
 from decodecli.records.explanation import Candidate, Explanation, StageResult, TokenFate
-from decodecli.records.output import Output
 from decodecli.render import parts
 from decodecli.render.safe import inline, token_label
 from decodecli.render.token_table import term_cell, term_title
@@ -18,8 +17,10 @@ _EIGHTHS = " ▏▎▍▌▋▊▉█"
 _TAIL = 160  # characters of the text so far
 
 
-def show(console: Console, explanation: Explanation, record: Output) -> None:
-    token, before = explanation.token, "".join(one.text for one in record.tokens[: explanation.step - 1])
+def show(console: Console, explanation: Explanation) -> None:
+    record = explanation.output
+    token = explanation.token
+    before = "".join(one.text for one in record.tokens[: explanation.step - 1])
     console.print(parts.runtime_line(record))
     console.print(parts.prompt_text(record, full=False))
     so_far = "…" * (len(before) > _TAIL) + inline(before[-_TAIL:])

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable
+from time import perf_counter
 
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from decodecli.records.output import Output, Totals
+from decodecli.records.output import Output
+from decodecli.records.usage import Usage
 from decodecli.render import parts
 from decodecli.render.safe import inline
 from decodecli.render.token_table import token_table
@@ -17,11 +19,10 @@ FOLD_OUTPUTS = 12
 
 
 class RunView(parts.View):
-    def __init__(
-        self, console: Console, expected: int, totals: Callable[[], Totals], *, many: bool, full: bool
-    ) -> None:
+    def __init__(self, console: Console, expected: int, usage: Callable[[], Usage], *, many: bool, full: bool) -> None:
         super().__init__(console, expected, many=many, full=full)
-        self._totals = totals
+        self._usage = usage
+        self._started = perf_counter()
         self._tokens = 0
         self._first: Output | None = None
 
@@ -46,14 +47,16 @@ class RunView(parts.View):
 
     def summarise(self) -> None:
         assert self._first is not None
-        totals, timing = self._totals(), self._first.timing
+        seconds = perf_counter() - self._started
+        usage = self._usage()
+        timing = self._first.timing
         cells = {
-            "load": parts.seconds(totals.load_seconds),
+            "load": parts.seconds(usage.load_seconds),
             "prefill": parts.seconds(timing.prefill_seconds),
             "first token": parts.seconds(timing.first_token_seconds or 0),
-            "total": parts.seconds(totals.seconds),
+            "total": parts.seconds(seconds),
             "tokens": f"{self._tokens:,}",
-            "tokens/s": parts.number(self._tokens / totals.seconds, 1),
+            "tokens/s": parts.number(self._tokens / seconds, 1),
         }
         table = parts.table(*(f">{title}" for title in cells))
         parts.add_row(table, *cells.values())

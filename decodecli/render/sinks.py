@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from decodecli.records.output import Output
@@ -33,7 +33,7 @@ class GroupSink(Sink):
         self._group: list[Output] = []
 
     def add(self, output: Output) -> None:
-        if self._group and self._group[0]._row != output._row:
+        if self._group and self._group[0].row != output.row:
             self._flush()
         self._group.append(output)
         if len(self._group) == self._expected:
@@ -51,7 +51,8 @@ class GroupSink(Sink):
         """Called once, after the last prompt."""
 
     def _flush(self) -> None:
-        group, self._group = self._group, []
+        group = self._group
+        self._group = []
         if group:
             self.prompts += 1
             self.take(group)
@@ -67,7 +68,8 @@ class JsonLinesSink(Sink):
 
 class JsonSink(Sink):
     def __init__(self, write: Write) -> None:
-        self._write, self._started = write, False
+        self._write = write
+        self._started = False
 
     def add(self, output: Output) -> None:
         self._write((",\n" if self._started else "[\n") + json_line(output.to_dict()))
@@ -84,7 +86,9 @@ class CsvSink(Sink):
     )
 
     def __init__(self, write: Write, more_columns: Sequence[str] = ()) -> None:
-        self._write, self._more, self._started = write, more_columns, False
+        self._write = write
+        self._more = more_columns
+        self._started = False
 
     def add(self, output: Output) -> None:
         record = output.to_dict() | {"length": len(output.tokens), "notes": "; ".join(output.notes)}
@@ -112,14 +116,17 @@ class PlainTextSink(Sink):
 class AlignedTextSink(Sink):
     """The same number of lines for every input row, whether it was blank, failed or gave too few outputs."""
 
-    def __init__(self, write: Write, outputs_of: dict[str, int]) -> None:
-        self._write, self._lines, self._per_row, self._first_line = write, 0, 0, {}
+    def __init__(self, write: Write, outputs_of: Mapping[str, int]) -> None:
+        self._write = write
+        self._lines = 0
+        self._per_row = 0
+        self._first_line = {}
         for profile, count in outputs_of.items():
             self._first_line[profile] = self._per_row
             self._per_row += count
 
     def add(self, output: Output) -> None:
-        line = (output._row - 1) * self._per_row + self._first_line[output.profile] + output.index
+        line = (output.row - 1) * self._per_row + self._first_line[output.profile] + output.index
         self._write("\n" * (line - self._lines) + ("" if output.error else one_line(output.text)) + "\n")
         self._lines = line + 1
 

@@ -38,7 +38,7 @@ def tree(outputs: Sequence[Output], console: Console, *, full: bool) -> Iterator
         end = Text.assemble((f"● {inline(name)}", "bold"), (f" ({output.finish_reason}{score})", "dim"))
         root.add(output.tokens, end, is_output=True)
         whose = f"{inline(output.profile)} " * (len({one.profile for one in outputs}) > 1)
-        for dead in output._dead_ends:
+        for dead in output.dead_ends:
             cause = f"pruned at step {len(dead.tokens) + 1}"
             if dead.score is not None:
                 cause = f"ended at step {len(dead.tokens)}, outscored ({parts.number(dead.score, 3)})"

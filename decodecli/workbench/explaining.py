@@ -10,27 +10,31 @@ from decodecli.decoding.text import label
 from decodecli.decoding.trace import Staged, Trace, removed_by
 from decodecli.models.vocabulary import Codec
 from decodecli.records.explanation import Candidate, Explanation, StageResult, TokenChance, TokenFate
-from decodecli.workbench.order import tokens_of
 from decodecli.workbench.replay import Replay, runtime_differences
+from decodecli.workbench.request import tokens_of
 
-_CONTEXT = 4  # tokens shown before one that a candidate resembles
+_CONTEXT = 4  # The tokens shown before one that a candidate resembles.
 
 
 def explain(replay: Replay, step: int, top: int, followed: Sequence[int] = ()) -> Explanation:
-    record, codec = replay.record, replay.task.cursor.codec
-    trace = Trace(record.token_ids[: step - 1])
-    _, branch = replay.again(trace)
-    mismatch = replay.mismatch(branch)
-    if branch.tokens()[:step] != record.token_ids[:step]:
-        trace = Trace(trace.history)
-        _, branch = replay.followed(trace)
-    token = tokens_of(branch)[step - 1]
-    while branch.parent and branch.length > step:
-        branch = branch.parent
+    record = replay.record
+    codec = replay.plan.model.tokenizer
+    length = len(replay.lead) + step
+    wanted = list(replay.tokens[:length])
 
-    trail = trace.trails[trace.chosen_from[branch]]
+    trace = Trace(wanted[:-1])
+    branch = replay.again(trace)
+    mismatch = replay.mismatch(branch)
+    if branch.tokens()[:length] != wanted:
+        trace = Trace(wanted[:-1])
+        branch = replay.followed(trace)
+    token = tokens_of(branch)[length - 1]
+    chosen = branch.lineage()[length - 1]
+
+    trail = trace.trails[trace.chosen_from[chosen]]
+    raw = trail[0].options
     ids = _rows(trail, top, [token.id, *followed])
-    changes = runtime_differences(record.runtime, replay.order.plan.model.runtime)
+    changes = runtime_differences(record.runtime, replay.plan.model.runtime)
     return Explanation(
         id=record.id,
         profile=record.profile,
@@ -41,17 +45,11 @@ def explain(replay: Replay, step: int, top: int, followed: Sequence[int] = ()) -
         differences=[mismatch, *changes] if mismatch else changes,
         stages=[_stage(staged, ids, codec) for staged in trail],
         tokens=[
-            TokenFate(
-                one,
-                label(codec, one),
-                trail[0].options.rank(one),
-                one == token.id,
-                one in followed,
-                removed_by(trail, one),
-            )
+            TokenFate(one, label(codec, one), raw.rank(one), one == token.id, one in followed, removed_by(trail, one))
             for one in ids
         ],
-        candidates=list(_candidates(trace, branch, codec)),
+        candidates=list(_candidates(trace, chosen, codec)),
+        output=record,
     )
 
 
@@ -73,7 +71,8 @@ def _stage(staged: Staged, ids: Sequence[int], codec: Codec) -> StageResult:
 def _candidates(trace: Trace, chosen: Branch, codec: Codec) -> Iterator[Candidate]:
     for branch, fate in trace.fates.items():
         if branch.length == chosen.length and branch.parent:
-            token, terms = branch.choice.token, dict(branch.choice.terms)
+            token = branch.choice.token
+            terms = dict(branch.choice.terms)
             if "resembles" in terms:
                 seen = branch.history()[: terms["resembles"] + 1].tolist()[-_CONTEXT - 1 :]
                 *context, terms["resembles_text"] = (label(codec, one) for one in seen)

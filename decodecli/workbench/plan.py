@@ -1,12 +1,14 @@
-"""A profile fitted to a model, and the tasks that it makes of prompts."""
+"""A profile fitted to a model, and the rules that it makes of each prompt."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 
-from decodecli.decoding.algorithm import Stage
-from decodecli.decoding.job import Task
+from decodecli.decoding.rules import Rules
+from decodecli.decoding.stage import Stage
 from decodecli.decoding.text import Cursor, encode_continuation
-from decodecli.engine.memory import shortage
+from decodecli.engine.edges import Edge
+from decodecli.engine.node import Origin
 from decodecli.errors import DecodeError
 from decodecli.models.model import Model
 from decodecli.profiles.profile import Profile
@@ -18,70 +20,89 @@ class Plan:
     model: Model
     profile: Profile
     stages: list[Stage]
-    stop_sequences: list[list[int]]
+    alternatives: int
 
     @staticmethod
-    def fit(model: Model, profile: Profile) -> "Plan":
+    def fit(model: Model, profile: Profile, alternatives: int) -> "Plan":
         """Raises `DecodeError` for settings that no prompt could run under on this model."""
-        common, vocabulary = profile.common, model.vocabulary
-        stops = [ids if isinstance(ids, list) else [ids] for ids in common.stop_token_ids]
+        vocabulary = model.vocabulary
         try:
-            check_chat(model, common)
+            check_chat(model, profile.common)
             profile.selection.check_installed()
-            vocabulary.check("stop_token_ids", (token for ids in stops for token in ids))
-            vocabulary.check("forced_eos_token_id", filter(None, [common.forced_eos_token_id]))
+            vocabulary.check("stop_token_ids", (token for ids in _stop_sequences(profile) for token in ids))
+            vocabulary.check("forced_eos_token_id", filter(None, [profile.common.forced_eos_token_id]))
             for stage in profile.active_stages:
                 stage.check(vocabulary)
             stages = profile.strategy.pipeline(profile.active_stages, vocabulary, model.runner.shape)
         except DecodeError as error:
             raise DecodeError(f"profile {profile.name}: {error}") from None
-        return Plan(model, profile, stages, stops)
+        return Plan(model, profile, stages, alternatives)
 
-    def task(
-        self, prompt: Encoded, prefix: str | None, seed: int, alternatives: int, given: tuple[int, ...] = ()
-    ) -> Task:
-        model, common, shape = self.model, self.profile.common, self.model.runner.shape
-        start, source = prompt.ids, ()
-        if shape.encoder_decoder:
-            assert model.decoder_start is not None
-            start, source = (model.decoder_start,), prompt.ids  # type: ignore[assignment]
-        cursor = output_cursor(model, prompt)
+    @property
+    def rows(self) -> int:
+        return self.profile.strategy.rows(self.profile.common.num_return_sequences)
 
-        limit = min(common.max_new_tokens, common.max_length - len(start) if common.max_length else math.inf)
+    def rules(
+        self,
+        prompt: Encoded,
+        prefix: str | None,
+        seed: int | None,
+        layers: frozenset[int] = frozenset(),
+        scope: Hashable = None,
+    ) -> Rules:
+        """Whichever job reads the prompt first keeps the hidden states of `layers`, for those that come after."""
+        common = self.profile.common
+        context = self._context(prompt, layers, scope)
+        start = len(context.tokens)
+        limit = common.max_new_tokens
+        if common.max_length:
+            limit = min(limit, common.max_length - start)
         if limit < 1:
-            raise DecodeError(f"the prompt has {len(start)} tokens, but max_length is {common.max_length}; raise it")
-        forced = opening(model, prompt, common) + self.spell(prefix or "", cursor)
+            raise DecodeError(f"the prompt has {start} tokens, but max_length is {common.max_length}; raise it")
+
+        forced = self.forced_start(prompt, prefix)
         if len(forced) > limit:
             raise DecodeError(
                 f"the prefix has {len(forced)} tokens, but the output may have {limit}; raise max_new_tokens"
             )
-        task = Task(
-            strategy=self.profile.strategy,
-            stages=self.stages,
-            vocabulary=model.vocabulary,
-            start=start,
-            source=source,
-            cursor=cursor,
-            max_new_tokens=int(limit),
-            room=math.inf if shape.window is None else shape.window - len(start),
+        window = self.model.runner.shape.window
+        return Rules(
+            contexts=(context,),
+            vocabulary=self.model.vocabulary,
+            cursor=replace(output_cursor(self.model, prompt), skips_special=common.skip_special_tokens),
+            max_new_tokens=limit,
+            room=math.inf if window is None else window - start,
             min_new_tokens=self.profile.settings["min_new_tokens"],
             prefix=forced,
             forced_eos=common.forced_eos_token_id,
             stop_strings=common.stop_strings,
-            stop_sequences=self.stop_sequences,
+            stop_sequences=_stop_sequences(self.profile),
+            on_logprobs=self.profile.strategy.on_logprobs,
             outputs=common.num_return_sequences,
-            alternatives=alternatives,
-            seed=seed,
-            given=given,
+            alternatives=self.alternatives,
+            seed=seed or 0,
         )
-        if problem := shortage(task, shape, model.free_bytes):
-            raise DecodeError(problem)
-        return task
 
-    def spell(self, text: str, cursor: Cursor) -> tuple[int, ...]:
-        """Output text as tokens of its own: none of them straddles the end of what came before."""
+    def forced_start(self, prompt: Encoded, prefix: str | None) -> tuple[int, ...]:
+        return opening(self.model, prompt, self.profile.common) + self.spell(prefix or "", prompt)
+
+    def spell(self, text: str, prompt: Encoded, after: tuple[int, ...] = ()) -> tuple[int, ...]:
+        """Output text that follows the tokens `after`, as tokens of its own: none straddles the boundary."""
         if not text:
             return ()
-        ids = encode_continuation(cursor.codec, text) if cursor.context else cursor.codec.encode(text)
+        codec = self.model.tokenizer
+        cursor = Cursor.after(codec, output_cursor(self.model, prompt).context + after)
+        ids = encode_continuation(codec, text) if cursor.context else codec.encode(text)
         self.model.vocabulary.check(f"the text {text!r:.40}", ids)
         return tuple(ids)
+
+    def _context(self, prompt: Encoded, layers: frozenset[int], scope: Hashable) -> Edge:
+        runner = self.model.runner
+        if not runner.shape.encoder_decoder:
+            return Edge(Origin(runner, (), scope), prompt.ids, layers)
+        assert self.model.decoder_start is not None
+        return Edge(Origin(runner, prompt.ids, scope), (self.model.decoder_start,), layers)
+
+
+def _stop_sequences(profile: Profile) -> list[list[int]]:
+    return [ids if isinstance(ids, list) else [ids] for ids in profile.common.stop_token_ids]

@@ -1,105 +1,109 @@
-"""Running a saved record again: as it was, or with another token at one step."""
+"""Running a saved record again: as it was, or with other text at one step."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from decodecli.decoding.branch import Branch
-from decodecli.decoding.job import Job, Task
+from decodecli.decoding.driver import ticket_for
+from decodecli.decoding.following import follow
+from decodecli.decoding.footprint import check_fits
+from decodecli.decoding.job import Job
+from decodecli.decoding.rules import Rules
 from decodecli.decoding.text import Cursor, label
 from decodecli.decoding.trace import Trace
 from decodecli.engine.engine import Engine
 from decodecli.errors import DecodeError, RunError
-from decodecli.models.model import Model
-from decodecli.profiles.files import Settings
-from decodecli.profiles.profile import Profile
-from decodecli.profiles.resolve import resolve
 from decodecli.prompts.prompt import Prompt
 from decodecli.records.output import Output
-from decodecli.workbench import scoring
 from decodecli.workbench.encoding import Encoded
-from decodecli.workbench.order import Order
+from decodecli.workbench.joins import join_notes
 from decodecli.workbench.plan import Plan
+from decodecli.workbench.request import Request
+from decodecli.workbench.scoring import scoring_rules
+from decodecli.workbench.stream import Stream
 
-TOLERANCE = 1e-3  # of a log-probability
+TOLERANCE = 1e-3  # Of a log-probability.
 
 
-def profile_of(record: Output, flags: Settings | None = None) -> Profile:
-    return resolve({**record.settings, "name": record.profile}, flags)[0]
-
-
-@dataclass(frozen=True)
 class Replay:
-    record: Output
-    order: Order
-    task: Task
-    engine: Engine
+    """Whatever the tree still holds of the record's run is not read again."""
 
-    @staticmethod
-    def of(record: Output, profile: Profile, model: Model, engine: Engine, alternatives: int = 0) -> "Replay":
-        model.vocabulary.check("the record", [*record.prompt_ids, *record.token_ids])
-        if any(label(model.tokenizer, token.id) != token.label for token in record.tokens):
-            raise DecodeError(f"this model spells the record's tokens otherwise; use {record.runtime['model']}")
-        text, messages = (record.prompt, None) if isinstance(record.prompt, str) else (None, record.prompt)
-        prompt = Prompt(record.id, text, messages, reference=record.reference, row=1)
-        encoded = Encoded(tuple(record.prompt_ids), chat=record.settings.get("chat") is True)
-        order = Order(prompt, Plan.fit(model, profile), profile.common.seed, encoded)
-        task = order.plan.task(encoded, order.prefix, order.seed or 0, alternatives)
-        if len(record.tokens) > task.room:
-            raise DecodeError(f"the record is longer than this model's window of {model.runner.shape.window} tokens")
-        replay = Replay(record, order, task, engine)
-        return replace(replay, task=replay._keeping(record.extra.get("given_tokens", 0)))
+    def __init__(self, engine: Engine, plan: Plan, record: Output) -> None:
+        _check_tokens(plan, record)
+        self.record = record
+        self.plan = plan
+        self._engine = engine
+        self._encoded = Encoded(tuple(record.prompt_ids), chat=record.settings.get("chat") is True)
+        self._request = Request(_prompt_of(record), plan, plan.profile.common.seed, self._encoded)
+        self._rules = plan.rules(self._encoded, self._request.prefix, self._request.seed)
+        self._is_scored = "perplexity" in record.extra
+        # A scored text's record leaves out its prefix, which was read all the same.
+        self.lead = self._rules.prefix if self._is_scored and self._request.prefix else ()
+        self.tokens = (*self.lead, *record.token_ids)
+        if len(self.tokens) > self._rules.room and "stride" not in record.extra:
+            window = plan.model.runner.shape.window
+            raise DecodeError(f"the record is longer than this model's window of {window} tokens")
+        check_fits(self._rules, plan.rows, engine.budget.free)
 
-    def again(self, trace: Trace | None = None) -> tuple[Job, Branch]:
-        """The same search, or for scored text the same pass."""
-        if "perplexity" in self.record.extra:
+    def again(self, trace: Trace | None = None) -> Branch:
+        """The same search, or for scored text the same tokens."""
+        if self._is_scored:
             return self.followed(trace)
-        job = self._search(self.task, trace)
+        job = self._job(self._keeping(self.record.extra.get("given_tokens", 0)), trace)
+        self._request.search(job, self._expected())
+        self._run()
         found = job.results or [job.leader]
         placed = found[min(self.record.index, len(found) - 1)]
         # `select` may have ranked them anew.
-        return job, next((one for one in (placed, *found) if one.tokens() == self.record.token_ids), placed)
+        return next((one for one in (placed, *found) if one.tokens() == self.record.token_ids), placed)
 
-    def followed(self, trace: Trace | None = None) -> tuple[Job, Branch]:
+    def followed(self, trace: Trace | None = None) -> Branch:
         """The record's own tokens, whatever the strategy would choose now."""
-        job = Job(self._keeping(len(self.record.tokens)), self.record.sample or 0, trace)
-        scoring.follow(self.engine, [job])
-        if not job.results:
+        rules = scoring_rules(self._keeping(len(self.record.tokens)), self.tokens, self.record.extra.get("stride"))
+        job = self._job(rules, trace)
+        self._request.tickets[job] = ticket_for(job, follow, course=self.tokens[:-1])
+        self._run()
+        if job.error:
             raise RunError(f"the replay failed: {job.error}")
-        return job, job.results[0]
+        return job.results[0]
 
     def fork(self, step: int, text: str) -> Output:
         """The record's tokens before `step`, then `text`, then whatever the profile goes on to choose."""
-        saved = self.record.token_ids
-        given = (*saved[: step - 1], *self.spell(step, text))
-        if len(given) > self.task.limit:
-            raise DecodeError(f"that makes {len(given)} tokens, above {self.task.limit}; raise --max-new-tokens")
-        kept = next((at for at, token in enumerate(given) if saved[at : at + 1] != [token]), len(given))
-        if kept == len(given) and self.task.strategy.ranks_outputs and "perplexity" not in self.record.extra:
+        before = self.tokens[: len(self.lead) + step - 1]
+        given = before + self.spell(step, text)
+        if len(given) > self._rules.limit:
+            raise DecodeError(f"that makes {len(given)} tokens, above {self._rules.limit}; raise --max-new-tokens")
+        if self._shown_token(step, text) is None:
+            place = Cursor.after(self._rules.cursor.codec, self._rules.cursor.context + before)
+            self._request.notes = join_notes("the forced text", text, place)
+
+        kept = _common_length(given, self.tokens)
+        ranks_outputs = self.plan.profile.strategy.ranks_outputs
+        if kept == len(given) and ranks_outputs and not self._is_scored:
             # A search from part of its winner would be a new search. Nothing was changed, so it is the old one.
-            job, branch = self.again()
+            branch = self.again()
             if tuple(branch.tokens()[:kept]) == given:
-                return self._output(job, branch, self.record.index, step)
-        task = self._keeping(kept)
-        imposed = task.imposed | set(range(kept, len(given)))
-        job = self._search(replace(task, given=given, imposed=imposed), None)
-        index = 0 if task.strategy.ranks_outputs else self.record.index
-        return self._output(job, job.results[0] if job.results else job.leader, index, step)
+                return self._output(branch, self.record.index, step)
+
+        rules = self._keeping(kept - len(self.lead))
+        job = self._job(replace(rules, given=given, imposed=rules.imposed | set(range(kept, len(given)))))
+        self._request.search(job)
+        self._run()
+        branch = job.results[0] if job.results else job.leader
+        return self._output(branch, 0 if ranks_outputs else self.record.index, step)
 
     def spell(self, step: int, text: str) -> tuple[int, ...]:
-        """`text` as tokens at that step. What the record itself shows there names exactly that token."""
-        token = self.record.tokens[step - 1]
-        shown = {other.text: other.id for other in reversed(token.alternatives)} | {token.label: token.id}
-        if text == token.text or text in shown:
-            return (token.id if text == token.text else shown[text],)
-        before = [*self.task.cursor.context, *self.record.token_ids[: step - 1]]
-        if ids := self.order.plan.spell(text, Cursor.after(self.task.cursor.codec, before)):
+        """`text` as tokens at that step."""
+        if (token := self._shown_token(step, text)) is not None:
+            return (token,)
+        if ids := self.plan.spell(text, self._encoded, self.tokens[: len(self.lead) + step - 1]):
             return ids
         raise DecodeError(f"{text!r} has no tokens; give some text")
 
     def mismatch(self, branch: Branch) -> str | None:
         """Where a replayed output first parts from the record."""
-        choices = branch.choices()
+        choices = branch.choices()[len(self.lead) :]
         for step, (saved, now) in enumerate(zip(self.record.tokens, choices, strict=False), 1):
             if saved.id != now.token:
                 return f"step {step} chose token {now.token}, where the record has {saved.id}"
@@ -109,23 +113,59 @@ class Replay:
             return f"it has {len(choices)} tokens, where the record has {len(self.record.tokens)}"
         return None
 
-    def _keeping(self, count: int) -> Task:
-        tokens = self.record.tokens[:count]
-        imposed = frozenset(at for at, token in enumerate(tokens) if token.forced)
-        return replace(self.task, given=tuple(token.id for token in tokens), imposed=imposed)
+    def _shown_token(self, step: int, text: str) -> int | None:
+        """What the record itself shows at a step names exactly that token."""
+        token = self.record.token_at(step)
+        if text in (token.text, token.label):
+            return token.id
+        return next((other.id for other in token.alternatives if other.text == text), None)
 
-    def _search(self, task: Task, trace: Trace | None) -> Job:
-        job = Job(task, self.record.sample or 0, trace)
-        self.engine.submit([job])
-        while not job.ended:
-            self.engine.step()
-        return job
+    def _expected(self) -> tuple[int, ...]:
+        """The record's tokens, where reading them in chunks both saves passes and rounds as the run did.
 
-    def _output(self, job: Job, branch: Branch, index: int, step: int) -> Output:
-        return replace(self.order.record(index, job, branch), profile=f"{self.record.profile}@{step}")
+        A search leaves their path at every step, and narrow arithmetic would differ by more than the tolerance.
+        """
+        is_worthwhile = self.plan.rows == 1 and self.plan.model.runner.dtype == "float32"
+        return self.tokens[:-1] if is_worthwhile else ()
+
+    def _keeping(self, count: int) -> Rules:
+        """The rules, with the record's first `count` tokens given."""
+        kept = self.record.tokens[:count]
+        imposed = frozenset(position for position, token in enumerate(kept, len(self.lead)) if token.forced)
+        return replace(self._rules, given=self.tokens[: len(self.lead) + count], imposed=imposed)
+
+    def _job(self, rules: Rules, trace: Trace | None = None) -> Job:
+        self._request.tickets.clear()
+        return Job(rules, self.plan.stages, self.record.sample or 0, trace)
+
+    def _run(self) -> None:
+        Stream(self._engine, [[self._request]]).finish()
+
+    def _output(self, branch: Branch, index: int, step: int) -> Output:
+        [job] = self._request.tickets
+        return replace(self._request.output(job, branch, index), profile=f"{self.record.profile}@{step}")
 
 
 def runtime_differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    before, after = ({**runtime, **(runtime.get("versions") or {})} for runtime in (saved, now))
+    before = {**saved, **(saved.get("versions") or {})}
+    after = {**now, **(now.get("versions") or {})}
     changed = [key for key in after if key not in ("versions", "runner_reason") and before.get(key) != after[key]]
     return [f"{key} was {before.get(key)}, now {after[key]}" for key in changed]
+
+
+def _check_tokens(plan: Plan, record: Output) -> None:
+    plan.model.vocabulary.check("the record", [*record.prompt_ids, *record.token_ids])
+    if any(label(plan.model.tokenizer, token.id) != token.label for token in record.tokens):
+        raise DecodeError(f"this model spells the record's tokens otherwise; use {record.runtime['model']}")
+
+
+def _prompt_of(record: Output) -> Prompt:
+    prompt = Prompt(record.id, reference=record.reference, fields=record.fields, row=record.row)
+    if isinstance(record.prompt, list):
+        return replace(prompt, messages=record.prompt)
+    return replace(prompt, text=record.prompt)
+
+
+def _common_length(one: Sequence[int], other: Sequence[int]) -> int:
+    differing = (position for position, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differing, min(len(one), len(other)))

@@ -1,151 +1,150 @@
-"""Teacher forcing: given text goes through the model in one pass, and then through a profile's own stages."""
+"""`score`: given text goes through the model in chunks, and then through a profile's own stages."""
 
 import math
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from time import perf_counter
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from decodecli.decoding.branch import Branch
+from decodecli.decoding.driver import ticket_for
+from decodecli.decoding.following import follow
+from decodecli.decoding.footprint import check_fits
 from decodecli.decoding.job import Job
-from decodecli.decoding.trace import Staged, removed_by
-from decodecli.engine.engine import Engine
-from decodecli.errors import DecodeError, StepError
-from decodecli.models.runners.contract import Feed, Node
-from decodecli.prompts.prompt import Prompt, numbered
+from decodecli.decoding.options import ROUNDING
+from decodecli.decoding.rules import Rules
+from decodecli.decoding.text import Cursor
+from decodecli.engine.budget import Budget
+from decodecli.errors import DecodeError
+from decodecli.models.runners.contract import ModelShape
+from decodecli.profiles.common import UNBOUND
+from decodecli.prompts.prompt import Prompt
 from decodecli.records.output import Output, perplexity
-from decodecli.workbench import encoding
-from decodecli.workbench.order import Order
+from decodecli.workbench.encoding import Encoded, Truncation, encode, fit, output_cursor
+from decodecli.workbench.joins import join_notes
 from decodecli.workbench.plan import Plan
-
-_TOKENS_AT_ONCE = 256  # each has a row of logits
-
-# The text is given whole, so nothing may start or end it.
-UNBOUND: dict[str, Any] = {
-    **dict.fromkeys(("prefix", "max_length", "forced_eos_token_id")),
-    **{"stop_strings": [], "stop_token_ids": []},
-}
+from decodecli.workbench.request import Request
 
 
 @dataclass(frozen=True)
 class Scoring:
     plans: Sequence[Plan]
-    alternatives: int
-    truncate: encoding.Truncation | None
-    eos: bool  # score an EOS after the text
-    judged: bool  # say what the profiles would have removed
+    budget: Budget
+    truncate: Truncation | None
+    eos: bool  # An EOS is scored after the text.
+    stride: int | None
+    judged: bool  # Each token says what the profile would have done with it.
 
-    def run(self, engine: Engine, specs: Iterator[object]) -> Generator[Output]:
-        ready = getattr(specs, "ready", lambda: True)
-        waiting: list[Order] = []
-        for prompt in numbered(specs):
-            waiting += (self._order(prompt, plan) for plan in self.plans)
-            tokens = sum(len(job.task.given) for order in waiting for job in order.jobs) / len(self.plans)
-            if tokens >= _TOKENS_AT_ONCE or not tokens or not ready():
-                yield from self._score(engine, waiting)
-                waiting = []
-        yield from self._score(engine, waiting)
+    def groups(self, prompts: Iterable[Prompt]) -> Iterator[list[Request]]:
+        for prompt in prompts:
+            yield [self._request(prompt, plan) for plan in self.plans]
 
-    def _score(self, engine: Engine, orders: Sequence[Order]) -> Iterator[Output]:
-        follow(engine, [job for order in orders for job in order.jobs], judged=self.judged)
-        for order in orders:
-            for output in order.records(order.jobs):
-                yield output if output.error else replace(output, extra=output.extra | _summary(output))
-
-    def _order(self, prompt: Prompt, plan: Plan) -> Order:
-        profile = plan.profile
-        order = Order(replace(prompt, prefix=None), plan, profile.common.seed)
+    def _request(self, prompt: Prompt, plan: Plan) -> Request:
+        request = Request(prompt, _unbound(plan, 0), plan.profile.common.seed)
+        if self.stride and prompt.text and prompt.reference is None and prompt.reference_ids is None:
+            request.prompt = replace(prompt, text="", token_ids=None, reference=prompt.text)
+            request.notes = ("the input has no reference, so it is itself scored, after the model's first token",)
         try:
-            whole = encoding.encode(plan.model, prompt, profile.common)
-            ids = self._text_ids(prompt, plan, whole)
-            order.encoded = encoding.fit(plan.model, whole, profile.common, self.truncate, reserve=len(ids))
-            length = max(len(ids), profile.common.max_new_tokens)
-            common = profile.common.model_copy(update=UNBOUND | {"max_new_tokens": length})
-            order.plan = replace(plan, profile=replace(profile, common=common), stop_sequences=[])
-            task = order.plan.task(order.encoded, None, order.seed or 0, self.alternatives, ids)
-            order.jobs = [Job(task)]
+            self._prepare(request)
         except DecodeError as error:
-            order.error = str(error)
-        return order
+            request.error = str(error)
+        return request
 
-    def _text_ids(self, prompt: Prompt, plan: Plan, encoded: encoding.Encoded) -> tuple[int, ...]:
-        vocabulary, opening = plan.model.vocabulary, encoding.opening(plan.model, encoded, plan.profile.common)
+    def _prepare(self, request: Request) -> None:
+        model = request.plan.model
+        common = request.plan.profile.common
+        encoded = encode(model, request.prompt, common)
+        lead = request.plan.forced_start(encoded, request.prefix)
+        given = lead + self._text_ids(request, encoded, lead)
+        request.encoded = encoded if self.stride else self._fitted(request.plan, encoded, len(given))
+        request.plan = _unbound(request.plan, len(given))
+        rules = scoring_rules(request.plan.rules(request.encoded, request.prefix, request.seed), given, self.stride)
+        check_fits(rules, 1, self.budget.free)
+
+        job = Job(rules, request.plan.stages)
+        search = partial(follow, judge=request.plan.profile.strategy if self.judged else None)
+        request.tickets[job] = ticket_for(job, search, course=given[:-1])
+        request.conclude = partial(_summarised, len(lead) if request.prefix else 0, rules.stride)
+
+    def _fitted(self, plan: Plan, encoded: Encoded, length: int) -> Encoded:
+        window = plan.model.runner.shape.window
+        if window is not None and length >= window:
+            cure = f"shorten it, or score it in overlapping windows with --stride {window // 2}"
+            raise DecodeError(f"the text has {length} tokens, but the model's window holds {window}; {cure}")
+        return fit(plan.model, encoded, plan.profile.common, self.truncate, reserve=length)
+
+    def _text_ids(self, request: Request, encoded: Encoded, lead: tuple[int, ...]) -> tuple[int, ...]:
+        prompt = request.prompt
+        model = request.plan.model
         if prompt.reference_ids is not None:
-            vocabulary.check("reference_ids", prompt.reference_ids)
+            model.vocabulary.check("reference_ids", prompt.reference_ids)
             ids = tuple(prompt.reference_ids)
-        elif prompt.reference is not None:
-            ids = plan.spell(_only_reference(prompt.reference), encoding.output_cursor(plan.model, encoded))
         else:
-            raise DecodeError("there is no text to score; give the prompt a reference")
-        if self.eos and not set(ids[-1:]) & set(vocabulary.eos_ids):
-            ids += vocabulary.eos_ids[:1]
+            text = _text_of(prompt)
+            ids = request.plan.spell(text, encoded, lead)
+            before = Cursor.after(model.tokenizer, output_cursor(model, encoded).context + lead)
+            request.notes += join_notes("the text", text, before)
+        eos_ids = model.vocabulary.eos_ids
+        if self.eos and not set(ids[-1:]) & set(eos_ids):
+            ids += eos_ids[:1]
         if not ids:
             raise DecodeError("the text to score is empty")
-        return ids if ids[: len(opening)] == opening else opening + ids
+        # Ids from a record start with the model's forced tokens already.
+        repeats_lead = not request.prefix and ids[: len(lead)] == lead
+        return ids[len(lead) :] if repeats_lead else ids
 
 
-def _only_reference(reference: str | list[str]) -> str:
-    if isinstance(reference, str):
-        return reference
-    if len(reference) != 1:
-        cure = "choose it, as with --field 'reference=reference[0]'"
-        raise DecodeError(f"it has {len(reference)} references, and only one can be scored; {cure}")
-    return reference[0]
+def check_stride(stride: object, shape: ModelShape) -> None:
+    if stride is None:
+        return
+    if type(stride) is not int or stride < 1:
+        raise DecodeError(f"stride should be a whole number of at least 1, got {stride!r}")
+    if shape.encoder_decoder:
+        raise DecodeError("--stride slides a causal model's window, but this is an encoder-decoder; remove it")
+    if shape.window is not None and stride >= shape.window:
+        raise DecodeError(
+            f"--stride is {stride}, which leaves no overlap in the model's window of {shape.window} tokens; "
+            f"try {shape.window // 2}"
+        )
 
 
-def follow(engine: Engine, jobs: Sequence[Job], *, judged: bool = False) -> None:
-    """End each job with its `given` tokens. Jobs that read the same tokens share a row."""
-    keys = [(job.task.start + job.task.given[:-1], job.task.source, len(job.task.given)) for job in jobs]
-    feeds = {key: Feed(key[0], source=key[1], keep=key[2]) for key in keys}
-    started = perf_counter()
-    nodes = dict(zip(feeds, engine.forward(list(feeds.values())), strict=True))
-    seconds = perf_counter() - started
-    for job, key in zip(jobs, keys, strict=True):
-        job.clock.prefill = job.clock.total = seconds
-        node = nodes[key]
-        try:
-            if isinstance(node, StepError):
-                raise node
-            job.results = [_walk(job, node, judged)]
-        except StepError as error:
-            job.results, job.error = None, str(error)
+def scoring_rules(rules: Rules, given: tuple[int, ...], stride: int | None) -> Rules:
+    """A model with no window reads any text whole, whatever the stride."""
+    if stride is None or rules.room == math.inf:
+        return replace(rules, given=given)
+    return replace(rules, given=given, stride=stride, room=math.inf)
 
 
-def _walk(job: Job, node: Node, judged: bool) -> Branch:
-    branch = job.root
-    for at, token in enumerate(job.task.given):
-        branch.prediction = Node(None, node.logits[at : at + 1], {})
-        trail = job.trail(branch)
-        child = job.extend(branch, token, trail[-1].options)
-        child.choice.terms["mass_before"] = _mass_before(trail[0], token)
-        if judged:
-            child.choice.terms.update(removed_by=removed_by(trail, token), possible=_possible(job, trail, token))
-        branch.prediction, branch = None, child
-    branch.finish_reason = "eos" if branch.choice.token in job.task.vocabulary.eos_ids else "length"
-    return branch
+def _text_of(prompt: Prompt) -> str:
+    if prompt.reference is None:
+        raise DecodeError("there is no text to score; give the prompt a reference")
+    texts = [prompt.reference] if isinstance(prompt.reference, str) else prompt.reference
+    if len(texts) != 1:
+        raise DecodeError(f"it has {len(texts)} references, and only one can be scored; give each a record of its own")
+    return texts[0]
 
 
-def _mass_before(raw: Staged, token: int) -> float:
-    """The probability of the tokens that rank above it. Top-p keeps a token when p is more than this."""
-    options, value = raw.options, raw.options.value(token)
-    above = options.values[(options.values > value) | ((options.values == value) & (options.ids < token))]
-    return min(float(np.exp(above.astype(np.float64) - options.log_total).sum()), 1.0)
+def _unbound(plan: Plan, length: int) -> Plan:
+    common = plan.profile.common
+    common = common.model_copy(update=UNBOUND | {"max_new_tokens": max(length, common.max_new_tokens)})
+    return replace(plan, profile=replace(plan.profile, common=common))
 
 
-def _possible(job: Job, trail: Sequence[Staged], token: int) -> bool:
-    by_chance = {stage.name for stage in job.task.stages if stage.by_chance}
-    return job.task.strategy.can_choose(trail[-1].options, token) or removed_by(trail, token) in by_chance
-
-
-def _summary(output: Output) -> dict[str, Any]:
+def _summarised(lead: int, stride: int | None, outputs: list[Output]) -> list[Output]:
+    """The record holds the text alone, so the `lead` tokens of a prefix are left out of it."""
+    [output] = outputs
+    output = replace(output, tokens=output.tokens[lead:])
+    if output.error:
+        return [output]
     free = [token for token in output.tokens if not token.forced] or output.tokens
-    mass = max(token.terms["mass_before"] for token in free)
-    summary = {
+    mass = max(token.terms["mass_before"] for token in free) * (1 + ROUNDING)
+    summary: dict[str, Any] = {
+        "given_tokens": len(output.tokens),
         "perplexity": perplexity(output.logprob, len(output.tokens)),
         "smallest_top_k": max(token.rank for token in free),
         "smallest_top_p": min((math.floor(mass * 1e6) + 1) / 1e6, 1.0),
     }
-    verdicts = [token.terms["possible"] for token in output.tokens if "possible" in token.terms]
-    return summary | ({"possible_share": sum(verdicts) / len(verdicts)} if verdicts else {})
+    if verdicts := [token.terms["possible"] for token in output.tokens if "possible" in token.terms]:
+        summary["possible_share"] = sum(verdicts) / len(verdicts)
+    if stride:
+        summary["stride"] = stride
+    return [replace(output, extra=output.extra | summary)]

@@ -1,28 +1,49 @@
 """The Python API."""
 
+import logging
 import os
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, get_args
 
-from decodecli.engine.engine import Counts, Engine
+from decodecli.engine.budget import Budget, available_on_host
+from decodecli.engine.engine import Engine
 from decodecli.errors import DecodeError
+from decodecli.models.devices import available_on_device
 from decodecli.models.model import Model, load_model
+from decodecli.profiles.files import Setting, Settings
 from decodecli.profiles.resolve import ProfileSpec, from_mapping, resolve
-from decodecli.prompts.prompt import PromptSpec, each
+from decodecli.prompts.last_message import LastMessage, with_last_message
+from decodecli.prompts.prompt import PromptSpec, each, numbered
+from decodecli.records.explanation import Explanation
 from decodecli.records.output import Output
-from decodecli.workbench.batch import Batch, Watcher
+from decodecli.records.usage import Usage
+from decodecli.workbench import explaining
 from decodecli.workbench.encoding import Truncation
+from decodecli.workbench.generating import Generating
+from decodecli.workbench.partial import Watcher
 from decodecli.workbench.plan import Plan
-from decodecli.workbench.scoring import Scoring
+from decodecli.workbench.replay import Replay, runtime_differences
+from decodecli.workbench.scoring import Scoring, check_stride
+from decodecli.workbench.stream import Stream
+
+log = logging.getLogger("decodecli")
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_ALTERNATIVES = 3
+EXPLAINED_ALTERNATIVES = 8
 MAX_ALTERNATIVES = 1000
 NEUTRAL = {"name": "score", "strategy": "sample"}
 
+# These keys build the prompt or choose among outputs. They judge no token, and cannot change an output that has begun.
+_PROMPT_KEYS = {"chat", "system"}
+_FIXED_IN_A_BRANCH = {*_PROMPT_KEYS, "prefix", "num_return_sequences", "select", "keep"}
+
+Prompts = PromptSpec | Iterable[PromptSpec]
+Profiles = ProfileSpec | Iterable[ProfileSpec]
+
 
 class Workbench:
-    """A loaded model, ready to decode under any profiles. Use it from one thread at a time."""
+    """A loaded model, and all that it has read. Use it from one thread at a time."""
 
     def __init__(
         self,
@@ -32,11 +53,15 @@ class Workbench:
         dtype: str = "auto",
         runner: str = "auto",
         batch_size: int | None = None,
+        cache_size: int | None = None,
         revision: str | None = None,
         trust_remote_code: bool = False,
     ) -> None:
-        if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
-            raise DecodeError(f"batch_size should be a whole number of at least 1, got {batch_size!r}")
+        """`cache_size` bounds, in bytes, what is kept for reuse: by default 1 GiB, or less where memory is short."""
+        if batch_size is not None:
+            _check_count("batch_size", batch_size, 1)
+        if cache_size is not None:
+            _check_count("cache_size", cache_size, 0)
         if not isinstance(model, str | os.PathLike | Model):
             raise DecodeError(f"model should be a Hub name or a folder, not {type(model).__name__}")
         if not isinstance(model, Model):
@@ -49,64 +74,143 @@ class Workbench:
                 trust_remote_code=trust_remote_code,
             )
         self._model = model
-        # The kernel is at full speed by 32 rows; torch's products go on gaining.
-        self._batch_size = batch_size or (32 if model.runner.backend.startswith("kernel") else 128)
-        self._counts = Counts()
+        if batch_size is None:
+            # The kernel is at full speed by 32 rows; torch's products go on gaining.
+            batch_size = 32 if model.runner.backend.startswith("kernel") else 128
+        device = model.runner.device
+        budget = Budget(cache_size, lambda: min(available_on_host(), available_on_device(device)))
+        self._engine = Engine(batch_size, budget)
+
+    @property
+    def runtime(self) -> dict[str, Any]:
+        """The model, device, runner and versions, as its records give them."""
+        return self._model.runtime
+
+    @property
+    def usage(self) -> Usage:
+        """What it has done since it was made, and what it holds now."""
+        reader = self._engine.reader
+        return Usage(self._model.load_seconds, reader.passes, reader.rows, self._engine.tree.size)
 
     def generate(
         self,
-        prompts: PromptSpec | Iterable[PromptSpec],
-        profiles: ProfileSpec | Iterable[ProfileSpec] = "greedy",
+        prompts: Prompts,
+        profiles: Profiles = "greedy",
         *,
         alternatives: int = DEFAULT_ALTERNATIVES,
         truncate: Truncation | None = None,
+        last_message: LastMessage | None = None,
         isolate: bool = False,
-        _watch: Watcher | None = None,
-        _traced: bool = False,
+        watch: Watcher | None = None,
+        dead_ends: bool = False,
         **overrides: Any,
     ) -> Generator[Output]:
-        """Yield outputs by prompt, then profile, then index. Prompts are read lazily.
+        """Yield outputs by prompt, then profile, then index. Prompts are read lazily, and `close()` cancels the rest.
 
         A prompt is text, token ids, chat messages, or a record as in a prompt file. A profile is a name, a path or
         a mapping, and `overrides` act as flags do. Bad settings raise `DecodeError` here; a prompt that fails
-        yields an output whose `error` says why. `isolate` runs each profile alone, for timing.
+        yields an output whose `error` says why. `isolate` runs each profile alone and reuses nothing, for timing.
+        `watch` is shown the unfinished outputs after each step. `dead_ends` keeps the hypotheses that searches drop.
         """
-        plans = self._plans(profiles, overrides, alternatives, truncate)
-        return Batch(plans, alternatives, truncate, isolate, _traced).run(self._engine(), each(prompts), _watch)
+        _check_choice("truncate", truncate, Truncation)
+        _check_choice("last_message", last_message, LastMessage)
+        plans = self._plans(profiles, overrides, alternatives)
+        specs = each(prompts)
+        read = (with_last_message(prompt, last_message) for prompt in numbered(specs))
+        groups = Generating(plans, self._engine.budget, truncate, isolate, dead_ends).groups(read)
+        ready = (lambda: False) if isolate else _readiness(specs)
+        return Stream(self._engine, groups, ready, watch).outputs()
 
     def score(
         self,
-        prompts: PromptSpec | Iterable[PromptSpec],
-        profiles: ProfileSpec | Iterable[ProfileSpec] | None = None,
+        prompts: Prompts,
+        profiles: Profiles | None = None,
         *,
         alternatives: int = DEFAULT_ALTERNATIVES,
         truncate: Truncation | None = None,
+        last_message: LastMessage | None = None,
         eos: bool = False,
+        stride: int | None = None,
         **overrides: Any,
     ) -> Generator[Output]:
         """Teacher-force each prompt's `reference`, as in `{"prompt": "A", "reference": " cat"}`.
 
         With profiles, each token also says which stage would have removed it. `eos` scores an EOS after the text.
+        With a `stride`, a text may be longer than the model's window, which moves on by that many tokens at a time.
         """
-        plans = self._plans(NEUTRAL if profiles is None else profiles, overrides, alternatives, truncate)
-        judged = profiles is not None or bool(overrides.keys() - {"chat", "system"})
-        return Scoring(plans, alternatives, truncate, eos, judged).run(self._engine(), each(prompts))
+        _check_choice("truncate", truncate, Truncation)
+        _check_choice("last_message", last_message, LastMessage)
+        check_stride(stride, self._model.runner.shape)
+        plans = self._plans(NEUTRAL if profiles is None else profiles, overrides, alternatives)
+        judged = profiles is not None or bool(overrides.keys() - _PROMPT_KEYS)
+        specs = each(prompts)
+        read = (with_last_message(prompt, last_message, scoring=True) for prompt in numbered(specs))
+        groups = Scoring(plans, self._engine.budget, truncate, eos, stride, judged).groups(read)
+        return Stream(self._engine, groups, _readiness(specs)).outputs()
 
-    def _plans(
-        self,
-        profiles: ProfileSpec | Iterable[ProfileSpec],
-        overrides: Mapping[str, Any],
-        alternatives: int,
-        truncate: Truncation | None,
-    ) -> list[Plan]:
-        if type(alternatives) is not int or not 0 <= alternatives <= MAX_ALTERNATIVES:
-            raise DecodeError(
-                f"alternatives should be a whole number from 0 to {MAX_ALTERNATIVES}, got {alternatives!r}"
-            )
-        if truncate not in (None, *get_args(Truncation)):
-            raise DecodeError(f"truncate should be left or right, got {truncate!r}")
-        resolved = resolve(profiles, from_mapping(overrides, "overrides"))
-        return [Plan.fit(self._model, profile) for profile in resolved]
+    def explain(
+        self, output: Output, step: int, *, alternatives: int = EXPLAINED_ALTERNATIVES, tokens: Iterable[str] = ()
+    ) -> Explanation:
+        """Replay an output, and give one step, counted from 1, stage by stage. `tokens` are followed too, by text."""
+        _check_count("alternatives", alternatives, 1, MAX_ALTERNATIVES)
+        replay = self._replay(output, step, {}, None)
+        followed = []
+        for text in [tokens] if isinstance(tokens, str) else tokens:
+            ids = replay.spell(step, text)
+            if len(ids) > 1:
+                log.warning("%r is %d tokens; following the first", text, len(ids))
+            followed.append(ids[0])
+        return explaining.explain(replay, step, alternatives, followed)
 
-    def _engine(self) -> Engine:
-        return Engine(self._model.runner, self._batch_size, self._counts, self._model.free_bytes)
+    def branch(
+        self, output: Output, step: int, force: str, *, alternatives: int | None = None, **overrides: Any
+    ) -> Output:
+        """The output's tokens before `step`, then the text `force`, then what follows under the same noise.
+
+        `overrides` change how it goes on. By default it has as many alternatives as the output.
+        """
+        if not isinstance(force, str):
+            raise DecodeError(f"force should be text, got {force!r:.40}")
+        for key, flag in _as_flags(overrides).items():
+            if key in _FIXED_IN_A_BRANCH:
+                name = key if flag.origin == "overrides" else flag.origin
+                raise DecodeError(f"{name} cannot change a branch, which is one output that has begun")
+        replay = self._replay(output, step, overrides, alternatives)
+        if changes := runtime_differences(output.runtime, self.runtime):
+            log.warning("the branch may differ for other reasons too: %s", "; ".join(changes))
+        return replay.fork(step, force)
+
+    def _replay(self, output: Output, step: int, overrides: Mapping[str, Any], alternatives: int | None) -> Replay:
+        if not isinstance(output, Output):
+            raise DecodeError(f"expected an Output, from generate, score or decodecli.load, not {output!r:.40}")
+        token = output.token_at(step)
+        profile = {**output.settings, "name": output.profile}
+        [plan] = self._plans(profile, overrides, len(token.alternatives) if alternatives is None else alternatives)
+        return Replay(self._engine, plan, output)
+
+    def _plans(self, profiles: Profiles, overrides: Mapping[str, Any], alternatives: int) -> list[Plan]:
+        _check_count("alternatives", alternatives, 0, MAX_ALTERNATIVES)
+        return [Plan.fit(self._model, profile, alternatives) for profile in resolve(profiles, _as_flags(overrides))]
+
+
+def _as_flags(overrides: Mapping[str, Any]) -> Settings:
+    """A value that is a `Setting` already keeps its origin, so that a message can name the flag that gave it."""
+    flags = {key: value for key, value in overrides.items() if isinstance(value, Setting)}
+    plain = {key: value for key, value in overrides.items() if key not in flags}
+    return flags | from_mapping(plain, "overrides")
+
+
+def _readiness(prompts: Iterator[object]) -> Callable[[], bool]:
+    """A source that can say when it would block is read only when that stalls no job."""
+    return getattr(prompts, "ready", lambda: True)
+
+
+def _check_count(name: str, value: object, least: int, most: int | None = None) -> None:
+    if type(value) is not int or value < least or (most is not None and value > most):
+        bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
+        raise DecodeError(f"{name} should be a whole number {bounds}, got {value!r}")
+
+
+def _check_choice(name: str, value: object, choices: object) -> None:
+    if value not in (None, *get_args(choices)):
+        raise DecodeError(f"{name} should be {' or '.join(get_args(choices))}, got {value!r}")

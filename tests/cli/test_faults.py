@@ -65,10 +65,10 @@ def test_a_signal_restores_the_terminal(model, number, status):
 
 def test_outputs_waiting_behind_a_slow_one_survive_ctrl_c():
     def interrupt(jobs):
-        if next(jobs)[1].leader.length == 10:
+        if next(jobs).length == 10:
             raise KeyboardInterrupt
 
     kept = []
     with pytest.raises(KeyboardInterrupt):
-        kept.extend(table(markov(4, 0)).generate("a", ["greedy", "beam,max_new_tokens=2"], _watch=interrupt))
+        kept.extend(table(markov(4, 0)).generate("a", ["greedy", "beam,max_new_tokens=2"], watch=interrupt))
     assert [output.profile for output in kept] == ["beam,max_new_tokens=2"]

@@ -2,15 +2,11 @@
 
 import json
 import resource
-from dataclasses import replace
 
 import pytest
 
-from decodecli import Workbench
 from decodecli.files.rows import MAX_LINE
 from tests.support.command import process
-from tests.support.table import markov, table
-from tests.support.tiny import tiny_model
 
 
 def capped():
@@ -59,32 +55,6 @@ def test_a_line_without_end(write):
 
 def test_deep_json(write):
     refusal("run", "--prompts", write("p.json", "[" * 200_000)).refused("nested too deeply")
-
-
-def test_a_search_too_wide_for_memory_names_the_setting():
-    bench = Workbench(replace(tiny_model("gpt2"), free_bytes=1e6))
-    wide, narrow = bench.generate("w4", ["beam,num_beams=4000", "beam"])
-    assert ("GB is free; lower num_beams" in wide.error, narrow.error) == (True, None)
-
-
-def test_jobs_that_do_not_fit_together_take_turns():
-    model = table(markov(50, 0))._model
-    cramped, prompts = Workbench(replace(model, free_bytes=2000)), list("abcdef")  # a row takes 800 bytes
-    expected = [output.token_ids for output in Workbench(model).generate(prompts)]
-    model.runner.passes.clear()
-    assert [output.token_ids for output in cramped.generate(prompts)] == expected
-    assert max(map(len, model.runner.passes)) == 2
-
-
-def test_finished_samples_are_not_kept():
-    import gc
-
-    from decodecli.decoding.branch import Branch
-
-    outputs = table(markov(5, 0)).generate("a", "sample", num_return_sequences=2000, max_new_tokens=10)
-    assert [next(outputs).index for _ in range(1900)][-1] == 1899
-    gc.collect()
-    assert sum(type(one) is Branch and one.job.task.outputs == 2000 for one in gc.get_objects()) < 4000
 
 
 def test_a_record_may_be_longer_than_a_prompt(write):

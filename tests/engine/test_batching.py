@@ -6,16 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from decodecli import DecodeError
-from tests.support.table import EVERY_STRATEGY, markov, table
-from tests.support.tiny import tiny_bench
+from decodecli import DecodeError, Workbench
+from tests.support.table import EVERY_STRATEGY, essence, markov, table
+from tests.support.tiny import folder, load
 
 CHAIN = markov(7, 3)
 PROFILES = list(EVERY_STRATEGY.values())
-
-
-def essence(outputs):
-    return [(output.tokens, output.score, output.finish_reason) for output in outputs]
 
 
 def test_a_prompt_is_prefilled_once_and_a_token_costs_one_pass():
@@ -86,7 +82,7 @@ def test_a_bad_prompt_costs_no_other():
 
 
 def test_a_pass_that_runs_out_of_memory_is_retried_with_fewer_rows(monkeypatch):
-    bench, prompts = table(CHAIN), list("abcdef")
+    bench, prompts = table(CHAIN, cache_size=0), list("abcdef")
     expected, forward = essence(bench.generate(prompts, "beam")), bench._model.runner.forward
 
     def cramped(feeds):
@@ -100,7 +96,8 @@ def test_a_pass_that_runs_out_of_memory_is_retried_with_fewer_rows(monkeypatch):
 
 @pytest.mark.parametrize("runner", ["fast", "generic"])
 def test_abandoning_a_run_frees_its_cache(runner):
-    bench, prompts = tiny_bench("llama", runner), [f"w{number}" + " w5" * number for number in range(4, 30)]
+    bench = Workbench(load(folder("llama"), runner), cache_size=0)
+    prompts = [f"w{number}" + " w5" * number for number in range(4, 30)]
     before = [output.token_ids for output in bench.generate(prompts[:2], PROFILES, max_new_tokens=6)]
     outputs = bench.generate(prompts, PROFILES, max_new_tokens=6)
     next(outputs)

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 import torch
 
+from decodecli import Workbench
 from decodecli.models import kernel
 from decodecli.models.arrays import moments
 from decodecli.models.runners.fast.kernel_ops import KernelOps
 from decodecli.models.runners.fast.ops import Rows
 from decodecli.models.runners.fast.torch_ops import TorchOps
 from tests.support.table import EVERY_STRATEGY
-from tests.support.tiny import tiny_bench
+from tests.support.tiny import folder, load, tiny_bench
 
 pytestmark = pytest.mark.skipif(not kernel.native, reason=kernel.CPU_BACKEND)
 
@@ -143,7 +144,7 @@ def test_records_are_bit_identical_whatever_the_batch_and_threads(family):
 
 
 def test_samples_hold_their_prompts_cache_once():
-    bench, held = tiny_bench("llama", "fast"), []
+    bench, held = Workbench(load(folder("llama")), cache_size=0), []
     profile = {"strategy": "sample", "num_return_sequences": 16, "min_new_tokens": 5, "max_new_tokens": 5, "seed": 0}
-    list(bench.generate([[4] * 100], profile, _watch=lambda _: held.append(bench._model.runner.pool.in_use)))
+    list(bench.generate([[4] * 100], profile, watch=lambda _: held.append(bench._model.runner.pool.in_use)))
     assert 100 < max(held) <= 100 + 16 * 4

@@ -5,7 +5,6 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from decodecli.decoding.spelling import settled_text
 from decodecli.decoding.text import Cursor
 from decodecli.models.checkpoint import Checkpoint
 from decodecli.models.tokenizer import FileTokenizer, TransformersTokenizer
@@ -39,7 +38,7 @@ def saying(ids, **keys):
     runner = TableRunner(lambda tokens: np.arange(50257) == ids[len(tokens) - 1], 50257, None)
     bench, shown = Workbench(replace(real_model(GPT2, "auto"), runner=runner)), []
     [output] = bench.generate(
-        "A", max_new_tokens=len(ids), _watch=lambda jobs: shown.append(settled_text(next(jobs)[1].leader)), **keys
+        "A", max_new_tokens=len(ids), watch=lambda partials: shown.append(next(partials).text), **keys
     )
     return output, shown
 

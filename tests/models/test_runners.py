@@ -10,6 +10,8 @@ from decodecli import Workbench
 from decodecli.models import kernel
 from decodecli.models.runners.contract import Feed
 from decodecli.models.runners.generic.choose import _TESTED
+from decodecli.models.runners.generic.longrope import rope_switch
+from decodecli.models.runners.generic.native import NativeRunner
 from decodecli.models.runners.generic.uncached import UncachedRunner
 from tests.support import tiny
 from tests.support.table import EVERY_STRATEGY
@@ -21,31 +23,56 @@ DEVICES = [
 
 
 def check_contract(runner, family, tolerance=2e-4):
-    """Random prompts, forks and drops; new prompts share passes with old rows."""
-    chance, model, alive = random.Random(0), tiny.reference(family), []
+    """Random prompts, forks from any token, edges of unequal length and drops. New prompts share passes with old."""
+    chance = random.Random(0)
+    model = tiny.reference(family)
+    alive = []  # The tokens and source of each state that may be extended.
 
     def words(least, most):
         return tuple(chance.choices(range(len(tiny.WORDS)), k=chance.randint(least, most)))
 
-    for _ in range(9):
-        asked = []
-        for _ in range(chance.randint(0 if alive else 3, 3)):
-            tokens, source = (words(1, 3), words(1, 11)) if model.config.is_encoder_decoder else (words(1, 11), ())
-            layers = frozenset(chance.sample([-1, 0, 1], chance.randint(0, 2)))
-            asked.append((tokens, source, Feed(tokens, None, source, layers, chance.randint(1, len(tokens)))))
-        for tokens, source, node in chance.choices(alive, k=chance.randint(1, 5)) if alive else ():
-            new = words(1, 1)
-            asked.append((tokens + new, source, Feed(new, node.state, layers=frozenset([-1]))))
+    def ask(before, source, state):
+        new = words(1, chance.choice([1, 5])) if before else words(1, 3 if source else 11)
+        layers = frozenset(chance.sample([-1, 0, 1], chance.randint(0, 2)))
+        logits_at = tuple(sorted(chance.sample(range(-len(new), 0), chance.randint(0, len(new)))))
+        if state is None:
+            return before + new, source, Feed(before + new, None, source, layers, logits_at)
+        return before + new, source, Feed(new, state, (), layers, logits_at)
+
+    for _ in range(7):
+        sources = [words(1, 11) if model.config.is_encoder_decoder else () for _ in range(chance.randint(1, 2))]
+        asked = [ask((), source, None) for source in sources]
+        asked += [ask(*earlier) for earlier in chance.choices(alive, k=chance.randint(2, 5) if alive else 0)]
         chance.shuffle(asked)
-        for (tokens, source, feed), node in zip(asked, runner.forward([feed for _, _, feed in asked]), strict=True):
-            logits, hidden = tiny.plain_forward(model, tokens, source)
-            assert node.logits.dtype == np.float32
-            np.testing.assert_allclose(node.logits, logits[-feed.keep :], atol=tolerance * float(logits.abs().max()))
-            for layer in feed.layers:
-                expected = hidden[layer][-len(feed.tokens) :]
-                np.testing.assert_allclose(node.hidden[layer], expected, atol=tolerance * float(expected.abs().max()))
-            alive.append((tokens, source, node))
-        alive = chance.sample(alive[-8:], min(len(alive), 5))
+        for (tokens, source, feed), reading in zip(asked, runner.forward([feed for *_, feed in asked]), strict=True):
+            check_reading(reading, feed, expected(model, tokens, source), tolerance)
+            ends = range(len(tokens) - len(feed.tokens) + 1, len(tokens) + 1)
+            saved = [(tokens[:end], source, state) for end, state in zip(ends, reading.states, strict=True)]
+            if reading.encoded is not None:
+                saved.insert(0, ((), source, reading.encoded))
+            assert (saved[-1][2] is None) == (runner.resumes == "never")
+            alive += [saved[-1], chance.choice(saved)]
+        alive = chance.sample(alive[-10:], min(len(alive), 6))
+
+
+def expected(model, tokens, source):
+    """Logits [tokens, vocabulary] and hidden states, each position's from the tokens up to it alone."""
+    switch = rope_switch(model.config)
+    logits, hidden = tiny.plain_forward(model, tokens, source)
+    if switch and len(tokens) > switch:
+        early_logits, early_hidden = tiny.plain_forward(model, tokens[:switch])
+        logits = torch.cat([early_logits, logits[switch:]])
+        hidden = [torch.cat([early, late[switch:]]) for early, late in zip(early_hidden, hidden, strict=True)]
+    return logits, hidden
+
+
+def check_reading(reading, feed, plain, tolerance):
+    logits, hidden = plain
+    assert reading.logits.dtype == np.float32
+    np.testing.assert_allclose(reading.logits, logits[list(feed.logits_at)], atol=tolerance * float(logits.abs().max()))
+    for layer in feed.layers:
+        states = hidden[layer][-len(feed.tokens) :]
+        np.testing.assert_allclose(reading.hidden[layer], states, atol=tolerance * float(states.abs().max()))
 
 
 def check_and_free(runner, family, **more):
@@ -53,9 +80,42 @@ def check_and_free(runner, family, **more):
     assert not hasattr(runner, "pool") or runner.pool.in_use == 0
 
 
+def test_a_recurrent_model_that_goes_on_one_token_at_a_time():
+    bulk = tiny.tiny_model("mamba", "generic").runner
+    check_contract(NativeRunner(bulk.model, bulk.shape, one_at_a_time=True), "mamba")
+
+
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_no_cache(family):
+    cached = tiny.tiny_model(family, "generic").runner
+    check_contract(UncachedRunner(cached.model, cached.shape), family)
+
+
+@pytest.mark.parametrize(("family", "caching"), [("opt", "shared"), ("gpt_neox", "shared"), ("mamba", "own")])
+def test_the_trial_at_loading_passes_a_runner_that_is_right(family, caching):
+    assert caching in tiny.tiny_model(family, "generic").runner.backend
+
+
+@pytest.mark.parametrize(
+    ("runner", "module"),
+    [("fast", "decodecli.models.runners.fast.runner"), ("generic", "decodecli.models.runners.generic.store")],
+)
+def test_a_failed_growth_of_the_cache_leaves_the_runner_working(runner, module, monkeypatch):
+    def cramped(size):
+        if size > 512:
+            raise MemoryError
+        return 512
+
+    monkeypatch.setattr(f"{module}.capacity_for", cramped)
+    loaded = tiny.load(tiny.folder("llama"), runner).runner
+    with pytest.raises(MemoryError):
+        loaded.forward([Feed((4,) * 100) for _ in range(6)])
+    check_and_free(loaded, "llama")
+
+
 @pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family != "gpt2-16"])
 def test_generic_runner(family):
-    check_and_free(tiny.tiny_model(family, "generic").runner, family)
+    check_and_free(tiny.load(tiny.folder(family), "generic").runner, family)
 
 
 def test_every_family_that_skips_the_trial_at_loading_is_tested_here():
@@ -65,7 +125,7 @@ def test_every_family_that_skips_the_trial_at_loading_is_tested_here():
 @pytest.mark.skipif(not kernel.native, reason=kernel.CPU_BACKEND)
 @pytest.mark.parametrize("family", tiny.FAST)
 def test_fast_runner_on_the_kernel(family):
-    runner = tiny.tiny_model(family).runner
+    runner = tiny.load(tiny.folder(family)).runner
     assert runner.backend.startswith("kernel")
     check_and_free(runner, family)
 

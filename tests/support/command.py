@@ -6,7 +6,6 @@ import json
 import os
 import subprocess
 import sys
-from typing import NamedTuple
 from unittest import mock
 
 from decodecli.cli.main import execute
@@ -14,10 +13,27 @@ from decodecli.cli.main import execute
 DECODE = [sys.executable, "-m", "decodecli"]
 
 
-class Result(NamedTuple):
-    status: int
-    out: str
-    err: str
+UNCHECKED = []  # Commands that failed, and whose status no test has looked at. A fixture fails the test that left one.
+
+
+class Result:
+    def __init__(self, status, out, err):
+        self._status = status
+        self.out = out
+        self.err = err
+        if status:
+            UNCHECKED.append(self)
+
+    @property
+    def status(self):
+        UNCHECKED[:] = [result for result in UNCHECKED if result is not self]
+        return self._status
+
+    def __eq__(self, other):
+        return (self.status, self.out, self.err) == other
+
+    def __repr__(self):
+        return f"Result(status={self._status}, out={self.out!r}, err={self.err!r})"
 
     @property
     def records(self):

@@ -2,15 +2,15 @@
 
 import itertools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from decodecli import Workbench
+from decodecli.decoding.trace import Trace
 from decodecli.models.model import Model
-from decodecli.models.runners.contract import Feed, ModelShape, Node
+from decodecli.models.runners.contract import ModelShape, Reading
 from decodecli.models.vocabulary import Vocabulary
-from decodecli.prompts.prompt import Prompt
-from decodecli.workbench.batch import Batch
 
 
 class Letters:
@@ -39,36 +39,50 @@ class Letters:
         return None
 
 
+class Seen(NamedTuple):
+    tokens: tuple
+    size: int = 0
+
+
 class TableRunner:
     name = backend = "table"
-    device, dtype = "cpu", "float32"
+    device = "cpu"
+    dtype = "float32"
 
-    def __init__(self, logits_of, size, window):
+    def __init__(self, logits_of, size, window, resumes="anywhere"):
         self.logits_of = logits_of
         self.shape = ModelShape(size, 1, window)
+        self.resumes = resumes
         self.embeddings = np.random.default_rng(0).normal(size=(size, 8)).astype(np.float32)
-        self.passes = []  # the feeds of each
+        self.passes = []  # The feeds of each.
+
+    @property
+    def tokens_read(self):
+        return sum(len(feed.tokens) for feeds in self.passes for feed in feeds)
 
     def forward(self, feeds):
         self.passes.append(list(feeds))
-        return [self._node(feed) for feed in feeds]
+        return [self._read(feed) for feed in feeds]
 
-    def _node(self, feed):
-        tokens = (*(feed.state or ()), *feed.tokens)
-        logits = [self.logits_of(tokens[:end]) for end in range(len(tokens) - feed.keep + 1, len(tokens) + 1)]
-        hidden = dict.fromkeys(feed.layers, self.embeddings[list(feed.tokens)])
-        return Node(tokens, np.array(logits, np.float32), hidden)
+    def _read(self, feed):
+        tokens = (*(feed.state.tokens if feed.state else ()), *feed.tokens)
+        paths = [tokens[: len(tokens) + offset + 1] for offset in range(-len(feed.tokens), 0)]
+        logits = np.array([self.logits_of(paths[offset]) for offset in feed.logits_at], np.float32)
+        saved = {"anywhere": paths, "at_ends": paths[-1:], "never": []}[self.resumes]
+        states = [None] * (len(paths) - len(saved)) + list(map(Seen, saved))
+        return Reading(states, logits, dict.fromkeys(feed.layers, self.embeddings[list(feed.tokens)]))
 
 
-def table(logits, *, eos=(), window=None, batch_size=None):
+def table(logits, *, eos=(), window=None, resumes="anywhere", **options):
     """`logits` is one row for every step, a row for each last token, or a function of all tokens so far."""
     if not callable(logits):
         rows = np.asarray(logits)
         logits = (lambda tokens: rows) if rows.ndim == 1 else (lambda tokens: rows[tokens[-1]])
     size = len(logits((0,)))
-    letters, runner = Letters(size, eos), TableRunner(logits, size, window)
+    letters = Letters(size, eos)
+    runner = TableRunner(logits, size, window, resumes)
     runtime = {"model": "table", "revision": None, "device": "cpu", "dtype": "float32", "runner": "table"}
-    return Workbench(Model(runner, letters, Vocabulary(letters, size, tuple(eos)), runtime), batch_size=batch_size)
+    return Workbench(Model(runner, letters, Vocabulary(letters, size, tuple(eos)), runtime), **options)
 
 
 def log(probabilities):
@@ -130,15 +144,17 @@ EVERY_STRATEGY = {
 
 def final_chances(logits, prompt="a", **keys):
     """The distribution that a profile draws its first free token from."""
-    bench, profile = table(logits), {"strategy": "sample", "seed": 0, **keys}
-    [plan] = bench._plans(profile, {}, 0, None)
-    [order] = Batch([plan], 0).orders(Prompt("1", prompt))
-    job, branch = order.jobs[0], order.jobs[0].root
-    while True:
-        [branch.prediction] = bench._model.runner.forward([Feed((0,))])
-        options = job.options(branch)
-        if job.forced_token(branch) is None:
-            chances = np.zeros(len(logits))
-            chances[options.ids] = np.exp(options.logprobs().astype(np.float64))
-            return chances
-        branch = job.extend(branch, options.best(), options)
+    bench = table(logits)
+    length = len(keys.get("prefix", "")) + 1
+    [output] = bench.generate(prompt, {"strategy": "sample", "seed": 0, "max_new_tokens": length, **keys})
+    assert output.error is None
+    trace = Trace(output.token_ids[:-1])
+    branch = bench._replay(output, length, {}, 0).again(trace)
+    options = trace.chosen_from[branch]
+    chances = np.zeros(len(logits))
+    chances[options.ids] = np.exp(options.logprobs().astype(np.float64))
+    return chances
+
+
+def essence(outputs):
+    return [(output.tokens, output.score, output.finish_reason) for output in outputs]

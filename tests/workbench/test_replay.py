@@ -194,6 +194,6 @@ def test_dead_ends_are_the_hypotheses_that_lived():
     from tests.support.table import log, table
 
     bench = table(log([[0.5, 0.4, 0.1], [0.34, 0.33, 0.33], [0.9, 0.05, 0.05]]))
-    [output] = bench.generate("a", "beam", num_beams=2, max_new_tokens=2, _traced=True)
-    dead = [("".join(token.text for token in one.tokens), one.score) for one in output._dead_ends]
+    [output] = bench.generate("a", "beam", num_beams=2, max_new_tokens=2, dead_ends=True)
+    dead = [("".join(token.text for token in one.tokens), one.score) for one in output.dead_ends]
     assert (output.text, dead) == ("aa", [("b", None), ("ab", pytest.approx(math.log(0.2) / 2))])

@@ -1,12 +1,26 @@
 """Options that choose the model and how it runs."""
 
+import re
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
+
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from decodecli.cli.options.groups import option
+from decodecli.errors import DecodeError
 from decodecli.models.devices import Dtype
 from decodecli.models.model import RunnerChoice
 from decodecli.workbench.workbench import DEFAULT_MODEL
+
+
+def byte_size(text: str) -> int:
+    try:
+        # The library would take the start of "1,5GB" and pass over the rest.
+        if re.fullmatch(r"[0-9.]+ ?([kmgt]i?)?b?", text, re.IGNORECASE):
+            return int(TypeAdapter(ByteSize).validate_python(text if text[-1] in "bB" else f"{text}B"))
+    except ValidationError:
+        pass
+    raise DecodeError(f"--cache-size {text}: expected a size such as 0, 500MB or 2GiB")
 
 
 @dataclass
@@ -33,3 +47,16 @@ class ModelOptions:
         int | None,
         option("Model", "Most rows in one forward pass. Default: 32 with the kernel, else 128.", min=1, metavar="N"),
     ] = None
+    cache_size: Annotated[
+        int | None,
+        option(
+            "Model",
+            "Memory for reusing what was read, such as 500MB or 2GiB; 0 keeps nothing. Default: 1GiB.",
+            parser=byte_size,
+            metavar="SIZE",
+        ),
+    ] = None
+
+    def arguments(self) -> dict[str, Any]:
+        """For `Workbench`."""
+        return dict(vars(self))

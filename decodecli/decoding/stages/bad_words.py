@@ -3,9 +3,9 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt
 
-from decodecli.decoding.algorithm import Stage
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.options import Options
+from decodecli.decoding.stage import Stage
 from decodecli.decoding.text import encode_continuation
 from decodecli.models.vocabulary import Vocabulary
 
@@ -24,8 +24,13 @@ class BadWords(Stage):
         vocabulary.check(self.key, (token for ids in self._sequences(vocabulary) for token in ids))
 
     def apply(self, options: Options, branch: Branch) -> Options:
-        history, sequences = branch.history().tolist(), self._sequences(branch.job.task.vocabulary)
-        return options.remove([last for *start, last in sequences if not start or history[-len(start) :] == start])
+        history = branch.history()
+        completed = [
+            last
+            for *start, last in self._sequences(branch.job.rules.vocabulary)
+            if not start or history[-len(start) :].tolist() == start
+        ]
+        return options.remove(completed)
 
     def _sequences(self, vocabulary: Vocabulary) -> Iterator[list[int]]:
         for word in self.bad_words:

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from decodecli.decoding.algorithm import Stage
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.options import Options
-from decodecli.decoding.stages.parsing import Parser, gist, library, tokenizer_for
+from decodecli.decoding.stage import Stage
+from decodecli.decoding.stages.parsing import accepts, allowed, gist, library, tokenizer_for
 from decodecli.errors import DecodeError
 from decodecli.models.vocabulary import Vocabulary
 
@@ -74,17 +74,12 @@ class Constraint(Stage):
             raise DecodeError(f"{self.name} does not suit this model: {gist(problem)}")
 
     def apply(self, options: Options, branch: Branch) -> Options:
-        return options.keep(self._parser(branch).allowed(branch)[options.ids])
+        return options.keep(allowed(self.compiled, branch)[options.ids])
 
     def unmet(self, output: Branch) -> str | None:
-        if self._parser(output).accepts(output):
+        if accepts(self.compiled, output):
             return None
-        cure = "; raise max_new_tokens" * (output.job.limit_reached(output) == "length")
-        return f"the output was cut short, and does not satisfy {self.name}{cure}"
-
-    def _parser(self, branch: Branch) -> Parser:
-        memo = branch.job.memo
-        if self.key not in memo:
-            memo[self.key] = Parser(self.compiled, branch.job.task)
-        parser: Parser = memo[self.key]
-        return parser
+        note = f"the output was cut short, and does not satisfy {self.name}"
+        if output.job.rules.limit_at(output.length) == "length":
+            note += "; raise max_new_tokens"
+        return note

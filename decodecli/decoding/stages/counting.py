@@ -1,19 +1,40 @@
+"""Penalties on the tokens that were seen, and the count that they share."""
+
 import numpy as np
 from pydantic import Field
 
-from decodecli.decoding.algorithm import Stage
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.options import Options
+from decodecli.decoding.stage import Stage
 from decodecli.models.arrays import Ints
+
+
+def seen(branch: Branch, window: int, *, with_prompt: bool) -> tuple[Ints, Ints]:
+    """The tokens among the latest `window` (0 is all), ascending, and how often each came."""
+    rules = branch.job.rules
+    skipped = 0 if with_prompt else len(rules.start)
+
+    def first() -> Ints:
+        tokens = np.array(rules.start[skipped:][-window:], np.int64)
+        return np.bincount(tokens, minlength=rules.vocabulary.size).astype(np.int32)
+
+    def after(counts: Ints, child: Branch) -> Ints:
+        counts = counts.copy()
+        counts[child.choice.token] += 1
+        # The path of the branch that was asked about runs through `child`, so its history serves.
+        leaving = len(rules.start) + child.length - 1 - window
+        if window and leaving >= skipped:
+            counts[branch.history()[leaving]] -= 1
+        return counts
+
+    counts = branch.fold(("seen", window, with_prompt), first, after)  # [vocabulary]
+    tokens = np.flatnonzero(counts > 0)
+    return tokens, counts[tokens]
 
 
 class _Counting(Stage):
     count_prompt: bool = Field(False, description="Whether the frequency and presence penalties count the prompt too.")
     count_window: int = Field(0, ge=0, description="They count only this many of the latest tokens; 0 is all.")
-
-    def counts(self, branch: Branch) -> tuple[Ints, Ints]:
-        seen = branch.history() if self.count_prompt else np.array(branch.tokens(), np.int64)
-        return np.unique(seen[-self.count_window :], return_counts=True)
 
 
 class FrequencyPenalty(_Counting):
@@ -25,7 +46,7 @@ class FrequencyPenalty(_Counting):
     )
 
     def apply(self, options: Options, branch: Branch) -> Options:
-        tokens, counts = self.counts(branch)
+        tokens, counts = seen(branch, self.count_window, with_prompt=self.count_prompt)
         return options.shifted(tokens, -self.frequency_penalty * counts)
 
 
@@ -36,5 +57,5 @@ class PresencePenalty(_Counting):
     presence_penalty: float = Field(0.0, ge=-1e6, le=1e6, description="Subtracted once from a seen token's value.")
 
     def apply(self, options: Options, branch: Branch) -> Options:
-        tokens, _ = self.counts(branch)
+        tokens, _ = seen(branch, self.count_window, with_prompt=self.count_prompt)
         return options.shifted(tokens, np.full(len(tokens), -self.presence_penalty))

@@ -1,14 +1,16 @@
+import math
 from typing import Annotated
 
 import numpy as np
 from pydantic import Field
 
-from decodecli.decoding.algorithm import Stage
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.options import Options
+from decodecli.decoding.stage import Stage
+from decodecli.decoding.stages.repeats import followers
 from decodecli.decoding.text import label
 
-_LARGEST_PENALTY = 1e30  # still finite in float32
+_LARGEST_PENALTY = 1e30  # It is still finite in float32.
 
 
 class DontRepeatYourself(Stage):
@@ -29,21 +31,27 @@ class DontRepeatYourself(Stage):
     dry_window: int = Field(0, ge=0, description="Looks at only this many of the latest tokens; 0 is all.")
 
     def apply(self, options: Options, branch: Branch) -> Options:
-        history, codec = branch.history()[-self.dry_window :], branch.job.task.vocabulary.codec
+        history = branch.history()[-self.dry_window :]
+        codec = branch.job.rules.vocabulary.codec
 
         def breaks(token: int) -> bool:
             return any(breaker in label(codec, token) for breaker in self.dry_sequence_breakers)
 
-        longest: dict[int, int] = {}  # for each token, the longest repeat that it would extend
-        followers = np.arange(len(history))  # positions whose predecessors match the history's end so far
-        for length in range(1, len(history)):
-            followers = followers[followers >= length]
-            followers = followers[history[followers - length] == history[-length]]
-            if not len(followers) or breaks(int(history[-length])):
+        longest = np.zeros(branch.job.rules.vocabulary.size, np.int32)  # The longest repeat that each would extend.
+        for length, positions in enumerate(followers(history), 1):
+            if length > self._saturating_length or breaks(int(history[-length])):
                 break
             if length >= self.dry_allowed_length:
-                longest.update(dict.fromkeys(np.unique(history[followers]).tolist(), length))
+                longest[history[positions]] = length
 
-        tokens = [token for token in longest if not breaks(token)]
-        excess = np.array([longest[token] - self.dry_allowed_length for token in tokens], np.float64)
+        tokens = [token for token in np.flatnonzero(longest > 0).tolist() if not breaks(token)]
+        excess = (longest[tokens] - self.dry_allowed_length).astype(np.float64)
         return options.shifted(tokens, -np.minimum(self.dry_multiplier * self.dry_base**excess, _LARGEST_PENALTY))
+
+    @property
+    def _saturating_length(self) -> float:
+        """A longer repeat gets no larger penalty, so there is no need to follow it further back."""
+        if self.dry_base == 1:
+            return self.dry_allowed_length
+        steps = (math.log(_LARGEST_PENALTY) - math.log(self.dry_multiplier)) / math.log(self.dry_base)
+        return self.dry_allowed_length + max(steps, 0) + 2

@@ -3,9 +3,9 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from decodecli.decoding.algorithm import Stage
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.options import Options
+from decodecli.decoding.stage import Stage
 from decodecli.decoding.stages.temperature import Temperature
 
 

@@ -4,9 +4,9 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from decodecli.decoding.algorithm import Stage
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.options import Options
+from decodecli.decoding.stage import Stage
 from decodecli.decoding.text import single_token
 from decodecli.models.vocabulary import Vocabulary
 
@@ -23,7 +23,7 @@ class LogitBias(Stage):
         self._ids(vocabulary)
 
     def apply(self, options: Options, branch: Branch) -> Options:
-        return options.shifted(self._ids(branch.job.task.vocabulary), np.array(list(self.logit_bias.values())))
+        return options.shifted(self._ids(branch.job.rules.vocabulary), np.array(list(self.logit_bias.values())))
 
     def _ids(self, vocabulary: Vocabulary) -> list[int]:
         return [single_token(vocabulary, self.key, as_id_or_text(name)) for name in self.logit_bias]

@@ -1,8 +1,8 @@
 from pydantic import Field
 
-from decodecli.decoding.algorithm import Stage
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.options import Options
+from decodecli.decoding.stage import Stage
 
 
 class MinLength(Stage):
@@ -14,5 +14,7 @@ class MinLength(Stage):
     )
 
     def apply(self, options: Options, branch: Branch) -> Options:
-        task = branch.job.task
-        return options.remove(task.vocabulary.eos_ids) if len(task.start) + branch.length < self.min_length else options
+        rules = branch.job.rules
+        if len(rules.start) + branch.length >= self.min_length:
+            return options
+        return options.remove(rules.vocabulary.eos_ids)

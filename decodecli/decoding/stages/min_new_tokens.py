@@ -1,8 +1,8 @@
 from pydantic import Field
 
-from decodecli.decoding.algorithm import Stage
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.options import Options
+from decodecli.decoding.stage import Stage
 
 
 class MinNewTokens(Stage):
@@ -14,4 +14,6 @@ class MinNewTokens(Stage):
     )
 
     def apply(self, options: Options, branch: Branch) -> Options:
-        return options.remove(branch.job.task.vocabulary.eos_ids) if branch.length < self.min_new_tokens else options
+        if branch.length >= self.min_new_tokens:
+            return options
+        return options.remove(branch.job.rules.vocabulary.eos_ids)

@@ -1,57 +1,88 @@
 """Which tokens a grammar allows next. llguidance does the parsing."""
 
 import re
-from functools import lru_cache
-from typing import Any
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from decodecli.decoding.branch import Branch
-from decodecli.decoding.job import Task
 from decodecli.decoding.text import label
 from decodecli.errors import needs_extra
 from decodecli.models.arrays import Mask
 from decodecli.models.vocabulary import Vocabulary
 
 
-class Parser:
-    """One for a job. It moves between hypotheses by rolling back to where they fork, so none of them holds state."""
+@dataclass
+class _Parser:
+    """A line of branches shares one, each moving it on by its token. A fork copies it."""
 
-    def __init__(self, grammar: str, task: Task) -> None:
-        self._grammar, self._vocabulary = grammar, task.vocabulary
-        self._matcher = library().LLMatcher(tokenizer_for(task.vocabulary), grammar, log_level=0)
-        self._as_first = {} if task.cursor.context else _without_space(task.vocabulary)
-        self._read: list[int] = []
+    matcher: Any
+    consumed: int = 0
 
-    def allowed(self, branch: Branch) -> Mask:
-        if not self._move_to(branch):
-            return np.zeros(self._vocabulary.size, np.bool_)
-        mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) > 0
-        if self._matcher.is_error():
-            branch.job.fail(branch, f"the constraint's parser gave up: {gist(self._matcher.get_error())}")
-        if self._as_first and not self._written(branch):
-            mask[list(self._as_first)] = _can_start(self._grammar, self._vocabulary)
-        return mask
 
-    def accepts(self, branch: Branch) -> bool:
-        return not (branch.scan and branch.scan.overshoot) and self._move_to(branch) and self._matcher.is_accepting()
+class _Place(NamedTuple):
+    """How far a branch is through the grammar."""
 
-    def _written(self, branch: Branch) -> list[int]:
-        ends, special = self._vocabulary.eos_ids, self._vocabulary.codec.is_special
-        return [
-            one.token for one in branch.choices() if one.token not in ends and not (one.forced and special(one.token))
-        ]
+    parser: _Parser
+    consumed: int = 0
+    started: bool = False
+    valid: bool = True  # A prefix or a scored text may leave the grammar.
 
-    def _move_to(self, branch: Branch) -> bool:
-        """False if the grammar does not allow its tokens, as can happen to a prefix or to scored text."""
-        tokens = self._written(branch)
-        if tokens and tokens[0] in self._as_first:
-            tokens[:1] = self._as_first[tokens[0]]
-        common = next((at for at, token in enumerate(self._read) if tokens[at : at + 1] != [token]), len(self._read))
-        if common < len(self._read):
-            self._matcher.rollback(len(self._read) - common)
-        self._read = tokens[: common + self._matcher.try_consume_tokens(tokens[common:])]
-        return len(self._read) == len(tokens)
+    def own_parser(self) -> _Parser:
+        if self.parser.consumed == self.consumed:
+            return self.parser
+        matcher = self.parser.matcher.deep_copy()
+        matcher.rollback(self.parser.consumed - self.consumed)
+        return _Parser(matcher, self.consumed)
+
+
+def allowed(grammar: str, branch: Branch) -> Mask:
+    vocabulary = branch.job.rules.vocabulary
+    place = _place(grammar, branch)
+    if not place.valid:
+        return np.zeros(vocabulary.size, np.bool_)
+    matcher = place.own_parser().matcher
+    mask = np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
+    if matcher.is_error():
+        branch.job.fail(branch, f"the constraint's parser gave up: {gist(matcher.get_error())}")
+    if not place.started and (respelled := _respelled_when_first(branch)):
+        mask[list(respelled)] = _can_start(grammar, vocabulary)
+    return mask
+
+
+def accepts(grammar: str, branch: Branch) -> bool:
+    if branch.scan and branch.scan.overshoot:
+        return False
+    place = _place(grammar, branch)
+    return place.valid and bool(place.own_parser().matcher.is_accepting())
+
+
+def _place(grammar: str, branch: Branch) -> _Place:
+    return branch.fold(grammar, partial(_first_place, grammar, branch.job.rules.vocabulary), _next_place)
+
+
+def _first_place(grammar: str, vocabulary: Vocabulary) -> _Place:
+    return _Place(_Parser(library().LLMatcher(tokenizer_for(vocabulary), grammar, log_level=0)))
+
+
+def _next_place(place: _Place, branch: Branch) -> _Place:
+    vocabulary = branch.job.rules.vocabulary
+    token = branch.choice.token
+    is_frame = branch.choice.forced and vocabulary.codec.is_special(token)
+    if not place.valid or is_frame or token in vocabulary.eos_ids:
+        return place
+    tokens = [token] if place.started else _respelled_when_first(branch).get(token, [token])
+    parser = place.own_parser()
+    taken = parser.matcher.try_consume_tokens(tokens)
+    parser.consumed += taken
+    return _Place(parser, parser.consumed, started=True, valid=taken == len(tokens))
+
+
+def _respelled_when_first(branch: Branch) -> dict[int, list[int]]:
+    rules = branch.job.rules
+    return {} if rules.cursor.context else _without_space(rules.vocabulary)
 
 
 @lru_cache(2)

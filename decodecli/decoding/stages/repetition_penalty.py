@@ -1,9 +1,10 @@
 import numpy as np
 from pydantic import Field
 
-from decodecli.decoding.algorithm import Stage
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.options import Options
+from decodecli.decoding.stage import Stage
+from decodecli.decoding.stages.counting import seen
 
 
 class RepetitionPenalty(Stage):
@@ -19,7 +20,9 @@ class RepetitionPenalty(Stage):
     repetition_window: int = Field(0, ge=0, description="It sees only this many of the latest tokens; 0 is all.")
 
     def apply(self, options: Options, branch: Branch) -> Options:
-        seen = options.positions(branch.history()[-self.repetition_window :])
-        values, before = options.values.copy(), options.values[seen]
-        values[seen] = np.where(before > 0, before / self.repetition_penalty, before * self.repetition_penalty)
+        tokens, _ = seen(branch, self.repetition_window, with_prompt=True)
+        positions = options.positions(tokens)
+        before = options.values[positions]
+        values = options.values.copy()
+        values[positions] = np.where(before > 0, before / self.repetition_penalty, before * self.repetition_penalty)
         return options.with_values(values)

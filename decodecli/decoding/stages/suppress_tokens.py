@@ -1,8 +1,8 @@
 from pydantic import Field, NonNegativeInt
 
-from decodecli.decoding.algorithm import Stage
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.options import Options
+from decodecli.decoding.stage import Stage
 from decodecli.models.vocabulary import Vocabulary
 
 

@@ -1,9 +1,9 @@
 import numpy as np
 from pydantic import Field
 
-from decodecli.decoding.algorithm import Stage
 from decodecli.decoding.branch import Branch
-from decodecli.decoding.options import Options
+from decodecli.decoding.options import ROUNDING, Options
+from decodecli.decoding.stage import Stage
 from decodecli.models.arrays import largest
 
 
@@ -20,7 +20,10 @@ class TailFree(Stage):
 
     def apply(self, options: Options, branch: Branch) -> Options:
         descending = np.exp(np.sort(options.present().logprobs())[::-1].astype(np.float64))
-        curvature = np.cumsum(np.abs(np.diff(descending, 2)))  # the first is the second token's
+        curvature = np.cumsum(np.abs(np.diff(descending, 2)))  # The first sum is the second token's.
         if not curvature.any():
             return options
-        return options.keep(largest(options.values, 1 + int(np.count_nonzero(curvature <= self.tfs * curvature[-1]))))
+        allowed = self.tfs * curvature[-1]
+        # The allowance for rounding is a share of each token's own term, so it vanishes in a long tail.
+        within = curvature - ROUNDING * np.diff(curvature, prepend=0) <= allowed
+        return options.keep(largest(options.values, 1 + int(np.count_nonzero(within))))

@@ -1,9 +1,9 @@
 import numpy as np
 from pydantic import Field
 
-from decodecli.decoding.algorithm import Stage
 from decodecli.decoding.branch import Branch
-from decodecli.decoding.options import Options
+from decodecli.decoding.options import ROUNDING, Options
+from decodecli.decoding.stage import Stage
 from decodecli.models.arrays import largest, moments
 
 _HEAD = 100
@@ -26,4 +26,5 @@ class TopH(Stage):
         peak, log_sum, _ = moments(values)
         logprobs = values - peak - log_sum
         entropy = np.cumsum(-np.exp(logprobs) * logprobs)
-        return options.keep(head[: max(1, np.count_nonzero(entropy <= (self.top_h or 1) * entropy[-1]))])
+        allowed = (self.top_h or 1) * entropy[-1] * (1 + ROUNDING)
+        return options.keep(head[: max(1, np.count_nonzero(entropy <= allowed))])

@@ -1,9 +1,9 @@
 import numpy as np
 from pydantic import Field
 
-from decodecli.decoding.algorithm import Stage
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.options import Options
+from decodecli.decoding.stage import Stage
 
 
 class TopNSigma(Stage):

@@ -3,9 +3,9 @@ import math
 import numpy as np
 from pydantic import Field
 
-from decodecli.decoding.algorithm import Stage
 from decodecli.decoding.branch import Branch
-from decodecli.decoding.options import Options
+from decodecli.decoding.options import Options, count_to_reach
+from decodecli.decoding.stage import Stage
 
 
 class TopP(Stage):
@@ -24,9 +24,10 @@ class TopP(Stage):
         floor = options.log_total + math.log((1 - self.top_p) / len(options.ids))
         head = options.keep(options.values >= min(floor, options.moments.peak))
         descending = np.sort(head.values)[::-1]
-        mass = np.cumsum(np.exp(descending.astype(np.float64) - options.moments.peak - options.moments.log_sum))
-        size = 1 + int(mass[:-1].searchsorted(self.top_p))  # the first, and each whose mass before it is below p
+        logprobs = descending.astype(np.float64) - options.moments.peak - options.moments.log_sum
+        size = count_to_reach(np.exp(logprobs), self.top_p)
 
         edge = descending[size - 1]
-        above, tied = np.flatnonzero(head.values > edge), np.flatnonzero(head.values == edge)
+        above = np.flatnonzero(head.values > edge)
+        tied = np.flatnonzero(head.values == edge)
         return head.keep(np.concatenate([above, tied[: size - len(above)]]))

@@ -1,9 +1,9 @@
 import numpy as np
 from pydantic import Field
 
-from decodecli.decoding.algorithm import Stage
 from decodecli.decoding.branch import Branch
-from decodecli.decoding.options import Options
+from decodecli.decoding.options import Options, count_to_reach
+from decodecli.decoding.stage import Stage
 
 
 class Typical(Stage):
@@ -22,5 +22,5 @@ class Typical(Stage):
         logprobs = options.logprobs().astype(np.float64)
         distance = np.abs(logprobs + options.moments.entropy)
         nearest = distance.argsort()
-        last = np.cumsum(np.exp(logprobs[nearest]))[:-1].searchsorted(self.typical_p)
-        return options.keep(distance <= distance[nearest[last]])
+        last = nearest[count_to_reach(np.exp(logprobs[nearest]), self.typical_p) - 1]
+        return options.keep(distance <= distance[last])

@@ -2,9 +2,9 @@ import math
 
 from pydantic import Field
 
-from decodecli.decoding.algorithm import Stage
 from decodecli.decoding.branch import Branch
-from decodecli.decoding.options import Options
+from decodecli.decoding.options import ROUNDING, Options
+from decodecli.decoding.stage import Stage
 
 
 class ExcludeTopChoices(Stage):
@@ -25,5 +25,5 @@ class ExcludeTopChoices(Stage):
     def apply(self, options: Options, branch: Branch) -> Options:
         if branch.job.draws.number(branch.length, self.name) >= self.xtc_probability:
             return options
-        top = options.keep(options.logprobs() >= math.log(self.xtc_threshold))
+        top = options.keep(options.logprobs() >= math.log(self.xtc_threshold) - ROUNDING)
         return options.remove(top.head(len(top.ids))[:-1])

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from decodecli.decoding.algorithm import Search
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.draws import Draws
 from decodecli.decoding.job import Job
 from decodecli.decoding.strategies.sample import Sample
+from decodecli.decoding.strategy import Search
 
 _FRESH_DIGITS = 2.0**-40
 
@@ -17,9 +17,10 @@ class Arithmetic(Sample):
     key = "arithmetic"
 
     def search(self, job: Job, root: Branch) -> Search:
-        task, branch = job.task, root
-        offset = Draws(task.seed, task.source or task.start, 0).number(0, "offset")  # the same for all samples
-        code = offset + job.sample / task.outputs
+        # All the samples share one offset, so it is drawn as sample 0 would draw it.
+        offset = Draws(job.rules.seed, job.rules.prompt, 0).number(0, "offset")
+        code = offset + job.sample / job.rules.outputs
+        branch = root
         while not branch.finish_reason:
             yield [branch]
             options = job.options(branch)
@@ -29,5 +30,7 @@ class Arithmetic(Sample):
             point = (code + _FRESH_DIGITS * job.draws.number(branch.length, self.key)) % 1 * edges[-1]
             at = int(edges[1:-1].searchsorted(point, "right"))
             code = float((point - edges[at]) / max(edges[at + 1] - edges[at], 1e-300))
-            branch = job.extend(branch, options.best() if options.whole else int(spread.ids[at]), options)
+            is_dictated = options.whole is not None
+            token = options.best() if is_dictated else int(spread.ids[at])
+            branch = job.extend(branch, token, options)
         return [branch]

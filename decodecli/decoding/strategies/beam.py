@@ -9,14 +9,15 @@ from typing import Literal, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from decodecli.decoding.algorithm import MAX_BEAMS, Search, Stage, Strategy
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.job import Job
 from decodecli.decoding.options import Options
+from decodecli.decoding.stage import Stage
+from decodecli.decoding.strategy import MAX_BEAMS, Search, Strategy
 
 
 class Hypothesis(NamedTuple):
-    total: float  # the sum of its tokens' values
+    total: float  # The sum of its tokens' values.
     branch: Branch
 
 
@@ -25,7 +26,10 @@ class Candidate(NamedTuple):
     token: int
     parent: Branch
     options: Options
-    priority: float  # `total`, plus Gumbel noise when sampling
+    priority: float  # The total, plus Gumbel noise when sampling.
+
+    def take(self, job: Job) -> Hypothesis:
+        return Hypothesis(self.total, job.extend(self.parent, self.token, self.options, beam_sum=self.total))
 
 
 @dataclass
@@ -87,35 +91,47 @@ class Beam(Strategy):
                 diversity = [_Diversity(penalty=self.diversity_penalty, taken=[*taken])] if taken else []
                 taken += self._advance(job, group, diversity)
         finished = (hypothesis for group in groups for hypothesis in group.finished)
-        return [branch for _, branch in heapq.nlargest(job.task.outputs, finished, key=self._score)]
+        return [branch for _, branch in heapq.nlargest(job.rules.outputs, finished, key=self._score)]
 
     def _advance(self, job: Job, group: Group, first: Sequence[Stage]) -> list[int]:
         """One step of one group. Returns the tokens that its beams took."""
-        last_step = group.live[0].branch.length + 1 == job.task.limit
-        candidates, live, ended = self._candidates(job, group, first), [], []
-        for place, (total, token, parent, options, _) in enumerate(candidates):
-            branch = job.extend(parent, token, options, beam_sum=total)
-            if not branch.finish_reason:
-                live.append(Hypothesis(total, branch))
-            elif place < self.width:
-                ended.append(Hypothesis(total, branch))
-                branch.score = self._score(ended[-1])
-            job.judge(branch, "kept" if not branch.finish_reason else "finished" if place < self.width else "pruned")
-            if len(live) == self.width or (last_step and place + 1 == self.width):
-                break
-        for total, token, parent, options, _ in islice(candidates, self.width if job.trace else 0):
-            job.judge(job.extend(parent, token, options, beam_sum=total), "pruned")
-
+        live, ended = self._take(job, group, first)
         live.sort(key=lambda hypothesis: -hypothesis.total)
         group.finished = heapq.nlargest(self.width, group.finished + ended, key=self._score)
-        # With groups, transformers judges by the step's best candidate, even one that has just ended.
-        hopes = live + ended * (self.num_beam_groups > 1)
+        hopes = live
+        if self.num_beam_groups > 1:
+            # With groups, transformers judges by the step's best candidate, even one that has just ended.
+            hopes = live + ended
         group.live = [] if not live or self._can_stop(job, hopes, group.finished) else live
         return [branch.choice.token for _, branch in live + ended if branch.finish_reason not in ("eos", "stop")]
 
+    def _take(self, job: Job, group: Group, first: Sequence[Stage]) -> tuple[list[Hypothesis], list[Hypothesis]]:
+        """The best candidates that go on, and those that ended among the best."""
+        is_last_step = group.live[0].branch.length + 1 == job.rules.limit
+        candidates = self._candidates(job, group, first)
+        live: list[Hypothesis] = []
+        ended: list[Hypothesis] = []
+        for place, candidate in enumerate(candidates, 1):
+            hypothesis = candidate.take(job)
+            if not hypothesis.branch.finish_reason:
+                live.append(hypothesis)
+                job.judge(hypothesis.branch, "kept")
+            elif place <= self.width:
+                ended.append(hypothesis)
+                hypothesis.branch.score = self._score(hypothesis)
+                job.judge(hypothesis.branch, "finished")
+            else:
+                job.judge(hypothesis.branch, "pruned")
+            if len(live) == self.width or (is_last_step and place == self.width):
+                break
+        if job.trace and job.trace.weighs(group.live[0].branch.length + 1):
+            for candidate in islice(candidates, self.width):
+                job.judge(candidate.take(job).branch, "pruned")
+        return live, ended
+
     def _candidates(self, job: Job, group: Group, first: Sequence[Stage]) -> Iterator[Candidate]:
         """Continuations of all live hypotheses, best first, for as far down as the caller reads."""
-        count = max(2, 1 + len(job.task.vocabulary.eos_ids)) * self.width
+        count = max(2, 1 + len(job.rules.vocabulary.eos_ids)) * self.width
         each = [self._continuations(job, hypothesis, first, count) for hypothesis in group.live]
         drawn = heapq.merge(*each, key=lambda candidate: (-candidate.priority, candidate.token))
         best = sorted(islice(drawn, count), key=lambda candidate: (-candidate.total, candidate.token))
@@ -126,7 +142,7 @@ class Beam(Strategy):
     def _continuations(self, job: Job, parent: Hypothesis, first: Sequence[Stage], count: int) -> Iterator[Candidate]:
         total, branch = parent
         options = job.options(branch, *first, may_be_empty=True)
-        order = job.draws.perturb(options, branch.length, branch.tokens()) if self.do_sample else options
+        order = job.draws.perturb(options, branch.length, branch.stream()) if self.do_sample else options
         for token, priority in order.ranked(count):
             value = options.value(token) if self.do_sample else priority
             yield Candidate(total + value, token, branch, options, total + priority)
@@ -137,14 +153,15 @@ class Beam(Strategy):
         if self.early_stopping is True:
             return True
         hopeful = self.early_stopping == "never" and self.length_penalty > 0
-        length = job.task.max_new_tokens if hopeful else hopes[0].branch.length
+        length = job.rules.max_new_tokens if hopeful else hopes[0].branch.length
         return self._normalise(max(total for total, _ in hopes), length) <= self._score(finished[-1])
 
     def _score(self, hypothesis: Hypothesis) -> float:
         return self._normalise(hypothesis.total, hypothesis.branch.length)
 
     def _normalise(self, total: float, length: int) -> float:
-        return float(total / ((5 + length) / 6 if self.length_norm == "gnmt" else length) ** self.length_penalty)
+        size = (5 + length) / 6 if self.length_norm == "gnmt" else length
+        return float(total / size**self.length_penalty)
 
 
 class _Diversity(Stage):

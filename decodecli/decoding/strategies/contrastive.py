@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import Field
 
-from decodecli.decoding.algorithm import MAX_BEAMS, Search, Stage, Strategy
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.job import Job
 from decodecli.decoding.options import Options
+from decodecli.decoding.stage import Stage
 from decodecli.decoding.stages.top_k import TopK
+from decodecli.decoding.strategy import MAX_BEAMS, Search, Strategy
 from decodecli.errors import DecodeError
 from decodecli.models.arrays import Floats
 from decodecli.models.runners.contract import ModelShape
@@ -44,7 +45,8 @@ class Contrastive(Strategy):
 
     def search(self, job: Job, root: Branch) -> Search:
         yield [root]
-        branch, context = root, self._directions(root)  # [positions, width]
+        branch = root
+        context = self._directions(root)  # [positions, width]
         while not branch.finish_reason:
             options = job.options(branch)
             candidates = [job.extend(branch, token, options) for token in options.head(self.top_k)]
@@ -53,7 +55,8 @@ class Contrastive(Strategy):
             directions = np.concatenate([self._directions(candidate) for candidate in candidates])  # [k, width]
             cosines = np.vecdot(directions[:, None], context)  # [k, positions]
             for candidate, row in zip(candidates, cosines, strict=True):
-                confidence, penalty = math.exp(options.value(candidate.choice.token)), float(row.max())
+                confidence = math.exp(options.value(candidate.choice.token))
+                penalty = float(row.max())
                 if math.isnan(penalty):
                     job.fail(candidate, "the model gave NaN hidden states")
                 candidate.choice.terms.update(
@@ -69,7 +72,7 @@ class Contrastive(Strategy):
         return [branch]
 
     def _directions(self, branch: Branch) -> Floats:
-        hidden = branch.node.hidden[self.hidden_layer]
+        hidden = branch.prediction.hidden[self.hidden_layer]
         with np.errstate(invalid="ignore"):
             directions: Floats = hidden / np.maximum(np.linalg.norm(hidden, axis=-1, keepdims=True), 1e-30)
         return directions

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from decodecli.decoding.algorithm import Stage
-from decodecli.decoding.branch import Branch
+from decodecli.decoding.branch import Branch, Choice
 from decodecli.decoding.options import Options
+from decodecli.decoding.stage import Stage
 from decodecli.decoding.strategies.sample import Sample
 from decodecli.models.runners.contract import ModelShape
 from decodecli.models.vocabulary import Vocabulary
@@ -36,11 +36,16 @@ class _Bound(Stage):
     rate: float
 
     def apply(self, options: Options, branch: Branch) -> Options:
-        while branch.last and (branch.last.forced or branch.last.final_logprob == -math.inf) and branch.parent:
-            branch = branch.parent  # it was not drawn, so it teaches nothing
+        while branch.parent and not _was_drawn(branch.choice):
+            branch = branch.parent
         mu = 2 * self.target
         if branch.last:
             surprise = -branch.last.final_logprob / _BIT
             mu = branch.last.terms["mu"] - self.rate * (surprise - self.target)
         kept = options.at_least(options.log_total - mu * _BIT)
         return kept.with_values(kept.values, mu=mu)
+
+
+def _was_drawn(choice: Choice) -> bool:
+    """A forced token, or a scored one that the stages had removed, teaches the bound nothing."""
+    return not choice.forced and choice.final_logprob > -math.inf

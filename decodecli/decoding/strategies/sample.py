@@ -1,6 +1,6 @@
-from decodecli.decoding.algorithm import Search, Strategy
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.job import Job
+from decodecli.decoding.strategy import Search, Strategy
 
 
 class Sample(Strategy):

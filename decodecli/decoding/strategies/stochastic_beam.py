@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from decodecli.decoding.algorithm import MAX_BEAMS, Search, Stage, Strategy
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.job import Job
+from decodecli.decoding.stage import Stage
+from decodecli.decoding.strategy import MAX_BEAMS, Search, Strategy
 from decodecli.models.arrays import Floats, largest
 
 
 class Hypothesis(NamedTuple):
-    gumbel: float  # the largest perturbed log-probability of any sequence that starts this way
+    gumbel: float  # The largest perturbed log-probability of any sequence that starts this way.
     logprob: float
     branch: Branch
 
@@ -41,17 +42,13 @@ class StochasticBeam(Strategy):
             yield [one.branch for one in live]
             children = [child for parent in live for child in self._children(job, parent)]
             finished = [one for one in beam if one.branch.finish_reason]
-            beam = heapq.nlargest(job.task.outputs, finished + children, key=lambda one: one.gumbel)
+            beam = heapq.nlargest(job.rules.outputs, finished + children, key=lambda one: one.gumbel)
             if not beam:
                 job.options(live[0].branch)  # raises, naming the stage that left nothing
             for gumbel, _, branch in beam:
                 branch.score = gumbel if branch.finish_reason else None
             if job.trace:
-                kept = {one.branch for one in beam}
-                for _, _, branch in heapq.nlargest(2 * job.task.outputs, children, key=lambda one: one.gumbel):
-                    job.judge(
-                        branch, "pruned" if branch not in kept else "finished" if branch.finish_reason else "kept"
-                    )
+                _judge(job, children, beam)
         return [one.branch for one in beam]
 
     def _children(self, job: Job, parent: Hypothesis) -> Iterator[Hypothesis]:
@@ -59,14 +56,25 @@ class StochasticBeam(Strategy):
         options = job.options(branch, may_be_empty=True)
         if not options.kept:
             return
-        perturbed = job.draws.perturb(options.with_values(options.logprobs()), branch.length, branch.tokens())
-        best = largest(perturbed.values, job.task.outputs)
+        perturbed = job.draws.perturb(options.with_values(options.logprobs()), branch.length, branch.stream())
+        best = largest(perturbed.values, job.rules.outputs)
         gumbels = parent.logprob + perturbed.values[best]
         if branch.parent:
             gumbels = _with_maximum(gumbels, parent.gumbel)
         for token, gumbel in zip(perturbed.ids[best].tolist(), gumbels.tolist(), strict=True):
             child = job.extend(branch, token, options, gumbel=gumbel)
             yield Hypothesis(gumbel, parent.logprob + options.logprob(token), child)
+
+
+def _judge(job: Job, children: Sequence[Hypothesis], beam: Sequence[Hypothesis]) -> None:
+    kept = {one.branch for one in beam}
+    for _, _, branch in heapq.nlargest(2 * job.rules.outputs, children, key=lambda one: one.gumbel):
+        if branch not in kept:
+            job.judge(branch, "pruned")
+        elif branch.finish_reason:
+            job.judge(branch, "finished")
+        else:
+            job.judge(branch, "kept")
 
 
 def _with_maximum(gumbels: Floats, maximum: float) -> Floats:

@@ -4,9 +4,9 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field, NonNegativeInt
 
-from decodecli.decoding.algorithm import Stage
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.options import Options
+from decodecli.decoding.stage import Stage
 from decodecli.decoding.stages.temperature import Temperature
 from decodecli.decoding.strategies.sample import Sample
 from decodecli.decoding.text import single_token
@@ -69,7 +69,9 @@ class _Share(Stage):
             share = float(special.kept > 0)
             return options.with_values(options.values, special_before=share, special_after=share)
         logit = special.log_total - others.log_total
-        tempered = logit / self.temperature if self.temperature else np.inf if logit > 0 else -np.inf
+        tempered = np.inf if logit > 0 else -np.inf
+        if self.temperature:
+            tempered = logit / self.temperature
         values = others.logprobs() + _log_sigmoid(-tempered)
         values[options.positions(special.ids)] = special.logprobs() + _log_sigmoid(tempered)
         before, after = np.exp([_log_sigmoid(logit), _log_sigmoid(tempered)]).tolist()
@@ -96,7 +98,8 @@ class _AmongOthers(Stage):
             return options
         shaped = self.stage.apply(others, branch)
         stale = shaped.positions(special.ids)
-        ids, values = np.delete(shaped.ids, stale), np.delete(shaped.logprobs(), stale) + others.log_total
+        ids = np.delete(shaped.ids, stale)
+        values = np.delete(shaped.logprobs(), stale) + others.log_total
         at = ids.searchsorted(special.ids)
         return Options(np.insert(ids, at, special.ids), np.insert(values, at, special.values), shaped.terms)
 

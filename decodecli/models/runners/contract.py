@@ -1,58 +1,57 @@
 """What the engine asks of a model: tokens in, logits out."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
 
-from decodecli.decoding.options import Options
 from decodecli.models.arrays import Floats
+
+
+class State(Protocol):
+    """A runner's cache up to one token. It never changes, so it can be extended any number of times, at any step.
+
+    The cache is freed when the last reference to the state, or to one that extends it, is dropped.
+    """
+
+    @property
+    def size(self) -> int:
+        """The bytes that it holds beyond the state that it extends."""
 
 
 @dataclass(frozen=True, eq=False)
 class Feed:
-    """One row of a forward pass: either a whole prompt, or one token after an earlier node."""
+    """One row of a forward pass: any number of tokens, after an earlier state or from the start."""
 
     tokens: tuple[int, ...]
-    state: Any = None  # the earlier node's state; None starts a new sequence
-    source: tuple[int, ...] = ()  # the encoder's input, when an encoder-decoder starts a sequence
-    layers: frozenset[int] = frozenset()  # indices into transformers' `hidden_states`
-    keep: int = 1  # how many of the last positions need logits
+    state: Any = None  # None starts a new sequence.
+    source: tuple[int, ...] = ()  # The encoder's input, when an encoder-decoder starts a sequence.
+    layers: frozenset[int] = frozenset()  # Indices into transformers' `hidden_states`.
+    logits_at: tuple[int, ...] = (-1,)  # Negative, ascending indices into `tokens`.
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
-    """A point in the token tree that the model has read.
+class Reading:
+    """What the model made of a feed. The numbers at a position depend on the tokens up to it, and on nothing else."""
 
-    `state` is the runner's own and never changes, so a node can be extended any number of times, at any step.
-    Its cache is freed when the last reference to it, or to a descendant's state, is dropped.
-    """
-
-    state: Any
-    logits: Floats  # [keep, vocabulary], float32
-    hidden: Mapping[int, Floats]  # layer -> [tokens fed, width], float32
-    _heads: dict[int, list[tuple[int, float]]] = field(default_factory=dict, init=False)
-
-    @cached_property
-    def raw(self) -> Options:
-        """The model's own prediction, summarised once for all the jobs that share this node."""
-        return Options.dense(self.logits[-1])
-
-    def likeliest(self, count: int) -> list[tuple[int, float]]:
-        if count not in self._heads:
-            self._heads[count] = [(token, self.raw.logprob(token)) for token in self.raw.head(count)]
-        return self._heads[count]
+    states: Sequence[State | None]  # One after each token; None where the runner could not go on from there.
+    logits: Floats  # [len(logits_at), vocabulary], float32
+    hidden: Mapping[int, Floats]  # By layer: [tokens, width], float32
+    encoded: State | None = None  # The state before the first token, where the feed had a source to encode.
 
 
 @dataclass(frozen=True)
 class ModelShape:
-    vocabulary: int  # number of logits
-    layers: int  # of the decoder
-    window: int | None  # positions that the decoder can hold; None for no limit
+    vocabulary: int  # The number of logits.
+    layers: int  # Of the decoder.
+    window: int | None  # The positions that the decoder can hold; None for no limit.
     encoder_decoder: bool = False
     source_window: int | None = None
-    token_bytes: int = 0  # of cache, for each token
-    pair_bytes: int = 0  # for each pair of a prompt's tokens, where attention is held whole and no window bounds it
+    token_bytes: int = 0  # Of cache, for each token.
+    pair_bytes: int = 0  # For each pair of a prompt's tokens, where attention is held whole and no window bounds it.
+
+
+# Attention keeps a state after every token. A recurrent model has one only where a feed ends.
+Resumes = Literal["anywhere", "at_ends", "never"]
 
 
 class Runner(Protocol):
@@ -61,7 +60,8 @@ class Runner(Protocol):
     device: str
     dtype: str
     shape: ModelShape
+    resumes: Resumes
 
-    def forward(self, feeds: Sequence[Feed]) -> list[Node]:
-        """One node for each feed. A call that raises leaves every earlier node usable."""
+    def forward(self, feeds: Sequence[Feed]) -> list[Reading]:
+        """One reading for each feed. A call that raises leaves the runner, and every earlier state, usable."""
         ...

@@ -1,53 +1,91 @@
 """Cache slots: one for each token in the tree, written once and shared by every descendant."""
 
-from dataclasses import dataclass
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+Path = NDArray[np.int32]  # The indices of a slot's ancestors and of itself, in order.
+
+_MOST_PATHS = 256
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    """The state after one token. It keeps its ancestors alive, and gives its place back when it is dropped."""
+
+    index: int
+    token: int
+    length: int  # Of the sequence, this token included.
+    parent: "Slot | None" = field(repr=False)
+    shared: Any  # What the whole sequence has in common, such as an encoder's output.
+    size: int
+    free: list[int] = field(repr=False)
+
+    def __del__(self) -> None:
+        heapq.heappush(self.free, self.index)
+
+    def lineage(self) -> "list[Slot]":
+        """Its ancestors and itself, in order."""
+        slots = [self]
+        while slots[-1].parent is not None:
+            slots.append(slots[-1].parent)
+        return slots[::-1]
+
 
 class SlotPool:
-    """Bookkeeping only. Runners keep their tensors at least `size` slots long."""
+    """Bookkeeping only: runners hold the tensors, and make them long enough for the slots of each pass.
 
-    def __init__(self, reserved: int = 0) -> None:
-        self.size = reserved
+    The lowest free slots go out first. So the tensors stay compact, and a pass for which they could not grow
+    leaves no demand behind for the next.
+    """
+
+    def __init__(self, slot_bytes: int, reserved: int = 0) -> None:
+        self._slot_bytes = slot_bytes
         self._reserved = reserved
+        self._end = reserved
         self._free: list[int] = []
+        # Only recent paths are kept, by their last slot. One for every slot would take quadratic memory.
+        self._paths: dict[int, Path] = {}
 
     @property
     def in_use(self) -> int:
-        return self.size - self._reserved - len(self._free)
+        return self._end - self._reserved - len(self._free)
 
-    def extend(self, parent: "Path | None", count: int, context: Any = None) -> "Path":
-        reused = [self._free.pop() for _ in range(min(count, len(self._free)))]
-        slots = [*reused, *range(self.size, self.size + count - len(reused))]
-        self.size += count - len(reused)
-        own = np.array(slots, np.int32)
-        if parent is None:
-            return Path(own, _Lease(self._free, slots, None), context)
-        return Path(np.concatenate([parent.slots, own]), _Lease(self._free, slots, parent.lease), parent.context)
+    def extend(self, parent: Slot | None, tokens: Sequence[int], shared: Any = None) -> tuple[list[Slot], Path]:
+        """A new slot for each token, and the path to the last of them."""
+        before = self._path_to(parent)
+        slots = []
+        for length, token in enumerate(tokens, len(before) + 1):
+            parent = Slot(self._take(), token, length, parent, shared, self._slot_bytes, self._free)
+            slots.append(parent)
+        own = np.array([slot.index for slot in slots], np.int32)
+        path = np.concatenate([before, own])
+        self._remember(path)
+        return slots, path
 
+    def _take(self) -> int:
+        if not self._free:
+            self._end += 1
+            return self._end - 1
+        index = heapq.heappop(self._free)
+        self._paths.pop(index, None)
+        return index
 
-@dataclass(slots=True)
-class _Lease:
-    """Gives slots back once no path runs through them. Apart from `Path`, so that ancestors keep no arrays."""
+    def _path_to(self, slot: Slot | None) -> Path:
+        if slot is None:
+            return np.zeros(0, np.int32)
+        if slot.index not in self._paths:
+            self._remember(np.array([ancestor.index for ancestor in slot.lineage()], np.int32))
+        return self._paths[slot.index]
 
-    free: list[int]
-    slots: list[int]
-    parent: "_Lease | None"
-
-    def __del__(self) -> None:
-        self.free.extend(reversed(self.slots))
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Path:
-    """A node's state: the slots of its ancestors and itself, in order."""
-
-    slots: NDArray[np.int32]
-    lease: _Lease
-    context: Any = None  # what the whole sequence shares, such as an encoder's output
+    def _remember(self, path: Path) -> None:
+        self._paths[int(path[-1])] = path
+        if len(self._paths) > _MOST_PATHS:
+            del self._paths[next(iter(self._paths))]
 
 
 def capacity_for(size: int) -> int:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from decodecli.decoding.algorithm import Stage, Strategy
+from decodecli.decoding.stage import Stage
+from decodecli.decoding.strategy import Strategy
 from decodecli.errors import DecodeError
 from decodecli.files.rows import parse_json
 from decodecli.files.text import read_small_file

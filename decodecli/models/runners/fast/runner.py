@@ -1,70 +1,87 @@
 """Feeds to one flat list of rows, and back."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 
 from decodecli.models.arrays import Floats
-from decodecli.models.runners.contract import Feed, Node
+from decodecli.models.runners.contract import Feed, Reading, Resumes
 from decodecli.models.runners.fast.family import Family
 from decodecli.models.runners.fast.ops import Ops, Rows, Tensor
 from decodecli.models.runners.slots import Path, SlotPool, capacity_for
 
-_MOST_TOKENS = 384  # at once; bounds the memory of activations, and lets Ctrl-C in
+# Reading only this many tokens at once bounds the memory of activations, and lets Ctrl-C in.
+_MOST_TOKENS = 384
 
 
 class FastRunner:
     name = "fast"
+    resumes: Resumes = "anywhere"
 
     def __init__(self, model: Family, ops: Ops, device: str, dtype: str) -> None:
-        self.model, self.ops = model, ops
-        self.backend, self.device, self.dtype = ops.name, device, dtype
+        self.model = model
+        self.ops = ops
+        self.backend = ops.name
+        self.device = device
+        self.dtype = dtype
         numbers = 2 * model.shape.layers * model.kv_heads * model.head_width
         self.shape = replace(model.shape, token_bytes=numbers * (4 if dtype == "float32" else 2))
-        self.pool = SlotPool()
+        self.pool = SlotPool(self.shape.token_bytes)
         self._caches: list[Tensor] = [None] * self.shape.layers
 
-    def forward(self, feeds: Sequence[Feed]) -> list[Node]:
-        paths = [self.pool.extend(feed.state, len(feed.tokens)) for feed in feeds]
-        self._make_room()
-        rows, ends = _flatten(feeds, paths), np.cumsum([len(feed.tokens) for feed in feeds]).tolist()
+    def forward(self, feeds: Sequence[Feed]) -> list[Reading]:
+        slots, paths = zip(*(self.pool.extend(feed.state, feed.tokens) for feed in feeds), strict=True)
+        self._make_room(1 + max(slot.index for own in slots for slot in own))
 
         depth = self.shape.layers + 1
-        wanted = {layer % depth for feed in feeds for layer in feed.layers}
-        states: dict[int, list[Tensor]] = {layer: [] for layer in (*wanted, depth - 1)}
-        for start in range(0, ends[-1], _MOST_TOKENS):
-            for layer, x in enumerate(self.model.hidden_states(_part(rows, start, start + _MOST_TOKENS), self._caches)):
-                if layer in states:
-                    states[layer].append(x)
+        layers = {layer % depth for feed in feeds for layer in feed.layers}
+        parts = self._hidden_states(_flatten(feeds, paths), {*layers, depth - 1})
+        hidden = {layer: np.concatenate([self.ops.to_host(part) for part in parts[layer]]) for layer in layers}
+        ends = list(accumulate(len(feed.tokens) for feed in feeds))
+        scored = [end + offset for feed, end in zip(feeds, ends, strict=True) for offset in feed.logits_at]
+        logits = self._logits(parts[depth - 1], scored)  # [scored rows, vocabulary]
 
-        last = np.array([at for feed, end in zip(feeds, ends, strict=True) for at in range(end - feed.keep, end)])
-        logits = self.ops.to_host(self.model.head(self.ops.take(states[depth - 1], last)))  # [kept rows, vocabulary]
-        hidden: dict[int, Floats] = {
-            layer: np.concatenate(list(map(self.ops.to_host, states[layer]))) for layer in wanted
-        }
-        nodes, kept = [], 0
-        for feed, path, end in zip(feeds, paths, ends, strict=True):
-            own = {layer: hidden[layer % depth][end - len(feed.tokens) : end] for layer in feed.layers}
-            nodes.append(Node(path, logits[kept : kept + feed.keep], own))
-            kept += feed.keep
-        return nodes
+        readings = []
+        for feed, own, end in zip(feeds, slots, ends, strict=True):
+            rows = slice(end - len(feed.tokens), end)
+            own_hidden = {layer: hidden[layer % depth][rows] for layer in feed.layers}
+            readings.append(Reading(own, logits[: len(feed.logits_at)], own_hidden))
+            logits = logits[len(feed.logits_at) :]
+        return readings
 
-    def _make_room(self) -> None:
-        slots = capacity_for(self.pool.size)
+    def _hidden_states(self, rows: Rows, layers: Iterable[int]) -> dict[int, list[Tensor]]:
+        """For each of `layers`, its states in parts, each [tokens, width]."""
+        parts: dict[int, list[Tensor]] = {layer: [] for layer in layers}
+        for start in range(0, len(rows.tokens), _MOST_TOKENS):
+            some = _part(rows, start, start + _MOST_TOKENS)
+            for layer, states in enumerate(self.model.hidden_states(some, self._caches)):
+                if layer in parts:
+                    parts[layer].append(states)
+        return parts
+
+    def _logits(self, final: Sequence[Tensor], rows: Sequence[int]) -> Floats:
+        if not rows:
+            return np.zeros((0, self.shape.vocabulary), np.float32)
+        return self.ops.to_host(self.model.head(self.ops.take(final, np.array(rows))))
+
+    def _make_room(self, slots: int) -> None:
         for layer, cache in enumerate(self._caches):
-            if cache is None or cache.shape[2] < self.pool.size:
-                self._caches[layer] = self.ops.new_cache(self.model.kv_heads, slots, self.model.head_width, cache)
+            if cache is None or cache.shape[2] < slots:
+                capacity = capacity_for(slots)
+                self._caches[layer] = self.ops.new_cache(self.model.kv_heads, capacity, self.model.head_width, cache)
 
 
 def _flatten(feeds: Sequence[Feed], paths: Sequence[Path]) -> Rows:
-    spans, start = [], 0
+    spans = []
+    start = 0
     for feed, path in zip(feeds, paths, strict=True):
-        end = start + len(path.slots)
+        end = start + len(path)
         spans += [(start, own + 1) for own in range(end - len(feed.tokens), end)]
         start = end
     tokens = np.array([token for feed in feeds for token in feed.tokens])
-    return Rows(tokens, np.concatenate([path.slots for path in paths]), np.array(spans, np.int32))
+    return Rows(tokens, np.concatenate(paths), np.array(spans, np.int32))
 
 
 def _part(rows: Rows, start: int, end: int) -> Rows:

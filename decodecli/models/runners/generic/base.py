@@ -1,4 +1,4 @@
-"""What the three ways of caching share: sorting feeds into passes."""
+"""What the ways of caching share: sorting feeds into calls of the model."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from typing import ClassVar
@@ -6,12 +6,13 @@ from typing import ClassVar
 import torch
 
 from decodecli.models.quiet import quiet_transformers
-from decodecli.models.runners.contract import Feed, ModelShape, Node
+from decodecli.models.runners.contract import Feed, ModelShape, Reading, Resumes
 from decodecli.models.runners.generic.wrapper import Wrapped
 
 
 class GenericRunner:
     name = "generic"
+    resumes: Resumes
     caching: ClassVar[str]
 
     def __init__(self, model: Wrapped, shape: ModelShape) -> None:
@@ -21,22 +22,22 @@ class GenericRunner:
         self.device = str(model.model.device)
         self.dtype = str(model.model.dtype).removeprefix("torch.")
 
-    def forward(self, feeds: Sequence[Feed]) -> list[Node]:
-        nodes: dict[Feed, Node] = {}
+    def forward(self, feeds: Sequence[Feed]) -> list[Reading]:
+        readings: dict[Feed, Reading] = {}
         with torch.inference_mode(), quiet_transformers():
-            for group in self.passes(feeds):
-                nodes.update(zip(group, self.run(group), strict=True))
-        return [nodes[feed] for feed in feeds]
+            for group in self.calls(feeds):
+                readings.update(zip(group, self.run(group), strict=True))
+        return [readings[feed] for feed in feeds]
 
-    def passes(self, feeds: Sequence[Feed]) -> Iterator[list[Feed]]:
+    def calls(self, feeds: Sequence[Feed]) -> Iterator[list[Feed]]:
         groups: dict[Hashable, list[Feed]] = {}
         for feed in feeds:
             groups.setdefault(self.kind(feed), []).append(feed)
         yield from groups.values()
 
     def kind(self, feed: Feed) -> Hashable:
-        """Feeds of one kind can share a pass."""
+        """Feeds of one kind can share a call."""
         raise NotImplementedError
 
-    def run(self, feeds: Sequence[Feed]) -> list[Node]:
+    def run(self, feeds: Sequence[Feed]) -> list[Reading]:
         raise NotImplementedError

@@ -4,33 +4,52 @@ import copy
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from decodecli.models.runners.contract import Feed, Node
+from decodecli.models.runners.contract import Feed, ModelShape, Reading
 from decodecli.models.runners.generic.base import GenericRunner
+from decodecli.models.runners.generic.wrapper import Wrapped
 
 
 class _State(NamedTuple):
-    cache: Any  # shared by all the rows of one pass
+    cache: Any  # All the rows of one call share it.
     row: int
     length: int
     encoded: torch.Tensor | None  # [1, source length, width]
+    size: int
 
 
 class NativeRunner(GenericRunner):
     caching = "the model's own cache"
+    resumes = "at_ends"
+
+    def __init__(self, model: Wrapped, shape: ModelShape, *, one_at_a_time: bool) -> None:
+        super().__init__(model, shape)
+        # Some models forget their state when they are given several tokens to go on with.
+        self._one_at_a_time = one_at_a_time
 
     def kind(self, feed: Feed) -> Hashable:
-        return id(feed) if feed.state is None else id(feed.state.cache)
+        if feed.state is None:
+            return id(feed)
+        return id(feed.state.cache), len(feed.tokens)
 
-    def run(self, feeds: Sequence[Feed]) -> list[Node]:
+    def run(self, feeds: Sequence[Feed]) -> list[Reading]:
         first = feeds[0]
+        if self._one_at_a_time and first.state is not None and len(first.tokens) > 1:
+            return [self._token_by_token(feed) for feed in feeds]
+
         if first.state is None:
-            cache, past, encoded = None, 0, self.model.encode([first.source])[0] if first.source else None
+            cache = None
+            past = 0
+            encoded = self.model.encode([first.source])[0] if first.source else None
         else:
             # The model updates its cache in place, and the parents may be extended again.
-            cache, past, encoded = copy.deepcopy(first.state.cache), first.state.length, first.state.encoded
+            cache = copy.deepcopy(first.state.cache)
             cache.reorder_cache(self.model.tensor([feed.state.row for feed in feeds]))
+            past = first.state.length
+            encoded = first.state.encoded
+
         length = past + len(first.tokens)
         output = self.model.call(
             self.model.tensor([feed.tokens for feed in feeds]),
@@ -40,5 +59,34 @@ class NativeRunner(GenericRunner):
             use_cache=True,
             positions=self.model.tensor([range(past, length)] * len(feeds)),
         )
-        states = [_State(self.model.cache_of(output), row, length, encoded) for row in range(len(feeds))]
-        return self.model.nodes(output, feeds, states)
+        cache = self.model.cache_of(output)
+        size = _bytes_in(cache, set()) // len(feeds)
+        unsaved = [None] * (len(first.tokens) - 1)
+        states = [[*unsaved, _State(cache, row, length, encoded, size)] for row in range(len(feeds))]
+        return self.model.readings(output, feeds, states)
+
+    def _token_by_token(self, feed: Feed) -> Reading:
+        state = feed.state
+        logits = []
+        hidden = []
+        for offset, token in enumerate(feed.tokens, -len(feed.tokens)):
+            logits_at = (-1,) if offset in feed.logits_at else ()
+            [reading] = self.run([Feed((token,), state, layers=feed.layers, logits_at=logits_at)])
+            state = reading.states[0]
+            logits.append(reading.logits)
+            hidden.append(reading.hidden)
+        joined = {layer: np.concatenate([one[layer] for one in hidden]) for layer in feed.layers}
+        return Reading([*[None] * (len(feed.tokens) - 1), state], np.concatenate(logits), joined)
+
+
+def _bytes_in(value: Any, seen: set[int]) -> int:
+    """Of all the tensors in a cache, whose layout is each model's own."""
+    if id(value) in seen or isinstance(value, type):
+        return 0
+    seen.add(id(value))
+    if isinstance(value, torch.Tensor):
+        return value.nbytes
+    if isinstance(value, list | tuple):
+        return sum(_bytes_in(part, seen) for part in value)
+    parts = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return sum(_bytes_in(part, seen) for part in parts.values())

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -10,8 +11,22 @@ from transformers.cache_utils import DynamicLayer
 
 
 class Source:
+    """It is filled in by the call that first reads it."""
+
     encoded: torch.Tensor  # [length, width]
-    cross: list[torch.Tensor]  # keys, then values, of each layer in turn: [heads, length, head width]
+    cross: list[torch.Tensor]  # Keys, then values, of each layer in turn: [heads, length, head width]
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.nbytes for tensor in (self.encoded, *self.cross))
+
+
+def keep_sources(sources: Sequence[Source], lengths: Sequence[int], encoded: Any, cross: Any) -> None:
+    """Copy each source's own rows out of a padded call, so that it keeps no other alive."""
+    tensors = [tensor for layer in cross.layers for tensor in (layer.keys, layer.values)]
+    for row, (source, length) in enumerate(zip(sources, lengths, strict=True)):
+        source.encoded = encoded[row, :length].clone()
+        source.cross = [tensor[row, :, :length].clone() for tensor in tensors]
 
 
 class SourceBatch:
@@ -19,27 +34,23 @@ class SourceBatch:
 
     def __init__(self) -> None:
         self._holds: list[weakref.ref[Source] | None] = []
-        self._tensors: list[torch.Tensor] = []  # the encoder's output, then as in `Source.cross`; length is axis -2
+        self._tensors: list[torch.Tensor] = []  # The encoder's output, then `Source.cross`. Length is axis -2.
 
     def gather(self, sources: Sequence[Source]) -> tuple[torch.Tensor, torch.Tensor, Any]:
         """The encoder's output [rows, longest, width], its mask [rows, longest], and the cross-attention cache."""
         lengths = [len(source.encoded) for source in sources]
-        rows, longest = len(sources), max(lengths)
+        rows = len(sources)
+        longest = max(lengths)
         if rows > len(self._holds) or longest > self._tensors[0].shape[-2]:
             like = [sources[0].encoded, *sources[0].cross]
             self._tensors = [one.new_zeros(rows, *one.shape[:-2], longest, one.shape[-1]) for one in like]
             self._holds = [None] * rows
 
         start = 0
-        while start < rows:
-            source, end = sources[start], start + 1
-            if not (held := self._holds[start]) or held() is not source:
-                while end < rows and sources[end] is source:
-                    end += 1
-                for batch, own in zip(self._tensors, [source.encoded, *source.cross], strict=True):
-                    batch[start:end, ..., : lengths[start], :] = own
-                    batch[start:end, ..., lengths[start] :, :] = 0
-                self._holds[start:end] = [weakref.ref(source)] * (end - start)
+        for source, same in groupby(sources):
+            end = start + len(list(same))
+            if any(held is None or held() is not source for held in self._holds[start:end]):
+                self._write(source, start, end)
             start = end
 
         encoded, *cross = (batch[:rows, ..., :longest, :] for batch in self._tensors)
@@ -48,8 +59,19 @@ class SourceBatch:
         cache.layers = [_filled(keys, values) for keys, values in zip(cross[::2], cross[1::2], strict=True)]
         return encoded, mask, cache
 
+    def _write(self, source: Source, start: int, end: int) -> None:
+        # The rows hold no source until they hold all of this one, in case the copy is interrupted.
+        self._holds[start:end] = [None] * (end - start)
+        length = len(source.encoded)
+        for batch, own in zip(self._tensors, [source.encoded, *source.cross], strict=True):
+            batch[start:end, ..., :length, :] = own
+            batch[start:end, ..., length:, :] = 0
+        self._holds[start:end] = [weakref.ref(source)] * (end - start)
+
 
 def _filled(keys: torch.Tensor, values: torch.Tensor) -> Any:
     layer = DynamicLayer()
-    layer.keys, layer.values, layer.is_initialized = keys, values, True
+    layer.keys = keys
+    layer.values = values
+    layer.is_initialized = True
     return layer

@@ -9,7 +9,9 @@ from transformers.cache_utils import DynamicLayer
 from decodecli.models.runners.slots import capacity_for
 
 # Padding reads one slot and writes another, so that a NaN in one row can never reach the next.
-BLANK, DISCARD, RESERVED = 0, 1, 2
+BLANK = 0
+DISCARD = 1
+RESERVED = 2
 
 
 class SlotStore:
@@ -31,7 +33,10 @@ class _Layer(DynamicLayer):  # type: ignore[misc]
     def __init__(self, tensors: dict[str, torch.Tensor], read: torch.Tensor, write: torch.Tensor, size: int) -> None:
         super().__init__()
         self.is_initialized = True
-        self._tensors, self._read, self._write, self._size = tensors, read, write, size
+        self._tensors = tensors
+        self._read = read
+        self._write = write
+        self._size = size
         self._length = read.shape[1] - write.shape[1]
 
     def get_seq_length(self) -> int:
@@ -50,4 +55,5 @@ class _Layer(DynamicLayer):  # type: ignore[misc]
                 grown[: len(store)] = store
             store = self._tensors[name] = grown
         store[self._write] = new.transpose(1, 2)
-        return store.index_select(0, self._read.flatten()).view(*self._read.shape, *store.shape[1:]).transpose(1, 2)
+        seen = store.index_select(0, self._read.flatten())
+        return seen.view(*self._read.shape, *store.shape[1:]).transpose(1, 2)

@@ -1,35 +1,39 @@
-"""For models whose state cannot be forked safely: every pass reads each row from its start."""
+"""For models whose state cannot be forked safely: it gives none, so each row is read from its start."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
-from decodecli.models.runners.contract import Feed, Node
+from decodecli.models.runners.contract import Feed, Reading
 from decodecli.models.runners.generic.base import GenericRunner
 
 
-class _State(NamedTuple):
-    tokens: tuple[int, ...]
-    encoded: torch.Tensor | None  # [1, source length, width]
+class _Encoded(NamedTuple):
+    states: torch.Tensor  # [1, source length, width]
+    size: int
 
 
 class UncachedRunner(GenericRunner):
     caching = "no cache"
+    resumes = "never"
 
     def kind(self, feed: Feed) -> Hashable:
-        if feed.state is None:
-            return len(feed.tokens), len(feed.source)
-        encoded = feed.state.encoded
-        return len(feed.state.tokens) + len(feed.tokens), 0 if encoded is None else encoded.shape[1]
+        source_length = len(feed.source) if feed.state is None else feed.state.states.shape[1]
+        return len(feed.tokens), source_length
 
-    def run(self, feeds: Sequence[Feed]) -> list[Node]:
-        states = [self._advance(feed) for feed in feeds]
-        sources = [state.encoded for state in states if state.encoded is not None]
-        ids = self.model.tensor([state.tokens for state in states])
-        return self.model.nodes(self.model.call(ids, feeds, torch.cat(sources) if sources else None), feeds, states)
+    def run(self, feeds: Sequence[Feed]) -> list[Reading]:
+        ids = self.model.tensor([feed.tokens for feed in feeds])
+        unsaved = [[None] * len(feed.tokens) for feed in feeds]
+        if not self.model.encoder_decoder:
+            return self.model.readings(self.model.call(ids, feeds), feeds, unsaved)
 
-    def _advance(self, feed: Feed) -> _State:
-        if feed.state is not None:
-            return _State(feed.state.tokens + feed.tokens, feed.state.encoded)
-        return _State(feed.tokens, self.model.encode([feed.source])[0] if feed.source else None)
+        sources = [feed.state or self._encode(feed.source) for feed in feeds]
+        output = self.model.call(ids, feeds, torch.cat([source.states for source in sources]))
+        readings = self.model.readings(output, feeds, unsaved)
+        return [replace(reading, encoded=source) for reading, source in zip(readings, sources, strict=True)]
+
+    def _encode(self, source: Sequence[int]) -> _Encoded:
+        states, _ = self.model.encode([source])
+        return _Encoded(states, states.nbytes)

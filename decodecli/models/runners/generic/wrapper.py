@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from decodecli.models.runners.contract import Feed, ModelShape, Node
+from decodecli.models.runners.contract import Feed, ModelShape, Reading, State
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _WINDOW_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len")
@@ -35,18 +35,17 @@ class Wrapped:
             source = self.encode([(0,)]) if self.encoder_decoder else ()
             output = self.call(self.tensor([[0]]), [Feed((0,), layers=frozenset([0]))], *source)
         states = self._hidden_states(output) or [output.logits[..., :0]]
-        layers, heads = len(states) - 1, getattr(self.config, "num_attention_heads", 0) or 0
-        shared = (
-            (getattr(self.config, "num_key_value_heads", None) or heads) / heads if type(heads) is int and heads else 0
-        )
+        layers = len(states) - 1
+        heads = getattr(self.config, "num_attention_heads", 0)
+        if type(heads) is not int or not heads:
+            return ModelShape(output.logits.shape[-1], layers, window, self.encoder_decoder, window)
+        kv_heads = getattr(self.config, "num_key_value_heads", None) or heads
+        head_width = getattr(self.config, "head_dim", None) or states[0].shape[-1] // heads
+        token_bytes = 2 * layers * kv_heads * head_width * states[0].element_size()
+        # The scores, their bias and their softmax are each a float for every head.
+        pair_bytes = 12 * heads if window is None else 0
         return ModelShape(
-            output.logits.shape[-1],
-            layers,
-            window,
-            self.encoder_decoder,
-            window,
-            token_bytes=int(2 * layers * states[0].nbytes * shared),
-            pair_bytes=12 * heads if shared and window is None else 0,  # scores, bias and softmax
+            output.logits.shape[-1], layers, window, self.encoder_decoder, window, token_bytes, pair_bytes
         )
 
     def tensor(self, values: Any) -> torch.Tensor:
@@ -81,25 +80,32 @@ class Wrapped:
         if positions is not None and self.takes_positions:
             inputs[self.positions_name] = positions
         if "logits_to_keep" in self.parameters:
-            inputs["logits_to_keep"] = max(feed.keep for feed in feeds)
+            inputs["logits_to_keep"] = self._logits_to_keep(_scored_columns(feeds))
         return self.model(**inputs, output_hidden_states=any(feed.layers for feed in feeds), return_dict=True)
 
-    def nodes(self, output: Any, feeds: Sequence[Feed], states: Sequence[Any]) -> list[Node]:
+    def readings(self, output: Any, feeds: Sequence[Feed], states: Sequence[Sequence[State | None]]) -> list[Reading]:
         """Rows are aligned at their ends. Each tensor crosses to the host once, whatever the number of rows."""
-        logits = output.logits[:, -max(feed.keep for feed in feeds) :].float().cpu().numpy()
-        longest = max(len(feed.tokens) for feed in feeds)
+        columns = _scored_columns(feeds)
+        logits = output.logits  # [rows, columns, vocabulary], unless the model scored every position
+        if logits.shape[1] != len(columns):
+            logits = logits[:, columns]
+        logits = logits.float().cpu().numpy()
         hidden = {
-            layer: self._hidden_states(output)[layer][:, -longest:].float().cpu().numpy()
+            layer: self._hidden_states(output)[layer].float().cpu().numpy()
             for layer in frozenset().union(*(feed.layers for feed in feeds))
         }
-        return [
-            Node(
-                state,
-                logits[row, -feed.keep :],
-                {layer: hidden[layer][row, -len(feed.tokens) :] for layer in feed.layers},
-            )
-            for row, (feed, state) in enumerate(zip(feeds, states, strict=True))
-        ]
+        readings = []
+        for row, feed in enumerate(feeds):
+            own_logits = logits[row]
+            if len(feed.logits_at) < len(columns):
+                own_logits = own_logits[[columns.index(offset) for offset in feed.logits_at]]
+            own_hidden = {layer: hidden[layer][row, -len(feed.tokens) :] for layer in feed.layers}
+            readings.append(Reading(states[row], own_logits, own_hidden))
+        return readings
+
+    def _logits_to_keep(self, columns: Sequence[int]) -> int | torch.Tensor:
+        """A count where the columns are the last few, since every model takes that. Otherwise their indices."""
+        return len(columns) if columns[0] == -len(columns) else self.tensor(columns)
 
     def cache_of(self, output: Any) -> Any:
         return next((output[name] for name in _CACHE_NAMES if name in output), None)
@@ -111,3 +117,8 @@ class Wrapped:
         from transformers.modeling_outputs import BaseModelOutput, MoEModelOutput
 
         return (MoEModelOutput if hasattr(self.config, "num_experts") else BaseModelOutput)(last_hidden_state=encoded)
+
+
+def _scored_columns(feeds: Sequence[Feed]) -> list[int]:
+    """Counted from the end. The last is always among them, since a model cannot be asked for none."""
+    return sorted({-1, *(offset for feed in feeds for offset in feed.logits_at)})

@@ -1,0 +1,100 @@
+"""From a stream of outputs to a destination, with notes and progress on standard error."""
+
+import sys
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+from decodecli import Output, Partial
+from decodecli.cli import live
+from decodecli.cli.destination import Destination
+from decodecli.cli.notes import Notes
+from decodecli.cli.signals import pump
+from decodecli.prompts.sources import PromptSource
+from decodecli.render import sinks
+from decodecli.render.page import PageSink
+
+
+class Writer:
+    def __init__(
+        self,
+        destination: Destination,
+        output_format: str,
+        outputs_of: Mapping[str, int],
+        source: PromptSource | None = None,
+    ) -> None:
+        """`outputs_of` counts each prompt's outputs, by profile. A lone prompt has no `source`."""
+        self.console = destination.console()
+        self.expected = sum(outputs_of.values())
+        self.many = source is not None
+        self._destination = destination
+        self._format = output_format
+        self._outputs_of = outputs_of
+        self._source = source
+        self._display = live.Display()
+
+    def watch(self, partials: Iterator[Partial]) -> None:
+        self._destination.check_reader()
+        self._display.watch(partials)
+
+    def write(
+        self,
+        outputs: Generator[Output],
+        view: sinks.Sink | None,
+        *,
+        more_columns: Sequence[str] = (),
+        prepare: Callable[[Output], Output] = lambda output: output,
+        saved: int = 0,
+    ) -> int:
+        """Returns the exit status. `view` draws the format `table`; `saved` outputs were written by an earlier run."""
+        sink = self._sink(view, more_columns)
+        notes = Notes(names_profiles=len(self._outputs_of) > 1)
+
+        def add(output: Output) -> None:
+            output = prepare(output)
+            notes.add(output)
+            self._display.advance()
+            sink.add(output)
+
+        try:
+            with self._choose_display(view is not None, saved) as self._display:
+                pump(outputs, add)
+        except KeyboardInterrupt:
+            sink.close()
+            raise
+        if isinstance(sink, sinks.AlignedTextSink):
+            sink.pad_to(self._source.rows if self._source else 1)
+        sink.close()
+        notes.close()
+        if self._source and self._source.failure:
+            raise self._source.failure
+        return 1 if notes.failures else 0
+
+    def _sink(self, view: sinks.Sink | None, more_columns: Sequence[str]) -> sinks.Sink:
+        write = self._destination.write
+        match self._format:
+            case "table":
+                return view or sinks.NoSink()
+            case "html":
+                return PageSink(write, self.expected)
+            case "csv":
+                return sinks.CsvSink(write, more_columns)
+            case "json":
+                return sinks.JsonSink(write)
+            case "jsonl":
+                return sinks.JsonLinesSink(write)
+        if self.many or self.expected > 1:
+            return sinks.AlignedTextSink(write, self._outputs_of)
+        return sinks.PlainTextSink(write)
+
+    def _choose_display(self, has_view: bool, saved: int) -> AbstractContextManager[live.Display]:
+        """A lone prompt's text streams in. More work gets a bar, unless that would get in the way of other text."""
+        on_screen = self._destination.is_terminal
+        tables = on_screen and self._format == "table"
+        if self._source is None and has_view:
+            return live.streams(self.console) if tables else nullcontext(live.Display())
+        typed_in = self._source and self._source.name == "standard input" and sys.stdin.isatty()
+        if not sys.stderr.isatty() or typed_in or (on_screen and not tables):
+            return nullcontext(live.Display())
+        prompts = self._source.total if self._source else 1
+        total = None if prompts is None else prompts * self.expected - saved
+        return live.progress_bar(total, self.console if tables else None)

@@ -1,0 +1,14 @@
+"""What a workbench has cost."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Usage:
+    load_seconds: float = 0.0
+    passes: int = 0  # Forward passes of the model.
+    rows: int = 0  # The rows of logits that they gave.
+    cache_bytes: int = 0  # What its tree holds now, in use or kept for reuse.
+
+    def since(self, earlier: "Usage") -> "Usage":
+        return Usage(self.load_seconds, self.passes - earlier.passes, self.rows - earlier.rows, self.cache_bytes)

@@ -1,0 +1,44 @@
+"""Results in a notebook: the terminal's views, as HTML with inline styles and no script."""
+
+import io
+from collections.abc import Callable
+
+from rich.console import Console
+from rich.padding import Padding
+
+from decodecli.records.display import as_html
+from decodecli.records.explanation import Explanation
+from decodecli.records.output import Output
+from decodecli.render import explain_view, parts
+from decodecli.render.token_table import token_table
+
+_COLUMNS = 110
+# It sets no colour of its own, so that it suits light and dark themes.
+_FRAME = '<pre style="font-family:Menlo,Consolas,monospace;font-size:12px;line-height:1.3;overflow-x:auto">{code}</pre>'
+
+
+def drawn(draw: Callable[[Console], None]) -> str:
+    """What `draw` prints. rich escapes the text."""
+    console = Console(file=io.StringIO(), record=True, width=_COLUMNS, force_jupyter=False, color_system="256")
+    draw(console)
+    return console.export_html(inline_styles=True, code_format=_FRAME)
+
+
+@as_html.register
+def _output(output: Output) -> str:
+    def draw(console: Console) -> None:
+        console.print(parts.prompt_text(output, full=False))
+        console.print(Padding(parts.output_text(output, full=False), (1, 2), expand=False))
+        console.print(parts.facts(output.profile, *parts.output_facts(output), parts.seed_fact([output])))
+        for note in output.notes:
+            console.print(parts.facts(f"note: {note}"))
+        if output.tokens:
+            console.print()
+            console.print(token_table(output.tokens, console.width, full=False))
+
+    return drawn(draw)
+
+
+@as_html.register
+def _explanation(explanation: Explanation) -> str:
+    return drawn(lambda console: explain_view.show(console, explanation))

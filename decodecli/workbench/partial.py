@@ -1,0 +1,31 @@
+"""An output that is still being written."""
+
+from collections.abc import Callable, Iterator
+
+from decodecli.decoding.job import Job
+from decodecli.decoding.spelling import settled_text
+from decodecli.workbench.request import Request
+
+
+class Partial:
+    """What a `watch` function is shown of each search that has been submitted and not yet given out."""
+
+    def __init__(self, request: Request, job: Job) -> None:
+        self.id = request.prompt.id
+        self.profile = request.plan.profile.name
+        self.sample = job.sample
+        self.ended = request.tickets[job].ended
+        self._branch = job.results[0] if job.results else job.leader
+
+    @property
+    def length(self) -> int:
+        """In tokens."""
+        return self._branch.length
+
+    @property
+    def text(self) -> str:
+        """Less whatever a stop string could still cut. A search may yet prefer another hypothesis."""
+        return settled_text(self._branch)
+
+
+Watcher = Callable[[Iterator[Partial]], None]

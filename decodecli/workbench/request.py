@@ -1,0 +1,146 @@
+"""One profile on one prompt: the jobs whose records go out together, and those records."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+from decodecli.decoding.branch import Branch
+from decodecli.decoding.driver import ticket_for
+from decodecli.decoding.job import Job
+from decodecli.decoding.spelling import pieces
+from decodecli.decoding.text import label
+from decodecli.engine.ticket import Ticket
+from decodecli.prompts.prompt import Prompt
+from decodecli.records.output import Alternative, DeadEnd, Output, Timing, Token
+from decodecli.workbench.encoding import Encoded
+from decodecli.workbench.plan import Plan
+
+
+@dataclass
+class Request:
+    prompt: Prompt
+    plan: Plan
+    seed: int | None
+    encoded: Encoded | None = None
+    tickets: dict[Job, Ticket] = field(default_factory=dict)
+    error: str | None = None  # Why there are no jobs.
+    notes: tuple[str, ...] = ()
+    conclude: Callable[[list[Output]], list[Output]] = list  # It may choose among the records, or add to them.
+
+    @property
+    def prefix(self) -> str | None:
+        return self.plan.profile.common.prefix if self.prompt.prefix is None else self.prompt.prefix
+
+    @property
+    def ended(self) -> bool:
+        # The last job is the likeliest to be still running.
+        return all(ticket.ended for ticket in reversed(self.tickets.values()))
+
+    def search(self, job: Job, course: tuple[int, ...] = ()) -> None:
+        """Add a job that runs the profile's strategy. It is expected to go through `course`, else the prefix."""
+        strategy = self.plan.profile.strategy
+        course = course or job.rules.given or job.rules.prefix
+        self.tickets[job] = ticket_for(
+            job, strategy.search, rows=self.plan.rows, layers=strategy.hidden_layers, course=course
+        )
+
+    def outputs(self) -> list[Output]:
+        """Once it has ended."""
+        if not self.tickets:
+            return self.conclude([self._record(index=0, error=self.error)])
+        outputs = []
+        for job in self.tickets:
+            first = 0 if self.plan.profile.strategy.ranks_outputs else job.sample
+            for index, branch in enumerate(job.results or [job.leader], first):
+                outputs.append(self.output(job, branch, index))
+        return self.conclude(outputs)
+
+    def output(self, job: Job, branch: Branch, index: int) -> Output:
+        blank = self._record(index, job.error)
+        unmet = [] if job.error else [note for stage in job.stages if (note := stage.unmet(branch))]
+        extra = {"given_tokens": len(job.rules.given), "cut_short": bool(unmet)}
+        dead_ends = job.trace.dead_ends(job.results) if job.trace and branch in job.results[:1] else []
+        is_drawn = self.plan.profile.strategy.samples and self.seed is not None
+        return replace(
+            blank,
+            sample=job.sample if is_drawn else None,
+            finish_reason="error" if job.error else branch.finish_reason or "error",
+            score=branch.score,
+            tokens=tokens_of(branch),
+            timing=self._timing(job, branch),
+            notes=[*blank.notes, *self._notes(job, branch), *unmet],
+            extra=blank.extra | {name: value for name, value in extra.items() if value},
+            dead_ends=[DeadEnd(tokens_of(dead), dead.score) for dead in dead_ends],
+        )
+
+    def _record(self, index: int, error: str | None) -> Output:
+        """All that is known without decoding."""
+        profile = self.plan.profile
+        chat = self.encoded.chat if self.encoded else profile.common.chat
+        return Output(
+            id=self.prompt.id,
+            profile=profile.name,
+            index=index,
+            sample=None,
+            prompt=self.prompt.as_given,
+            prompt_ids=list(self.encoded.ids) if self.encoded else [],
+            reference=self.prompt.reference,
+            finish_reason="error",
+            score=None,
+            tokens=[],
+            seed=self.seed,
+            settings={**profile.settings, "chat": chat, "prefix": self.prefix, "seed": self.seed},
+            runtime=self.plan.model.runtime,
+            timing=Timing(cached_tokens=0),
+            notes=[*(self.encoded.notes if self.encoded else ()), *self.notes],
+            error=error and f"prompt {self.prompt.id}: {error}",
+            extra={"fields": self.prompt.fields} if self.prompt.fields else {},
+            row=self.prompt.row,
+        )
+
+    def _timing(self, job: Job, branch: Branch) -> Timing:
+        clock = self.tickets[job].clock
+        prefill = clock.prefill or 0.0
+        if clock.prefill is None or clock.source_read:
+            cached = 0
+        else:
+            cached = len(job.rules.source) or len(job.rules.start) - clock.tokens_read
+        return Timing(
+            prefill_seconds=prefill,
+            first_token_seconds=clock.first_token,
+            decode_seconds=max(clock.total - prefill, 0.0),
+            tokens_per_second=branch.length / clock.total if clock.total else None,
+            rows=clock.rows / max(len(job.results), 1),
+            cached_tokens=cached,
+        )
+
+    def _notes(self, job: Job, branch: Branch) -> Iterator[str]:
+        rules = job.rules
+        profile = self.plan.profile
+        if profile.strategy.ranks_outputs and 0 < len(job.results) < rules.outputs:
+            yield f"only {len(job.results)} of the {rules.outputs} outputs asked for exist"
+        if self.plan.model.unknown in (*rules.prefix, *rules.given):
+            yield "the tokenizer cannot spell part of the given text, which became its unknown token"
+        if branch.finish_reason == "context":
+            yield f"the model's window of {self.plan.model.runner.shape.window} tokens is full"
+        if branch.finish_reason == "length" and len(rules.start) + branch.length < (profile.common.max_length or 0):
+            yield f"max_new_tokens ({branch.length}) ended the output before max_length did"
+
+
+def tokens_of(branch: Branch) -> list[Token]:
+    codec = branch.job.rules.cursor.codec
+    return [
+        Token(
+            id=choice.token,
+            text=piece,
+            label=label(codec, choice.token),
+            logprob=choice.logprob,
+            final_logprob=choice.final_logprob,
+            rank=choice.rank,
+            entropy=choice.entropy,
+            kept=choice.kept,
+            forced=choice.forced,
+            alternatives=[Alternative(token, label(codec, token), logprob) for token, logprob in choice.alternatives],
+            terms=choice.terms,
+        )
+        for choice, piece in zip(branch.choices(), pieces(branch), strict=True)
+    ]
