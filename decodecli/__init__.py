@@ -7,6 +7,8 @@ from decodecli.records.explanation import Explanation
 from decodecli.records.loading import load
 from decodecli.records.output import Output
 from decodecli.records.usage import Usage
+from decodecli.study.report import Report
+from decodecli.study.study import report
 from decodecli.version import VERSION as __version__
 from decodecli.workbench.partial import Partial
 from decodecli.workbench.workbench import Workbench
@@ -16,9 +18,11 @@ __all__ = [
     "Explanation",
     "Output",
     "Partial",
+    "Report",
     "Usage",
     "Workbench",
     "__version__",
     "load",
     "register",
+    "report",
 ]

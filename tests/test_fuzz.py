@@ -27,7 +27,7 @@ from decodecli.prompts.sources import PromptSource
 from decodecli.records import saved
 from decodecli.render.safe import json_line
 from decodecli.study.collection import Collection
-from decodecli.study.report import measure
+from decodecli.study.measure import measure
 from tests.support.table import markov, one, table
 
 SCRAPS = [

@@ -72,7 +72,10 @@ class Destination:
 
     def write(self, text: str) -> None:
         """Always UTF-8, whatever the locale. A write that fails leaves no torn piece in a file."""
-        data = (visible(text.replace("\r\n", "\n")) if self.is_terminal else text).encode(errors="backslashreplace")
+        shown = visible(text.replace("\r\n", "\n")) if self.is_terminal else text
+        self.write_bytes(shown.encode(errors="backslashreplace"))
+
+    def write_bytes(self, data: bytes) -> None:
         try:
             if self._file is None:
                 sys.stdout.buffer.write(data)

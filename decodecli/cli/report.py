@@ -1,93 +1,124 @@
 import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
+import decodecli
 from decodecli.cli import live
 from decodecli.cli.destination import Destination
 from decodecli.cli.options.groups import option, with_groups
 from decodecli.cli.options.output import FileOptions
+from decodecli.cli.options.report import ReportOptions
 from decodecli.cli.terminal import say
 from decodecli.errors import DecodeError, needs_extra
-from decodecli.profiles.resolve import resolve
-from decodecli.profiles.schema import to_yaml
-from decodecli.records import saved
-from decodecli.render import report_page, report_view
-from decodecli.study.collection import Collection, Group
-from decodecli.study.judge import judge as judge_outputs
-from decodecli.study.report import check_baseline, measure
-from decodecli.workbench.workbench import Workbench
+from decodecli.render import plots, report_files, report_page, report_view
+from decodecli.study.judge import Progress
+from decodecli.study.report import Report
+from decodecli.study.winner import as_profile, depended_on
+
+ReportFormat = Literal["auto", "table", "json", "csv", "markdown", "latex", "html", "pdf", "svg", "png"]
+
+_WRITERS: dict[str, Callable[[Report], str]] = {
+    "json": report_files.as_json,
+    "jsonl": report_files.as_json_line,
+    "csv": report_files.as_csv,
+    "markdown": report_files.as_markdown,
+    "latex": report_files.as_latex,
+    "html": report_page.page,
+}
+_ENDINGS = {
+    **{f".{name}": name for name in ("json", "jsonl", "csv", "markdown", "html", *plots.FIGURE_FORMATS)},
+    **{".txt": "table", ".md": "markdown", ".tex": "latex", ".htm": "html", ".ndjson": "jsonl"},
+}
 
 
 @with_groups
 def report(
     files: Annotated[list[str], typer.Argument(help="Records, or any JSON Lines with `text`; - is a pipe.")],
+    options: ReportOptions,
     file: FileOptions,
-    baseline: Annotated[str | None, option("Statistics", "Show paired differences from it.", metavar="NAME")] = None,
-    seed: Annotated[int, option("Statistics", "Of the bootstrap. Default: 0.", min=0, metavar="N")] = 0,
-    cut_references: Annotated[
-        bool, option("Statistics", "Cut each reference to its outputs' median length.", "--cut-references")
-    ] = False,
+    seed: Annotated[int, option("Report", "Of the resampling. Default: 0.", min=0, metavar="N")] = 0,
     judge: Annotated[str | None, option("Judge", "Add coherence under this model.", metavar="MODEL")] = None,
     device: Annotated[str, option("Judge", "auto, cpu, cuda, cuda:N or mps.")] = "auto",
     output_format: Annotated[
-        Literal["auto", "table", "json", "csv", "html"],
-        option("Output", "auto, table, json, csv or html.", "--format", metavar="FORMAT"),
+        ReportFormat,
+        option(
+            "Output", "auto, table, json, csv, markdown, latex, html, pdf, svg or png.", "--format", metavar="FORMAT"
+        ),
     ] = "auto",
     best: Annotated[
         str | None, option("Output", "Name the winner by this metric; or name it yourself.", metavar="METRIC")
     ] = None,
     save: Annotated[Path | None, option("Output", "Write the winner as a profile.", metavar="FILE")] = None,
 ) -> int:
-    """Measure saved outputs, with error bars."""
+    """Grade and measure saved outputs, and say which setting is best.
+
+    Example: decode report runs.jsonl --grade number --baseline greedy
+    """
+    if save and best is None:
+        best = options.sort or ("accuracy" if options.grade else None)
     if save and best is None:
         raise DecodeError("--save needs --best METRIC, such as --best chrf, or --best PROFILE")
-    paths = [os.path.realpath(one) for one in files]
-    if len(set(paths)) < len(paths) or any(one and os.path.realpath(one) in paths for one in (file.out, save)):
-        raise DecodeError("a file is named twice, which would duplicate or overwrite its records; name it once")
+    written = [os.path.realpath(path) for path in (file.out, save) if path and str(path) != "-"]
+    if len(set(written)) < len(written) or any(os.path.realpath(path) in written for path in files):
+        raise DecodeError("a file is named twice, so it would be overwritten; write to a new one")
+    chosen = _format_of(file.out) if output_format == "auto" else output_format
+    if chosen in ("html", *plots.FIGURE_FORMATS):
+        needs_extra("matplotlib", "metrics")
+
     with (
         Destination(file.out, overwrite=file.overwrite) as destination,
-        Destination(save, overwrite=file.overwrite) as winner,
+        Destination(save, overwrite=file.overwrite) as profile_file,
     ):
-        chosen, collection = destination.choose_format(output_format, "table"), Collection()
-        if chosen == "html":
-            needs_extra("matplotlib", "metrics")
-        collection.read(*files)
-        if not collection.groups:
-            raise DecodeError(f"no records in {', '.join(files)}")
-        if cut_references:
-            collection.cut_references()
-        collection.add_references()
-        check_baseline(collection, baseline)
-        if judge is not None:
-            bench, total = (
-                Workbench(judge, device=device),
-                sum(len(one.every_sample()) for one in collection.groups.values()),
+        if chosen in ("pdf", "png") and destination.is_terminal:
+            raise DecodeError(f"a terminal cannot show {chosen}; pass --out FILE.{chosen}")
+        with _judging_bar() as progress:
+            found = decodecli.report(
+                files, **vars(options), best=best, seed=seed, judge=judge, device=device, progress=progress
             )
-            with live.progress_bar(total, None, "judging") as bar:
-                for _ in judge_outputs(collection, bench):
-                    bar.advance()
-
-        found = measure(collection, baseline, seed)
-        if best is not None:
-            name = found.winner(best, [name for name, one in collection.groups.items() if "strategy" in one.settings])
-            values = {row.name: row.metrics[best].value for row in found.profiles if best in row.metrics}
-            ties = [other for other, value in values.items() if other != name and value == values.get(name)]
-            say(f"the winner is {name}" + f", tied with {saved.listed(ties)}" * bool(ties))
-            if save:
-                winner.write(_as_profile(collection.groups[name]))
-        if chosen == "html":
-            destination.write(report_page.page(found, collection))
-        elif chosen in ("json", "jsonl", "csv"):
-            destination.write(report_view.as_csv(found) if chosen == "csv" else report_view.as_json(found))
-        else:
-            report_view.show(destination.console(), found)
+        profile = as_profile(found.collection, found.winner) if save and found.winner else None
+        _write(found, chosen, destination)
+        if found.winner:
+            say(f"the winner is {found.winner}")
+        if found.winner and profile:
+            profile_file.write(profile)
+            for condition in depended_on(found.collection, found.winner):
+                say(f"its score also depended on {condition}")
+    if save and not profile:
+        say(f"{save} was not written; to save one of the cells anyway, name it with --best", "error")
+        return 1
     return 0
 
 
-def _as_profile(group: Group) -> str:
-    """Less the seed, which was the study's."""
-    [profile] = resolve(group.settings | {"seed": None})
-    about = {"description": f"Chosen from a study: {group.name}", "model": profile.about.model}
-    return to_yaml(about | profile.changed | {"max_new_tokens": profile.common.max_new_tokens})
+def _format_of(path: Path | None) -> str:
+    if path is None or not path.suffix:
+        return "table"
+    if path.suffix.lower() not in _ENDINGS:
+        raise DecodeError(f"a report cannot be written as {path.suffix}; use {', '.join(_ENDINGS)}, or pass --format")
+    return _ENDINGS[path.suffix.lower()]
+
+
+def _write(found: Report, chosen: str, destination: Destination) -> None:
+    if chosen == "table":
+        report_view.show(destination.console(), found)
+    elif chosen in plots.FIGURE_FORMATS:
+        destination.write_bytes(plots.as_figure(found, chosen))
+    else:
+        destination.write(_WRITERS[chosen](found))
+
+
+@contextmanager
+def _judging_bar() -> Iterator[Progress]:
+    """The bar appears with the first score, when the total is known."""
+    bars: list[live.Display] = []
+    with ExitStack() as stack:
+
+        def advance(done: int, total: int) -> None:
+            if not bars:
+                bars.append(stack.enter_context(live.progress_bar(total, None, "judging")))
+            bars[0].advance()
+
+        yield advance

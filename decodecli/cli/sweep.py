@@ -13,6 +13,7 @@ from decodecli.cli.options.jobs import JobOptions
 from decodecli.cli.options.model import ModelOptions
 from decodecli.cli.options.output import OutputOptions
 from decodecli.cli.options.profiles import KeyOptions, profile_option
+from decodecli.cli.options.report import ReportOptions
 from decodecli.cli.terminal import make_console, say
 from decodecli.jobs.resume import saved_seed
 from decodecli.profiles.files import MAIN_FILES, Setting
@@ -21,8 +22,7 @@ from decodecli.profiles.profile import Profile, build
 from decodecli.profiles.resolve import ProfileSpec, resolve
 from decodecli.prompts.prompt import Prompt
 from decodecli.render import parts, report_view
-from decodecli.study.collection import Collection
-from decodecli.study.report import measure
+from decodecli.study.study import Study
 
 
 @with_groups
@@ -32,6 +32,7 @@ def sweep(
     keys: KeyOptions,
     output: OutputOptions,
     job: JobOptions,
+    reporting: ReportOptions,
     profile: Annotated[list[str] | None, profile_option("May be repeated. Default: the six main strategies.")] = None,
     grid: Annotated[
         list[str] | None,
@@ -44,6 +45,7 @@ def sweep(
     ] = False,
 ) -> int:
     """Decode many prompts under a grid of settings, and end with a report."""
+    study = Study(**vars(reporting))
     flags = keys.settings()
     specs: Sequence[ProfileSpec] = profile or ([{"extends": "sample"}] if "strategy" in flags else MAIN_FILES)
     cells = resolve(specs, flags, read_grid(grid or ()))
@@ -59,15 +61,13 @@ def sweep(
     if output.out is None and output.output_format == "auto" and sys.stdout.isatty():
         say("the records are not being kept; pass --out FILE.jsonl for that")
 
-    collection = Collection()
     status = decode_prompts(
-        cells, model, inputs, output, job, piped_format="jsonl", view=None, picked_seed=seed, tap=collection.add
+        cells, model, inputs, output, job, piped_format="jsonl", view=None, picked_seed=seed, tap=study.add
     )
-    collection.add_references()
-    if collection.groups:
+    if study.collection.cells:
         only_report = output.output_format == "table" or (output.output_format == "auto" and sys.stdout.isatty())
         records_on_stdout = output.out is None and not only_report
-        report_view.show(make_console(sys.stderr if records_on_stdout else sys.stdout), measure(collection))
+        report_view.show(make_console(sys.stderr if records_on_stdout else sys.stdout), study.report())
     return status
 
 

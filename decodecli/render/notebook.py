@@ -9,8 +9,9 @@ from rich.padding import Padding
 from decodecli.records.display import as_html
 from decodecli.records.explanation import Explanation
 from decodecli.records.output import Output
-from decodecli.render import explain_view, parts
+from decodecli.render import explain_view, parts, report_view
 from decodecli.render.token_table import token_table
+from decodecli.study.report import Report
 
 _COLUMNS = 110
 # It sets no colour of its own, so that it suits light and dark themes.
@@ -42,3 +43,8 @@ def _output(output: Output) -> str:
 @as_html.register
 def _explanation(explanation: Explanation) -> str:
     return drawn(lambda console: explain_view.show(console, explanation))
+
+
+@as_html.register
+def _report(report: Report) -> str:
+    return drawn(lambda console: report_view.show(console, report))

@@ -1,97 +1,227 @@
-"""A report's charts, as SVG. Each point links to its profile's outputs."""
+"""A report's charts: as SVG for its page, where each point links to its cell's outputs, or as a figure in a file."""
 
 import io
 import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from decodecli.errors import needs_extra
-from decodecli.render.report_view import title
+from decodecli.errors import DecodeError, needs_extra
+from decodecli.render import labels
+from decodecli.render.report_tables import facts, main_sheet, shown_rows
 from decodecli.render.safe import inline
-from decodecli.study.collection import Group
-from decodecli.study.report import Estimate, Report, Row
+from decodecli.study.intervals import Estimate
+from decodecli.study.metrics.catalog import title
+from decodecli.study.names import settings_of, short_names
+from decodecli.study.report import Report, Row
+
+FIGURE_FORMATS = ("pdf", "svg", "png")
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Markers differ too.
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
 _MARKERS = "osD^vPX"
 _INK = "#010101"  # stands for the page's own text colour
 _MOST_LABELS = 24
+_MOST_RANKED = 40
+_COSTS = {"tokens_per_prompt": "tokens generated for each prompt", "rows_per_prompt": "model rows for each prompt"}
 _STYLE = {
-    **{"svg.fonttype": "none", "svg.hashsalt": "decode", "text.parse_math": False, "font.size": 9},
-    **{"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False},
+    "svg.fonttype": "none",
+    "svg.hashsalt": "decode",
+    "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
     **dict.fromkeys(("text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"), _INK),
 }
 
-Line = list[tuple[float, int]]  # the swept key's value, and the profile's place in the report
+Line = list[tuple[float, int]]  # the swept key's value, and the cell's place in the report
 
 
-def charts(report: Report, groups: Mapping[str, Group]) -> dict[str, str]:
-    """By title."""
+class _Point(NamedTuple):
+    name: str
+    x: Estimate
+    y: Estimate
+    place: int  # of its cell in the report
+    starred: bool = False
+    hollow: bool = False
+
+
+def charts(report: Report) -> dict[str, str]:
+    """As SVG, by title."""
     with needs_extra("matplotlib", "metrics").rc_context(_STYLE):
-        found = {f"{title(report.likelihood).capitalize()} against diversity": _trade_offs(report)}
-        for key, lines in _swept([groups[row.name] for row in report.profiles]):
-            found[f"Each metric against {key}"] = _against_key(report, key, lines)
-    return {name: svg for name, svg in found.items() if svg}
+        return {heading: _inline_svg(figure) for heading, figure in _figures(report, linked=True)}
 
 
-def _trade_offs(report: Report) -> str:
-    def point(row: Row) -> tuple[Estimate, Estimate]:
-        return row.metrics["diversity"], row.metrics[report.likelihood]
+def as_figure(report: Report, file_format: str) -> bytes:
+    """The chart that says most."""
+    with needs_extra("matplotlib", "metrics").rc_context(_STYLE):
+        for _, figure in _figures(report, linked=False):
+            file = io.BytesIO()
+            undated = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}.get(file_format)
+            figure.savefig(file, format=file_format, dpi=200, metadata=undated)
+            return file.getvalue()
+    raise DecodeError("there is nothing to plot: no cell has a finite value of the leading metric")
 
-    rows = {at: row for at, row in enumerate(report.profiles) if _finite(row, "diversity", report.likelihood)}
-    if not rows:
-        return ""
-    figure = _figure(9, 4.6)
+
+def _figures(report: Report, *, linked: bool) -> Iterator[tuple[str, Any]]:
+    """The most telling first. Each is drawn only when it is asked for."""
+    metric = report.metric
+    if metric is None:
+        return
+    trade_offs = [] if report.grade else _points(report, "diversity", report.likelihood, by_trade_off=True)
+    costs = [cost for cost in _COSTS if cost != metric and len(_points(report, cost, metric)) > 1]
+    ranked = [row for row in shown_rows(report) if _finite(row, metric)]
+    if report.grade and costs:
+        for cost in costs:
+            points = _points(report, cost, metric) + _votes(report, cost)
+            figure = _scatter(report, points, _COSTS[cost], _axis(metric), linked=linked, is_cost=True)
+            yield f"{title(metric)} against {title(cost)}", figure
+    elif ranked and not (trade_offs and (linked or report.by_trade_off)):  # On the page, the table has ranked them.
+        yield f"Cells by {title(metric)}", _ranking(report, ranked[:_MOST_RANKED], metric, linked=linked)
+    if trade_offs:
+        figure = _scatter(report, trade_offs, "diversity", title(report.likelihood), linked=linked, is_cost=False)
+        yield f"{title(report.likelihood).capitalize()} against diversity", figure
+    if linked:
+        for key, lines in _swept(report):
+            yield f"Each metric against {key}", _against_key(report, key, lines)
+
+
+def _points(report: Report, x: str, y: str, *, by_trade_off: bool = False) -> list[_Point]:
+    names = short_names(row.name for row in report.profiles)
+    points = []
+    for place, row in enumerate(report.profiles):
+        if _finite(row, x, y):
+            starred = row.best_trade_off if by_trade_off else report.is_starred(row)
+            points.append(_Point(names[row.name], row.metrics[x], row.metrics[y], place, starred))
+    return points
+
+
+def _votes(report: Report, cost: str) -> list[_Point]:
+    """A cell with several outputs for a prompt has paid for a vote among them, so that is shown at the same cost."""
+    points = []
+    for point in _points(report, cost, "accuracy") if report.metric == "accuracy" else ():
+        metrics = report.profiles[point.place].metrics
+        for name in [name for name in metrics if name.startswith("majority_at_")][-1:]:
+            points.append(_Point(f"{point.name}: {title(name)}", point.x, metrics[name], point.place, hollow=True))
+    return points
+
+
+def _scatter(report: Report, points: Sequence[_Point], x: str, y: str, *, linked: bool, is_cost: bool) -> Any:
+    figure = _figure(9, 5.2)
     axes = figure.subplots()
-    front = sorted((x.value, y.value) for x, y in (point(row) for row in rows.values() if row.best_trade_off))
-    axes.plot(*zip(*front, strict=True), color=_COLOURS[1], linestyle=":", linewidth=1)
-    for at, row in rows.items():
-        (x, y), colour = point(row), _COLOURS[row.best_trade_off]
-        axes.errorbar(x.value, y.value, _spread(y), _spread(x), color=colour, alpha=0.4, linewidth=1)
-        marker, size = ("*", 14) if row.best_trade_off else ("o", 7)
-        axes.plot(x.value, y.value, marker, color=colour, markersize=size, url=f"#profile-{at}")
-        if row.best_trade_off or len(rows) <= _MOST_LABELS:
-            axes.annotate(inline(row.name)[:48], (x.value, y.value), (7, 5), textcoords="offset points", fontsize=8)
-    axes.set(xlabel="diversity", ylabel=title(report.likelihood))
-    return _svg(figure)
+    for point in points:
+        colour = _COLOURS[1] if point.starred else _COLOURS[0]
+        across = None if is_cost else _spread(point.x)
+        axes.errorbar(point.x.value, point.y.value, _spread(point.y), across, color=colour, alpha=0.3, linewidth=1)
+        _mark(axes, point.x.value, point.y.value, point, linked=linked)
+    xs = [point.x.value for point in points]
+    if not is_cost:
+        front = sorted((point.x.value, point.y.value) for point in points if point.starred)
+        axes.plot(*zip(*front, strict=True), color=_COLOURS[1], linestyle=":", linewidth=1)
+    elif max(xs) > 4 * min(xs) > 0:
+        _use_log_scale(axes)
+    axes.margins(0.12, 0.08)
+    axes.set(xlabel=x, ylabel=y)
+    _finish(figure, report, linked=linked)
+
+    named = sorted(points, key=lambda point: not point.starred)
+    if len(named) > _MOST_LABELS:
+        named = [point for point in named if point.starred][:_MOST_LABELS]
+    texts = [labels.Label(_clipped(point.name), point.x.value, point.y.value) for point in named]
+    labels.place(axes, texts, [(point.x.value, point.y.value) for point in points])
+    return figure
 
 
-def _against_key(report: Report, key: str, lines: Mapping[str, Line]) -> str:
-    metrics = list(report.better)
-    height, legend_rows = math.ceil(len(metrics) / 4), math.ceil(len(lines) / 2) * (1 < len(lines) <= _MOST_LABELS)
+def _use_log_scale(axes: Any) -> None:
+    ticker = needs_extra("matplotlib.ticker", "metrics")
+    axes.set_xscale("log")
+    axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,g}"))
+    axes.xaxis.set_minor_formatter(ticker.NullFormatter())
+
+
+def _ranking(report: Report, rows: Sequence[Row], metric: str, *, linked: bool) -> Any:
+    figure = _figure(8, 1.1 + 0.3 * len(rows))
+    axes = figure.subplots()
+    names = short_names(row.name for row in rows)
+    for height, row in enumerate(rows):
+        estimate = row.metrics[metric]
+        point = _Point(row.name, estimate, estimate, report.profiles.index(row), row.name in report.verdict.best)
+        axes.hlines(height, estimate.low, estimate.high, _COLOURS[1] if point.starred else _COLOURS[0], alpha=0.4)
+        _mark(axes, estimate.value, height, point, linked=linked)
+    axes.set_yticks(range(len(rows)), [_clipped(name) for name in names.values()])
+    axes.set(xlabel=_axis(metric), ylim=(len(rows) - 0.5, -0.5))
+    axes.grid(axis="x", alpha=0.25)
+    _finish(figure, report, linked=linked)
+    return figure
+
+
+def _mark(axes: Any, x: float, y: float, point: _Point, *, linked: bool) -> None:
+    style: dict[str, Any] = {"marker": "o", "markersize": 6, "color": _COLOURS[0]}
+    if point.starred:
+        style = {"marker": "*", "markersize": 12, "color": _COLOURS[1]}
+    if point.hollow:
+        style |= {"marker": "D", "markerfacecolor": "none"}
+    axes.plot(x, y, url=f"#profile-{point.place}" if linked else None, **style)
+
+
+def _finish(figure: Any, report: Report, *, linked: bool) -> None:
+    """Fixes the layout, so that labels can be placed. A figure away from its page says what it rests on."""
+    if not linked:
+        about = " · ".join([*facts(report), "bars are 95% intervals"])
+        figure.suptitle(about, x=0.01, ha="left", fontsize=8, color="dimgrey", wrap=True)
+    figure.draw_without_rendering()
+    figure.set_layout_engine("none")
+
+
+def _against_key(report: Report, key: str, lines: Mapping[str, Line]) -> Any:
+    metrics = list(main_sheet(report).blocks)
+    height = math.ceil(len(metrics) / 4)
+    legend_rows = math.ceil(len(lines) / 2) if 1 < len(lines) <= _MOST_LABELS else 0
     figure = _figure(11.5, 2.1 * height + 0.22 * legend_rows)
     for place, metric in enumerate(metrics, 1):
-        axes = figure.add_subplot(height, 4, place, title=inline(title(metric)), xlabel=key)
+        axes = figure.add_subplot(height, 4, place, title=inline(title(metric)), xlabel=inline(key))
         for number, (name, line) in enumerate(lines.items()):
             style = {"color": _COLOURS[number % len(_COLOURS)], "marker": _MARKERS[number % len(_MARKERS)]}
-            points = [
-                (x, report.profiles[at].metrics[metric], at) for x, at in line if _finite(report.profiles[at], metric)
-            ]
-            xs, label = [x for x, _, _ in points], f" {inline(name)[:70]}" if place == 1 else None
-            axes.plot(xs, [y.value for _, y, _ in points], linewidth=1.2, markersize=4, label=label, **style)
-            axes.vlines(xs, [y.low for _, y, _ in points], [y.high for _, y, _ in points], style["color"], alpha=0.4)
-            for x, y, at in points:
+            measured = [(x, at) for x, at in line if _finite(report.profiles[at], metric)]
+            xs = [x for x, _ in measured]
+            ys = [report.profiles[at].metrics[metric] for _, at in measured]
+            label = f" {_clipped(name)}" if place == 1 else None  # matplotlib hides a label that starts with _.
+            axes.plot(xs, [y.value for y in ys], linewidth=1.2, markersize=4, label=label, **style)
+            axes.vlines(xs, [y.low for y in ys], [y.high for y in ys], style["color"], alpha=0.4)
+            for (x, at), y in zip(measured, ys, strict=True):
                 axes.plot(x, y.value, markersize=5, url=f"#profile-{at}", **style)
     if legend_rows:
         figure.legend(loc="outside upper center", ncols=2)
-    return _svg(figure)
+    return figure
 
 
-def _swept(groups: Sequence[Group]) -> Iterator[tuple[str, dict[str, Line]]]:
-    """Each numeric key, with the lines of profiles that differ in it alone."""
-    numeric = [key for group in groups for key, value in group.settings.items() if type(value) in (int, float)]
-    for key in dict.fromkeys(numeric):
-        if key == "seed" or len({repr(group.settings[key]) for group in groups if key in group.settings}) < 2:
-            continue
+def _swept(report: Report) -> Iterator[tuple[str, dict[str, Line]]]:
+    """Each numeric key, with the lines of cells that differ in it alone."""
+    cells = report.collection.cells
+    every = [settings_of(cells[row.name]) for row in report.profiles]
+    for key in report.swept:
         alike: dict[str, Line] = defaultdict(list)
-        for at, group in enumerate(groups):
-            if type(group.settings.get(key)) in (int, float):
-                alike[repr(group.settings | {key: None, "seed": None})].append((group.settings[key], at))
+        for place, settings in enumerate(every):
+            if key != "seed" and type(settings.get(key)) in (int, float):
+                alike[repr(settings | {key: None, "seed": None})].append((settings[key], place))
         lines = [sorted(line) for line in alike.values() if len(dict(line)) > 1]
         if lines:
-            yield key, {re.sub(f",{re.escape(key)}=[^,]*", "", groups[line[0][1]].name): line for line in lines}
+            own_value = re.compile(f",{re.escape(key)}=[^,]*")
+            yield key, {own_value.sub("", report.profiles[line[0][1]].name): line for line in lines}
+
+
+def _axis(metric: str) -> str:
+    in_percent = metric.startswith(("accuracy", "answered", "pass_at_", "majority_at_"))
+    return inline(f"{title(metric)} (%)" if in_percent else title(metric))
+
+
+def _clipped(name: str) -> str:
+    """Cells differ at either end of their names, so the middle goes."""
+    return inline(name if len(name) <= 64 else f"{name[:31]}…{name[-32:]}")
 
 
 def _finite(row: Row, *metrics: str) -> bool:
@@ -101,14 +231,14 @@ def _finite(row: Row, *metrics: str) -> bool:
 
 
 def _spread(estimate: Estimate) -> list[list[float]]:
-    return [[estimate.value - estimate.low], [estimate.high - estimate.value]]
+    return [[max(estimate.value - estimate.low, 0)], [max(estimate.high - estimate.value, 0)]]
 
 
 def _figure(width: float, height: float) -> Any:
     return needs_extra("matplotlib.figure", "metrics").Figure((width, height), layout="constrained")
 
 
-def _svg(figure: Any) -> str:
+def _inline_svg(figure: Any) -> str:
     text = io.StringIO()
     figure.savefig(text, format="svg", transparent=True, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     svg = text.getvalue()

@@ -1,1 +1,1 @@
-"""Many prompts and many profiles: finishing an interrupted job, spreading one out, and measuring the results."""
+"""Measuring many outputs: grades, metrics, intervals, and the report that gives a verdict."""

@@ -1,5 +1,6 @@
-"""Records, ours or another tool's, reduced to what a report needs."""
+"""Records, ours or another tool's, reduced to what a report needs and sorted into cells."""
 
+import logging
 import math
 from collections import Counter
 from dataclasses import dataclass, field
@@ -7,165 +8,202 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
-
 from decodecli.errors import DecodeError
 from decodecli.records import saved
 from decodecli.records.saved import Saved
+from decodecli.study.fields import Record, as_text, field_names, look_up, read_record, references_of
+from decodecli.study.grading import Grader, Mark
+from decodecli.study.words import first_words, words
+
+log = logging.getLogger("decodecli")
 
 REFERENCES = "references"
 
-_VARY_BY_PROMPT = ("seed", "prefix", "chat")
-
-_Texts = dict[tuple[str, str], set[str]]  # of one file's records that have no index, by profile and id
-
-
-class _Timing(BaseModel):
-    prefill_seconds: float = 0.0
-    decode_seconds: float = 0.0
-
-
-class _Record(BaseModel):
-    model_config = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False, defer_build=True)
-
-    text: str
-    id: str | None = None
-    profile: str | None = None
-    index: int | None = None
-    prompt: Any = None
-    prompt_ids: Any = None
-    reference: str | None = None
-    token_ids: list[int] | None = None
-    logprob: float | None = None
-    finish_reason: str | None = None
-    error: Any = None
-    perplexity: Any = None
-    timing: _Timing | None = None
-    settings: dict[str, Any] = {}
-    runtime: dict[str, Any] = {}
+# The settings that a prompt's own record may give, so that they differ within a cell.
+VARY_BY_PROMPT = ("seed", "prefix", "chat", "tools", "chat_template_kwargs", "negative_prompt")
 
 
 @dataclass(slots=True)
 class Sample:
     text: str
-    reference: str | None = None
+    references: tuple[str, ...] | None = None
     tokens: int | None = None
+    spent_tokens: float | None = None  # with its share of the candidates that `select` threw away
+    rows: float | None = None
     logprob: float | None = None
     seconds: float | None = None
     finish_reason: str | None = None
     continues: bool = False  # its prompt, rather than answering it in a chat
+    part: str | None = None  # its value of the field that the report is broken down by
     judged: float | None = None  # its mean log-probability under the judge
+    mark: Mark | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.finish_reason == "error"
 
 
 @dataclass
-class Group:
-    """One profile's outputs."""
+class Cell:
+    """The outputs of one profile under one model."""
 
     name: str
-    settings: dict[str, Any] = field(default_factory=dict)  # with `model`, and less what differs between records
+    model: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)  # less those that differ between its records
+    varied: list[str] = field(default_factory=list)  # the settings that differ
+    runtime: dict[str, Any] = field(default_factory=dict)
     samples: dict[str, dict[int, Sample]] = field(default_factory=dict)  # by prompt id and index
 
     def every_sample(self) -> list[Sample]:
         return [sample for own in self.samples.values() for sample in own.values()]
 
+    def by_prompt(self) -> dict[str, list[Sample]]:
+        """In an order that does not depend on the order of the records."""
+        return {key: [own[index] for index in sorted(own)] for key, own in sorted(self.samples.items())}
+
 
 class Collection:
-    def __init__(self) -> None:
-        self.groups: dict[str, Group] = {}
+    def __init__(self, grader: Grader | None = None, by: str | None = None) -> None:
+        self.grader = grader
+        self.by = by
         self.prompts: dict[str, Any] = {}
-        self.references: dict[str, str] = {}
+        self.references: dict[str, tuple[str, ...]] = {}
         self.only_ids: set[str] = set()  # prompts that have no text
+        self.field_names: list[str] = []  # of the first record
+        self.reference_cell: Cell | None = None
+        self._cells: dict[str, list[Cell]] = {}  # by profile, one for each model
         self._continued: set[str] = set()
-        self.reference_group: Group | None = None
-        self._unnamed: Counter[str] = Counter()
+        self._unnamed: Counter[int] = Counter()  # records without an id, by cell
+        self._unindexed: dict[tuple[int, str], set[str]] = {}  # one file's texts without an index, by cell and id
+        self._ungraded: list[Sample] = []
+        self._passed_over: set[str] = set()
+
+    @property
+    def cells(self) -> dict[str, Cell]:
+        every = [cell for cells in self._cells.values() for cell in cells]
+        if self.reference_cell:
+            every.append(self.reference_cell)
+        return {cell.name: cell for cell in every}
 
     def read(self, *locations: str) -> None:
-        stems = ["input" if location == "-" else Path(location).stem for location in locations]
+        """Records that name no profile are named after their file."""
+        stems = ["input" if location == "-" else Path(location.removesuffix(".gz")).stem for location in locations]
         for location, stem in zip(locations, stems, strict=True):
-            texts: _Texts = {}
+            self._unindexed.clear()
             for record in saved.read(location):
-                self.add(record, stem if stems.count(stem) == 1 else location, texts)
+                self.add(record, stem if stems.count(stem) == 1 else location)
 
-    def add(self, saved_record: Saved, usual_name: str = "", texts: _Texts | None = None) -> None:
-        """Without an `index`, records of one file that share an id are samples of one prompt."""
-        where, record = saved_record.where, _checked(saved_record)
-        name = record.profile or usual_name
-        if record.id is None:
-            self._unnamed[name] += 1
-            record.id = str(self._unnamed[name])
-        if record.index is None and texts is not None:
-            earlier = texts.setdefault((name, record.id), set())
-            if record.text in earlier:
-                cure = "remove one, or give each an index if they are equal samples"
-                raise DecodeError(f"{where}: a duplicate of an earlier record (id {record.id}); {cure}")
-            record.index = len(earlier)
-            earlier.add(record.text)
+    def add(self, saved_record: Saved, usual_name: str = "outputs") -> None:
+        where, fields = saved_record
+        record, unusable = read_record(saved_record)
+        for name in unusable:
+            if name not in self._passed_over:
+                self._passed_over.add(name)
+                log.warning("%s: %s is not in the form that decode writes, so the report passes it over", where, name)
+        self.field_names = self.field_names or field_names(fields)
 
-        group = self._group(name, record, where)
-        own = group.samples.setdefault(record.id, {})
-        if record.index in own and record.error:
-            return  # a piped prompt that was refused for repeating an id
-        if record.index in own:
-            key = f"id {record.id}, profile {name}, index {record.index}"
+        cell = self._cell(record.profile or usual_name, record, where)
+        prompt_id, index = self._key(cell, record, where)
+        own = cell.samples.setdefault(prompt_id, {})
+        if index in own and record.error:
+            return  # This is a piped prompt that was refused for repeating an id.
+        if index in own:
+            key = f"id {prompt_id}, profile {cell.name}, index {index}"
             raise DecodeError(f"{where}: a duplicate of an earlier record ({key}); remove one, or rename its profile")
-        if record.prompt is not None and self.prompts.setdefault(record.id, record.prompt) != record.prompt:
-            raise DecodeError(f"{where}: the id {record.id} stood for another prompt earlier; give each its own")
-        if record.reference is not None:
-            known = self.references.setdefault(record.id, record.reference)
-            record.reference = known if known == record.reference else record.reference  # one copy for all profiles
-        impossible = record.logprob is None and "schema" in saved_record.fields  # as our own records write it
-        own[record.index or 0] = Sample(
-            record.text,
-            record.reference,
-            None if record.token_ids is None else len(record.token_ids),
-            -math.inf if impossible else record.logprob,
-            record.timing.prefill_seconds + record.timing.decode_seconds if record.timing else None,
-            "error" if record.error else record.finish_reason,
-            record.settings.get("chat") is False,
-        )
-        if record.settings.get("chat") is False:
-            self._continued.add(record.id)
-        if record.prompt is None and record.prompt_ids:
-            self.only_ids.add(record.id)
+        self._add_prompt(prompt_id, record, where)
+        own[index] = self._sample(prompt_id, record, fields)
+        if self.grader:
+            self.grader.submit(saved_record)
+            self._ungraded.append(own[index])
+
+    def grade(self) -> None:
+        """Marks the samples that have come since the last call."""
+        if self.grader:
+            for sample, mark in zip(self._ungraded, self.grader.collect(), strict=True):
+                sample.mark = mark
+            self._ungraded.clear()
 
     def cut_references(self) -> None:
         """Each to the median number of words in its prompt's outputs, since longer texts repeat more."""
-        for prompt_id, reference in self.references.items():
-            samples = [one for group in self.groups.values() for one in group.samples.get(prompt_id, {}).values()]
-            words = round(median([len(one.text.split()) for one in samples if one.finish_reason != "error"] or [0]))
-            self.references[prompt_id] = _first_words(reference, words)
+        cells = self.cells.values()
+        for prompt_id, references in self.references.items():
+            samples = [sample for cell in cells for sample in cell.samples.get(prompt_id, {}).values()]
+            lengths = [len(words(sample.text)) for sample in samples if not sample.failed]
+            length = round(median(lengths or [0]))
+            self.references[prompt_id] = tuple(first_words(one, length) for one in references)
             for sample in samples:
-                sample.reference = sample.reference and _first_words(sample.reference, words)
+                if sample.references:
+                    sample.references = tuple(first_words(one, length) for one in sample.references)
 
     def add_references(self) -> None:
-        name = REFERENCES if REFERENCES not in self.groups else f"({REFERENCES})"
-        if self.references:
-            samples = {
-                key: {0: Sample(text, continues=key in self._continued)} for key, text in self.references.items()
-            }
-            self.groups[name] = self.reference_group = Group(name, {}, samples)
+        """Gives the references a cell of their own, as if a profile had written each prompt's first one."""
+        if not self.references:
+            return
+        self.reference_cell = Cell(f"({REFERENCES})" if REFERENCES in self._cells else REFERENCES)
+        for prompt_id, references in self.references.items():
+            sample = Sample(references[0], continues=prompt_id in self._continued)
+            self.reference_cell.samples[prompt_id] = {0: sample}
 
-    def _group(self, name: str, record: _Record, where: str) -> Group:
-        settings = record.settings | ({"model": record.runtime["model"]} if "model" in record.runtime else {})
-        group = self.groups.get(name) or self.groups.setdefault(name, Group(name, settings))
-        for key in [key for key, value in group.settings.items() if settings.get(key, value) != value]:
-            if key not in _VARY_BY_PROMPT and record.perplexity is None:  # a scored text sets its own length
-                raise DecodeError(f"{where}: {name} had another {key} in earlier records; rename one of the two")
-            del group.settings[key]
-        return group
+    def _cell(self, profile: str, record: Record, where: str) -> Cell:
+        model = record.model_name
+        cells = self._cells.setdefault(profile, [])
+        cell = next((one for one in cells if one.model == model or None in (one.model, model)), None)
+        if cell is None:
+            cell = Cell(profile, model, dict(record.settings), runtime=record.runtime)
+            cells.append(cell)
+            if len(cells) > 1:
+                for one in cells:
+                    one.name = f"{profile},model={one.model}"
+        cell.model = cell.model or model
 
+        for key in [key for key, value in cell.settings.items() if record.settings.get(key, value) != value]:
+            if key not in VARY_BY_PROMPT and record.perplexity is None:  # A scored text sets its own length.
+                raise DecodeError(f"{where}: {cell.name} had another {key} in earlier records; rename one of the two")
+            del cell.settings[key]
+            cell.varied.append(key)
+        return cell
 
-def _checked(record: Saved) -> _Record:
-    if "text" not in record.fields:
-        raise DecodeError(f"{record.where}: a record needs `text`, but this has {saved.listed(list(record.fields))}")
-    try:
-        return _Record.model_validate(record.fields)
-    except ValidationError as failure:
-        error = failure.errors()[0]
-        raise DecodeError(f"{record.where}: {error['loc'][0]}: {error['msg']}") from None
+    def _key(self, cell: Cell, record: Record, where: str) -> tuple[str, int]:
+        """The prompt's id and the output's index. Without an index, a file's records with one id are samples."""
+        prompt_id = record.id
+        if prompt_id is None:
+            self._unnamed[id(cell)] += 1
+            prompt_id = str(self._unnamed[id(cell)])
+        if record.index is not None:
+            return prompt_id, record.index
+        earlier = self._unindexed.setdefault((id(cell), prompt_id), set())
+        if record.text in earlier:
+            cure = "remove one, or give each an index if they are equal samples"
+            raise DecodeError(f"{where}: a duplicate of an earlier record (id {prompt_id}); {cure}")
+        earlier.add(record.text)
+        return prompt_id, len(earlier) - 1
 
+    def _add_prompt(self, prompt_id: str, record: Record, where: str) -> None:
+        if record.prompt is not None and self.prompts.setdefault(prompt_id, record.prompt) != record.prompt:
+            raise DecodeError(f"{where}: the id {prompt_id} stood for another prompt earlier; give each its own")
+        if record.settings.get("chat") is False:
+            self._continued.add(prompt_id)
+        if record.prompt is None and record.prompt_ids:
+            self.only_ids.add(prompt_id)
 
-def _first_words(text: str, count: int) -> str:
-    """With its spacing as it was."""
-    parts = text.split(maxsplit=count)
-    return text if len(parts) <= count else text[: len(text) - len(parts[-1])].rstrip()
+    def _sample(self, prompt_id: str, record: Record, fields: dict[str, Any]) -> Sample:
+        sample = Sample(record.text, logprob=record.logprob, continues=record.settings.get("chat") is False)
+        sample.finish_reason = "error" if record.failed else record.finish_reason
+        if references := references_of(record.reference):
+            known = self.references.setdefault(prompt_id, references)
+            sample.references = known if known == references else references  # All cells share one copy.
+        if record.logprob is None and "schema" in fields and "logprob" in fields:
+            sample.logprob = -math.inf  # Our own records write an impossible score as null.
+        if record.token_ids is not None:
+            sample.tokens = len(record.token_ids)
+        # A record that was selected, and does not say from how many tokens, has no known cost.
+        sample.spent_tokens = record.spent_tokens if record.settings.get("select") else sample.tokens
+        if record.timing:
+            sample.seconds = record.timing.seconds
+            sample.rows = record.timing.rows
+        if self.by is not None:
+            value = look_up(fields, self.by)
+            if value is None:
+                value = {"model": record.model_name, **record.settings}.get(self.by)
+            sample.part = None if value is None else as_text(value)
+        return sample

@@ -1,0 +1,139 @@
+"""A report as JSON, CSV, Markdown or LaTeX."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from decodecli.records.output import strict_json
+from decodecli.render.report_tables import STAR, WITHIN_NOISE, Sheet, facts, further_sheets, legend, main_sheet
+from decodecli.render.safe import inline, json_line
+from decodecli.render.sinks import csv_line
+from decodecli.study.report import Report, Row
+
+_MOST_OTHER_METRICS = 4  # A printed page cannot scroll.
+_LATEX = str.maketrans(
+    {
+        **{character: f"\\{character}" for character in "&%$#_{}"},
+        **{character: f"{{{character}}}" for character in "[*"},  # After \\, they would be read as its options.
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "…": r"\,\dots{}",
+        STAR: r"$\star$",
+        WITHIN_NOISE: r"$\approx$",
+    }
+)
+
+
+def as_json(report: Report) -> str:
+    return json.dumps(report.to_dict(), indent=2) + "\n"
+
+
+def as_json_line(report: Report) -> str:
+    return json_line(report.to_dict()) + "\n"
+
+
+def as_csv(report: Report) -> str:
+    """A line for each cell and metric; or, with `--wrong`, for each cell and prompt."""
+    lists_prompts = any(row.wrong is not None for row in report.profiles)
+    lines = _misses(report) if lists_prompts else _estimates(report)
+    return "".join(csv_line(strict_json(line)) for line in lines)
+
+
+def _estimates(report: Report) -> Iterator[list[Any]]:
+    paired = []
+    if report.baseline is not None:
+        paired = ["difference", "difference_low", "difference_high", "within_noise", "more_prompts"]
+    by = [] if report.by is None else ["by"]
+    yield ["profile", "metric", "value", "low", "high", *paired, *report.swept, *by]
+
+    for row in report.profiles:
+        settings = _swept_values(row)
+        for name, estimate in row.metrics.items():
+            apart: list[Any] = [None] * len(paired)
+            if one := row.differences.get(name):
+                apart = [one.value, one.low, one.high, one.within_noise, one.more_prompts]
+            yield [row.name, name, *vars(estimate).values(), *apart, *settings, *[None] * len(by)]
+        for value, part in row.by.items():
+            for name, estimate in part.metrics.items():
+                yield [row.name, name, *vars(estimate).values(), *[None] * len(paired), *settings, value]
+
+
+def _misses(report: Report) -> Iterator[list[Any]]:
+    fields = ["id", "score", "answer", "reference", "prompt"]
+    if report.baseline is not None:
+        fields += ["baseline_score", "baseline_answer"]
+    yield ["profile", *fields, *report.swept]
+    for row in report.profiles:
+        for miss in row.wrong or ():
+            yield [row.name, *(getattr(miss, name) for name in fields), *_swept_values(row)]
+
+
+def _swept_values(row: Row) -> list[Any]:
+    return [json_line(value) if isinstance(value, dict) else value for value in row.settings.values()]
+
+
+def as_markdown(report: Report) -> str:
+    paragraphs = [f"**{_markdown(inline(report.verdict.sentence))}**", _markdown(" · ".join(facts(report)))]
+    main = _printed(report)
+    paragraphs += [_markdown_table(main), _markdown(" ".join(legend(report, main.columns)))]
+    for sheet in further_sheets(report):
+        paragraphs += [f"**{_markdown(sheet.heading or '')}**", _markdown_table(sheet)]
+    return "\n\n".join(filter(None, paragraphs)) + "\n"
+
+
+def _markdown_table(sheet: Sheet) -> str:
+    if not sheet.lines:
+        return ""
+    lines = [
+        [_markdown(column.title) for column in sheet.columns],
+        ["--:" if column.numeric else "---" for column in sheet.columns],
+        *([_markdown(cell) for cell in line] for line in sheet.lines),
+    ]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _markdown(text: str) -> str:
+    """An underscore within a word, as in top_p, is no markup, and is left readable."""
+    return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+
+
+def as_latex(report: Report) -> str:
+    """Tables to paste into a paper, which must load booktabs."""
+    main = _printed(report)
+    caption = " ".join([inline(report.verdict.sentence), f"{'; '.join(facts(report))}.", *legend(report, main.columns)])
+    tables = [_latex_table(main, caption)]
+    tables += [_latex_table(sheet, sheet.heading or "") for sheet in further_sheets(report) if sheet.lines]
+    return "% Needs \\usepackage{booktabs}\n" + "\n".join(tables)
+
+
+def _latex_table(sheet: Sheet, caption: str) -> str:
+    def line(cells: Any) -> str:
+        return " & ".join(cell.translate(_LATEX) for cell in cells) + r" \\"
+
+    alignment = "".join("r" if column.numeric else "l" for column in sheet.columns)
+    lines = [
+        r"\begin{table}",
+        r"\centering",
+        rf"\caption{{{caption.translate(_LATEX)}}}",
+        rf"\begin{{tabular}}{{{alignment}}}",
+        r"\toprule",
+        line(column.title for column in sheet.columns),
+        r"\midrule",
+        *map(line, sheet.lines),
+        r"\bottomrule",
+        r"\end{tabular}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _printed(report: Report) -> Sheet:
+    sheet = main_sheet(report)
+    if report.asked:
+        return sheet
+    return Sheet(None, sheet.names, dict(list(sheet.blocks.items())[: 1 + _MOST_OTHER_METRICS]), sheet.rows)

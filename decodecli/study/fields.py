@@ -1,0 +1,117 @@
+"""Reading a record, ours or another tool's. A field that has an unexpected shape is passed over, not refused."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from decodecli.errors import DecodeError
+from decodecli.records.saved import Saved, listed
+
+
+class _Timing(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
+
+    prefill_seconds: float | None = None
+    decode_seconds: float | None = None
+    rows: float | None = None
+
+    @property
+    def seconds(self) -> float | None:
+        if self.prefill_seconds is None and self.decode_seconds is None:
+            return None
+        return (self.prefill_seconds or 0.0) + (self.decode_seconds or 0.0)
+
+
+class Record(BaseModel):
+    """The fields that a report reads."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True, defer_build=True)
+
+    text: str
+    id: str | None = None
+    profile: str | None = None
+    index: int | None = None
+    prompt: Any = None
+    prompt_ids: Any = None
+    reference: Any = None
+    token_ids: list[int] | None = None
+    spent_tokens: float | None = None
+    logprob: float | None = None
+    finish_reason: str | None = None
+    error: Any = None
+    perplexity: Any = None
+    model: Any = None
+    timing: _Timing | None = None
+    settings: dict[str, Any] = {}
+    runtime: dict[str, Any] = {}
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.error) or self.finish_reason == "error"
+
+    @property
+    def model_name(self) -> str | None:
+        """A fine-tune goes by its adapter, to tell it from its base."""
+        names = (self.runtime.get("adapter"), self.runtime.get("model"), self.model)
+        return next((name for name in names if isinstance(name, str)), None)
+
+
+def read_record(saved: Saved) -> tuple[Record, list[str]]:
+    """The record, and the names of the fields that were passed over."""
+    fields = {name: value for name, value in saved.fields.items() if value is not None}
+    if fields.get("error"):
+        fields.setdefault("text", "")
+    if "text" not in saved.fields and "text" not in fields:
+        raise DecodeError(f"{saved.where}: a record needs `text`, but this has {listed(list(map(str, saved.fields)))}")
+    for name in fields.keys() & {"id", "profile"}:
+        fields[name] = as_text(fields[name])
+
+    unusable: list[str] = []
+    try:
+        record = Record.model_validate(fields)
+    except ValidationError as failure:
+        unusable = list(dict.fromkeys(str(error["loc"][0]) for error in failure.errors()))
+        if "text" in unusable:
+            raise DecodeError(f"{saved.where}: text should be a string, not {fields.get('text')!r:.40}") from None
+        record = Record.model_validate({name: value for name, value in fields.items() if name not in unusable})
+    if record.logprob is not None and not record.logprob < math.inf:
+        raise DecodeError(f"{saved.where}: logprob should be a finite number; mend it, or remove it")
+    return record, unusable
+
+
+def references_of(given: Any) -> tuple[str, ...]:
+    """A record's `reference`, as texts of which any is right."""
+    listing = given if isinstance(given, list | tuple) else [given]
+    return tuple(as_text(one) for one in listing if one is not None and one == one)  # NaN is an empty cell.
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, default=plain_value)
+
+
+def plain_value(value: Any) -> Any:
+    """For what JSON has no form of, such as NumPy's numbers."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def look_up(fields: Mapping[str, Any], name: str) -> Any:
+    """A field of the record, or else of its input. A dot reaches inside a field. None if there is none."""
+    for place in (fields, fields.get("fields")):
+        for path in ([name], name.split(".")):
+            value: Any = place
+            for step in path:
+                value = value.get(step) if isinstance(value, Mapping) else None
+            if value is not None:
+                return value
+    return None
+
+
+def field_names(fields: Mapping[str, Any]) -> list[str]:
+    """Its input's fields first, since those are the ones that people ask for."""
+    inner = fields.get("fields")
+    return [str(name) for name in (*(inner if isinstance(inner, Mapping) else ()), *fields)]

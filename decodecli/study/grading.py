@@ -1,0 +1,216 @@
+"""Marking outputs right or wrong: by a rule, by a field of the record, by a function, or by a command."""
+
+import contextlib
+import inspect
+import json
+import numbers
+import re
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import IO, Any
+
+from decodecli.decoding.answers import RULE_NAMES, RULES, Rule, folded, plain, read_rule
+from decodecli.errors import DecodeError, RunError, first_line, suggest
+from decodecli.records.saved import Saved, listed
+from decodecli.study.command import lines_from
+from decodecli.study.fields import as_text, field_names, look_up, plain_value, references_of
+from decodecli.study.words import UNSPACED, pattern
+
+GRADE_TIMEOUT = 60.0
+GRADE_NAMES = [*RULE_NAMES, "contains", "field:NAME", "command:CMD"]
+
+Grade = str | Callable[..., Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Mark:
+    score: float  # from 0 to 1
+    answer: str | None = None
+    expected: tuple[str, ...] = ()  # the references, as the rule read them
+
+
+class Grader:
+    """Takes records one at a time and gives their marks together. Only then does it fail, so it never stops a job."""
+
+    takes_answers = False
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._marks: list[Mark | None] = []
+        self._failure: DecodeError | None = None
+
+    def submit(self, record: Saved) -> None:
+        if self._failure:
+            return
+        try:
+            self._marks.append(self.mark(record))
+        except DecodeError as error:
+            self._failure = error
+
+    def collect(self) -> list[Mark | None]:
+        """A mark for each record since the last call, or None where it needed a reference and had none."""
+        if self._failure:
+            raise self._failure
+        marks = self._marks
+        self._marks = []
+        return marks
+
+    def mark(self, record: Saved) -> Mark | None:
+        raise NotImplementedError
+
+
+def grader_for(grade: Grade, timeout: float = GRADE_TIMEOUT) -> Grader:
+    if callable(grade):
+        return _ByFunction(grade)
+    if not isinstance(grade, str):
+        raise DecodeError(f"grade should be a rule or a function, not {type(grade).__name__}")
+    kind, _, argument = grade.partition(":")
+    if grade == "contains":
+        return _ByContaining(grade)
+    if kind == "field" and argument:
+        return _ByField(grade)
+    if kind == "command" and argument.strip():
+        return _ByCommand(grade, timeout)
+    if grade in RULES or grade.startswith("regex:"):
+        return _ByAnswer(read_rule(grade))
+    advice = suggest(grade, GRADE_NAMES) or f"; choose from {', '.join(GRADE_NAMES)}"
+    raise DecodeError(f"--grade: no rule is named {grade!r:.60}{advice}")
+
+
+class _ByAnswer(Grader):
+    takes_answers = True
+
+    def __init__(self, rule: Rule) -> None:
+        super().__init__(rule.name)
+        self._rule = rule
+
+    def mark(self, record: Saved) -> Mark | None:
+        references = _references(record.fields)
+        if not references:
+            return None
+        if self.name == "json" and isinstance(record.fields["reference"], list):
+            references.append(as_text(record.fields["reference"]))  # The list may itself be the value.
+        expected = tuple(answer for answer in map(self._rule.expected, references) if answer is not None)
+        answer = None if _failed(record.fields) else self._rule.find(_text(record.fields))
+        return Mark(float(answer in expected), answer, expected)
+
+
+class _ByContaining(Grader):
+    def mark(self, record: Saved) -> Mark | None:
+        expected = tuple(map(plain, _references(record.fields)))
+        if not expected:
+            return None
+        text = "" if _failed(record.fields) else " ".join(folded(_text(record.fields)).split())
+        return Mark(float(any(_stands_in(text, " ".join(one.split())) for one in expected)), None, expected)
+
+
+class _ByField(Grader):
+    def mark(self, record: Saved) -> Mark | None:
+        name = self.name.removeprefix("field:")
+        if _failed(record.fields):
+            return Mark(0.0)
+        value = look_up(record.fields, name)
+        if value is None:
+            names = field_names(record.fields)
+            advice = suggest(name, names) or f"; it has {listed(names)}"
+            raise DecodeError(f"{record.where}: --grade {self.name}: this record has no value for {name}{advice}")
+        return Mark(_score(value, f"{record.where}: {name} is"))
+
+
+class _ByFunction(Grader):
+    """The function takes a record, or else a text and its reference."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(getattr(function, "__name__", type(function).__name__))
+        self._function = function
+        self._takes_record = _accepts(function, 1)
+        if not self._takes_record and not _accepts(function, 2):
+            raise DecodeError(f"grade: {self.name} should take a record, or a text and its reference")
+
+    def mark(self, record: Saved) -> Mark | None:
+        fields = record.fields
+        if not self._takes_record and not _references(fields):
+            return None
+        if _failed(fields):
+            return Mark(0.0)
+        try:
+            value = self._function(fields) if self._takes_record else self._function(_text(fields), fields["reference"])
+        except Exception as error:
+            problem = f"{type(error).__name__}: {first_line(error)}"
+            given = "the record as a dict" if self._takes_record else "the text and its reference"
+            raise RunError(f"{record.where}: the grader {self.name}, given {given}, raised {problem}") from error
+        return Mark(_score(value, f"{record.where}: the grader {self.name} returned"))
+
+
+class _ByCommand(Grader):
+    """Records wait in a temporary file, and one process reads them all."""
+
+    def __init__(self, name: str, timeout: float) -> None:
+        super().__init__(name)
+        self._timeout = timeout
+        self._file: IO[bytes] | None = None
+        self._waiting: list[tuple[str, bool]] = []  # where each record is from, and whether its output failed
+
+    def submit(self, record: Saved) -> None:
+        self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115 - collect closes it
+        self._file.write(json.dumps(record.fields, default=plain_value).encode() + b"\n")
+        self._waiting.append((record.where, _failed(record.fields)))
+
+    def collect(self) -> list[Mark | None]:
+        if self._file is None:
+            return []
+        waiting = self._waiting
+        with self._file as records:
+            self._file = None
+            self._waiting = []
+            records.seek(0)
+            lines = lines_from(self.name.removeprefix("command:"), records, len(waiting), self._timeout)
+        return [
+            Mark(0.0 if failed else _score(line, f"{where}: the grader printed"))
+            for (where, failed), line in zip(waiting, lines, strict=True)
+        ]
+
+
+def _text(fields: Mapping[str, Any]) -> str:
+    return as_text(fields["text"])
+
+
+def _failed(fields: Mapping[str, Any]) -> bool:
+    return bool(fields.get("error")) or fields.get("finish_reason") == "error"
+
+
+def _references(fields: Mapping[str, Any]) -> list[str]:
+    return [one for one in references_of(fields.get("reference")) if one.strip()]
+
+
+def _accepts(function: Callable[..., Any], arguments: int) -> bool:
+    try:
+        inspect.signature(function).bind(*[None] * arguments)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _score(given: Any, source: str) -> float:
+    """True, false, or a number from 0 to 1, as itself or spelled out. `source` starts the message if it is none."""
+    value = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value.lower())
+    if isinstance(value, Mapping):
+        value = value.get("score")
+    if not isinstance(value, numbers.Real) or not 0 <= value <= 1:  # type: ignore[operator]
+        raise DecodeError(f"{source} {given!r:.60}, but a score is true, false, or a number from 0 to 1")
+    return float(value)
+
+
+def _stands_in(text: str, phrase: str) -> bool:
+    """As whole words. So 3 does not stand in 3.5, but scripts without spaces need no gap."""
+    letter = rf"(?:(?![{UNSPACED}])\w)"
+    inside_a_word = pattern(rf"(?<={letter}){letter}|(?<=\d)[.,]\d|(?<=\d[.,])\d")
+    for found in re.finditer(f"(?={re.escape(phrase)})", text):
+        edges = (found.start(), found.start() + len(phrase))
+        if not any(inside_a_word.match(text, edge) for edge in edges):
+            return True
+    return False

@@ -1,0 +1,113 @@
+"""Intervals, from plain arrays with a number for each prompt."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+
+from decodecli.models.arrays import Floats
+
+LEVEL = 0.95
+POWER = 0.8  # the chance of showing a real difference, with the prompts that `more_prompts` asks for
+RESAMPLES = 1000
+
+_WEIGHTS_AT_ONCE = 1 << 21
+_IMPOSSIBLE = -1e300  # stands for -inf, since 0 * -inf would spoil the resamples that leave that prompt out
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Difference(Estimate):
+    within_noise: bool
+    more_prompts: int | None  # that it would take to show a difference of this size, if it is within noise
+
+
+def proportion(scores: Floats, value: float | None = None, level: float = LEVEL) -> Estimate:
+    """The mean of scores from 0 to 1, or their weighted mean `value`, with Clopper and Pearson's interval.
+
+    Scores between the ends, as from several samples of a prompt, vary less than right and wrong do, and so count as
+    more trials (Korn and Graubard, 1998). A right and a wrong prompt are added in judging by how much, because a
+    small set may happen to hold neither.
+    """
+    from scipy.special import betaincinv
+
+    value = float(scores.mean()) if value is None else value
+    padded = np.append(scores, [0, 1])
+    trials = len(scores) * padded.mean() * (1 - padded.mean()) / padded.var()
+    right = value * trials
+    tail = (1 - level) / 2
+    low = betaincinv(right, trials - right + 1, tail) if value > 0 else 0.0
+    high = betaincinv(right + 1, trials - right, 1 - tail) if value < 1 else 1.0
+    return Estimate(value, float(low), float(high))
+
+
+def paired_proportions(gains: Floats, value: float | None = None, level: float = LEVEL) -> Estimate:
+    """The mean of one side's scores less the other's, with Bonett and Price's (2012) interval, by Student's t.
+
+    It adds a prompt won by each side, so that two sides that always agree still differ by an uncertain amount.
+    """
+    from scipy.special import stdtrit
+
+    value = float(gains.mean()) if value is None else value
+    padded = np.append(gains, [-1, 1])
+    centre = value * len(gains) / len(padded)
+    reach = float(stdtrit(max(len(gains) - 1, 1), (1 + level) / 2) * padded.std() / math.sqrt(len(padded)))
+    low = max(centre - reach, -1.0)
+    high = min(centre + reach, 1.0)
+    return Estimate(value, min(low, value), max(high, value))
+
+
+def resampled_sums(counts: Floats, seed: int) -> Floats:
+    """From [prompt, count] to [1 + RESAMPLES, count]: the sums over all prompts, and then over each resample.
+
+    The same seed and number of prompts give the same resamples, which is what pairs two cells.
+    """
+    counts = np.maximum(counts, _IMPOSSIBLE)
+    with np.errstate(all="ignore"):
+        blocks = [counts.sum(axis=0, keepdims=True), *(weights @ counts for weights in _weights(len(counts), seed))]
+    sums = np.concatenate(blocks)
+    return np.where(sums < -1e200, -np.inf, sums)
+
+
+def percentiles(values: Floats, level: float = LEVEL) -> Estimate | None:
+    """`values` holds a metric on all prompts, and then on each resample. None if it has no value."""
+    value = float(values[0])
+    if math.isnan(value):
+        return None
+    tail = round((1 - level) / 2, 12)
+    low, high = np.nanquantile(values[1:], [tail, 1 - tail], method="nearest").tolist()
+    return Estimate(value, min(low, value), max(high, value))
+
+
+def as_difference(estimate: Estimate, prompts: int, level: float = LEVEL) -> Difference:
+    within_noise = prompts < 2 or estimate.low <= 0 <= estimate.high
+    more = _more_prompts(estimate, prompts, level) if within_noise else None
+    return Difference(estimate.value, estimate.low, estimate.high, within_noise, more)
+
+
+def _more_prompts(estimate: Estimate, prompts: int, level: float) -> int | None:
+    """An interval narrows with the root of the number of prompts. No number would show a difference of 0."""
+    reach = (estimate.high - estimate.low) / 2
+    if abs(estimate.value) < 1e-9 or not 0 < reach < math.inf:
+        return None
+    critical = NormalDist().inv_cdf((1 + level) / 2)
+    standard_error = reach / critical
+    growth = ((critical + NormalDist().inv_cdf(POWER)) * standard_error / estimate.value) ** 2
+    return max(math.ceil(prompts * growth) - prompts, 1)
+
+
+def _weights(prompts: int, seed: int) -> Iterator[Floats]:
+    """Blocks of [resample, prompt]: how often each prompt was drawn."""
+    chance = np.random.default_rng(seed)
+    at_once = max(_WEIGHTS_AT_ONCE // prompts, 1)
+    for done in range(0, RESAMPLES, at_once):
+        draws = chance.integers(prompts, size=(min(at_once, RESAMPLES - done), prompts))
+        yield np.array([np.bincount(draw, minlength=prompts) for draw in draws], np.float64)

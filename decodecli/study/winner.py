@@ -1,0 +1,63 @@
+"""A study's winner as a profile, with what its score depended on that a profile cannot hold."""
+
+from collections.abc import Iterator
+from itertools import takewhile
+
+from decodecli.errors import DecodeError
+from decodecli.profiles.resolve import resolve
+from decodecli.profiles.schema import to_yaml
+from decodecli.study.collection import Cell, Collection
+
+_SHORTEST_TEMPLATE = 12  # Prompts may share fewer characters than this by chance.
+_LONGEST_QUOTE = 160
+
+
+def as_profile(collection: Collection, name: str) -> str:
+    """YAML, less the seed, which was the study's."""
+    cell = collection.cells[name]
+    if "strategy" not in cell.settings:
+        raise DecodeError(f"{name} cannot be saved as a profile: its records are not decode's, and hold no settings")
+    [profile] = resolve(cell.settings | {"seed": None})
+    about = {"description": f"Chosen from a study: {name}", "model": cell.model}
+    text = to_yaml(about | profile.changed | {"max_new_tokens": profile.common.max_new_tokens})
+    if conditions := list(depended_on(collection, name)):
+        text += "# Its score also depended on these, which this file does not hold:\n"
+        text += "".join(f"# - {condition}\n" for condition in conditions)
+    return text
+
+
+def depended_on(collection: Collection, name: str) -> Iterator[str]:
+    """As far as the records tell. Outside text is quoted, so each stays on one line."""
+    cell = collection.cells[name]
+    yield from _template(collection, cell)
+    for key in cell.varied:
+        if key != "seed":
+            yield f"the {key} of each prompt, from the prompt file"
+    runtime = cell.runtime
+    if runtime.get("model", cell.model) != cell.model:
+        yield f"the base model {runtime['model']!r}"
+    if runtime.get("dtype") not in (None, "float32"):
+        yield f"the dtype {runtime['dtype']!r}"
+    if runtime.get("revision"):
+        yield f"the model's revision {runtime['revision']!r}"
+
+
+def _template(collection: Collection, cell: Cell) -> Iterator[str]:
+    """A template shows as text that all prompts share."""
+    given = [collection.prompts.get(prompt_id) for prompt_id in cell.samples]
+    if any(isinstance(prompt, list) and len(prompt) > 1 for prompt in given):
+        yield "the earlier messages of each chat, from the prompt file"
+    prompts = {prompt for prompt in given if isinstance(prompt, str)}
+    if len(prompts) < 2:
+        return
+    start = _shared_start(prompts)
+    end = _shared_start({prompt[::-1] for prompt in prompts})[::-1]
+    for place, shared in (("starts", start), ("ends", end)):
+        if len(shared) >= _SHORTEST_TEMPLATE or any(mark in shared.strip("\n") for mark in ":\n"):
+            quoted = shared if len(shared) <= _LONGEST_QUOTE else f"{shared[:_LONGEST_QUOTE]}…"
+            yield f"the template: every prompt {place} with {quoted!r}"
+
+
+def _shared_start(texts: set[str]) -> str:
+    agreeing = takewhile(lambda characters: len(set(characters)) == 1, zip(*texts, strict=False))
+    return "".join(characters[0] for characters in agreeing)
