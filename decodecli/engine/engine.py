@@ -164,6 +164,5 @@ def _charge(tickets: Sequence[Ticket], fresh: Fresh, seconds: float) -> None:
         if clock.prefill is None and ticket.demands:
             prompt = ticket.demands[0].nodes
             clock.prefill = seconds
-            clock.source_read = prompt[0].parent in fresh.read
-            clock.tokens_read = len(fresh.read.intersection(prompt))
-            fresh.read.difference_update([prompt[0].parent, *prompt])
+            clock.source_read = fresh.claim(prompt[0].parent)
+            clock.tokens_read = sum(map(fresh.claim, prompt))

@@ -1,6 +1,7 @@
 """Running the model until demands are met, and storing what it gives in the tree."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -16,8 +17,16 @@ from decodecli.models.runners.contract import Reading, Runner
 class Fresh:
     """The nodes that had to be read, for sharing out the cost."""
 
-    read: set[Node] = field(default_factory=set)  # A root is among them if its source was encoded.
+    # A model with no cache reads a node once for each path through it. A root counts if its source was encoded.
+    read: Counter[Node] = field(default_factory=Counter)
     scored: set[Node] = field(default_factory=set)
+
+    def claim(self, node: Node | None) -> bool:
+        """Whether a reading of the node was still to be paid for. Now it has been."""
+        if node is None or not self.read[node]:
+            return False
+        self.read[node] -= 1
+        return True
 
 
 class Reader:
@@ -73,7 +82,7 @@ class Reader:
         root = stretch.nodes[0].parent
         if stretch.feed.source and root is not None:
             self._tree.keep(root, reading.encoded, None, {})
-            fresh.read.add(root)
+            fresh.read[root] += 1
         # Rows are copied, or one that is kept would hold on to its whole pass's array.
         scored = [stretch.nodes[offset] for offset in stretch.feed.logits_at]
         logits = {node: Logits(row.copy()) for node, row in zip(scored, reading.logits, strict=True)}

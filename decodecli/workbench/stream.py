@@ -72,7 +72,7 @@ class Stream:
 
     def _submit_more(self) -> bool:
         """False once there is nothing left to wait for."""
-        while not self._submitted or (not self._engine.has_queue and len(self._submitted) < MAX_BACKLOG):
+        while not self._submitted or self._may_read_ahead():
             request = next(self._group, None)
             if request is not None:
                 self._submitted.append(request)
@@ -81,6 +81,11 @@ class Stream:
             elif not self._take_group():
                 break
         return bool(self._submitted)
+
+    def _may_read_ahead(self) -> bool:
+        # A request that the tree can answer ends at once and takes no room, so room alone would be no bound.
+        has_output = self._submitted[0].ended
+        return not has_output and not self._engine.has_queue and len(self._submitted) < MAX_BACKLOG
 
     def _take_group(self) -> bool:
         if self._groups is None or (self._submitted and not (self._engine.has_room and self._ready())):

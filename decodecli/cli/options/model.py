@@ -16,7 +16,7 @@ from decodecli.workbench.workbench import DEFAULT_MODEL
 def byte_size(text: str) -> int:
     try:
         # The library would take the start of "1,5GB" and pass over the rest.
-        if re.fullmatch(r"[0-9.]+ ?([kmgt]i?)?b?", text, re.IGNORECASE):
+        if re.fullmatch(r"[0-9]*\.?[0-9]+ ?([kmgt]i?)?b?", text, re.IGNORECASE):
             return int(TypeAdapter(ByteSize).validate_python(text if text[-1] in "bB" else f"{text}B"))
     except ValidationError:
         pass
