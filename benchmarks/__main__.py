@@ -1,139 +1,31 @@
-"""Runs the engines in turn, round after round, and prints Markdown tables of medians."""
+"""Prints the tables of docs/performance.md, in Markdown."""
 
 import argparse
 import importlib.metadata
 import os
 import platform
-from collections.abc import Iterable, Sequence
-from statistics import median
+from collections.abc import Callable
+from functools import partial
 
-from tokenizers import Tokenizer
-
-from benchmarks import workload
-from benchmarks.engines import CTranslate2, Measures, Ours, Transformers
-from benchmarks.worker import Worker, whole_process
-from decodecli.models.checkpoint import Checkpoint
+from benchmarks import growth, peers, reuse
+from benchmarks.workload import MODELS
 from decodecli.models.kernel import CPU_BACKEND, default_threads
-from decodecli.models.runners.fast.weights import read_header
 
-MODELS = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-CASES = {"greedy": "greedy", "beam": "beam 4", "samples": "16 top-p samples", "six": "six strategies"}
-SCRIPT = """
-import sys, torch, transformers as t
-tokenizer = t.AutoTokenizer.from_pretrained(sys.argv[1])
-model = t.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
-ids = model.generate(**tokenizer(sys.argv[2], return_tensors="pt"), min_new_tokens=32, max_new_tokens=32)
-print(tokenizer.decode(ids[0]))
-"""
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(row)} |")
-    print(flush=True)
-
-
-def middle(rounds: Sequence[Measures], measure: str = "seconds") -> float:
-    return float(median(one[measure] for one in rounds))
-
-
-def ratio(theirs: Sequence[Measures], ours: Sequence[Measures]) -> float:
-    """The median over rounds, each of which compares runs made moments apart."""
-    return float(median(a["seconds"] / b["seconds"] for a, b in zip(theirs, ours, strict=True)))
-
-
-def against(theirs: Sequence[Measures] | None, ours: Sequence[Measures]) -> str:
-    return f"{middle(theirs):.2f} s ({ratio(theirs, ours):.1f}x)" if theirs else ""
-
-
-def decoding(model: str, rounds: int) -> None:
-    folder = Checkpoint.find(model).folder
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    workers = {engine.__name__: Worker(engine, model) for engine in (Ours, CTranslate2, Transformers)}
-
-    def prompt(seed: int, length: int = workload.PROMPT_TOKENS) -> list[int]:
-        return list(tokenizer.encode(workload.passage(seed, length)).ids[:length])
-
-    for worker in workers.values():
-        worker.call("run", "greedy", prompt(-1))
-    runs: dict[tuple[str, str], list[Measures]] = {}
-    for seed, case in enumerate(list(CASES) * rounds, 2):
-        for name, worker in workers.items():
-            if (name, case) != ("CTranslate2", "six"):
-                result = worker.call("run", case, prompt(seed))
-                assert {len(tokens) for tokens in result["tokens"]} == {workload.NEW_TOKENS}, (name, case)
-                runs.setdefault((name, case), []).append(result)
-
-    scores = workers["Ours"].call("score_seconds", prompt(0))["each"]
-    rows = []
-    for case, title in CASES.items():
-        ours = runs["Ours", case]
-        peers = [against(runs.get((name, case)), ours) for name in ("CTranslate2", "Transformers")]
-        outside = 1 - middle(ours, "forward") / middle(ours)
-        shares = [f"{scores * middle(ours, 'rows') / middle(ours, 'step'):.1%}", f"{outside:.0%}"]
-        rows.append([title, f"{middle(ours):.2f} s", *peers, f"{middle(ours, 'rows'):.1f}", *shares])
-    print(f"### {model}\n")
-    table(["", "decode", "CTranslate2", "transformers", "rows a step", "scores / step", "outside the model"], rows)
-
-    pairs = [
-        pair for case in ("greedy", "beam") for pair in zip(runs["Ours", case], runs["Transformers", case], strict=True)
-    ]
-    bandwidth = workers["Transformers"].call("bandwidth")["bytes_per_second"]
-    reached = weight_bytes(model) / middle(runs["Ours", "greedy"], "step")
-    memory = ", ".join(f"{name} {runs[name, 'samples'][-1]['memory'] / 1e6:,.0f} MB" for name in workers)
-    same, speed = sum(a["tokens"] == b["tokens"] for a, b in pairs), f"{reached / 1e9:.1f} GB/s"
-    print(f"- Six strategies take {ratio(runs['Ours', 'six'], runs['Ours', 'greedy']):.2f} times our greedy.")
-    print(f"- Greedy and beam gave transformers' tokens in {same} of {len(pairs)} runs.")
-    print(f"- One row reads weights at {speed}, {reached / bandwidth:.0%} of the {bandwidth / 1e9:.1f} GB/s measured.")
-    print(f"- Peak memory: {memory.replace('Ours', 'decode').replace('Transformers', 'transformers')}.")
-    slots = workers["Ours"].call("slots_held", prompt(1, 900))["slots"]
-    print(f"- 16 samples of a 900-token prompt hold at most {slots:,} cache slots; unshared, 15,408.\n", flush=True)
-    for worker in workers.values():
-        worker.close()
-
-
-def weight_bytes(model: str) -> int:
-    """What one step reads: every tensor but GPT-2's position table and stored masks. Both models tie their head."""
-    _, entries = read_header(Checkpoint.find(model).folder / "model.safetensors")
-    spans = (one["data_offsets"] for name, one in entries.items() if not name.endswith((".attn.bias", "wpe.weight")))
-    return sum(end - start for start, end in spans)
-
-
-def translation(rounds: int) -> None:
-    workers = [Worker(engine, "google-t5/t5-small") for engine in (Ours, Transformers)]
-    results = [
-        [worker.call("translate", workload.translations(seed)) for worker in workers] for seed in range(rounds + 1)
-    ]
-    ours, theirs = zip(*results[1:], strict=True)  # the first round warms up
-    same = [a == b for one, other in results[1:] for a, b in zip(one["texts"], other["texts"], strict=True)]
-    print("### t5-small, 32 sentences, beam 4\n")
-    table(
-        ["decode", "transformers", "same text"],
-        [[f"{middle(ours):.2f} s", against(theirs, ours), f"{sum(same)} of {len(same)}"]],
-    )
-    for worker in workers:
-        worker.close()
-
-
-def start_up(rounds: int) -> None:
-    rows = []
-    for model in MODELS.values():
-        ours, theirs = [], []
-        for text in (workload.passage(seed, 1) for seed in range(rounds)):
-            flags = "--no-chat", "--max-new-tokens", "32", "--set", "min_new_tokens=32", "--device", "cpu"
-            ours.append(whole_process("-m", "decodecli", "run", text, "-m", model, *flags))
-            theirs.append(whole_process("-c", SCRIPT, model, text))
-        cells = [f"{middle(one):.2f} s, {middle(one, 'memory') / 1e6:,.0f} MB" for one in (ours, theirs)]
-        rows.append([model, *cells, f"{ratio(ours, theirs):.2f}"])
-    print("### The whole process, 32 tokens\n")
-    table(["", "decode", "transformers script", "share of its time"], rows)
+# Each takes the number of rounds.
+PARTS: dict[str, Callable[[int], None]] = {
+    **{name: partial(peers.decoding, model) for name, model in MODELS.items()},
+    "t5": peers.translation,
+    "start-up": peers.start_up,
+    "reuse": reuse.reuse,
+    "growth": growth.time_by_length,
+    "memory": growth.memory_by_prompts,
+}
 
 
 def main() -> None:
-    parts = [*MODELS, "t5", "start-up"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=parts, action="append")
+    parser.add_argument("--only", choices=PARTS, action="append")
     options = parser.parse_args()
     os.environ.update(
         OMP_NUM_THREADS=str(default_threads()), TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1"
@@ -142,11 +34,8 @@ def main() -> None:
         f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers", "ctranslate2")
     )
     print(f"{platform.machine()}, {default_threads()} threads, {CPU_BACKEND}, {versions}; {options.rounds} rounds.\n")
-    for part in options.only or parts:
-        if part in MODELS:
-            decoding(MODELS[part], options.rounds)
-        else:
-            (translation if part == "t5" else start_up)(options.rounds)
+    for part in options.only or PARTS:
+        PARTS[part](options.rounds)
 
 
 if __name__ == "__main__":

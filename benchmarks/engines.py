@@ -15,16 +15,17 @@ class Ours:
     def __init__(self, model: str) -> None:
         from decodecli import Workbench
 
-        self.bench = Workbench(model, device="cpu")
+        # The other engines keep nothing between calls, so neither do we.
+        self.bench = Workbench(model, device="cpu", cache_size=0)
         self.runner: Any = self.bench._model.runner
         self.step_seconds: list[float] = []
         forward = self.runner.forward
 
         def timed(feeds: Sequence[Any]) -> Any:
             started = perf_counter()
-            nodes = forward(feeds)
+            readings = forward(feeds)
             self.step_seconds.append(perf_counter() - started)
-            return nodes
+            return readings
 
         vars(self.runner)["forward"] = timed
 
@@ -32,14 +33,16 @@ class Ours:
         from decodecli.profiles.files import MAIN_SIX
 
         profiles = {"greedy": ["greedy"], "beam": ["beam"], "samples": [f"top_p,num_return_sequences={SAMPLES}"]}
-        self.step_seconds, rows = [], self.bench._counts.rows
+        self.step_seconds = []
+        before = self.bench.usage
         lengths: dict[str, Any] = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
         records = [one.to_dict() for one in self.bench.generate([ids], profiles.get(case, MAIN_SIX), seed=0, **lengths)]
+        _prefill, *steps = self.step_seconds
         return {
             "tokens": [record["token_ids"] for record in records],
-            "rows": (self.bench._counts.rows - rows - 1) / (len(self.step_seconds) - 1),
+            "rows": (self.bench.usage.since(before).rows - 1) / len(steps),
             "forward": sum(self.step_seconds),
-            "step": sum(self.step_seconds[1:]) / (len(self.step_seconds) - 1),
+            "step": sum(steps) / len(steps),
         }
 
     def translate(self, sentences: list[str]) -> Measures:
@@ -48,19 +51,22 @@ class Ours:
 
     def score_seconds(self, ids: list[int]) -> Measures:
         """What one row's scores cost: log-probability, entropy, rank, tokens kept and alternatives."""
-        from decodecli.models.runners.contract import Feed, Node
+        from decodecli.decoding.options import Options
+        from decodecli.engine.node import Logits
+        from decodecli.models.runners.contract import Feed
 
-        [node] = self.runner.forward([Feed(tuple(ids))])
+        [reading] = self.runner.forward([Feed(tuple(ids))])
         started = perf_counter()
         for _ in range(200):
-            fresh = Node(None, node.logits, {})
-            _ = fresh.likeliest(3), fresh.raw.rank(0), fresh.raw.kept, fresh.raw.remove([0]).logprob(1)
+            logits = Logits(reading.logits[0])
+            raw = Options.of(logits)
+            _ = logits.likeliest(3), raw.rank(0), raw.kept, raw.remove([0]).logprob(1)
         return {"each": (perf_counter() - started) / 200}
 
     def slots_held(self, ids: list[int]) -> Measures:
         held: list[int] = []
         profile = {"strategy": "top_p", "top_p": 0.9, "num_return_sequences": SAMPLES, "min_new_tokens": NEW_TOKENS}
-        list(self.bench.generate([ids], profile, seed=0, _watch=lambda _: held.append(self.runner.pool.in_use)))
+        list(self.bench.generate([ids], profile, seed=0, watch=lambda _: held.append(self.runner.pool.in_use)))
         return {"slots": max(held)}
 
 
@@ -76,15 +82,17 @@ class Transformers:
     def run(self, case: str, ids: list[int]) -> Measures:
         import torch
 
-        top_k, top_p = {"do_sample": True, "top_k": 40}, {"do_sample": True, "top_k": 0, "top_p": 0.9}
+        top_k = {"do_sample": True, "top_k": 40}
+        top_p = {"do_sample": True, "top_k": 0, "top_p": 0.9}
         beam = {"num_beams": BEAMS}
         cases: dict[str, list[dict[str, Any]]] = {
             "greedy": [{}],
             "beam": [beam],
             "samples": [{**top_p, "num_return_sequences": SAMPLES}],
-            "six": [{}, top_k, top_p, beam, beam, top_p],  # it has neither contrastive nor stratified
+            "six": [{}, top_k, top_p, beam, beam, top_p],  # The last two stand in for contrastive and stratified.
         }
-        prompt, tokens = torch.tensor([ids]), []
+        prompt = torch.tensor([ids])
+        tokens = []
         for settings in cases[case]:
             result = self.model.generate(
                 prompt,
@@ -112,7 +120,8 @@ class Transformers:
         """The best of several plain reads of a gigabyte."""
         import torch
 
-        block, best = torch.ones(1 << 28), float("inf")
+        block = torch.ones(1 << 28)
+        best = float("inf")
         for _ in range(10):
             started = perf_counter()
             block.sum()

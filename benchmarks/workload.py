@@ -2,6 +2,8 @@
 
 import random
 
+MODELS = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+
 PROMPT_TOKENS = 128
 NEW_TOKENS = 64
 SAMPLES = 16

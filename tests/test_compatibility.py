@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from decodecli import load
 from decodecli.profiles.resolve import resolve
 from decodecli.records import saved
 from tests.support.command import decode
+from tests.support.real import GPT2
 from tests.surface import surface
 
 ROOT = Path(__file__).parent.parent
@@ -40,6 +42,18 @@ def test_released_records_open_whole():
 def test_released_records_replay(fields):
     which = "--profile", fields["profile"], "--index", 0, "--step", 1, "--device", "cpu", "--format", "json"
     assert json.loads(decode("explain", RELEASED / "records-1.jsonl", *which).out)["reproduced"]
+
+
+@pytest.mark.real
+def test_a_sweep_that_a_release_left_half_done_resumes(write):
+    whole = (RELEASED / "sweep-1.jsonl").read_text("utf-8").splitlines(keepends=True)
+    write("sweep.jsonl", "".join(whole[:5]) + whole[5][:300])
+    write("p.txt", "Name a bird.\nName a river.\nName a town.\nName a tool.\n")
+    cells = "-p", "top_p", "-p", "beam", "--grid", "temperature=0.7,1.3", "--max-new-tokens", 6, "--seed", 5
+    job = "--prompts", "p.txt", "-m", GPT2, "--device", "cpu", "--alternatives", 0, "-o", "sweep.jsonl", "--resume"
+    assert decode("sweep", *cells, *job).status == 0
+    then = [(one["id"], one["profile"], one["token_ids"]) for one in map(json.loads, whole)]
+    assert [(one.id, one.profile, one.token_ids) for one in load("sweep.jsonl")] == then
 
 
 def test_the_wheel_takes_every_package():

@@ -41,9 +41,14 @@ def register(algorithm: A) -> A:
     except ValueError as error:
         raise DecodeError(f"cannot register {algorithm.__name__}: {error}") from None
     _registered[place] = algorithm
+    forget()
+    return algorithm
+
+
+def forget() -> None:
+    """Drop all that was worked out from the list of algorithms."""
     for cached in (all_strategies, all_stages, owners):
         cached.cache_clear()
-    return algorithm
 
 
 def _defined_in(module: ModuleType) -> list[Algorithm]:

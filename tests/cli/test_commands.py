@@ -95,7 +95,7 @@ def test_outside_text_is_shown_literally(model, write, command):
     shown = decode(command, HOSTILE, "-m", model, "-p", "p.yaml", "--format", "table").out
     assert shown.count(SHOWN) >= 2
     assert not set(shown) & set("\x1b\r\x9b")
-    assert SHOWN in decode(command, "a", "-p", HOSTILE).err.replace("\\\\", "\\")
+    assert SHOWN in decode(command, "a", "-p", HOSTILE).refused().replace("\\\\", "\\")
 
 
 def test_long_words_are_folded_not_cut(model):

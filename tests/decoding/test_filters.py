@@ -192,3 +192,14 @@ def test_filters_never_leave_nothing(logits, keys, order, strategy):
     assert output.error is None
     assert all(token.kept >= 1 and -math.inf < token.final_logprob <= 1e-6 for token in output.tokens)
     assert all(token.logprob > -math.inf for token in output.tokens)
+
+
+@pytest.mark.parametrize("size", [10, 20, 100, 1000])
+def test_a_sum_that_is_at_the_edge_on_paper_has_reached_it(size):
+    for tenths in range(1, 10):
+        assert len(kept([1 / size] * size, top_p=tenths / 10)) == size * tenths // 10
+
+
+@pytest.mark.parametrize("keys", [{"min_p": 0.25}, {"epsilon_cutoff": 0.1}, {"top_a": 0.625}])
+def test_a_token_that_is_at_the_floor_on_paper_stays(keys):
+    assert kept(FIVE, **keys) == [0, 1, 2, 3]

@@ -6,6 +6,7 @@ import pytest
 from tests.support.command import process
 
 EXAMPLE = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/plugins.md").read_text(), re.DOTALL)[1]
+RELEASED_EXAMPLE = (Path(__file__).parents[1] / "released/plugin_1.py").read_text()
 
 
 @pytest.fixture
@@ -19,8 +20,10 @@ def install(write, tmp_path):
     return install
 
 
-def test_the_example_in_the_docs(install, model):
-    env, profiles = install(EXAMPLE), ["-p", "sample,margin=0.5", "-p", "greedy,strategy=runner_up,every=3"]
+@pytest.mark.parametrize("source", sorted({EXAMPLE, RELEASED_EXAMPLE}), ids=len)
+def test_the_example_in_the_docs_and_in_those_of_the_first_release(install, model, source):
+    env = install(source)
+    profiles = "-p", "sample,margin=0.5", "-p", "greedy,strategy=runner_up,every=3"
     result = process("compare", "w4", "-m", model, *profiles, "--set", "max_new_tokens=6", "--format", "jsonl", env=env)
     margin, runner_up = result.records
     assert all(token["logprob"] >= token["alternatives"][0]["logprob"] - 0.5 for token in margin["tokens"])

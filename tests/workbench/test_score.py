@@ -1,10 +1,12 @@
 import math
 
+import numpy as np
 import pytest
 
+from decodecli import DecodeError
 from tests.support import tiny
 from tests.support.command import decode
-from tests.support.real import GPT2, SMOL, T5, real_bench
+from tests.support.real import DISTILGPT2, GPT2, SMOL, T5, real_bench
 from tests.support.table import log, markov, table
 
 HALVING = log([0.5, 0.25, 0.15, 0.1])
@@ -89,3 +91,66 @@ def test_the_summary(model):
     assert all(word in shown for word in ("perplexity", "could produce", "✗ top_k", "top_k ≥", "top_p ≥", "tokenised"))
     assert "perplexity" in decode("score", "w4", "--text", "w5", "-m", model, "--format", "csv").out
     decode("score", "w4", "-m", model).refused("--text")
+
+
+def test_the_text_is_scored_after_a_prefix():
+    bench = tiny.tiny_bench("llama")
+    [output] = bench.score({"prompt": "w4", "prefix": "w5 w6", "reference": "w7 w8"})
+    expected = tiny.teacher_forced(tiny.reference("llama"), [4, 5, 6], [7, 8])
+    assert (output.token_ids, logprobs(output)) == ([7, 8], pytest.approx(expected, abs=1e-4))
+    assert bench.explain(output, 2).reproduced
+
+
+def strided_loop(model, ids, window, stride):
+    """The log-probability of every token but the first, from the first window that holds it."""
+    found = []
+    for start in range(0, len(ids), stride):
+        part = ids[start : start + window]
+        logprobs = tiny.teacher_forced(model, part[:1], part[1:])
+        found += logprobs[len(found) - start :]
+        if start + window >= len(ids):
+            return found
+
+
+@pytest.mark.parametrize("runner", ["fast", "generic"])
+@pytest.mark.parametrize("stride", [1, 5, 8, 15])
+def test_a_strided_text_equals_a_plain_loop_over_windows(runner, stride):
+    ids = np.random.default_rng(stride).integers(4, 67, 60).tolist()
+    bench = tiny.tiny_bench("gpt2-16", runner)
+    [output] = bench.score({"prompt_ids": ids[:3], "reference_ids": ids[3:]}, stride=stride)
+    expected = strided_loop(tiny.reference("gpt2-16"), ids, 16, stride)[2:]
+    assert logprobs(output) == pytest.approx(expected, abs=1e-4)
+    assert output.extra["perplexity"] == pytest.approx(math.exp(-sum(expected) / 57), rel=1e-4)
+    assert bench.explain(output, 40).reproduced
+
+
+def test_a_stride_scores_whole_documents(write):
+    write("texts/one.txt", " ".join(f"w{4 + number}" for number in range(40)))
+    command = "score", "--prompts", "texts", "-m", tiny.folder("gpt2-16"), "--format", "jsonl"
+    [record] = decode(*command, "--stride", 8).records
+    expected = strided_loop(tiny.reference("gpt2-16"), [tiny.BOS, *range(4, 44)], 16, 8)
+    assert [token["logprob"] for token in record["tokens"]] == pytest.approx(expected, abs=1e-4)
+    decode(*command, "--stride", 16).refused("no overlap", "try 8")
+
+
+def test_a_text_longer_than_the_window_names_the_stride():
+    assert "--stride 4" in scored(table(markov(4, 0), window=8), "bcd" * 3).error
+    with pytest.raises(DecodeError, match="encoder-decoder"):
+        tiny.tiny_bench("t5").score("w4", stride=4)
+
+
+def test_a_long_text_never_holds_all_its_logits():
+    bench = table(markov(4, 0))
+    assert len(scored(bench, "bcd" * 400).tokens) == 1200
+    assert max(len(feed.logits_at) for feeds in bench._model.runner.passes for feed in feeds) == 128
+
+
+@pytest.mark.parametrize(("text", "noted"), [("Bern", True), (" Bern", False), (".", False)])
+@pytest.mark.real
+def test_text_that_runs_into_the_word_before_gets_a_note(text, noted):
+    bench = real_bench(DISTILGPT2)
+    [output] = bench.generate("The capital of Switzerland is", max_new_tokens=3)
+    [prefixed] = bench.generate("The capital of Switzerland is", max_new_tokens=3, prefix=text)
+    for result in (bench.branch(output, 1, text), prefixed, scored(bench, text, prompt=output.prompt)):
+        assert result.text.startswith(text)
+        assert any("start it with a space" in note for note in result.notes) == noted

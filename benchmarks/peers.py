@@ -1,0 +1,105 @@
+"""Against other engines, which run in turn, round after round."""
+
+from tokenizers import Tokenizer
+
+from benchmarks import workload
+from benchmarks.engines import CTranslate2, Measures, Ours, Transformers
+from benchmarks.tables import against, middle, ratio, table
+from benchmarks.worker import Worker, whole_process
+from benchmarks.workload import MODELS
+from decodecli.models.checkpoint import Checkpoint
+from decodecli.models.runners.fast.weights import read_header
+
+CASES = {"greedy": "greedy", "beam": "beam 4", "samples": "16 top-p samples", "six": "six strategies"}
+SCRIPT = """
+import sys, torch, transformers as t
+tokenizer = t.AutoTokenizer.from_pretrained(sys.argv[1])
+model = t.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
+ids = model.generate(**tokenizer(sys.argv[2], return_tensors="pt"), min_new_tokens=32, max_new_tokens=32)
+print(tokenizer.decode(ids[0]))
+"""
+
+
+def decoding(model: str, rounds: int) -> None:
+    folder = Checkpoint.find(model).folder
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    workers = {engine.__name__: Worker(engine, model) for engine in (Ours, CTranslate2, Transformers)}
+
+    def prompt(seed: int, length: int = workload.PROMPT_TOKENS) -> list[int]:
+        return list(tokenizer.encode(workload.passage(seed, length)).ids[:length])
+
+    for worker in workers.values():
+        worker.call("run", "greedy", prompt(-1))
+    runs: dict[tuple[str, str], list[Measures]] = {}
+    for seed, case in enumerate(list(CASES) * rounds, 2):
+        for name, worker in workers.items():
+            if (name, case) != ("CTranslate2", "six"):
+                result = worker.call("run", case, prompt(seed))
+                assert {len(tokens) for tokens in result["tokens"]} == {workload.NEW_TOKENS}, (name, case)
+                runs.setdefault((name, case), []).append(result)
+
+    scores = workers["Ours"].call("score_seconds", prompt(0))["each"]
+    rows = []
+    for case, title in CASES.items():
+        ours = runs["Ours", case]
+        peers = [against(runs.get((name, case)), ours) for name in ("CTranslate2", "Transformers")]
+        outside = 1 - middle(ours, "forward") / middle(ours)
+        shares = [f"{scores * middle(ours, 'rows') / middle(ours, 'step'):.1%}", f"{outside:.0%}"]
+        rows.append([title, f"{middle(ours):.2f} s", *peers, f"{middle(ours, 'rows'):.1f}", *shares])
+    print(f"### {model}\n")
+    table(["", "decode", "CTranslate2", "transformers", "rows a step", "scores / step", "outside the model"], rows)
+
+    pairs = [
+        pair for case in ("greedy", "beam") for pair in zip(runs["Ours", case], runs["Transformers", case], strict=True)
+    ]
+    bandwidth = workers["Transformers"].call("bandwidth")["bytes_per_second"]
+    reached = weight_bytes(model) / middle(runs["Ours", "greedy"], "step")
+    memory = ", ".join(f"{name} {runs[name, 'samples'][-1]['memory'] / 1e6:,.0f} MB" for name in workers)
+    same = sum(a["tokens"] == b["tokens"] for a, b in pairs)
+    speed = f"{reached / 1e9:.1f} GB/s"
+    print(f"- Six strategies take {ratio(runs['Ours', 'six'], runs['Ours', 'greedy']):.2f} times our greedy.")
+    print(f"- Greedy and beam gave transformers' tokens in {same} of {len(pairs)} runs.")
+    print(f"- One row reads weights at {speed}, {reached / bandwidth:.0%} of the {bandwidth / 1e9:.1f} GB/s measured.")
+    print(f"- Peak memory: {memory.replace('Ours', 'decode').replace('Transformers', 'transformers')}.")
+    slots = workers["Ours"].call("slots_held", prompt(1, 900))["slots"]
+    print(f"- 16 samples of a 900-token prompt hold at most {slots:,} cache slots; unshared, 15,408.\n", flush=True)
+    for worker in workers.values():
+        worker.close()
+
+
+def weight_bytes(model: str) -> int:
+    """What one step reads: every tensor but GPT-2's position table and stored masks. Both models tie their head."""
+    _, entries = read_header(Checkpoint.find(model).folder / "model.safetensors")
+    spans = (one["data_offsets"] for name, one in entries.items() if not name.endswith((".attn.bias", "wpe.weight")))
+    return sum(end - start for start, end in spans)
+
+
+def translation(rounds: int) -> None:
+    workers = [Worker(engine, "google-t5/t5-small") for engine in (Ours, Transformers)]
+    results = [
+        [worker.call("translate", workload.translations(seed)) for worker in workers] for seed in range(rounds + 1)
+    ]
+    ours, theirs = zip(*results[1:], strict=True)  # the first round warms up
+    same = [a == b for one, other in results[1:] for a, b in zip(one["texts"], other["texts"], strict=True)]
+    print("### t5-small, 32 sentences, beam 4\n")
+    table(
+        ["decode", "transformers", "same text"],
+        [[f"{middle(ours):.2f} s", against(theirs, ours), f"{sum(same)} of {len(same)}"]],
+    )
+    for worker in workers:
+        worker.close()
+
+
+def start_up(rounds: int) -> None:
+    rows = []
+    for model in MODELS.values():
+        ours = []
+        theirs = []
+        for text in (workload.passage(seed, 1) for seed in range(rounds)):
+            flags = "--no-chat", "--max-new-tokens", "32", "--set", "min_new_tokens=32", "--device", "cpu"
+            ours.append(whole_process("-m", "decodecli", "run", text, "-m", model, *flags))
+            theirs.append(whole_process("-c", SCRIPT, model, text))
+        cells = [f"{middle(one):.2f} s, {middle(one, 'memory') / 1e6:,.0f} MB" for one in (ours, theirs)]
+        rows.append([model, *cells, f"{ratio(ours, theirs):.2f}"])
+    print("### The whole process, 32 tokens\n")
+    table(["", "decode", "transformers script", "share of its time"], rows)
