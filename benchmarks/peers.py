@@ -8,7 +8,7 @@ from benchmarks.tables import against, middle, ratio, table
 from benchmarks.worker import Worker, whole_process
 from benchmarks.workload import MODELS
 from decodecli.models.checkpoint import Checkpoint
-from decodecli.models.runners.fast.weights import read_header
+from decodecli.models.fingerprint import read_header
 
 CASES = {"greedy": "greedy", "beam": "beam 4", "samples": "16 top-p samples", "six": "six strategies"}
 SCRIPT = """

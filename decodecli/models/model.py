@@ -1,19 +1,28 @@
 """A loaded model: everything that turns a prompt into logits."""
 
 import importlib.metadata
-from dataclasses import dataclass
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from time import perf_counter
 from typing import Any, Literal, get_args
 
 from decodecli.errors import DecodeError
-from decodecli.models.checkpoint import Checkpoint
 from decodecli.models.devices import choose_device, choose_dtype
+from decodecli.models.languages import Languages
+from decodecli.models.origin import Origin
+from decodecli.models.runners.choose import Chosen, runner_for_files, runner_for_module
 from decodecli.models.runners.contract import Runner
-from decodecli.models.tokenizer import Tokenizer, load_tokenizer
+from decodecli.models.tokenizer import Tokenizer, TransformersTokenizer, load_tokenizer
 from decodecli.models.vocabulary import Vocabulary
 from decodecli.version import VERSION
 
 RunnerChoice = Literal["auto", "fast", "generic"]
+TokenIds = Mapping[str, tuple[int, ...]]  # by role
+
+_ROLES = ("eos", "bos", "decoder_start", "forced_bos")
+_LIBRARIES = ("torch", "transformers", "tokenizers", "numpy")
 
 
 @dataclass(frozen=True)
@@ -27,66 +36,131 @@ class Model:
     forced_bos: int | None = None
     load_seconds: float = 0.0
     unknown: int | None = None
+    turn_end: int | None = None  # the tokenizer's EOS, where the model's config does not count it as one
+    languages: Languages | None = None
+
+    @cached_property
+    def in_chat(self) -> "Model":
+        """The model as it is in a chat, which the tokenizer's EOS ends too."""
+        if self.turn_end is None:
+            return self
+        vocabulary = replace(self.vocabulary, eos_ids=(self.turn_end, *self.vocabulary.eos_ids))
+        return replace(self, vocabulary=vocabulary, turn_end=None)
+
+    def writing_in(self, language: str | None) -> "Model":
+        """A multilingual translator, set to start its outputs with the token of `language`."""
+        if language is None or self.languages is None:
+            return self
+        token = self.languages.token("tgt_lang", language)
+        if self.languages.target_starts_decoder:
+            return replace(self, decoder_start=token, forced_bos=None)
+        return replace(self, forced_bos=token)
 
 
 def load_model(
-    name: str, *, device: str, dtype: str, runner: str, revision: str | None, trust_remote_code: bool
+    name: Any,
+    *,
+    device: str,
+    dtype: str,
+    runner: str,
+    revision: str | None,
+    trust_remote_code: bool,
+    adapter: str | os.PathLike[str] | None = None,
+    tokenizer: Any = None,
 ) -> Model:
+    """`name` is a Hub name, a folder, or a transformers or peft model. `tokenizer` is a transformers tokenizer."""
     started = perf_counter()
     if runner not in get_args(RunnerChoice):
         raise DecodeError(f"unknown runner {runner!r}; choose from {', '.join(get_args(RunnerChoice))}")
-    device = choose_device(device)
-    choose_dtype(dtype, device, None)  # refuse a bad name before a download
-    checkpoint = Checkpoint.find(name, revision, trust_remote_code)
-    dtype = choose_dtype(dtype, device, checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype"))
+    if not isinstance(adapter, str | os.PathLike | None):
+        raise DecodeError(
+            f"adapter should be a Hub name or a folder, not {type(adapter).__name__}; a peft model goes in as the model"
+        )
+    if isinstance(name, str | os.PathLike):
+        device = choose_device(device)
+        choose_dtype(dtype, device, None)  # refuse a bad name before a download
+        adapter = None if adapter is None else os.fspath(adapter)
+        origin = Origin.find(os.fspath(name), adapter, revision, trust_remote_code)
+        model = _from_files(origin, tokenizer, runner, device, dtype)
+    elif revision is not None or adapter is not None:
+        raise DecodeError("revision and adapter are for a model given by name; apply them when you load yours")
+    else:
+        model = _from_memory(name, tokenizer, runner, device, dtype)
+    return replace(model, load_seconds=perf_counter() - started)
 
-    loaded, reason = _load_runner(checkpoint, runner, device, dtype)
-    tokenizer = load_tokenizer(checkpoint)
-    size = loaded.shape.vocabulary
+
+def _from_files(origin: Origin, tokenizer: Any, runner: str, device: str, dtype: str) -> Model:
+    base = origin.base
+    ids = _token_ids(base.name, base.read_json("generation_config.json"), base.config)
+    dtype = choose_dtype(dtype, device, base.config.get("dtype") or base.config.get("torch_dtype"))
+    chosen = runner_for_files(origin, runner, device, dtype)
+    own = load_tokenizer(origin.tokenizer_files, base) if tokenizer is None else TransformersTokenizer.borrow(tokenizer)
+    return _assemble(chosen, own, ids, origin.runtime() | {"device": device, "dtype": dtype})
+
+
+def _from_memory(given: Any, tokenizer: Any, runner: str, device: str, dtype: str) -> Model:
+    from decodecli.models import borrowed
+
+    model = borrowed.checked(given)
+    if tokenizer is None:
+        raise DecodeError("a model in memory needs its tokenizer: Workbench(model, tokenizer=tokenizer)")
+    own = TransformersTokenizer.borrow(tokenizer)
+    runtime = borrowed.runtime(model)
+    ids = _token_ids(runtime["model"], model.generation_config.to_dict(), model.config.to_dict())
+    moved_to = None if device == "auto" else choose_device(device)
+    device = moved_to or str(model.device)
+    dtype = choose_dtype(dtype, device, str(model.dtype).removeprefix("torch."))
+    chosen = runner_for_module(runtime["model"], borrowed.twin(model, moved_to, dtype), runner, device, dtype)
+    return _assemble(chosen, own, ids, runtime | {"device": device, "dtype": dtype})
+
+
+def _token_ids(name: str, generation_config: Mapping[str, Any], config: Mapping[str, Any]) -> TokenIds:
+    """Token ids are all that is ever taken from a generation config."""
+    sources = (generation_config, config, config.get("text_config") or {})
+    found = {}
+    for role in _ROLES:
+        key = f"{role}_token_id"
+        value: Any = next((source[key] for source in sources if source.get(key) is not None), [])
+        ids: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
+        if any(type(token) is not int for token in ids):
+            raise DecodeError(
+                f"{name} gives {key} as {value!r:.40}, but it should be a token's number; "
+                "correct it in generation_config.json and config.json"
+            )
+        found[role] = tuple(dict.fromkeys(ids))
+    return found
+
+
+def _assemble(chosen: Chosen, tokenizer: Tokenizer, ids: TokenIds, runtime: dict[str, Any]) -> Model:
+    runner = chosen.runner
+    size = runner.shape.vocabulary
     # An EOS id that the model has no logit for can never be chosen, so it ends nothing.
-    eos_ids = tuple(token for token in checkpoint.token_ids("eos_token_id") if 0 <= token < size)
+    eos_ids = tuple(token for token in ids["eos"] if 0 <= token < size)
     vocabulary = Vocabulary(tokenizer, size, eos_ids, tuple(sorted(set(range(size)) - tokenizer.ids())))
 
-    bos, start, forced_bos = (
-        next(iter(checkpoint.token_ids(f"{role}_token_id")), None) for role in ("bos", "decoder_start", "forced_bos")
+    bos = next(iter(ids["bos"]), None)
+    decoder_start = next(iter(ids["decoder_start"]), bos)
+    forced_bos = next(iter(ids["forced_bos"]), None)
+    name = runtime["model"]
+    vocabulary.check(f"{name}'s generation config", ids["forced_bos"][:1])
+    if runner.shape.encoder_decoder:
+        if decoder_start is None:
+            raise DecodeError(f"{name} names no decoder_start_token_id; add it to the model's generation_config.json")
+        vocabulary.check(f"{name}'s generation config", [decoder_start])
+
+    libraries = (*_LIBRARIES, "peft") if "adapter" in runtime else _LIBRARIES
+    versions = {"decodecli": VERSION} | {library: importlib.metadata.version(library) for library in libraries}
+    how = {"runner": runner.name, "backend": runner.backend, "runner_reason": chosen.reason, "versions": versions}
+    ends_turns = tokenizer.has_chat_template and tokenizer.eos in range(size) and tokenizer.eos not in eos_ids
+    return Model(
+        runner,
+        tokenizer,
+        vocabulary,
+        runtime | how,
+        bos=bos,
+        decoder_start=decoder_start,
+        forced_bos=forced_bos,
+        unknown=None if tokenizer.unknown in (bos, *eos_ids) else tokenizer.unknown,  # GPT-2 has one for all three
+        turn_end=tokenizer.eos if ends_turns else None,
+        languages=tokenizer.languages if runner.shape.encoder_decoder else None,
     )
-    start = bos if start is None else start
-    if loaded.shape.encoder_decoder and start is None:
-        raise DecodeError(f"{name} names no decoder_start_token_id; add it to the model's generation_config.json")
-    needed = [forced_bos, start if loaded.shape.encoder_decoder else None]
-    vocabulary.check(f"{name}'s generation config", [token for token in needed if token is not None])
-
-    runtime = {
-        "model": name,
-        "revision": checkpoint.revision,
-        "device": device,
-        "dtype": dtype,
-        "runner": loaded.name,
-        "backend": loaded.backend,
-        "runner_reason": reason,
-        "versions": {"decodecli": VERSION}
-        | {
-            library: importlib.metadata.version(library) for library in ("torch", "transformers", "tokenizers", "numpy")
-        },
-    }
-    unknown = None if tokenizer.unknown in (bos, *eos_ids) else tokenizer.unknown  # GPT-2 has one token for all three
-    return Model(loaded, tokenizer, vocabulary, runtime, bos, start, forced_bos, perf_counter() - started, unknown)
-
-
-def _load_runner(checkpoint: Checkpoint, asked: str, device: str, dtype: str) -> tuple[Runner, str | None]:
-    """The runner, and why it is not the fast one."""
-    from decodecli.models.runners.fast.load import load_fast
-    from decodecli.models.runners.fast.weights import Unsupported
-
-    reason = None
-    try:
-        if asked != "generic":
-            return load_fast(checkpoint, device, dtype), None
-    except Unsupported as error:
-        reason = str(error)
-    if asked == "fast":
-        raise DecodeError(f"the fast runner cannot take {checkpoint.name}: {reason}; use --runner auto")
-
-    from decodecli.models.runners.generic.load import load_generic
-
-    return load_generic(checkpoint, device, dtype), reason

@@ -1,10 +1,11 @@
 """The keys that every profile takes, whatever its strategy."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt
 
 from decodecli.decoding.keys import Keys
+from decodecli.prompts.prompt import Prompt
 
 Text = Annotated[str, Field(min_length=1)]
 IdsInARow = Annotated[list[NonNegativeInt], Field(min_length=1)]
@@ -34,6 +35,14 @@ class Common(Keys):
         "auto", description="Wrap the prompt in the tokenizer's chat template; auto does so if it has one."
     )
     system: str | None = Field(None, description="The system message. Needs a chat template.")
+    tools: list[dict[str, Any]] | None = Field(
+        None, description="The JSON schemas of tools, for the chat template. A prompt's own take their place."
+    )
+    chat_template_kwargs: dict[str, Any] | None = Field(
+        None, description="Variables for the chat template, such as `{enable_thinking: false}`. A prompt's own win."
+    )
+    src_lang: Text | None = Field(None, description="The prompt's language, for NLLB, M2M100 and mBART: `eng_Latn`.")
+    tgt_lang: Text | None = Field(None, description="The language that such a translator writes.")
     prefix: str | None = Field(None, description="Text forced as the start of the output.")
     max_new_tokens: int = Field(64, ge=1, le=2**31, description="The most tokens in an output, forced ones included.")
     max_length: int | None = Field(
@@ -54,3 +63,18 @@ class Common(Keys):
     )
     seed: int | None = Field(None, description="Keys every random draw. Unset, each prompt gets a fresh one.")
     num_return_sequences: int = Field(1, ge=1, le=100_000, description="Outputs for each prompt.")
+
+    def prefix_for(self, prompt: Prompt, continued: str | None = None) -> str | None:
+        """The prompt's own or else the profile's, after the text of a last message that the output continues."""
+        prefix = self.prefix if prompt.prefix is None else prompt.prefix
+        if continued:
+            return continued + (prefix or "")
+        return prefix
+
+    def chat_settings(self, prompt: Prompt) -> dict[str, Any]:
+        """The keys for the chat template, with the prompt's own over the profile's."""
+        variables = (self.chat_template_kwargs or {}) | (prompt.chat_template_kwargs or {})
+        return {
+            "tools": self.tools if prompt.tools is None else prompt.tools,
+            "chat_template_kwargs": variables or self.chat_template_kwargs,
+        }

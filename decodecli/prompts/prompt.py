@@ -5,13 +5,15 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
 from decodecli.errors import DecodeError
 from decodecli.files.frames import frame_records
 from decodecli.files.values import plain, unpacked
 from decodecli.prompts.layout import BODY_FIELDS, Arranged, Cells, Layout
 from decodecli.prompts.messages import ROLES, checked_messages, is_chat, text_of
+
+Truncation = Literal["left", "right"]  # the side on which a prompt that is too long is cut
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 

@@ -10,9 +10,9 @@ from decodecli.decoding.job import Job
 from decodecli.decoding.trace import Trace
 from decodecli.engine.budget import Budget
 from decodecli.errors import DecodeError
-from decodecli.prompts.prompt import Prompt
+from decodecli.prompts.prompt import Prompt, Truncation
 from decodecli.records.output import Output
-from decodecli.workbench.encoding import Truncation, encode, fit
+from decodecli.workbench.encoding import encode, fit
 from decodecli.workbench.joins import join_notes
 from decodecli.workbench.plan import Plan
 from decodecli.workbench.request import Request
@@ -45,7 +45,8 @@ class Generating:
             blank = Request(prompt, plan, seed, conclude=partial(_wanted, prompt, plan))
             try:
                 blank.encoded = fit(plan.model, encode(plan.model, prompt, common), common, self.truncate)
-                rules = plan.rules(blank.encoded, blank.prefix, seed, layers, scope)
+                blank.plan = plan.for_prompt(blank.encoded)
+                rules = blank.plan.rules(blank.encoded, blank.prefix, seed, layers, scope)
                 check_fits(rules, plan.rows, self.budget.free)
             except DecodeError as error:
                 yield replace(blank, error=str(error))
@@ -54,7 +55,7 @@ class Generating:
             for samples in _samples(prompt, plan):
                 request = replace(blank, tickets={})
                 for sample in samples:
-                    request.search(Job(rules, plan.stages, sample, Trace() if self.traced else None))
+                    request.search(Job(rules, blank.plan.stages, sample, Trace() if self.traced else None))
                 yield request
 
 

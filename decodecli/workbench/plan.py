@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from decodecli.decoding.rules import Rules
 from decodecli.decoding.stage import Stage
@@ -28,6 +29,7 @@ class Plan:
         vocabulary = model.vocabulary
         try:
             check_chat(model, profile.common)
+            model = model.writing_in(profile.common.tgt_lang)
             profile.selection.check_installed()
             vocabulary.check("stop_token_ids", (token for ids in _stop_sequences(profile) for token in ids))
             vocabulary.check("forced_eos_token_id", filter(None, [profile.common.forced_eos_token_id]))
@@ -37,6 +39,14 @@ class Plan:
         except DecodeError as error:
             raise DecodeError(f"profile {profile.name}: {error}") from None
         return Plan(model, profile, stages, alternatives)
+
+    def for_prompt(self, prompt: Encoded) -> "Plan":
+        """A chat may have one more EOS than plain text has."""
+        return self._in_chat if prompt.chat and self.model.turn_end is not None else self
+
+    @cached_property
+    def _in_chat(self) -> "Plan":
+        return Plan.fit(self.model.in_chat, self.profile, self.alternatives)
 
     @property
     def rows(self) -> int:
@@ -84,7 +94,7 @@ class Plan:
         )
 
     def forced_start(self, prompt: Encoded, prefix: str | None) -> tuple[int, ...]:
-        return opening(self.model, prompt, self.profile.common) + self.spell(prefix or "", prompt)
+        return opening(self.model, prompt) + self.spell(prefix or "", prompt)
 
     def spell(self, text: str, prompt: Encoded, after: tuple[int, ...] = ()) -> tuple[int, ...]:
         """Output text that follows the tokens `after`, as tokens of its own: none straddles the boundary."""

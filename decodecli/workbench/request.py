@@ -28,7 +28,7 @@ class Request:
 
     @property
     def prefix(self) -> str | None:
-        return self.plan.profile.common.prefix if self.prompt.prefix is None else self.prompt.prefix
+        return self.plan.profile.common.prefix_for(self.prompt, self.encoded.continued if self.encoded else None)
 
     @property
     def ended(self) -> bool:
@@ -76,6 +76,7 @@ class Request:
         """All that is known without decoding."""
         profile = self.plan.profile
         chat = self.encoded.chat if self.encoded else profile.common.chat
+        own = {"chat": chat, "prefix": self.prefix, "seed": self.seed, **profile.common.chat_settings(self.prompt)}
         return Output(
             id=self.prompt.id,
             profile=profile.name,
@@ -88,7 +89,7 @@ class Request:
             score=None,
             tokens=[],
             seed=self.seed,
-            settings={**profile.settings, "chat": chat, "prefix": self.prefix, "seed": self.seed},
+            settings=profile.settings | own,
             runtime=self.plan.model.runtime,
             timing=Timing(cached_tokens=0),
             notes=[*(self.encoded.notes if self.encoded else ()), *self.notes],

@@ -17,9 +17,9 @@ from decodecli.engine.budget import Budget
 from decodecli.errors import DecodeError
 from decodecli.models.runners.contract import ModelShape
 from decodecli.profiles.common import UNBOUND
-from decodecli.prompts.prompt import Prompt
+from decodecli.prompts.prompt import Prompt, Truncation
 from decodecli.records.output import Output, perplexity
-from decodecli.workbench.encoding import Encoded, Truncation, encode, fit, output_cursor
+from decodecli.workbench.encoding import Encoded, encode, fit, output_cursor
 from decodecli.workbench.joins import join_notes
 from decodecli.workbench.plan import Plan
 from decodecli.workbench.request import Request
@@ -53,9 +53,12 @@ class Scoring:
         model = request.plan.model
         common = request.plan.profile.common
         encoded = encode(model, request.prompt, common)
+        request.encoded = encoded
+        request.plan = request.plan.for_prompt(encoded)
         lead = request.plan.forced_start(encoded, request.prefix)
         given = lead + self._text_ids(request, encoded, lead)
-        request.encoded = encoded if self.stride else self._fitted(request.plan, encoded, len(given))
+        if not self.stride:
+            request.encoded = self._fitted(request.plan, encoded, len(given))
         request.plan = _unbound(request.plan, len(given))
         rules = scoring_rules(request.plan.rules(request.encoded, request.prefix, request.seed), given, self.stride)
         check_fits(rules, 1, self.budget.free)

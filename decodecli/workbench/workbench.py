@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from decodecli.engine.budget import Budget, available_on_host
 from decodecli.engine.engine import Engine
@@ -13,18 +13,20 @@ from decodecli.models.model import Model, load_model
 from decodecli.profiles.files import Setting, Settings
 from decodecli.profiles.resolve import ProfileSpec, from_mapping, resolve
 from decodecli.prompts.last_message import LastMessage, with_last_message
-from decodecli.prompts.prompt import PromptSpec, each, numbered
+from decodecli.prompts.prompt import PromptSpec, Truncation, each, numbered
 from decodecli.records.explanation import Explanation
 from decodecli.records.output import Output
 from decodecli.records.usage import Usage
 from decodecli.workbench import explaining
-from decodecli.workbench.encoding import Truncation
 from decodecli.workbench.generating import Generating
 from decodecli.workbench.partial import Watcher
 from decodecli.workbench.plan import Plan
 from decodecli.workbench.replay import Replay, runtime_differences
 from decodecli.workbench.scoring import Scoring, check_stride
 from decodecli.workbench.stream import Stream
+
+if TYPE_CHECKING:
+    import torch
 
 log = logging.getLogger("decodecli")
 
@@ -35,7 +37,7 @@ MAX_ALTERNATIVES = 1000
 NEUTRAL = {"name": "score", "strategy": "sample"}
 
 # These keys build the prompt or choose among outputs. They judge no token, and cannot change an output that has begun.
-_PROMPT_KEYS = {"chat", "system"}
+_PROMPT_KEYS = {"chat", "system", "tools", "chat_template_kwargs", "src_lang", "tgt_lang"}
 _FIXED_IN_A_BRANCH = {*_PROMPT_KEYS, "prefix", "num_return_sequences", "select", "keep"}
 
 Prompts = PromptSpec | Iterable[PromptSpec]
@@ -47,8 +49,10 @@ class Workbench:
 
     def __init__(
         self,
-        model: str | os.PathLike[str] | Model = DEFAULT_MODEL,
+        model: "str | os.PathLike[str] | torch.nn.Module | Model" = DEFAULT_MODEL,
         *,
+        adapter: str | os.PathLike[str] | None = None,
+        tokenizer: Any = None,
         device: str = "auto",
         dtype: str = "auto",
         runner: str = "auto",
@@ -57,16 +61,20 @@ class Workbench:
         revision: str | None = None,
         trust_remote_code: bool = False,
     ) -> None:
-        """`cache_size` bounds, in bytes, what is kept for reuse: by default 1 GiB, or less where memory is short."""
+        """`model` is a Hub name, a folder, or a transformers or peft model, which needs its `tokenizer`.
+
+        A name or folder may be a PEFT adapter's, or may be given an `adapter`. A model in memory is never modified.
+        `cache_size` bounds, in bytes, what is kept for reuse: by default 1 GiB, or less where memory is short.
+        """
         if batch_size is not None:
             _check_count("batch_size", batch_size, 1)
         if cache_size is not None:
             _check_count("cache_size", cache_size, 0)
-        if not isinstance(model, str | os.PathLike | Model):
-            raise DecodeError(f"model should be a Hub name or a folder, not {type(model).__name__}")
         if not isinstance(model, Model):
             model = load_model(
-                os.fspath(model),
+                model,
+                adapter=adapter,
+                tokenizer=tokenizer,
                 device=str(device),
                 dtype=str(dtype).removeprefix("torch."),
                 runner=runner,

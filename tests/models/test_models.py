@@ -1,7 +1,5 @@
 """Loading: what is refused, what is inherited, and which runner is chosen."""
 
-import json
-
 import pytest
 import torch
 import transformers
@@ -10,12 +8,9 @@ from safetensors.torch import load_file, save_file
 from decodecli import DecodeError, Workbench
 from tests.support import tiny
 from tests.support.command import decode, process
+from tests.support.tiny import edit_json
 
 both_runners = pytest.mark.parametrize("runner", ["fast", "generic"])
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def edit_weights(folder, change):
@@ -49,9 +44,50 @@ def test_an_encoder_is_refused(tmp_path):
     decode("run", "w4", "-m", tmp_path).refused("encoder-only", "gpt2")
 
 
-def test_a_folder_needs_a_tokenizer(tmp_path):
-    tiny.reference("gpt2").save_pretrained(tmp_path)
-    decode("run", "w4", "-m", tmp_path).refused("tokenizer")
+@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen2", "t5"])
+def test_a_folder_needs_a_tokenizer(tmp_path, family):
+    tiny.reference(family).save_pretrained(tmp_path)
+    decode("run", "w4", "-m", tmp_path).refused("has no tokenizer files; save the tokenizer into the same folder")
+
+
+@both_runners
+@pytest.mark.parametrize("key", ["eos_token_id", "bos_token_id"])
+@pytest.mark.parametrize("value", ["</s>", [2, "</s>"], 2.5])
+def test_a_token_id_that_is_no_number_is_refused(tmp_path, runner, key, value):
+    folder = tiny.copy_of("llama", tmp_path)
+    edit_json(folder / "generation_config.json", **{key: value})
+    decode("run", "w4", "-m", folder, "--runner", runner).refused(key, "should be a token's number")
+
+
+@both_runners
+@pytest.mark.parametrize(("family", "key"), [("llama", "num_hidden_layers"), ("gpt2", "n_layer")])
+def test_layers_that_the_config_leaves_out_get_a_note(tmp_path, runner, family, key):
+    folder = tiny.copy_of(family, tmp_path)
+    assert decode("run", "w4", "-m", folder, "--runner", runner, "--max-new-tokens", 1).err == ""
+    edit_json(folder / "config.json", **{key: 1})
+    result = decode("run", "w4", "-m", folder, "--runner", runner, "--max-new-tokens", 1)
+    assert (result.status, "names 1 of the 2 layers" in result.err) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("runner", "stated", "rope"),
+    [
+        ("fast", 32, {"rope_type": "linear"}),
+        ("generic", 32, {"rope_type": "linear"}),
+        ("auto", 32, {"rope_type": "yarn"}),
+        ("auto", 32, {"rope_type": "yarn", "original_max_position_embeddings": 32}),
+        ("auto", 128, {"rope_type": "yarn", "original_max_position_embeddings": 32}),
+    ],
+)
+def test_stretched_positions_widen_the_window(tmp_path, runner, stated, rope):
+    folder = tiny.copy_of("llama", tmp_path)
+    rope = rope | {"factor": 4.0, "rope_theta": 10000.0}
+    edit_json(folder / "config.json", max_position_embeddings=stated, rope_parameters=rope)
+    output, refused = Workbench(folder, runner=runner).generate([list(range(4, 55)), [4] * 129], max_new_tokens=4)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    expected = tiny.teacher_forced(reference, output.prompt_ids, output.token_ids)
+    assert [token.logprob for token in output.tokens] == pytest.approx(expected, abs=1e-4)
+    assert "window holds 128" in refused.error
 
 
 def test_a_missing_folder_is_not_taken_for_a_hub_name():

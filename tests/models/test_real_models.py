@@ -131,13 +131,13 @@ def test_pieces_join_to_the_whole_text(name, ids):
 
 @pytest.mark.parametrize("name", [GPT2, SMOL])
 def test_the_light_tokenizer_equals_transformers(name):
-    light, full = FileTokenizer.load(Checkpoint.find(name)), TransformersTokenizer(Checkpoint.find(name))
-    for text in ("", " a  b\n\n", "Héllo 🙂 12345 it's", "<|endoftext|>x<|im_end|>"):
+    light, full = FileTokenizer.load(Checkpoint.find(name)), TransformersTokenizer.load(Checkpoint.find(name))
+    for text in ("", " a  b\n\n", "Héllo 🙂 12345 it's", "<|endoftext|>x<|im_end|>", "Total:  42"):
         assert light.encode_prompt(text) == full.encode_prompt(text)
         assert light.decode(light.encode(text)) == full.decode(full.encode(text))
     if light.has_chat_template:
         messages = [{"role": "user", "content": "Hi"}]
-        assert light.render_chat(messages) == full.render_chat(messages)
+        assert light.chat_template.render(messages) == full.chat_template.render(messages)
     assert isinstance(full._inner, transformers.PreTrainedTokenizerBase)
 
 

@@ -1,6 +1,7 @@
 """Tiny random models of real families, saved as a user's folder would be."""
 
 import atexit
+import json
 import shutil
 import tempfile
 from functools import cache
@@ -99,8 +100,14 @@ def copy_of(family, path):
     return Path(shutil.copytree(folder(family), path / family))
 
 
-def load(path, runner="auto", device="cpu", dtype="auto"):
-    return load_model(str(path), device=device, dtype=dtype, runner=runner, revision=None, trust_remote_code=False)
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def load(source, runner="auto", device="cpu", dtype="auto", **more):
+    """`source` is a folder, or a model in memory."""
+    source = str(source) if isinstance(source, Path) else source
+    return load_model(source, device=device, dtype=dtype, runner=runner, revision=None, trust_remote_code=False, **more)
 
 
 @cache

@@ -10,7 +10,7 @@ from decodecli.cli.options.groups import option
 from decodecli.files.text import STDIN
 from decodecli.prompts.formats import InputFormat
 from decodecli.prompts.last_message import LastMessage
-from decodecli.workbench.encoding import Truncation
+from decodecli.prompts.prompt import Truncation
 
 
 @dataclass

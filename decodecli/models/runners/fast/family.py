@@ -12,6 +12,7 @@ _INERT = {
     *("architectures", "model_type", "dtype", "torch_dtype", "transformers_version", "transformers.js_config"),
     *("initializer_range", "use_cache", "task_specific_params", "id2label", "label2id", "gradient_checkpointing"),
     *("output_past", "return_dict", "do_sample", "max_length", "attention_dropout", "problem_type", "num_labels"),
+    *("output_hidden_states", "output_attentions"),
 }
 
 

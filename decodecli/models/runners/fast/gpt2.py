@@ -60,7 +60,8 @@ class Gpt2:
         self.final_norm = norm("ln_f")
 
     def hidden_states(self, rows: Rows, caches: Sequence[Tensor]) -> Iterator[Tensor]:
-        ops, visibility = self.ops, self.ops.visibility(rows, None)
+        ops = self.ops
+        visibility = ops.visibility(rows, None)
         x = ops.embed(self.tokens, rows.tokens) + ops.embed(self.positions, rows.positions)
         for block, cache in zip(self.blocks, caches, strict=True):
             yield x

@@ -10,6 +10,7 @@ from decodecli.models.runners.fast.family import check_config, sizes
 from decodecli.models.runners.fast.ops import Rows, Tensor, widen
 from decodecli.models.runners.fast.rope import Rope
 from decodecli.models.runners.fast.weights import Linear, Norm, Unsupported, Weights
+from decodecli.models.window import stretched_window
 
 _SIZES = ("vocab_size", "max_position_embeddings", "hidden_size", "intermediate_size", "num_hidden_layers")
 _READ = (
@@ -47,18 +48,21 @@ class Llama:
         implied |= {} if kind == "qwen3" else {"head_dim": width // heads}
         stated = {key: value for key, value in config.items() if value is not None}
         self.kv_heads, self.head_width = sizes(implied | stated, "num_key_value_heads", "head_dim")
-        self.ops, self.heads = weights.ops, heads
-        self.shape = ModelShape(vocabulary, layers, window)
+        self.ops = weights.ops
+        self.heads = heads
         self.rope = Rope(config, self.head_width)
+        self.shape = ModelShape(vocabulary, layers, stretched_window(config, window))
         self.windows = _windows(config, layers)
 
         epsilon = config.get("rms_norm_eps", 1e-6)
         attention_bias = kind in ("llama", "qwen3") and config.get("attention_bias", False)
         mlp_bias = kind == "llama" and config.get("mlp_bias", False)
-        queries, keys = heads * self.head_width, self.kv_heads * self.head_width
+        queries = heads * self.head_width
+        keys = self.kv_heads * self.head_width
 
         def block(name: str) -> _Block:
-            attention, mlp = f"{name}.self_attn", f"{name}.mlp"
+            attention = f"{name}.self_attn"
+            mlp = f"{name}.mlp"
             qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
             return _Block(
                 weights.norm(f"{name}.input_layernorm", width, epsilon, bias=False),
@@ -76,7 +80,8 @@ class Llama:
         self.final_norm = weights.norm("norm", width, epsilon, bias=False)
 
     def hidden_states(self, rows: Rows, caches: Sequence[Tensor]) -> Iterator[Tensor]:
-        ops, turns = self.ops, self.ops.tensor(self.rope.turns(rows.positions))
+        ops = self.ops
+        turns = ops.tensor(self.rope.turns(rows.positions))
         visibility = {window: ops.visibility(rows, window) for window in set(self.windows)}
         x = ops.embed(self.tokens, rows.tokens)
         for block, cache, window in zip(self.blocks, caches, self.windows, strict=True):
@@ -96,7 +101,9 @@ class Llama:
 
 def _windows(config: Mapping[str, Any], layers: int) -> list[int | None]:
     """How far back each layer sees. The defaults are transformers'."""
-    kind, window, types = config["model_type"], config.get("sliding_window", 4096), config.get("layer_types")
+    kind = config["model_type"]
+    window = config.get("sliding_window", 4096)
+    types = config.get("layer_types")
     if kind == "llama" and (types or config.get("sliding_window")):
         raise Unsupported("its config gives a Llama sliding layers")
     if kind == "mistral" and types:

@@ -13,7 +13,7 @@ from decodecli.models.runners.fast.kernel_ops import KernelOps
 from decodecli.models.runners.fast.llama import Llama
 from decodecli.models.runners.fast.ops import Ops
 from decodecli.models.runners.fast.runner import FastRunner
-from decodecli.models.runners.fast.weights import Unsupported, Weights
+from decodecli.models.runners.fast.weights import FileTensors, Tensors, Unsupported, Weights
 
 FAMILIES: dict[str, Callable[[Mapping[str, Any], Weights], Family]] = {
     "gpt2": Gpt2,
@@ -23,18 +23,30 @@ FAMILIES: dict[str, Callable[[Mapping[str, Any], Weights], Family]] = {
 
 def load_fast(checkpoint: Checkpoint, device: str, dtype: str) -> FastRunner:
     """Raises `Unsupported` for anything outside the allow-list."""
-    kind = str(checkpoint.config.get("model_type"))
-    if kind not in FAMILIES:
-        raise Unsupported(f"its type is {kind}, not one of {', '.join(FAMILIES)}")
+    check_family(checkpoint.config)
     if not weight_files(checkpoint.folder, "model.safetensors"):
         raise Unsupported("its weights are not in safetensors")
-    ops = _choose_ops(device, dtype)
+    tensors = FileTensors(checkpoint)
     try:
-        return FastRunner(FAMILIES[kind](checkpoint.config, Weights(checkpoint, ops)), ops, device, dtype)
+        runner = build_fast(checkpoint.config, tensors, device, dtype)
     except (MemoryError, RuntimeError) as error:
         raise DecodeError(
             f"{checkpoint.name} does not fit on {device} ({first_line(error)}); try a smaller model"
         ) from None
+    tensors.note_unused_layers()
+    return runner
+
+
+def check_family(config: Mapping[str, Any]) -> None:
+    kind = str(config.get("model_type"))
+    if kind not in FAMILIES:
+        raise Unsupported(f"its type is {kind}, not one of {', '.join(FAMILIES)}")
+
+
+def build_fast(config: Mapping[str, Any], tensors: Tensors, device: str, dtype: str) -> FastRunner:
+    ops = _choose_ops(device, dtype)
+    family = FAMILIES[config["model_type"]](config, Weights(tensors, ops))
+    return FastRunner(family, ops, device, dtype)
 
 
 def _choose_ops(device: str, dtype: str) -> Ops:

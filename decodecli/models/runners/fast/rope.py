@@ -30,7 +30,8 @@ class Rope:
         if kind == "llama3":
             # Waves that fit many times into the original window stay; those longer than it slow down by `factor`.
             cycles = given["original_max_position_embeddings"] / (2 * np.pi / frequencies)
-            low, high = given["low_freq_factor"], given["high_freq_factor"]
+            low = given["low_freq_factor"]
+            high = given["high_freq_factor"]
             kept = np.clip((cycles - low) / (high - low), 0, 1)
             frequencies = (1 - kept) * frequencies / given["factor"] + kept * frequencies
         self._frequencies = frequencies

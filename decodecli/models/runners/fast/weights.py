@@ -1,15 +1,15 @@
 """Reading a checkpoint's tensors, one at a time, into a back end."""
 
-import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
-from decodecli.models.checkpoint import Checkpoint
+from decodecli.models.checkpoint import Checkpoint, bare_name
+from decodecli.models.fingerprint import read_header
 from decodecli.models.hub import weight_files
 from decodecli.models.runners.fast.ops import Ops, Stored, Tensor, widen
 
@@ -41,18 +41,29 @@ class Norm:
         return self.ops.norm(x, self.weight, self.bias, self.epsilon)
 
 
-class Weights:
-    def __init__(self, checkpoint: Checkpoint, ops: Ops) -> None:
-        self.ops = ops
+class Tensors(Protocol):
+    """A model's tensors, by their bare names."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, *shape: int) -> Stored: ...
+
+
+class FileTensors:
+    def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._where: dict[str, tuple[Path, int, dict[str, Any]]] = {}
+        self._used: set[str] = set()
         for path in weight_files(checkpoint.folder, "model.safetensors"):
             try:
                 start, entries = read_header(path)
             except (SafetensorError, OSError):
                 raise checkpoint.damaged(path.name) from None
             for name, entry in entries.items():
-                self._where[name.removeprefix("transformer.").removeprefix("model.")] = path, start, entry
+                self._where[bare_name(name)] = path, start, entry
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._where
 
     def read(self, name: str, *shape: int) -> Stored:
         if name not in self._where:
@@ -62,47 +73,52 @@ class Weights:
             raise Unsupported(f"its weights are {entry['dtype']}")
         if tuple(entry["shape"]) != shape:
             raise self._checkpoint.lacks([f"{name} (wrong shape)"])
+        self._used.add(name)
         # Not mapped: the pages would count against our memory beside the packed copy.
         flat = np.fromfile(path, _TYPES[entry["dtype"]], math.prod(shape), offset=start + entry["data_offsets"][0])
         return flat.reshape(shape)
 
+    def note_unused_layers(self) -> None:
+        self._checkpoint.note_unused_layers(self._used, self._where.keys() - self._used)
+
+
+class Weights:
+    def __init__(self, tensors: Tensors, ops: Ops) -> None:
+        self.ops = ops
+        self.read = tensors.read
+        self._tensors = tensors
+
     def linear(self, outputs: dict[str, int], inputs: int, *, bias: bool, transposed: bool = False) -> Linear:
         """Several layers that read the same input become one product."""
-        parts = [
-            self.read(f"{name}.weight", inputs, size).T if transposed else self.read(f"{name}.weight", size, inputs)
-            for name, size in outputs.items()
-        ]
-        biases = [self.read(f"{name}.bias", size) for name, size in outputs.items() if bias]
-        matrix = self.ops.matrix(parts[0] if len(parts) == 1 else _join(parts))
-        return Linear(self.ops, matrix, self.ops.tensor(_join(biases)) if bias else None)
+        if transposed:
+            parts = [self.read(f"{name}.weight", inputs, size).T for name, size in outputs.items()]
+        else:
+            parts = [self.read(f"{name}.weight", size, inputs) for name, size in outputs.items()]
+        matrix = self.ops.matrix(_join(parts))
+        if not bias:
+            return Linear(self.ops, matrix, None)
+        biases = [self.read(f"{name}.bias", size) for name, size in outputs.items()]
+        return Linear(self.ops, matrix, self.ops.tensor(_join(biases)))
 
     def norm(self, name: str, width: int, epsilon: float, *, bias: bool) -> Norm:
         weight = self.ops.tensor(self.read(f"{name}.weight", width)[None])
-        return Norm(
-            self.ops, weight, self.ops.tensor(self.read(f"{name}.bias", width)[None]) if bias else None, epsilon
-        )
+        shift = self.ops.tensor(self.read(f"{name}.bias", width)[None]) if bias else None
+        return Norm(self.ops, weight, shift, epsilon)
 
     def embedding_and_head(self, name: str, size: int, width: int, *, tied: bool) -> tuple[Tensor, Linear]:
         head = "lm_head.weight"
         # A tied pair may be saved under either name. If both are there and differ, transformers unties them.
-        table = self.read(head if tied and name not in self._where and head in self._where else name, size, width)
-        own = self.read(head, size, width) if head in self._where or not tied else table
+        if tied and name not in self._tensors and head in self._tensors:
+            name = head
+        table = self.read(name, size, width)
+        own = self.read(head, size, width) if head in self._tensors or not tied else table
         embedding = self.ops.matrix(table)
         same = own is table or np.array_equal(own.view(np.uint8), table.view(np.uint8))
         return embedding, Linear(self.ops, embedding if same else self.ops.matrix(own), None)
 
 
 def _join(parts: list[Stored]) -> Stored:
+    if len(parts) == 1:
+        return parts[0]
     mixed = len({part.dtype for part in parts}) > 1
     return np.concatenate(list(map(widen, parts)) if mixed else parts)
-
-
-def read_header(path: Path) -> tuple[int, dict[str, dict[str, Any]]]:
-    """Where a safetensors file's data starts, and each tensor's entry.
-
-    The library checks the file, but gives NumPy no bfloat16 without ml_dtypes, whose import takes 0.6 s.
-    """
-    with safe_open(path, "numpy") as checked, path.open("rb") as file:
-        size = int.from_bytes(file.read(8), "little")
-        header, names = json.loads(file.read(size)), checked.keys()
-    return 8 + size, {name: header[name] for name in names}

@@ -1,59 +1,100 @@
 """Loading a checkpoint with transformers, and refusing any that would not decode as published."""
 
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from decodecli.errors import DecodeError, first_line
+from decodecli.models import hub
 from decodecli.models.checkpoint import Checkpoint
 from decodecli.models.quiet import quiet_transformers
 from decodecli.models.runners.contract import Runner
+from decodecli.models.window import stretched_window
 
 
 def load_generic(checkpoint: Checkpoint, device: str, dtype: str) -> Runner:
     with quiet_transformers():
-        from decodecli.models.runners.generic.choose import choose_runner
+        return generic_from_module(checkpoint.name, load_module(checkpoint, device, dtype))
 
-        try:
-            return choose_runner(_load(checkpoint, dtype).to(device))
-        except DecodeError:
-            raise
-        except (MemoryError, torch.OutOfMemoryError):
-            raise DecodeError(f"{checkpoint.name} does not fit on {device}; try --dtype bfloat16") from None
-        except Exception as error:  # loaders for many formats and families, each with errors of its own
-            if "trust_remote_code" in str(error):
-                raise DecodeError(
-                    f"{checkpoint.name} needs its own code; read it, then pass --trust-remote-code"
-                ) from None
-            if type(error).__name__ in ("SafetensorError", "UnpicklingError"):
-                raise checkpoint.damaged("its weights") from None
-            raise DecodeError(f"cannot load {checkpoint.name}: {first_line(error)}") from None
+
+def load_module(checkpoint: Checkpoint, device: str, dtype: str) -> Any:
+    try:
+        return _load(checkpoint, dtype).to(device)
+    except DecodeError:
+        raise
+    except (MemoryError, torch.OutOfMemoryError):
+        raise DecodeError(f"{checkpoint.name} does not fit on {device}; try --dtype bfloat16") from None
+    except Exception as error:  # loaders for many formats and families, each with errors of its own
+        if "trust_remote_code" in str(error):
+            raise DecodeError(f"{checkpoint.name} needs its own code; read it, then pass --trust-remote-code") from None
+        if type(error).__name__ in ("SafetensorError", "UnpicklingError"):
+            raise checkpoint.damaged("its weights") from None
+        raise DecodeError(f"cannot load {checkpoint.name}: {first_line(error)}") from None
+
+
+def generic_from_module(name: str, model: Any) -> Runner:
+    from decodecli.models.runners.generic.choose import choose_runner
+
+    if type(model).__module__.startswith("transformers."):
+        _check_writes_text(name, model.config)
+    try:
+        runner = choose_runner(model)
+    except Exception as error:  # a first pass through any family's code
+        raise DecodeError(f"cannot run {name}: {first_line(error)}") from None
+    if window := runner.shape.window:
+        config = model.config.get_text_config(decoder=True).to_dict()
+        runner.shape = replace(runner.shape, window=stretched_window(config, window))
+    return runner
 
 
 def _load(checkpoint: Checkpoint, dtype: str) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
     config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=checkpoint.trust_remote_code)
-    if not _writes_text(config):
-        raise DecodeError(
-            f"{checkpoint.name} is an encoder-only or non-text model ({config.model_type}), which cannot generate; "
-            "choose a causal or encoder-decoder one, such as openai-community/gpt2"
-        )
+    _check_writes_text(checkpoint.name, config)
     # SDPA silently skips the cap that such models put on attention scores.
     attention = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
-    model, report = (AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM).from_pretrained(
-        checkpoint.folder,
-        dtype=getattr(torch, dtype),
-        trust_remote_code=checkpoint.trust_remote_code,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # so that the report names them
-        **attention,
-    )
-    if missing := sorted(
-        [*report["missing_keys"], *(f"{name} (wrong shape)" for name, *_ in report["mismatched_keys"])]
-    ):
+    kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    with _without_adapter(checkpoint) as folder:
+        model, report = kind.from_pretrained(
+            folder,
+            dtype=getattr(torch, dtype),
+            trust_remote_code=checkpoint.trust_remote_code,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that the report names them
+            **attention,
+        )
+    misshapen = [f"{name} (wrong shape)" for name, *_ in report["mismatched_keys"]]
+    if missing := sorted([*report["missing_keys"], *misshapen]):
         raise checkpoint.lacks(missing)
+    checkpoint.note_unused_layers(model.state_dict(), report["unexpected_keys"])
     return model
+
+
+@contextmanager
+def _without_adapter(checkpoint: Checkpoint) -> Iterator[Path]:
+    """transformers applies an adapter that lies beside the weights if peft is installed, and not otherwise."""
+    if not checkpoint.has_adapter:
+        yield checkpoint.folder
+        return
+    with tempfile.TemporaryDirectory() as links:
+        for path in checkpoint.folder.iterdir():
+            if path.name != hub.ADAPTER_CONFIG:
+                Path(links, path.name).symlink_to(path)
+        yield Path(links)
+
+
+def _check_writes_text(name: str, config: Any) -> None:
+    if not _writes_text(config):
+        raise DecodeError(
+            f"{name} is an encoder-only or non-text model ({config.model_type}), which cannot generate; "
+            "choose a causal or encoder-decoder one, such as openai-community/gpt2"
+        )
 
 
 def _writes_text(config: Any) -> bool:
@@ -64,7 +105,6 @@ def _writes_text(config: Any) -> bool:
     if config.is_encoder_decoder:
         return config.model_type in auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
     # BERT and its kin have a causal class too, but it looks ahead unless the config makes it a decoder.
-    looks_ahead = config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
-        config, "is_decoder", False
-    )
+    is_masked = config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    looks_ahead = is_masked and not getattr(config, "is_decoder", False)
     return config.model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not looks_ahead

@@ -1,0 +1,56 @@
+"""The fast runner for a model that torch holds: a caller's, or one with an adapter merged into it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from decodecli.errors import first_line
+from decodecli.models.borrowed import has_hooks
+from decodecli.models.checkpoint import bare_name
+from decodecli.models.probe import agree, probe_logits, probe_tokens
+from decodecli.models.runners.contract import Feed
+from decodecli.models.runners.fast.load import build_fast, check_family
+from decodecli.models.runners.fast.ops import Stored
+from decodecli.models.runners.fast.runner import FastRunner
+from decodecli.models.runners.fast.weights import Unsupported
+
+
+def fast_from_module(model: Any, device: str, dtype: str) -> FastRunner:
+    """Raises `Unsupported` unless the runner gives the model's own logits."""
+    config = model.config.to_diff_dict()
+    check_family(config)
+    if has_hooks(model):
+        raise Unsupported("it has hooks, or a forward pass of its own")
+    if not all(type(module).__module__.startswith(("torch.", "transformers.")) for module in model.modules()):
+        raise Unsupported("it has modules that are not transformers' own")
+    if len({parameter.device for parameter in model.parameters()}) > 1:
+        raise Unsupported("it is spread over several devices")
+    try:
+        runner = build_fast(config, ModuleTensors(model), device, dtype)
+    except (MemoryError, RuntimeError) as error:
+        raise Unsupported(f"a second copy of its weights does not fit ({first_line(error)})") from None
+    tokens = probe_tokens(model)
+    [reading] = runner.forward([Feed(tokens, logits_at=tuple(range(-len(tokens), 0)))])
+    if not agree(reading.logits, probe_logits(model, tokens), dtype):
+        raise Unsupported("it computes something other than its config says")
+    return runner
+
+
+class ModuleTensors:
+    def __init__(self, model: Any) -> None:
+        self._tensors = {bare_name(name): tensor for name, tensor in model.state_dict().items()}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def read(self, name: str, *shape: int) -> Stored:
+        """Always a copy, so that training the model further changes no part of the runner."""
+        tensor = self._tensors.get(name)
+        if tensor is None or tensor.shape != shape or not tensor.is_floating_point():
+            raise Unsupported(f"its {name} is not as its config says")
+        # Weights that were widened from bfloat16 lose nothing by going back, and are then read twice as fast.
+        narrow = tensor.to(torch.bfloat16)
+        if torch.equal(narrow.to(tensor.dtype), tensor):
+            return np.array(narrow.cpu().view(torch.int16).numpy(), order="C").view(np.uint16)
+        return np.array(tensor.float().cpu().numpy(), order="C")

@@ -1,0 +1,236 @@
+"""The model is fed what the user meant."""
+
+import json
+
+import pytest
+import tokenizers
+import transformers
+
+from decodecli import DecodeError, Workbench
+from decodecli.models.tokenizer import FileTokenizer, TransformersTokenizer
+from decodecli.prompts.prompt import Prompt, to_prompt
+from tests.support import tiny
+from tests.support.command import decode
+from tests.support.real import DISTILGPT2, SMOL, real_bench
+
+# Each thing that a template may read leaves a word of its own.
+TEMPLATE = """
+{% if tools %}w60 {% for tool in tools %}{{ tool.name }} {% endfor %}{% endif %}
+{% for m in messages %}
+{{ {'system': 'w61', 'user': 'w62', 'assistant': 'w63', 'tool': 'w64'}[m.role] }}
+{% if m.reasoning_content %} w59 {{ m.reasoning_content }}{% endif %} {{ m.content }}
+{% if 'tool_calls' in m %}{% for call in m.tool_calls %} w58 {{ call.name }}{% endfor %}{% endif %} w65
+{% endfor %}
+{% if add_generation_prompt %}w63 {% if enable_thinking is false %}w57{% endif %}{% endif %}
+"""
+CALL = {"role": "assistant", "content": None, "tool_calls": [{"name": "w8"}]}
+RESULT = {"role": "tool", "content": "w9"}
+PARTS = [{"type": "text", "text": "w4"}, {"type": "text", "text": "w5"}]
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **more):
+    return {"role": "assistant", "content": content, **more}
+
+
+def words(first, last):
+    return " ".join(f"w{number}" for number in range(first, last))
+
+
+def chat_folder(path, template=TEMPLATE, family="llama"):
+    folder = tiny.copy_of(family, path)
+    tiny.save_tokenizer(folder, chat_template=template)
+    return folder
+
+
+@pytest.fixture(params=[FileTokenizer, TransformersTokenizer], ids=["file", "transformers"])
+def chat(request, tmp_path):
+    """Makes a workbench for a template, on each of the two tokenizer paths."""
+
+    def make(template=TEMPLATE, family="llama"):
+        folder = chat_folder(tmp_path, template, family)
+        if request.param is TransformersTokenizer:
+            tiny.edit_json(folder / "tokenizer_config.json", add_prefix_space=True)
+        model = tiny.load(folder)
+        assert type(model.tokenizer) is request.param
+        bench = Workbench(model)
+        bench.reference = transformers.AutoTokenizer.from_pretrained(folder)
+        return bench
+
+    return make
+
+
+def one(bench, prompt, **keys):
+    [output] = bench.generate([prompt], **{"max_new_tokens": 4, **keys})
+    return output
+
+
+def templated(bench, messages, **variables):
+    variables = {"add_generation_prompt": True, **variables}
+    return bench.reference.apply_chat_template(messages, **variables)["input_ids"]
+
+
+def test_chats_give_the_ids_of_apply_chat_template(chat):
+    bench = chat()
+    variables = {"tools": [{"name": "w8"}], "chat_template_kwargs": {"enable_thinking": False}}
+    for messages in (
+        [user("w4")],
+        [user("w4"), CALL, RESULT],
+        [user("w4"), assistant("w5", reasoning="w6", tool_calls=None), user("w7")],
+    ):
+        expected = templated(bench, messages, tools=variables["tools"], enable_thinking=False)
+        assert {60, 57} <= set(expected)
+        assert one(bench, Prompt("1", messages=messages), **variables).prompt_ids == expected
+        assert one(bench, Prompt("1", messages=messages, **variables)).prompt_ids == expected
+        assert one(bench, Prompt("1", messages=messages)).prompt_ids == templated(bench, messages)
+
+
+def test_a_prompts_own_tools_and_switches_win(chat):
+    bench = chat()
+    prompt = Prompt("1", "w4", tools=[], chat_template_kwargs={"enable_thinking": True})
+    output = one(bench, prompt, tools=[{"name": "w8"}], chat_template_kwargs={"enable_thinking": False})
+    assert output.prompt_ids == templated(bench, [user("w4")])
+
+
+@pytest.mark.parametrize("content", ["m.content", "'' + m.content", "m.content if m.content is string else ''"])
+def test_parts_and_null_become_text_for_a_template_that_expects_text(chat, content):
+    bench = chat("{% for m in messages %}w62 {{ " + content + " }} {% endfor %}")
+    assert one(bench, Prompt("1", messages=[user(PARTS), CALL, RESULT])).prompt_ids == [62, 4, 5, 62, 62, 9]
+
+
+def test_parts_stay_parts_for_a_template_that_reads_them(chat):
+    bench = chat("{% for m in messages %}{% for part in m.content %}w62 {{ part.text }} {% endfor %}{% endfor %}")
+    assert one(bench, Prompt("1", messages=[user(PARTS)])).prompt_ids == templated(bench, [user(PARTS)])
+
+
+def test_what_a_template_never_reads_gets_a_note(chat):
+    bench = chat("{% for m in messages %}{{ m.content }}{% endfor %}")
+    notes = one(bench, "w4", tools=[{"name": "w8"}], chat_template_kwargs={"enable_thinking": False}).notes
+    assert ["never reads enable_thinking" in notes[1], "never reads tools" in notes[2]] == [True, True]
+
+
+@pytest.mark.parametrize("keys", [{"tools": [{"name": "w8"}]}, {"chat_template_kwargs": {"a": 1}}])
+def test_tools_and_switches_need_a_template(keys):
+    with pytest.raises(DecodeError, match="no chat template"):
+        one(tiny.tiny_bench("llama"), "w4", **keys)
+    assert "need a chat template" in one(tiny.tiny_bench("llama"), Prompt("1", "w4", **keys)).error
+
+
+def test_a_last_message_of_the_assistants_continues_as_a_prefix_does(chat):
+    bench = chat()
+    output = one(bench, [user("w4"), assistant("w5 w6")])
+    prefixed = one(bench, [user("w4")], prefix="w5 w6")
+    assert (output.prompt_ids, output.tokens, output.text) == (prefixed.prompt_ids, prefixed.tokens, prefixed.text)
+    assert "continues it" in output.notes[0]
+
+
+def test_a_continued_message_keeps_its_reasoning(chat):
+    bench = chat()
+    messages = [user("w4"), assistant("w5", reasoning="w6")]
+    output = one(bench, Prompt("1", messages=messages))
+    expected = templated(bench, messages, add_generation_prompt=False, continue_final_message=True)
+    assert output.prompt_ids + output.token_ids[:1] == expected
+
+
+@pytest.mark.parametrize("template", ["{# nothing #}", "{% for m in messages %} {% endfor %}"])
+def test_a_template_that_renders_nothing_fails_in_one_line(tmp_path, template):
+    result = decode("run", "w4", "-m", chat_folder(tmp_path, template), "--format", "jsonl")
+    assert (result.status, "makes nothing of these messages" in result.records[0]["error"]) == (1, True)
+
+
+@pytest.mark.parametrize(("side", "kept"), [("left", [37, 38, 39]), ("right", [4, 5, 6])])
+def test_only_the_users_text_is_cut(chat, side, kept):
+    prompt = to_prompt(words(4, 40), 1, "w50 {prompt} w51")
+    output = one(chat(family="gpt2-16"), prompt, system="w52 w53", truncate=side)
+    assert output.prompt_ids == [61, 52, 53, 65, 62, 50, *kept, 51, 65, 63]
+    assert "from 45 tokens to 12" in output.notes[-1]
+
+
+@pytest.mark.parametrize(("side", "kept"), [("left", range(33, 40)), ("right", range(4, 11))])
+def test_a_short_field_stays_whole_beside_a_long_one(side, kept):
+    prompt = to_prompt({"text": words(4, 40), "question": "w41 w42"}, 1, "w50 {text} w51 {question} w52")
+    assert one(tiny.tiny_bench("gpt2-16"), prompt, truncate=side).prompt_ids == [50, *kept, 51, 41, 42, 52]
+
+
+def test_a_chat_loses_its_oldest_exchanges_on_the_left(chat):
+    messages = [{"role": "system", "content": "w52"}, *[user("w4"), assistant("w5")] * 4, user("w6 w7")]
+    assert one(chat(family="gpt2-16"), messages, truncate="left").prompt_ids == [61, 52, 65, 62, 6, 7, 65, 63]
+
+
+def test_templates_that_leave_no_room_are_an_error(chat):
+    assert "leave none for the text" in one(chat(family="gpt2-16"), "w4", system=words(4, 20), truncate="left").error
+
+
+@pytest.mark.parametrize(("frame", "expected"), [("$A </s>", [4, 5]), ("<s> $A </s>", [tiny.BOS, 4, 5])])
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_no_eos_closes_a_causal_prompt(tmp_path, family, frame, expected):
+    folder = tiny.copy_of(family, tmp_path)
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.post_processor = tokenizers.processors.TemplateProcessing(frame, None, [("<s>", 1), ("</s>", 2)])
+    backend.save(str(folder / "tokenizer.json"))
+    plain, spelled = Workbench(folder).generate(["w4 w5", "w4 w5 </s>"], max_new_tokens=1)
+    if family == "t5":
+        assert (plain.prompt_ids, plain.notes) == ([*expected, tiny.EOS], [])
+    else:
+        assert (plain.prompt_ids, spelled.prompt_ids) == (expected, [*expected, tiny.EOS])
+        assert "ends every text with EOS" in plain.notes[0]
+
+
+@pytest.mark.parametrize(("template", "noted"), [("<s> {{ messages[0].content }} <s>", True), ("<s> w4", False)])
+def test_an_empty_prompt_that_starts_from_a_chat_marker_gets_a_note(chat, template, noted):
+    [output] = chat(template).score({"prompt": "", "reference": "w4"})
+    assert (output.prompt_ids, "opens a turn" in " ".join(output.notes)) == ([tiny.BOS], noted)
+
+
+@pytest.mark.real
+def test_a_space_at_the_end_gets_a_note():
+    pairs = [("The capital of France is ", "Paris"), ("The capital of France is", " Paris"), ("if a:\n    ", "pass")]
+    spaced, meant, indented = real_bench(DISTILGPT2).score({"prompt": a, "reference": b} for a, b in pairs)
+    assert (spaced.logprob, meant.logprob) == pytest.approx((-17.45, -5.89), abs=0.01)
+    assert ("ends in a space" in spaced.notes[0], meant.notes, indented.notes) == (True, [], [])
+
+
+@pytest.mark.real
+def test_a_tokenizer_saved_with_add_eos_token(tmp_path):
+    from decodecli.models.checkpoint import Checkpoint
+
+    for name in ("config.json", "model.safetensors"):
+        (tmp_path / name).symlink_to(Checkpoint.find(DISTILGPT2).folder / name)
+    source = Checkpoint.find(DISTILGPT2).folder
+    transformers.AutoTokenizer.from_pretrained(source, add_eos_token=True).save_pretrained(tmp_path)
+    [output] = Workbench(tmp_path).score({"prompt": "The ferry left the", "reference": " harbor"})
+    assert (output.logprob, len(output.notes)) == (pytest.approx(-5.06, abs=0.01), 1)
+
+
+@pytest.mark.real
+def test_smol_is_told_how_to_score_plain_text():
+    [output] = real_bench(SMOL).score({"prompt": "", "reference": "The ferry left."})
+    assert "<|im_start|>" in output.notes[0]
+    assert "give '<|endoftext|>' as the prompt" in output.notes[0]
+
+
+def smol_with(path, **changes):
+    from decodecli.models.checkpoint import Checkpoint
+
+    for file in Checkpoint.find(SMOL).folder.iterdir():
+        if file.name in ("config.json", "generation_config.json"):
+            (path / file.name).write_text(json.dumps(json.loads(file.read_text()) | changes))
+        else:
+            (path / file.name).symlink_to(file)
+    return path
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_smols_templates_stay_whole(tmp_path, side):
+    model = tiny.load(smol_with(tmp_path, max_position_embeddings=128))
+    text = " ".join(f"The ferry {number} left." for number in range(60))
+    output = one(Workbench(model), to_prompt(text, 1, 'Summarise: "{prompt}"'), truncate=side)
+    fed = "".join(model.tokenizer.spelling(token) for token in output.prompt_ids)
+    assert fed.startswith("<|im_start|>system")
+    assert 'userĊSummarise:Ġ"' in fed
+    assert fed.endswith('"<|im_end|>Ċ<|im_start|>assistantĊ')
+    assert 122 <= len(output.prompt_ids) <= 124
