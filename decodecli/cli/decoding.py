@@ -116,7 +116,7 @@ def _read_progress(
     progress: Progress, prompts: Prompts, model: ModelOptions, tap: Callable[[Saved], None] | None
 ) -> Progress:
     progress.read(tap or (lambda record: None))
-    progress.check_model({"model": model.model})
+    progress.check_model_name(str(model.model))
     if progress.records:
         progress.check_prompts([prompts] if isinstance(prompts, Prompt) else prompts.preview())
         say(f"resuming after {counted(progress.records, 'record')}, of which {progress.failures} failed")

@@ -8,14 +8,16 @@ from decodecli.cli.options.model import ModelOptions
 from decodecli.cli.terminal import say
 from decodecli.profiles.profile import Profile
 from decodecli.profiles.resolve import agreed
+from decodecli.records.identity import Runtime, is_named, recorded_adapter, recorded_model
 from decodecli.workbench.workbench import DEFAULT_MODEL
 
 
 def with_model(options: ModelOptions, profiles: Sequence[Profile]) -> ModelOptions:
-    """The flag's model, else the one that the profiles name, else the default."""
+    """The flag's model, else the one that the profiles name, else the adapter's own base, else the default."""
     if options.model is not None:
         return options
-    return replace(options, model=agreed(profiles, "model", "choose one with --model") or DEFAULT_MODEL)
+    named = agreed(profiles, "model", "choose one with --model")
+    return replace(options, model=named or options.adapter or DEFAULT_MODEL)
 
 
 def load_workbench(options: ModelOptions) -> Workbench:
@@ -25,18 +27,33 @@ def load_workbench(options: ModelOptions) -> Workbench:
 def load_as_recorded(options: ModelOptions, record: Output) -> Workbench:
     """Flags win, and the device is this machine's. What cannot be had as recorded is loaded as it is today."""
     runtime = record.runtime
-    if options.model not in (None, runtime["model"]):
+    if options.model is None:
+        today = _with_recorded_model(options, runtime)
+    elif is_named(runtime, options.model):
+        today = options
+    else:
         return load_workbench(options)
-    today = replace(options, model=runtime["model"])
-    recorded = replace(
-        today,
-        revision=options.revision or str(runtime.get("revision") or "") or None,
-        dtype=runtime.get("dtype", "auto") if options.dtype == "auto" else options.dtype,
-        runner=runtime.get("runner", "auto") if options.runner == "auto" else options.runner,
-    )
     try:
-        return load_workbench(recorded)
+        return load_workbench(_run_as_recorded(today, runtime))
     except DecodeError as error:
         bench = load_workbench(today)
         say(f"cannot load the model as recorded: {error}")
         return bench
+
+
+def _with_recorded_model(options: ModelOptions, runtime: Runtime) -> ModelOptions:
+    model = recorded_model(runtime)
+    adapter = options.adapter or recorded_adapter(runtime)
+    if runtime.get("in_memory"):
+        say(f"the record's model was in memory, so {model}, which it began as, stands in; name another with --model")
+    return replace(options, model=model, adapter=adapter)
+
+
+def _run_as_recorded(options: ModelOptions, runtime: Runtime) -> ModelOptions:
+    if options.revision is None and runtime.get("revision") and options.model == runtime["model"]:
+        options = replace(options, revision=str(runtime["revision"]))
+    if options.dtype == "auto":
+        options = replace(options, dtype=runtime.get("dtype", "auto"))
+    if options.runner == "auto":
+        options = replace(options, runner=runtime.get("runner", "auto"))
+    return options

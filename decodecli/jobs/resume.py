@@ -12,13 +12,16 @@ from typing import Any, NoReturn
 
 from decodecli.errors import DecodeError, RunError
 from decodecli.files.rows import parse_json
+from decodecli.models.chat import continued_text
 from decodecli.profiles.profile import Profile
 from decodecli.prompts.prompt import Prompt
 from decodecli.records import saved
+from decodecli.records.identity import is_folder, is_named, model_changes, model_label
 from decodecli.records.output import Output, strict_json
 from decodecli.records.saved import Saved
 
 _START = b'{"schema"'
+_CHAT_KEYS = {"tools", "chat_template_kwargs"}
 _MEANING = {"profiles": "the profiles, or their settings, differ", "prompts": "the prompts differ"}
 
 
@@ -32,15 +35,18 @@ class _Seen:
     prompt: str  # a digest
     done: set[tuple[str, int]] = field(default_factory=set)  # profile and index
     prefixes: dict[str, str | None] = field(default_factory=dict)  # by profile
+    chat_settings: dict[tuple[str, str], str] = field(default_factory=dict)  # digests, by profile and key
     seed: int | None = None  # the fresh one that this prompt was given
 
 
 class Progress:
     def __init__(self, path: Path, profiles: Sequence[Profile], job: Mapping[str, Any]) -> None:
         """`job` is what each record says of the command that wrote it."""
-        self.path, self.job = path, job
+        self.path = path
+        self.job = job
         self.size = 0  # bytes of whole records
-        self.records = self.failures = 0
+        self.records = 0
+        self.failures = 0
         self.runtime: dict[str, Any] = {}
         self._profiles = {profile.name: profile for profile in profiles}
         self._seen: dict[str, _Seen] = {}
@@ -56,13 +62,8 @@ class Progress:
     def check_prompts(self, prompts: Iterable[Prompt]) -> None:
         for prompt in prompts:
             self._rows.setdefault(prompt.id, prompt.row)
-            seen = self._seen.get(prompt.id)
-            if seen and seen.prompt != digest([prompt.as_given, prompt.reference]):
-                self._refuse(f"prompt {prompt.id}, or its reference, differs from the one at {seen.where}")
-            for name, prefix in seen.prefixes.items() if seen else ():
-                now = self._profiles[name].common.prefix if prompt.prefix is None else prompt.prefix
-                if now != prefix:
-                    self._refuse(f"the prefix of prompt {prompt.id} was {prefix!r}, and is now {now!r}")
+            if seen := self._seen.get(prompt.id):
+                self._check_prompt(prompt, seen)
         if gone := [one for one in self._seen if one not in self._rows]:
             self._refuse(f"it has prompt {gone[0]}, which is not among these prompts")
         # Last, because a digest can say only that something differs.
@@ -71,10 +72,18 @@ class Progress:
             if before != value and not (key == "prompts" and None in (before, value)):
                 self._refuse(_MEANING.get(key, f"--{key} was {before}, and is now {value}"))
 
+    def check_model_name(self, name: str) -> None:
+        """So that another model is refused before it is downloaded. Only its files can tell what a folder is."""
+        if self.runtime and not is_folder(name) and not is_named(self.runtime, name.partition("@")[0]):
+            self._refuse(f"the model was {model_label(self.runtime)}, and is now {name}")
+
     def check_model(self, runtime: Mapping[str, Any]) -> None:
-        for key in ("model", "revision", "dtype"):
-            if self.runtime and key in runtime and self.runtime.get(key) != runtime[key]:
-                self._refuse(f"the {key} was {self.runtime.get(key)}, and is now {runtime[key]}")
+        if not self.runtime:
+            return
+        for change in model_changes(self.runtime, runtime):
+            self._refuse(change)
+        if self.runtime.get("dtype") != runtime["dtype"]:
+            self._refuse(f"the dtype was {self.runtime.get('dtype')}, and is now {runtime['dtype']}")
 
     def remaining(self, prompt: Prompt) -> Prompt:
         seen = self._seen.get(prompt.id)
@@ -82,7 +91,9 @@ class Progress:
 
     def restore_order(self) -> None:
         """Ctrl-C saves outputs that were waiting behind unfinished ones, so the rest may have come after them."""
-        places, start, ranks = [], 0, {name: at for at, name in enumerate(self._profiles)}
+        ranks = {name: at for at, name in enumerate(self._profiles)}
+        places = []
+        start = 0
         for (_, fields), end in whole_records(self.path):
             places.append((self._rows[fields["id"]], ranks[fields["profile"]], fields["index"], start, end))
             start = end
@@ -98,15 +109,30 @@ class Progress:
         except OSError as error:
             raise RunError(f"{self.path} is complete, but could not be put in order: {error.strerror}") from None
 
+    def _check_prompt(self, prompt: Prompt, seen: _Seen) -> None:
+        if seen.prompt != digest([prompt.as_given, prompt.reference]):
+            self._refuse(f"prompt {prompt.id}, or its reference, differs from the one at {seen.where}")
+        for name, prefix in seen.prefixes.items():
+            common = self._profiles[name].common
+            now = common.prefix_for(prompt, continued_text(prompt.messages))
+            # A message is not continued in the records of a failed prompt, or in those of 0.1.0.
+            if prefix not in (now, common.prefix_for(prompt)):
+                self._refuse(f"the prefix of prompt {prompt.id} was {prefix!r}, and is now {now!r}")
+        for (name, key), before in seen.chat_settings.items():
+            if before != digest(strict_json(self._profiles[name].common.chat_settings(prompt)[key])):
+                self._refuse(f"the {key} of prompt {prompt.id} differ from those at {seen.where}")
+
     def _add(self, where: str, output: Output) -> None:
         if not self.records:
-            self.runtime, self._saved_job = output.runtime, output.extra.get("job")
+            self.runtime = output.runtime
+            self._saved_job = output.extra.get("job")
         profile = self._profiles.get(output.profile)
         if profile is None:
             self._refuse(
                 f"it has the profile {output.profile}, and this command has {saved.listed(list(self._profiles))}"
             )
-        open_keys = {"prefix"} | {key for key in ("chat", "seed") if profile.settings[key] in ("auto", None)}
+        open_keys = {"prefix", *_CHAT_KEYS}
+        open_keys |= {key for key in ("chat", "seed") if profile.settings[key] in ("auto", None)}
         for key, value in profile.settings.items():
             if key not in open_keys and output.settings.get(key, value) != value:
                 self._refuse(f"in {profile.name}, {key} was {output.settings[key]}, and is now {strict_json(value)}")
@@ -114,10 +140,14 @@ class Progress:
         if (output.profile, output.index) in seen.done and not output.error:
             raise DecodeError(f"{where}: a duplicate of an earlier record (id {output.id}); remove that line")
         seen.prefixes[profile.name] = output.settings.get("prefix")
+        for key in output.settings.keys() & _CHAT_KEYS:
+            seen.chat_settings[profile.name, key] = digest(output.settings[key])
         seen.done.add((profile.name, output.index))
         if profile.common.seed is None and output.seed is not None:
             seen.seed = output.seed
-        self.records, self.failures = self.records + 1, self.failures + bool(output.error)
+        self.records += 1
+        if output.error:
+            self.failures += 1
 
     def _refuse(self, difference: str) -> NoReturn:
         raise DecodeError(f"cannot resume {self.path}: {difference}; undo that change, or write to a new file")

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from decodecli.records.identity import model_label
 from decodecli.records.output import Output, Token
 from decodecli.render.safe import inline, visible
 from decodecli.render.sinks import GroupSink
@@ -166,9 +167,8 @@ def prompt_text(output: Output, *, full: bool, with_id: bool = False) -> Text:
 def runtime_line(output: Output) -> Text:
     runtime = output.runtime
     reason = f" ({runtime['runner_reason']})" if runtime.get("runner_reason") else ""
-    return facts(
-        runtime["model"], f"{runtime.get('device')} · {runtime.get('dtype')} · {runtime.get('runner')} runner{reason}"
-    )
+    how = f"{runtime.get('device')} · {runtime.get('dtype')} · {runtime.get('runner')} runner{reason}"
+    return facts(model_label(runtime), how)
 
 
 def seed_fact(outputs: Iterable[Output]) -> str | None:

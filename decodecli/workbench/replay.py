@@ -15,6 +15,7 @@ from decodecli.decoding.trace import Trace
 from decodecli.engine.engine import Engine
 from decodecli.errors import DecodeError, RunError
 from decodecli.prompts.prompt import Prompt
+from decodecli.records.identity import model_changes
 from decodecli.records.output import Output
 from decodecli.workbench.encoding import Encoded
 from decodecli.workbench.joins import join_notes
@@ -32,9 +33,10 @@ class Replay:
     def __init__(self, engine: Engine, plan: Plan, record: Output) -> None:
         _check_tokens(plan, record)
         self.record = record
-        self.plan = plan
         self._engine = engine
         self._encoded = Encoded(tuple(record.prompt_ids), chat=record.settings.get("chat") is True)
+        plan = plan.for_prompt(self._encoded)
+        self.plan = plan
         self._request = Request(_prompt_of(record), plan, plan.profile.common.seed, self._encoded)
         self._rules = plan.rules(self._encoded, self._request.prefix, self._request.seed)
         self._is_scored = "perplexity" in record.extra
@@ -149,8 +151,9 @@ class Replay:
 def runtime_differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     before = {**saved, **(saved.get("versions") or {})}
     after = {**now, **(now.get("versions") or {})}
-    changed = [key for key in after if key not in ("versions", "runner_reason") and before.get(key) != after[key]]
-    return [f"{key} was {before.get(key)}, now {after[key]}" for key in changed]
+    keys = ["device", "dtype", "runner", "backend", *(now.get("versions") or {})]
+    changed = [key for key in keys if key in after and before.get(key) != after[key]]
+    return model_changes(saved, now) + [f"{key} was {before.get(key)}, now {after[key]}" for key in changed]
 
 
 def _check_tokens(plan: Plan, record: Output) -> None:

@@ -27,7 +27,16 @@ def byte_size(text: str) -> int:
 class ModelOptions:
     model: Annotated[
         str | None,
-        option("Model", f"Hub name or folder. Default: the profile's, else {DEFAULT_MODEL}.", "--model", "-m"),
+        option(
+            "Model",
+            f"Hub name or folder, of a model or a PEFT adapter. Default: the profile's, else {DEFAULT_MODEL}.",
+            "--model",
+            "-m",
+        ),
+    ] = None
+    adapter: Annotated[
+        str | None,
+        option("Model", "A PEFT adapter for the --model, else for the base that it names.", metavar="FOLDER"),
     ] = None
     revision: Annotated[str | None, option("Model", "A branch, tag or commit on the Hub.")] = None
     trust_remote_code: Annotated[
