@@ -109,7 +109,8 @@ def strided_loop(model, ids, window, stride):
         logprobs = tiny.teacher_forced(model, part[:1], part[1:])
         found += logprobs[len(found) - start :]
         if start + window >= len(ids):
-            return found
+            break
+    return found
 
 
 @pytest.mark.parametrize("runner", ["fast", "generic"])
