@@ -1,28 +1,20 @@
 """A workbench for decoding strategies. Only the names exported here, and by `decodecli.plugin`, are public."""
 
-import decodecli.render.notebook  # noqa: F401 - It registers how results appear in a notebook.
-from decodecli.errors import DecodeError
-from decodecli.profiles.catalog import register
-from decodecli.records.explanation import Explanation
-from decodecli.records.loading import load
-from decodecli.records.output import Output
-from decodecli.records.usage import Usage
-from decodecli.study.report import Report
-from decodecli.study.study import report
-from decodecli.version import VERSION as __version__
-from decodecli.workbench.partial import Partial
-from decodecli.workbench.workbench import Workbench
+TYPE_CHECKING = False  # Type checkers take this for true, and it saves importing `typing`.
 
-__all__ = [
-    "DecodeError",
-    "Explanation",
-    "Output",
-    "Partial",
-    "Report",
-    "Usage",
-    "Workbench",
-    "__version__",
-    "load",
-    "register",
-    "report",
-]
+if TYPE_CHECKING:
+    from decodecli.api import *  # noqa: F403
+    from decodecli.api import __version__ as __version__
+else:
+
+    def __getattr__(name):
+        """The API is imported at its first use, so that the command can take over Ctrl-C before anything slow."""
+        from importlib import import_module
+
+        api = import_module("decodecli.api")
+        if name != "__all__" and name not in getattr(api, "__all__", ()):
+            raise AttributeError(f"module 'decodecli' has no attribute {name!r}")
+        return getattr(api, name)
+
+    def __dir__():
+        return [*globals(), *__getattr__("__all__")]

@@ -5,7 +5,7 @@ import inspect
 import typer
 
 import decodecli
-from decodecli.cli.main import app
+from decodecli.cli.app import app
 from decodecli.profiles import catalog, files
 
 

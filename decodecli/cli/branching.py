@@ -1,5 +1,6 @@
 """`decode run --from`: a saved output with other text at one step."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +19,7 @@ def branch(
     records: str,
     which: RecordOptions,
     profile_name: str | None,
-    force: str | None,
+    forced: Sequence[str],
     flags: dict[str, Any],
     model: ModelOptions,
     output: OutputOptions,
@@ -28,15 +29,22 @@ def branch(
     record = saved.pick(records, which.prompt_id, profile_name, which.index)
     step = which.required_step(record)
     token = record.token_at(step)
-    if force is None:
+    if not forced:
         raise DecodeError(f"--force is required; step {step} is {token.label!r} now")
     with Destination(output.out, overwrite=output.overwrite) as destination:
         chosen = destination.choose_format(output.output_format, "text", tree=tree)
         bench = load_as_recorded(model, record)
-        original = replace(record, notes=[], error=None, row=1)
-        fork = bench.branch(original, step, as_meant(force, token), alternatives=output.alternatives, **flags)
-        # Programs have the original already; people want it beside the branch.
-        outputs = [original, fork] if chosen in ("table", "html") else [fork]
-        writer = Writer(destination, chosen, {one.profile: 1 for one in outputs})
+        # The original's notes and faults were told when it was made.
+        extra = {name: value for name, value in record.extra.items() if name != "cut_short"}
+        original = replace(record, notes=[], error=None, extra=extra, row=1)
+        forks = []
+        for number, text in enumerate(forced, 1):
+            fork = bench.branch(original, step, as_meant(text, token), alternatives=output.alternatives, **flags)
+            if number > 1:  # Records are told apart by their profiles' names.
+                fork = replace(fork, profile=f"{fork.profile}-{number}")
+            forks.append(fork)
+        # Programs have the original already; people want it beside the branches.
+        outputs = [original, *forks] if chosen in ("table", "html") else forks
+        writer = Writer(destination, chosen, {one.profile: 1 for one in outputs}, strict=output.strict)
         view = BranchView(writer.console, len(outputs), many=False, full=output.full, tree=tree)
         return writer.write((one for one in outputs), view)

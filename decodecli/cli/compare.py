@@ -29,7 +29,12 @@ def compare(
     isolate: Annotated[bool, typer.Option("--isolate", help="Run each profile alone, to time it.")] = False,
     tree: TreeOption = False,
 ) -> int:
-    """Decode with several profiles in shared passes, and show them side by side."""
+    """Decode with several profiles in shared passes, and show them side by side.
+
+    Examples:
+        decode compare "Why is the sky blue?"
+        decode compare "Name a bird." -p top_p -p top_p,temperature=1.5 --tree
+    """
     profiles = resolve(profile or MAIN_FILES, keys.settings())
     view = partial(compare_view, full=output.full, isolated=isolate, tree=tree)
     return decode_prompts(

@@ -58,7 +58,9 @@ def decode_prompts(
             progress = _read_progress(Progress(destination.path, profiles, stamp), prompts, model, tap)
 
         source = prompts if isinstance(prompts, PromptSource) else None
-        writer = Writer(destination, chosen, {profile.name: profile.outputs for profile in profiles}, source)
+        writer = Writer(
+            destination, chosen, {profile.name: profile.outputs for profile in profiles}, source, strict=output.strict
+        )
         decoder = _start(stack, model, job, warm_up=isolate)
         options: dict[str, Any] = {
             "alternatives": output.alternatives,
@@ -71,6 +73,8 @@ def decode_prompts(
         if progress:
             progress.check_model(decoder.runtime)
             destination.keep(progress.size)
+            for profile, prompt_id in progress.cut_short:
+                writer.notes.count_cut_short(profile, prompt_id)
 
         def prepare(record: Output) -> Output:
             if stamp:

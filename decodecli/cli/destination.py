@@ -10,6 +10,7 @@ from types import TracebackType
 
 from rich.console import Console
 
+from decodecli.cli import guard
 from decodecli.cli.signals import check_reader
 from decodecli.cli.terminal import make_console, say
 from decodecli.errors import DecodeError, RunError
@@ -25,6 +26,14 @@ _ENDINGS = {
     ".htm": "html",
 }
 
+# What a file of each format is worth when the writing has stopped part of the way.
+_LEFT_AFTER_FAILURE = {
+    "jsonl": "it ends with its last whole record",
+    "json": "it is not valid JSON until a closing ] is added; the records in it are whole",
+    "csv": "it ends with its last whole row",
+    "text": "it ends with its last whole line",
+}
+
 
 class Destination:
     """Opened before the model loads, so that a bad path costs nothing; changed only by the first write."""
@@ -33,10 +42,16 @@ class Destination:
         self.path = None if str(path) == "-" else path
         self.is_terminal = self.path is None and sys.stdout.isatty()
         self._file: io.FileIO | None = None
-        self._created = self._stale = False
-        self._size = 0  # of what is whole in the file
+        self._format = ""
+        self._created = False
+        self._holds_old_content = False
+        self._size = 0  # The bytes that whole writes have put in the file.
         if self.path:
-            self._open(self.path, overwrite or resume)
+            guard.claim(self.path)
+            self._open(self.path, may_exist=overwrite or resume)
+        else:
+            with contextlib.suppress(io.UnsupportedOperation):
+                guard.check_redirection(sys.stdout.fileno())
 
     def __enter__(self) -> "Destination":
         return self
@@ -46,15 +61,17 @@ class Destination:
             if self._created and not self._size:
                 self.path.unlink(missing_ok=True)
             self._file.close()
+            guard.release(self.path)
 
     def choose_format(self, asked: str, piped: str, *, tree: bool = False) -> str:
-        usual = "table" if self.is_terminal or tree else piped
-        chosen = asked if asked != "auto" else _ENDINGS.get(self.path.suffix.lower(), usual) if self.path else usual
-        if asked == "auto" and self.path and self.path.suffix and self.path.suffix.lower() not in _ENDINGS:
-            say(f"{self.path.suffix} names no format, so {self.path} gets {chosen}; see --format")
+        """The format that was asked for, else the one that the file's ending names, else `piped` off a terminal."""
+        chosen = asked
+        if asked == "auto":
+            chosen = self._format_by_ending("table" if self.is_terminal or tree else piped)
         if tree and chosen not in ("table", "text"):
             raise DecodeError(f"--tree is a drawing, which {chosen} cannot hold; remove it, or use --format table")
-        return "table" if tree else chosen
+        self._format = "table" if tree else chosen
+        return self._format
 
     def console(self) -> Console:
         return make_console(self if self.path else sys.stdout)
@@ -63,7 +80,8 @@ class Destination:
         """Go on after the file's first `size` bytes."""
         assert self._file is not None
         self._file.truncate(size)
-        self._size, self._stale = size, False
+        self._size = size
+        self._holds_old_content = False
 
     def check_reader(self) -> None:
         if not self.path:
@@ -71,11 +89,13 @@ class Destination:
                 check_reader(sys.stdout.fileno())
 
     def write(self, text: str) -> None:
-        """Always UTF-8, whatever the locale. A write that fails leaves no torn piece in a file."""
-        shown = visible(text.replace("\r\n", "\n")) if self.is_terminal else text
-        self.write_bytes(shown.encode(errors="backslashreplace"))
+        """Always UTF-8, whatever the locale."""
+        if self.is_terminal:
+            text = visible(text.replace("\r\n", "\n"))
+        self.write_bytes(text.encode(errors="backslashreplace"))
 
     def write_bytes(self, data: bytes) -> None:
+        """A write that fails leaves no torn piece in a file."""
         try:
             if self._file is None:
                 sys.stdout.buffer.write(data)
@@ -86,12 +106,27 @@ class Destination:
             raise
         except OSError as error:
             where = self.path or "standard output"
-            raise RunError(f"cannot write to {where}: {error.strerror}; what was written before is intact") from None
+            raise RunError(f"cannot write to {where}: {error.strerror}; {self._what_is_left()}") from None
 
     def flush(self) -> None:
         """For rich, which takes this object for a file. Writes are never buffered."""
 
-    def _open(self, path: Path, may_exist: bool) -> None:
+    def _format_by_ending(self, usual: str) -> str:
+        if self.path is None or not self.path.suffix:
+            return usual
+        if named := _ENDINGS.get(self.path.suffix.lower()):
+            return named
+        say(f"{self.path.suffix} names no format, so {self.path} gets {usual}; see --format")
+        return usual
+
+    def _what_is_left(self) -> str:
+        if self.path is None or not self.path.is_file():
+            return "the output is incomplete, and may end within a line"
+        if not self._size:
+            return "nothing was saved"
+        return _LEFT_AFTER_FAILURE.get(self._format, "the file is incomplete")
+
+    def _open(self, path: Path, *, may_exist: bool) -> None:
         try:
             self._created = not path.exists()
             file = io.FileIO(path, "a")
@@ -101,21 +136,24 @@ class Destination:
             unless_refused.enter_context(file)
             if path.is_file() and not _lock(file):
                 raise DecodeError(f"another process is writing to {path}; wait for it, or choose another file")
-            self._stale = path.is_file() and path.stat().st_size > 0
-            if self._stale and not may_exist:
-                resume = ", or --resume to finish it" * (_ENDINGS.get(path.suffix) == "jsonl")
-                raise DecodeError(f"{path} exists; pass --overwrite to replace it{resume}")
+            self._holds_old_content = path.is_file() and path.stat().st_size > 0
+            if self._holds_old_content and not may_exist:
+                cure = "pass --overwrite to replace it"
+                if _ENDINGS.get(path.suffix) == "jsonl":
+                    cure += ", or --resume to finish it"
+                raise DecodeError(f"{path} exists; {cure}")
             unless_refused.pop_all()
         self._file = file
 
     def _append(self, file: io.FileIO, data: bytes) -> None:
-        if self._stale:
+        if self._holds_old_content:
             file.truncate(0)
-            self._stale = False
+            self._holds_old_content = False
         try:
             rest = memoryview(data)
             while rest:
-                rest = rest[os.write(file.fileno(), rest) :]
+                written = os.write(file.fileno(), rest)
+                rest = rest[written:]
         except OSError:
             with contextlib.suppress(OSError):
                 file.truncate(self._size)
@@ -128,5 +166,5 @@ def _lock(file: io.FileIO) -> bool:
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
-        return not isinstance(error, BlockingIOError)  # some network file systems have no locks
+        return not isinstance(error, BlockingIOError)  # Some network file systems have no locks.
     return True

@@ -24,7 +24,7 @@ def explain(
     file: FileOptions,
     profile: Annotated[str | None, option("Record", "The profile's name.", "--profile", "-p", metavar="NAME")] = None,
     token: Annotated[
-        list[str] | None, option("Output", "Follow this token too; may be repeated.", metavar="TEXT")
+        list[str] | None, option("Output", r"Follow this token too; may be repeated. Reads \n.", metavar="TEXT")
     ] = None,
     alternatives: Annotated[
         int, option("Output", "Show the N likeliest tokens. Default: 8.", min=1, max=1000, metavar="N")
@@ -33,7 +33,11 @@ def explain(
         Literal["auto", "table", "json", "jsonl"], option("Output", "A table, or JSON.", "--format")
     ] = "auto",
 ) -> int:
-    """Replay a saved output, and show one step stage by stage."""
+    """Replay a saved output, and show one step stage by stage.
+
+    Examples:
+        decode explain run.jsonl --step 12 --token " however"
+    """
     record = saved.pick(records, which.prompt_id, profile, which.index)
     step = which.required_step(record)
     with Destination(file.out, overwrite=file.overwrite) as destination:
@@ -45,7 +49,8 @@ def explain(
         if not found.reproduced:
             say(f"the replay does not reproduce the record: {'; '.join(_causes(found))}", "warning")
         if chosen in ("json", "jsonl"):
-            destination.write(json.dumps(found.to_dict(), indent=2 if chosen == "json" else None) + "\n")
+            indent = 2 if chosen == "json" else None
+            destination.write(json.dumps(found.to_dict(), indent=indent) + "\n")
         else:
             explain_view.show(destination.console(), found)
     return 0

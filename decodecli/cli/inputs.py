@@ -1,9 +1,11 @@
 """Where the prompts come from: the argument, --prompts, standard input, or the profiles."""
 
 import os
+import re
 import stat
 from collections.abc import Sequence
 
+from decodecli.cli import guard
 from decodecli.cli.options.inputs import InputOptions
 from decodecli.cli.terminal import say
 from decodecli.errors import DecodeError
@@ -28,6 +30,7 @@ def read_prompts(options: InputOptions, profiles: Sequence[Profile], shard: str 
         say("--template takes \\n as it is written; for a line break, use the shell's $'...\\n...'")
     if options.prompts is None:
         return _one_prompt(options, profiles, shard)
+    guard.protect(*options.paths)
     return PromptSource(
         options.prompts,
         options.input_format,
@@ -51,13 +54,20 @@ def _one_prompt(options: InputOptions, profiles: Sequence[Profile], shard: str |
         if value:
             raise DecodeError(f"{flag} describes --prompts; add --prompts FILE, or --prompts - for a pipe")
 
-    text = options.prompt if options.argument is None else options.argument
-    if text is None:
-        text = _all_of_stdin() if stdin_holds_input() else _own_prompt(profiles)
-    prompt = read_prompt(text, 1, layout)
+    prompt = read_prompt(_lone_text(options, profiles), 1, layout)
     if prompt.error:
         raise DecodeError(prompt.error)
     return prompt
+
+
+def _lone_text(options: InputOptions, profiles: Sequence[Profile]) -> str:
+    if options.argument is not None:
+        return options.argument
+    if options.prompt is not None:
+        return options.prompt
+    if stdin_holds_input():
+        return _all_of_stdin()
+    return _own_prompt(profiles)
 
 
 def stdin_holds_input() -> bool:
@@ -75,7 +85,7 @@ def _all_of_stdin() -> str:
         raise DecodeError(
             f"standard input is longer than {MAX_LINE:,} characters; for one prompt a line, use --prompts -"
         )
-    text = text[:-2] if text.endswith("\r\n") else text.removesuffix("\n")
+    text = re.sub(r"\r?\n\Z", "", text)
     if not text:
         raise DecodeError('standard input is empty; give a prompt, or "" to start from nothing')
     return text

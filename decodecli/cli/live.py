@@ -13,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.text import Text
 
 from decodecli import Partial
-from decodecli.cli.terminal import make_console, notes_above
+from decodecli.cli.terminal import is_quiet, make_console, notes_above
 from decodecli.render.safe import inline, visible
 
 _MOST_STREAMS = 12
@@ -45,7 +45,7 @@ class _Streams(Display):
 
     def advance(self, count: int = 1) -> None:
         """The results may be printed next, and must not have the streams under them."""
-        self._live.update(Group())
+        self._live.update(Group(), refresh=True)
 
     @property
     def _height(self) -> int:
@@ -111,7 +111,7 @@ def progress_bar(total: int | None, shared: Console | None, what: str = "outputs
     }
     with (
         _cursor_restored(console),
-        Progress(*columns, console=console, disable=not sys.stderr.isatty(), **how) as progress,
+        Progress(*columns, console=console, disable=is_quiet() or not sys.stderr.isatty(), **how) as progress,
         notes_above(console),
     ):
         yield _Bar(progress, total)

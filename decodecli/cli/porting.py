@@ -34,7 +34,12 @@ def import_profile(
     ] = None,
     lossy: Lossy = False,
 ) -> int:
-    """Print a profile that behaves as another engine's settings do, hidden defaults and order included."""
+    """Print a profile that behaves as another engine's settings do, hidden defaults and order included.
+
+    Examples:
+        decode profile import request.json --from llama.cpp -o mine.yaml
+        decode profile import --from-model facebook/bart-large-cnn
+    """
     if model is not None and source is None and dialect in (None, "transformers"):
         config = translate.read(hub.small_file(model, "generation_config.json"))
         ledger = translate.to_profile(config, "transformers", model)
@@ -58,7 +63,11 @@ def export_profile(
     file: FileOptions,
     lossy: Lossy = False,
 ) -> int:
-    """Print a profile as another engine's settings, with that engine's defaults switched off."""
+    """Print a profile as another engine's settings, with that engine's defaults switched off.
+
+    Examples:
+        decode profile export min_p --to llama.cpp
+    """
     [resolved] = resolve(profile)
     ledger = translate.from_profile(resolved, dialect)
     _report(ledger, lossy)

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from decodecli.cli.command import App
 from decodecli.cli.destination import Destination
 from decodecli.cli.options.profiles import profile_argument
 from decodecli.cli.porting import export_profile, import_profile
@@ -17,12 +18,26 @@ from decodecli.profiles.schema import json_schema, to_yaml
 from decodecli.render import parts
 from decodecli.render.safe import inline
 
-app = typer.Typer(help="List, show, check, import and export profiles, without loading a model.")
+app = App()
+
+
+@app.callback()
+def _group() -> None:
+    """List, show, check, import and export profiles, without loading a model.
+
+    Examples:
+        decode profile list
+        decode profile show top_p > mine.yaml
+    """
 
 
 @app.command("list")
 def list_profiles() -> None:
-    """List the shipped profiles."""
+    """List the shipped profiles.
+
+    Examples:
+        decode profile list
+    """
     table = parts.table("name", "strategy", "description")
     for profile in resolve(files.SHIPPED / f"{name}.yaml" for name in files.shipped_names()):
         parts.add_row(table, profile.name, profile.strategy.key, profile.about.description or "")
@@ -35,7 +50,12 @@ def show(
     output_format: Annotated[Literal["yaml", "json"], typer.Option("--format", help="How to print it.")] = "yaml",
     source: Annotated[bool, typer.Option("--source", help="Print the file as written, comments and all.")] = False,
 ) -> None:
-    """Print a profile with every key and default written out. The result is itself a profile."""
+    """Print a profile with every key and default written out. The result is itself a profile.
+
+    Examples:
+        decode profile show top_p,temperature=0.7
+        decode profile show stratified --source
+    """
     [resolved] = resolve(profile)
     settings = {"name": resolved.name} | resolved.about.model_dump(exclude_none=True) | resolved.settings
     if source:
@@ -49,7 +69,11 @@ def show(
 
 @app.command()
 def check(profiles: Annotated[list[str], profile_argument()]) -> int:
-    """Check profiles. The exit status is 2 if any is at fault."""
+    """Check profiles. The exit status is 2 if any is at fault.
+
+    Examples:
+        decode profile check mine.yaml beam,num_beams=8
+    """
     status = 0
     for spec in profiles:
         try:
@@ -64,7 +88,11 @@ def check(profiles: Annotated[list[str], profile_argument()]) -> int:
 
 @app.command()
 def schema() -> None:
-    """Print the JSON Schema of a profile, for editors."""
+    """Print the JSON Schema of a profile, for editors.
+
+    Examples:
+        decode profile schema > profile.schema.json
+    """
     print(json.dumps(json_schema(), indent=2))
 
 

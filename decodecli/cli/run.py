@@ -32,16 +32,26 @@ def run(
     records: Annotated[
         str | None, option("Record", "Branch from a saved output; -p then picks by name.", "--from", metavar="RECORDS")
     ] = None,
-    force: Annotated[str | None, option("Record", "The text to put at --step.", metavar="TEXT")] = None,
+    force: Annotated[
+        list[str] | None,
+        option("Record", r"The text to put at --step; each one given makes a branch. Reads \n.", metavar="TEXT"),
+    ] = None,
 ) -> int:
-    """Decode with one profile, and show every token's scores."""
+    """Decode with one profile, and show every token's scores.
+
+    Examples:
+        decode run "Name a bird." -p top_p --seed 1 -o run.jsonl
+        decode run --from run.jsonl --step 3 --force " heron" --force " owl"
+        decode run --prompts questions.csv -o answers.jsonl
+    """
     if profile and len(profile) > 1:
         raise DecodeError("run takes one profile; for several, use decode compare")
     flags = keys.settings()
     if records is not None:
         if inputs != InputOptions() or job != JobOptions():
             raise DecodeError("--from takes its prompt from the record; remove other inputs and options for long jobs")
-        return branch(records, which, profile[0] if profile else None, force, flags, model, output, tree=tree)
+        name = profile[0] if profile else None
+        return branch(records, which, name, force or (), flags, model, output, tree=tree)
     if force is not None or which != RecordOptions():
         raise DecodeError("--step, --force, --id and --index need --from RECORDS; to start an output, use --prefix")
 

@@ -41,7 +41,11 @@ def score(
     ] = None,
     profile: Annotated[list[str] | None, profile_option("Says what it would have removed; may be repeated.")] = None,
 ) -> int:
-    """Score given text, and say whether a profile could have produced it."""
+    """Score given text, and say whether a profile could have produced it.
+
+    Examples:
+        decode score "The old man" --text " kept a zeppelin." --no-chat -p top_p
+    """
     _check_text(text, inputs, eos=eos, stride=stride)
     flags = keys.settings()
     if idle := flags.keys() & UNBOUND.keys():
@@ -65,7 +69,7 @@ def score(
     with Destination(output.out, overwrite=output.overwrite) as destination:
         chosen = destination.choose_format(output.output_format, "table")
         source = None if isinstance(prompts, Prompt) else prompts
-        writer = Writer(destination, chosen, {one.name: 1 for one in profiles}, source)
+        writer = Writer(destination, chosen, {one.name: 1 for one in profiles}, source, strict=output.strict)
         outputs = load_workbench(model).score(prompts, profiles if profile else None, **options)
         view = ScoreView(writer.console, len(profiles), many=writer.many, full=output.full)
         return writer.write(outputs, view, more_columns=_SUMMARY)

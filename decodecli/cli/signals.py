@@ -14,6 +14,8 @@ class Terminated(KeyboardInterrupt):
 
 
 class _Hold:
+    """While a write is under way, a signal waits here."""
+
     active = False
     pending: KeyboardInterrupt | None = None
 
@@ -34,7 +36,7 @@ def kept_handlers() -> Iterator[None]:
 
 def _interrupt(number: int, frame: object) -> None:
     interruption = Terminated() if number == signal.SIGTERM else KeyboardInterrupt()
-    if not _Hold.active or _Hold.pending:  # a second signal does not wait, in case the write is stuck
+    if not _Hold.active or _Hold.pending:  # A second signal does not wait, in case the write is stuck.
         raise interruption
     _Hold.pending = interruption
 
@@ -43,7 +45,8 @@ def pump(items: Generator[T], write: Callable[[T], None]) -> None:
     """Write every item. A signal never tears a write: it is handed to the generator, which may still yield."""
     try:
         while True:
-            interruption, _Hold.pending = _Hold.pending, None
+            interruption = _Hold.pending
+            _Hold.pending = None
             _Hold.active = False
             item = items.throw(interruption) if interruption else next(items)
             _Hold.active = True
@@ -51,7 +54,8 @@ def pump(items: Generator[T], write: Callable[[T], None]) -> None:
     except StopIteration:
         pass
     finally:
-        _Hold.active, _Hold.pending = False, None
+        _Hold.active = False
+        _Hold.pending = None
         items.close()
 
 

@@ -44,7 +44,11 @@ def sweep(
         bool, typer.Option("--dry-run", help="Check every cell and count the work; load no model.")
     ] = False,
 ) -> int:
-    """Decode many prompts under a grid of settings, and end with a report."""
+    """Decode many prompts under a grid of settings, and end with a report.
+
+    Examples:
+        decode sweep --prompts q.jsonl -p top_p --grid top_p=0.5,0.9 -o runs.jsonl
+    """
     study = Study(**vars(reporting))
     flags = keys.settings()
     specs: Sequence[ProfileSpec] = profile or ([{"extends": "sample"}] if "strategy" in flags else MAIN_FILES)

@@ -1,6 +1,7 @@
 """Consoles, and the lines that go to standard error."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,16 +15,29 @@ from decodecli.render.safe import inline
 _STYLES = {"error": "bold red", "warning": "bold yellow"}
 
 _live_consoles: list[Console] = []
+_quiet = False
 
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
         self.quiet = True
-        raise BrokenPipeError  # rich would exit with status 1
+        raise BrokenPipeError  # rich would exit with status 1.
 
 
 def make_console(file: IO[str] | Any = None, *, stderr: bool = False) -> Console:
     return _Console(file=file, stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def be_quiet(quiet: bool) -> None:
+    """Leave out notes and progress. Warnings and errors stay."""
+    global _quiet
+    _quiet = quiet
+    if quiet:
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+
+def is_quiet() -> bool:
+    return _quiet
 
 
 @contextmanager
@@ -38,8 +52,12 @@ def notes_above(console: Console) -> Iterator[None]:
 
 def say(message: str, kind: str = "note") -> None:
     """One line on standard error."""
+    if _quiet and kind == "note":
+        return
     line = Text.assemble((f"{kind}: ", _STYLES.get(kind, "dim")), inline(message))
-    console = _live_consoles[-1] if _live_consoles and sys.stderr.isatty() else make_console(sys.stderr)
+    console = make_console(sys.stderr)
+    if _live_consoles and sys.stderr.isatty():
+        console = _live_consoles[-1]
     console.print(line, soft_wrap=True)
 
 

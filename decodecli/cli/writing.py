@@ -9,6 +9,7 @@ from decodecli.cli import live
 from decodecli.cli.destination import Destination
 from decodecli.cli.notes import Notes
 from decodecli.cli.signals import pump
+from decodecli.cli.terminal import is_quiet
 from decodecli.prompts.sources import PromptSource
 from decodecli.render import sinks
 from decodecli.render.page import PageSink
@@ -21,11 +22,14 @@ class Writer:
         output_format: str,
         outputs_of: Mapping[str, int],
         source: PromptSource | None = None,
+        *,
+        strict: bool = False,
     ) -> None:
         """`outputs_of` counts each prompt's outputs, by profile. A lone prompt has no `source`."""
         self.console = destination.console()
         self.expected = sum(outputs_of.values())
         self.many = source is not None
+        self.notes = Notes(names_profiles=len(outputs_of) > 1, strict=strict)
         self._destination = destination
         self._format = output_format
         self._outputs_of = outputs_of
@@ -47,11 +51,10 @@ class Writer:
     ) -> int:
         """Returns the exit status. `view` draws the format `table`; `saved` outputs were written by an earlier run."""
         sink = self._sink(view, more_columns)
-        notes = Notes(names_profiles=len(self._outputs_of) > 1)
 
         def add(output: Output) -> None:
             output = prepare(output)
-            notes.add(output)
+            self.notes.add(output)
             self._display.advance()
             sink.add(output)
 
@@ -60,14 +63,15 @@ class Writer:
                 pump(outputs, add)
         except KeyboardInterrupt:
             sink.close()
+            self.notes.close()
             raise
         if isinstance(sink, sinks.AlignedTextSink):
             sink.pad_to(self._source.rows if self._source else 1)
         sink.close()
-        notes.close()
+        self.notes.close()
         if self._source and self._source.failure:
             raise self._source.failure
-        return 1 if notes.failures else 0
+        return self.notes.status
 
     def _sink(self, view: sinks.Sink | None, more_columns: Sequence[str]) -> sinks.Sink:
         write = self._destination.write
@@ -88,13 +92,22 @@ class Writer:
 
     def _choose_display(self, has_view: bool, saved: int) -> AbstractContextManager[live.Display]:
         """A lone prompt's text streams in. More work gets a bar, unless that would get in the way of other text."""
+        no_display = nullcontext(live.Display())
+        if is_quiet():
+            return no_display
         on_screen = self._destination.is_terminal
-        tables = on_screen and self._format == "table"
+        draws_tables = on_screen and self._format == "table"
         if self._source is None and has_view:
-            return live.streams(self.console) if tables else nullcontext(live.Display())
-        typed_in = self._source and self._source.name == "standard input" and sys.stdin.isatty()
-        if not sys.stderr.isatty() or typed_in or (on_screen and not tables):
-            return nullcontext(live.Display())
+            return live.streams(self.console) if draws_tables else no_display
+        if not sys.stderr.isatty() or self._is_typed_in() or (on_screen and not draws_tables):
+            return no_display
+        return live.progress_bar(self._outputs_to_come(saved), self.console if draws_tables else None)
+
+    def _is_typed_in(self) -> bool:
+        return self._source is not None and self._source.name == "standard input" and sys.stdin.isatty()
+
+    def _outputs_to_come(self, saved: int) -> int | None:
         prompts = self._source.total if self._source else 1
-        total = None if prompts is None else prompts * self.expected - saved
-        return live.progress_bar(total, self.console if tables else None)
+        if prompts is None:
+            return None
+        return prompts * self.expected - saved

@@ -6,7 +6,7 @@ import logging
 import math
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -22,6 +22,8 @@ _MARKED = ("utf_32", "utf_16")
 _PROMISED = (*_MARKED, "utf_8", "cp1252")  # in order of preference
 _GZIP = b"\x1f\x8b"
 
+_listeners: list[Callable[[str | Path], None]] = []
+
 
 def name_of(location: str | Path) -> str:
     return "standard input" if location == STDIN else str(location)
@@ -33,11 +35,23 @@ def is_file(location: str | Path) -> bool:
 
 
 @contextmanager
+def reporting_reads(listener: Callable[[str | Path], None]) -> Iterator[None]:
+    """`listener` is told of each file before it is opened, and may refuse it by raising."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+
+
+@contextmanager
 def open_text(location: str | Path, *, guess: bool = True) -> Iterator[TextIO]:
     """Gzip is unpacked. Line endings stay as they are, as the csv module needs. Failures become `DecodeError`.
 
     Without `guess`, and in a pipe, the text is UTF-8 unless it has a byte-order mark.
     """
+    for listener in _listeners:
+        listener(location)
     name = name_of(location)
     try:
         with ExitStack() as stack:

@@ -52,11 +52,14 @@ class Progress:
         self._seen: dict[str, _Seen] = {}
         self._saved_job: Any = job
         self._rows: dict[str, int] = {}
+        self.cut_short: list[tuple[str, str]] = []  # The profile and prompt id of each such record.
 
     def read(self, also: Callable[[Saved], None]) -> None:
         for record, end in whole_records(self.path):
             self._add(record.where, saved.to_output(record))
             self.size = end
+            if record.fields.get("cut_short"):
+                self.cut_short.append((record.fields["profile"], record.fields["id"]))
             also(record)
 
     def check_prompts(self, prompts: Iterable[Prompt]) -> None:

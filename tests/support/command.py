@@ -86,13 +86,13 @@ def start(*arguments, **more):
             raise
 
 
-def on_terminal(*arguments, columns=100, env=None, when_shown=None):
+def on_terminal(*arguments, columns=100, lines=24, env=None, when_shown=None):
     """Everything written to a terminal. `when_shown` is (text, function of the process)."""
     import pty
 
     ours, theirs = pty.openpty()
     settings = {key: value for key, value in os.environ.items() if key not in ("NO_COLOR", "CI")}
-    settings |= {"TERM": "xterm-256color", "COLUMNS": str(columns), **(env or {})}
+    settings |= {"TERM": "xterm-256color", "COLUMNS": str(columns), "LINES": str(lines), **(env or {})}
     with start(*arguments, stdin=theirs, stdout=theirs, stderr=theirs, env=settings) as child:
         os.close(theirs)
         shown = b""
@@ -103,3 +103,16 @@ def on_terminal(*arguments, columns=100, env=None, when_shown=None):
                     when_shown = when_shown[1](child)
     os.close(ours)
     return Result(child.returncode, shown.decode(), "")
+
+
+def final_screen(*arguments, columns=100, lines=24):
+    """The lines that a terminal emulator is left with, those that scrolled off its top included."""
+    import pyte
+
+    result = on_terminal(*arguments, columns=columns, lines=lines)
+    assert result.status == 0, result
+    screen = pyte.HistoryScreen(columns, lines, history=10_000)
+    pyte.Stream(screen).feed(result.out)
+    assert not screen.cursor.hidden
+    scrolled = ["".join(line[at].data for at in range(columns)) for line in screen.history.top]
+    return [line.rstrip() for line in (*scrolled, *screen.display)]

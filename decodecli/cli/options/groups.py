@@ -18,9 +18,10 @@ def with_groups(command: Callable[..., int]) -> Callable[..., int]:
 
     @functools.wraps(command)
     def grouped(**values: Any) -> int:
-        built = {
-            name: group(*(values.pop(one.name) for one in dataclasses.fields(group))) for name, group in groups.items()
-        }
+        built = {}
+        for name, group in groups.items():
+            own = {field.name: values.pop(field.name) for field in dataclasses.fields(group)}
+            built[name] = group(**own)
         return command(**built, **values)
 
     flat = [one for name, one in parameters.items() if name not in groups]

@@ -2,10 +2,13 @@
 
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Annotated
 
 from decodecli.cli.options.groups import option
 from decodecli.jobs.local_ray import LOCAL
+
+_RAY_ADDRESS = re.compile(r"auto|local|\w+://\S+|[^\s-]\S*:\d+")
 
 
 @dataclass
@@ -35,9 +38,9 @@ class JobOptions:
 def with_ray_address(arguments: list[str]) -> list[str]:
     """Typer has no option whose value may be left out, so a bare `--ray` is given one here."""
     filled = list(arguments)
-    for at, word in enumerate(arguments[: arguments.index("--") if "--" in arguments else None]):
-        if word == "--ray" and not re.fullmatch(
-            r"auto|local|\w+://\S+|[^\s-]\S*:\d+", "".join(arguments[at + 1 : at + 2])
-        ):
+    for at, (word, following) in enumerate(pairwise([*arguments, ""])):
+        if word == "--":  # No options come after it.
+            break
+        if word == "--ray" and not _RAY_ADDRESS.fullmatch(following):
             filled[at] = f"--ray={LOCAL}"
     return filled

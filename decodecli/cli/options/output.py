@@ -43,4 +43,7 @@ class OutputOptions(FileOptions):
             metavar="N",
         ),
     ] = DEFAULT_ALTERNATIVES
-    full: Annotated[bool, option("Output", "Fold nothing in tables.", "--full")] = False
+    full: Annotated[bool, option("Output", "Fold nothing, and show the prompt as the model saw it.", "--full")] = False
+    strict: Annotated[
+        bool, option("Output", "Exit with status 1 if an output is cut short of its constraint.", "--strict")
+    ] = False

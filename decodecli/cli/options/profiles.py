@@ -1,5 +1,6 @@
 """Options that name profiles and set their keys."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +12,8 @@ from decodecli.errors import DecodeError
 from decodecli.profiles import catalog, files
 from decodecli.profiles.files import Settings
 from decodecli.profiles.resolve import from_assignments, from_mapping
+
+_ESCAPES = {r"\n": "\n", r"\t": "\t", r"\\": "\\"}
 
 
 def complete_profile(incomplete: str) -> list[str]:
@@ -31,13 +34,22 @@ def profile_argument() -> Any:
 
 
 def _key(key: str, metavar: str, *names: str) -> Any:
-    return option("Profile keys", catalog.key_schema(key)["description"], *names, metavar=metavar)
+    text = catalog.key_schema(key)["description"]
+    if metavar == "TEXT":
+        text += r" Does not read \n; use the shell's $'\n'."
+    return option("Profile keys", text, *names, metavar=metavar)
 
 
 @dataclass
 class KeyOptions:
     assignments: Annotated[
-        list[str] | None, option("Profile keys", "Any profile key.", "--set", metavar="KEY=VALUE")
+        list[str] | None,
+        option(
+            "Profile keys",
+            r"""Any profile key; may be repeated. Reads \n only in double quotes: 'stop_strings="\n"'.""",
+            "--set",
+            metavar="KEY=VALUE",
+        ),
     ] = None
     strategy: Annotated[
         str | None, option("Profile keys", f"{', '.join(catalog.all_strategies())}.", metavar="NAME")
@@ -60,25 +72,34 @@ class KeyOptions:
     ] = None
 
     def settings(self) -> Settings:
-        pairs = [assignment.partition("=") for assignment in self.assignments or ()]
-        if bare := [key for key, equals, _ in pairs if not equals]:
-            raise DecodeError(f"--set {bare[0]}: expected KEY=VALUE")
-        found = from_assignments(((key, value) for key, _, value in pairs), "--set")
+        found = self._assigned()
         for key, value in vars(self).items():
             if key == "assignments" or value is None:
                 continue
             flag = "-n" if key == "num_return_sequences" else f"--{key.replace('_', '-')}"
-            if key == "stop":
-                setting = from_mapping({"stop_strings": [unescape(text) for text in value]}, flag)
-            elif key in ("prefix", "system", "chat"):
-                setting = from_mapping({key: value}, flag)
-            else:
-                setting = from_assignments([(key, value)], flag)
+            setting = _from_flag(flag, key, value)
             if twice := setting.keys() & found.keys():
                 raise DecodeError(f"{flag} and --set both give {twice.pop()}; remove one")
             found |= setting
         return found
 
+    def _assigned(self) -> Settings:
+        pairs = []
+        for assignment in self.assignments or ():
+            key, equals, value = assignment.partition("=")
+            if not equals:
+                raise DecodeError(f"--set {key}: expected KEY=VALUE")
+            pairs.append((key, value))
+        return from_assignments(pairs, "--set")
+
+
+def _from_flag(flag: str, key: str, value: Any) -> Settings:
+    if key == "stop":
+        return from_mapping({"stop_strings": [unescape(text) for text in value]}, flag)
+    if key in ("prefix", "system", "chat"):  # These are taken as they are, and never read as YAML.
+        return from_mapping({key: value}, flag)
+    return from_assignments([(key, value)], flag)
+
 
 def unescape(text: str) -> str:
-    return "\\".join(part.replace("\\n", "\n").replace("\\t", "\t") for part in text.split("\\\\"))
+    return re.sub(r"\\[nt\\]", lambda escape: _ESCAPES[escape[0]], text)
