@@ -2,17 +2,25 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROMPT ?= Why is the sky blue?
 
-.PHONY: demo test bench docs study check-kernel
+.PHONY: demo test quick lint bench docs study check-kernel
 
 demo: .venv/installed
 	$(BIN)/decode compare "$(PROMPT)"
 
-test: .venv/installed-dev
+# Each test process takes one core, so it gets one thread.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+test: lint
+	$(BIN)/mypy
+	$(PYTEST)
+
+quick: lint
+	$(PYTEST) -m "not real and not slow"
+
+lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/pytest
 
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks

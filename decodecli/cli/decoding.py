@@ -5,18 +5,18 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from decodecli import DecodeError, Output, Usage, Workbench
+from decodecli import DecodeError, Output, Usage
 from decodecli.cli import signals
 from decodecli.cli.destination import Destination
 from decodecli.cli.inputs import Prompts, read_prompts, stdin_holds_input
-from decodecli.cli.loading import load_workbench, with_model
 from decodecli.cli.options.inputs import InputOptions
 from decodecli.cli.options.jobs import JobOptions
-from decodecli.cli.options.model import ModelOptions
+from decodecli.cli.options.model import LoadingOptions
 from decodecli.cli.options.output import OutputOptions
 from decodecli.cli.terminal import say
 from decodecli.cli.writing import Writer
 from decodecli.jobs.cluster import Cluster, cluster
+from decodecli.jobs.lineup import Lineup
 from decodecli.jobs.resume import Progress, digest
 from decodecli.profiles.profile import Profile
 from decodecli.prompts.prompt import Prompt
@@ -30,7 +30,7 @@ ViewMaker = Callable[[Writer, Callable[[], Usage]], Sink]
 
 def decode_prompts(
     profiles: Sequence[Profile],
-    model: ModelOptions,
+    model: LoadingOptions,
     inputs: InputOptions,
     output: OutputOptions,
     job: JobOptions,
@@ -45,7 +45,6 @@ def decode_prompts(
     """Returns the exit status. `--resume` finds `picked_seed` again, and `tap` is shown every record, saved or new."""
     if job.workers and job.ray is None:
         raise DecodeError("--workers needs --ray")
-    model = with_model(model, profiles)
     prompts = read_prompts(inputs, profiles, job.shard)
     with ExitStack() as stack:
         destination = stack.enter_context(Destination(output.out, overwrite=output.overwrite, resume=job.resume))
@@ -55,7 +54,7 @@ def decode_prompts(
         if job.resume:
             if not stamp or not destination.path or not destination.path.is_file() or output.overwrite:
                 raise DecodeError("--resume needs --out FILE.jsonl, and no --overwrite")
-            progress = _read_progress(Progress(destination.path, profiles, stamp), prompts, model, tap)
+            progress = _read_progress(Progress(destination.path, profiles, stamp), prompts, tap)
 
         source = prompts if isinstance(prompts, PromptSource) else None
         writer = Writer(
@@ -68,10 +67,9 @@ def decode_prompts(
             "isolate": isolate,
             "dead_ends": tree,
         }
-        before = decoder.usage
         outputs = decoder.generate(_remaining(prompts, progress), profiles, watch=writer.watch, **options)
         if progress:
-            progress.check_model(decoder.runtime)
+            progress.check_models(decoder.runtimes)
             destination.keep(progress.size)
             for profile, prompt_id in progress.cut_short:
                 writer.notes.count_cut_short(profile, prompt_id)
@@ -83,7 +81,7 @@ def decode_prompts(
                 tap(Saved(f"prompt {record.id}", record.to_dict()))
             return record
 
-        sink = view(writer, lambda: decoder.usage.since(before)) if view else None
+        sink = view(writer, lambda: decoder.usage) if view else None
         status = writer.write(outputs, sink, prepare=prepare, saved=progress.records if progress else 0)
         if progress and progress.records:
             progress.restore_order()
@@ -93,14 +91,11 @@ def decode_prompts(
     return 1 if progress and progress.failures else status
 
 
-def _start(stack: ExitStack, model: ModelOptions, job: JobOptions, *, warm_up: bool) -> Workbench | Cluster:
+def _start(stack: ExitStack, model: LoadingOptions, job: JobOptions, *, warm_up: bool) -> Lineup | Cluster:
     if job.ray is not None:
         with signals.kept_handlers():
             return stack.enter_context(cluster(job.ray, model.arguments(), job.workers))
-    bench = load_workbench(model)
-    if warm_up:  # Otherwise the first profile would pay for it.
-        list(bench.generate([[0]], {"strategy": "greedy", "max_new_tokens": 2}))
-    return bench
+    return Lineup(model.arguments(), warm_up=warm_up)
 
 
 def _stamp(
@@ -116,11 +111,9 @@ def _stamp(
     }
 
 
-def _read_progress(
-    progress: Progress, prompts: Prompts, model: ModelOptions, tap: Callable[[Saved], None] | None
-) -> Progress:
+def _read_progress(progress: Progress, prompts: Prompts, tap: Callable[[Saved], None] | None) -> Progress:
     progress.read(tap or (lambda record: None))
-    progress.check_model_name(str(model.model))
+    progress.check_model_names()
     if progress.records:
         progress.check_prompts([prompts] if isinstance(prompts, Prompt) else prompts.preview())
         say(f"resuming after {counted(progress.records, 'record')}, of which {progress.failures} failed")

@@ -14,7 +14,7 @@ from decodecli.files.text import STDIN, open_text
 from decodecli.profiles.profile import Profile
 from decodecli.profiles.resolve import agreed
 from decodecli.prompts.layout import Layout
-from decodecli.prompts.prompt import Prompt, read_prompt
+from decodecli.prompts.prompt import Prompt, read_under
 from decodecli.prompts.shard import WHOLE, Shard
 from decodecli.prompts.sources import PromptSource
 
@@ -22,11 +22,12 @@ Prompts = PromptSource | Prompt
 
 
 def read_prompts(options: InputOptions, profiles: Sequence[Profile], shard: str | None = None) -> Prompts:
+    """`profiles` are cells, so they hold the templates."""
     ways = {"the argument": options.argument, "--prompt": options.prompt, "--prompts": options.prompts}
     given = [way for way, value in ways.items() if value is not None]
     if len(given) > 1:
         raise DecodeError(f"{' and '.join(given)} both give a prompt; keep one, or join them with --template")
-    if "\\n" in (options.template or ""):
+    if any("\\n" in template for template in options.template or ()):
         say("--template takes \\n as it is written; for a line break, use the shell's $'...\\n...'")
     if options.prompts is None:
         return _one_prompt(options, profiles, shard)
@@ -34,7 +35,7 @@ def read_prompts(options: InputOptions, profiles: Sequence[Profile], shard: str 
     return PromptSource(
         options.prompts,
         options.input_format,
-        options.template,
+        [profile.about.template for profile in profiles],
         Shard.parse(shard) if shard else WHOLE,
         fields=options.field or (),
         last_message=options.last_message,
@@ -42,7 +43,7 @@ def read_prompts(options: InputOptions, profiles: Sequence[Profile], shard: str 
 
 
 def _one_prompt(options: InputOptions, profiles: Sequence[Profile], shard: str | None) -> Prompt:
-    layout = Layout.parse(options.template, ())
+    layouts = Layout.for_each(profile.about.template for profile in profiles)
     if shard is not None:
         raise DecodeError("--shard splits --prompts; add --prompts FILE")
     for_files = {
@@ -54,9 +55,10 @@ def _one_prompt(options: InputOptions, profiles: Sequence[Profile], shard: str |
         if value:
             raise DecodeError(f"{flag} describes --prompts; add --prompts FILE, or --prompts - for a pipe")
 
-    prompt = read_prompt(_lone_text(options, profiles), 1, layout)
-    if prompt.error:
-        raise DecodeError(prompt.error)
+    prompt = read_under(_lone_text(options, profiles), 1, layouts)
+    for variant in (prompt, *prompt.variants.values()):
+        if variant.error:
+            raise DecodeError(variant.error)
     return prompt
 
 

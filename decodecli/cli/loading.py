@@ -1,27 +1,16 @@
-"""Which model a command means, and loading it."""
+"""Loading one model: the one that the flags name, or the one that wrote a record."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from decodecli import DecodeError, Output, Workbench
 from decodecli.cli.options.model import ModelOptions
 from decodecli.cli.terminal import say
-from decodecli.profiles.profile import Profile
-from decodecli.profiles.resolve import agreed
 from decodecli.records.identity import Runtime, is_named, recorded_adapter, recorded_model
 from decodecli.workbench.workbench import DEFAULT_MODEL
 
 
-def with_model(options: ModelOptions, profiles: Sequence[Profile]) -> ModelOptions:
-    """The flag's model, else the one that the profiles name, else the adapter's own base, else the default."""
-    if options.model is not None:
-        return options
-    named = agreed(profiles, "model", "choose one with --model")
-    return replace(options, model=named or options.adapter or DEFAULT_MODEL)
-
-
 def load_workbench(options: ModelOptions) -> Workbench:
-    return Workbench(**options.arguments())
+    return Workbench(options.model or options.adapter or DEFAULT_MODEL, **options.arguments())
 
 
 def load_as_recorded(options: ModelOptions, record: Output) -> Workbench:

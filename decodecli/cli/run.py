@@ -3,6 +3,7 @@ from typing import Annotated
 
 from decodecli import Usage
 from decodecli.cli.branching import branch
+from decodecli.cli.cells import read_cell
 from decodecli.cli.compare import compare_view
 from decodecli.cli.decoding import decode_prompts
 from decodecli.cli.options.groups import option, with_groups
@@ -14,7 +15,7 @@ from decodecli.cli.options.profiles import KeyOptions, profile_option
 from decodecli.cli.options.record import RecordOptions
 from decodecli.cli.writing import Writer
 from decodecli.errors import DecodeError
-from decodecli.profiles.resolve import ProfileSpec, resolve
+from decodecli.profiles.resolve import ProfileSpec
 from decodecli.render.run_view import RunView
 from decodecli.render.sinks import Sink
 
@@ -66,4 +67,5 @@ def run(
             return compare_view(writer, usage, full=output.full, isolated=False, tree=True)
         return RunView(writer.console, writer.expected, usage, many=writer.many, full=output.full)
 
-    return decode_prompts(resolve(spec, flags), model, inputs, output, job, piped_format="text", view=view, tree=tree)
+    cell = read_cell(spec, flags, model, inputs)
+    return decode_prompts([cell], model, inputs, output, job, piped_format="text", view=view, tree=tree)

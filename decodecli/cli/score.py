@@ -1,29 +1,30 @@
 from dataclasses import replace
 from typing import Annotated, Any
 
+from decodecli.cli.cells import read_cells
 from decodecli.cli.destination import Destination
 from decodecli.cli.inputs import read_prompts
-from decodecli.cli.loading import load_workbench, with_model
 from decodecli.cli.options.groups import option, with_groups
 from decodecli.cli.options.inputs import InputOptions
-from decodecli.cli.options.model import ModelOptions
+from decodecli.cli.options.model import ModelsOptions
 from decodecli.cli.options.output import OutputOptions
 from decodecli.cli.options.profiles import KeyOptions, profile_option
 from decodecli.cli.writing import Writer
 from decodecli.errors import DecodeError
+from decodecli.jobs.lineup import Lineup
 from decodecli.profiles.common import UNBOUND
-from decodecli.profiles.resolve import resolve
 from decodecli.prompts.prompt import Prompt, to_prompt
 from decodecli.render.score_view import ScoreView
-from decodecli.workbench.workbench import NEUTRAL
+from decodecli.workbench.workbench import NEUTRAL, PROMPT_KEYS
 
 _SUMMARY = ("perplexity", "possible_share", "smallest_top_k", "smallest_top_p")
+_DEPARTURE = ("mean_kl", "same_top_share")
 
 
 @with_groups
 def score(
     inputs: InputOptions,
-    model: ModelOptions,
+    model: ModelsOptions,
     keys: KeyOptions,
     output: OutputOptions,
     text: Annotated[
@@ -45,34 +46,36 @@ def score(
 
     Examples:
         decode score "The old man" --text " kept a zeppelin." --no-chat -p top_p
+        decode score "The old man" --text " kept a zeppelin." -m gpt2 -m distilgpt2
     """
     _check_text(text, inputs, eos=eos, stride=stride)
     flags = keys.settings()
     if idle := flags.keys() & UNBOUND.keys():
         raise DecodeError(f"{flags[idle.pop()].origin} would be ignored, since the text is scored as it is given")
-    profiles = resolve(profile or NEUTRAL, flags)
-    model = with_model(model, profiles)
+    profiles = read_cells(profile or NEUTRAL, flags, model, inputs)
     prompts = read_prompts(inputs, profiles)
     if isinstance(prompts, Prompt):
-        prompts = replace(prompts, reference=text, error=to_prompt({"prompt": "", "reference": text}, 1).error)
+        error = to_prompt({"prompt": "", "reference": text}, 1).error
+        prompts = prompts.with_each_variant(lambda prompt: replace(prompt, reference=text, error=error))
 
     options: dict[str, Any] = {
         "alternatives": output.alternatives,
         "truncate": inputs.truncate,
         "eos": eos,
         "stride": stride,
+        "judge": bool(profile or flags.keys() - PROMPT_KEYS - {"model"}),
         # A message that was to become the reference did so as it was read.
         "last_message": "continue" if inputs.last_message else None,
     }
-    if not profile:
-        options |= flags
     with Destination(output.out, overwrite=output.overwrite) as destination:
         chosen = destination.choose_format(output.output_format, "table")
         source = None if isinstance(prompts, Prompt) else prompts
         writer = Writer(destination, chosen, {one.name: 1 for one in profiles}, source, strict=output.strict)
-        outputs = load_workbench(model).score(prompts, profiles if profile else None, **options)
+        each = [prompts] if isinstance(prompts, Prompt) else prompts
+        outputs = Lineup(model.arguments()).score(each, profiles, **options)
         view = ScoreView(writer.console, len(profiles), many=writer.many, full=output.full)
-        return writer.write(outputs, view, more_columns=_SUMMARY)
+        has_several_models = len({cell.about.model for cell in profiles}) > 1
+        return writer.write(outputs, view, more_columns=(*_SUMMARY, *_DEPARTURE) if has_several_models else _SUMMARY)
 
 
 def _check_text(text: str | None, inputs: InputOptions, *, eos: bool, stride: int | None) -> None:

@@ -5,21 +5,21 @@ from typing import Annotated
 
 import typer
 
+from decodecli.cli.cells import read_cells
 from decodecli.cli.decoding import decode_prompts
 from decodecli.cli.inputs import Prompts, read_prompts
 from decodecli.cli.options.groups import with_groups
 from decodecli.cli.options.inputs import InputOptions
 from decodecli.cli.options.jobs import JobOptions
-from decodecli.cli.options.model import ModelOptions
+from decodecli.cli.options.model import ModelsOptions
 from decodecli.cli.options.output import OutputOptions
 from decodecli.cli.options.profiles import KeyOptions, profile_option
 from decodecli.cli.options.report import ReportOptions
 from decodecli.cli.terminal import make_console, say
 from decodecli.jobs.resume import saved_seed
 from decodecli.profiles.files import MAIN_FILES, Setting
-from decodecli.profiles.grid import read_grid
 from decodecli.profiles.profile import Profile, build
-from decodecli.profiles.resolve import ProfileSpec, resolve
+from decodecli.profiles.resolve import ProfileSpec
 from decodecli.prompts.prompt import Prompt
 from decodecli.render import parts, report_view
 from decodecli.study.study import Study
@@ -28,7 +28,7 @@ from decodecli.study.study import Study
 @with_groups
 def sweep(
     inputs: InputOptions,
-    model: ModelOptions,
+    model: ModelsOptions,
     keys: KeyOptions,
     output: OutputOptions,
     job: JobOptions,
@@ -52,7 +52,7 @@ def sweep(
     study = Study(**vars(reporting))
     flags = keys.settings()
     specs: Sequence[ProfileSpec] = profile or ([{"extends": "sample"}] if "strategy" in flags else MAIN_FILES)
-    cells = resolve(specs, flags, read_grid(grid or ()))
+    cells = read_cells(specs, flags, model, inputs, grid or ())
     if dry_run:
         return _count(cells, read_prompts(inputs, cells, job.shard))
 

@@ -1,6 +1,6 @@
 """Teacher forcing: a search that takes the given tokens, and says what the stages made of each."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from decodecli.decoding.job import Job
 from decodecli.decoding.options import Options
 from decodecli.decoding.strategy import Search, Strategy
 from decodecli.decoding.trace import Staged, removed_by
+from decodecli.models.arrays import Floats
 
 
 def follow(job: Job, root: Branch, judge: Strategy | None = None) -> Search:
@@ -23,6 +24,18 @@ def follow(job: Job, root: Branch, judge: Strategy | None = None) -> Search:
         if judge is not None:
             branch.choice.terms.update(_verdict(job, judge, trail, token))
     branch.finish_reason = "eos" if branch.choice.token in job.rules.vocabulary.eos_ids else "length"
+    return [branch]
+
+
+def predict(first: int, take: Callable[[Floats], None], job: Job, root: Branch) -> Search:
+    """Hand over the model's whole prediction, as log-probabilities, for each given token from position `first` on."""
+    branch = root
+    for position, token in enumerate(job.rules.given):
+        yield [branch]
+        raw = Options.of(branch.prediction.logits)
+        if position >= first:
+            take(raw.logprobs())
+        branch = job.extend(branch, token, raw)
     return [branch]
 
 

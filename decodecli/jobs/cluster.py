@@ -1,20 +1,21 @@
-"""Spreading prompts over Ray workers, each of which loads the model once."""
+"""Spreading prompts over Ray workers, each of which loads its models once."""
 
 import math
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from decodecli.errors import DecodeError, RunError, first_line
 from decodecli.jobs import local_ray
+from decodecli.jobs.lineup import Lineup
+from decodecli.jobs.parcels import is_ready, rows_of, take
 from decodecli.models.kernel import default_threads
 from decodecli.profiles.profile import Profile
 from decodecli.prompts.prompt import Prompt
 from decodecli.records.output import Output
 from decodecli.records.usage import Usage
-from decodecli.workbench.workbench import Workbench
 
 _RETRIES = 3  # Of one parcel of prompts, in case it is what kills the worker.
 _ROWS_IN_A_PARCEL = 64
@@ -24,43 +25,41 @@ _PARCELS_FOR_EACH_WORKER = 4  # At least, so that the workers end at about the s
 class _Decoded(NamedTuple):
     outputs: list[Output]
     usage: Usage
-    runtime: dict[str, Any]
+    runtimes: dict[str, dict[str, Any]]
 
 
 class _Worker:
-    def __init__(self, model: Mapping[str, Any], threads: int) -> None:
+    def __init__(self, arguments: Mapping[str, Any], threads: int) -> None:
         os.environ["OMP_NUM_THREADS"] = str(threads)
-        self._model = model
-        self._bench: Workbench | None = None
+        self._lineup = Lineup(arguments)
 
     def decode(self, prompts: list[Prompt], profiles: Sequence[Profile], **options: Any) -> _Decoded | DecodeError:
         """Ray would wrap an error that is raised in a traceback, so one meant for the user is returned."""
+        before = self._lineup.usage
         try:
-            self._bench = self._bench or Workbench(**self._model)
-            before = self._bench.usage
-            outputs = list(self._bench.generate(prompts, profiles, **options))
+            outputs = list(self._lineup.generate(prompts, profiles, **options))
         except DecodeError as error:
             return error
-        return _Decoded(outputs, self._bench.usage.since(before), self._bench.runtime)
+        return _Decoded(outputs, self._lineup.usage.since(before), self._lineup.runtimes)
 
 
 class Cluster:
-    """It stands in for a `Workbench`, with the same `generate`, `runtime` and `usage`."""
+    """It stands in for a `Lineup`, with the same `generate`, `runtimes` and `usage`."""
 
-    def __init__(self, ray: Any, model: Mapping[str, Any], workers: int | None) -> None:
+    def __init__(self, ray: Any, arguments: Mapping[str, Any], workers: int | None) -> None:
         resources = ray.cluster_resources()
         nodes = sum(node["Alive"] for node in ray.nodes())
         cpus = resources.get("CPU", 1)
-        gpus = 0 if model["device"] == "cpu" else resources.get("GPU", 0)
+        gpus = 0 if arguments["device"] == "cpu" else resources.get("GPU", 0)
         count = workers or int(gpus) or max(nodes, 2)
         share = {"num_cpus": _whole_or_part(cpus / count), "num_gpus": min(_whole_or_part(gpus / count), 1)}
         if gpus or nodes > 1:
             share["num_cpus"] = 0  # So every worker finds a place, however the cores are spread.
         remote = ray.remote(max_restarts=-1, max_task_retries=_RETRIES, scheduling_strategy="SPREAD", **share)(_Worker)
         self._ray = ray
-        self._workers = [remote.remote(model, max(int(cpus / count), 1)) for _ in range(count)]
+        self._workers = [remote.remote(arguments, max(int(cpus / count), 1)) for _ in range(count)]
         self.usage = Usage()
-        self.runtime: dict[str, Any] = {}
+        self.runtimes: dict[str, dict[str, Any]] = {}
 
     def generate(
         self, prompts: Iterator[Prompt], profiles: Sequence[Profile], *, watch: object = None, **options: Any
@@ -74,12 +73,11 @@ class Cluster:
         from ray.util import ActorPool
 
         size = self._parcel_size(getattr(prompts, "total", None), profiles)
-        ready = getattr(prompts, "ready", lambda: True)
         pool: Any = ActorPool(self._workers * 2)  # Each is listed twice, so that it has its next parcel waiting.
         with self._failures():
             while True:
-                while pool.has_free() and (ready() or not pool.has_next()):
-                    parcel = _take(prompts, size, ready)
+                while pool.has_free() and (is_ready(prompts) or not pool.has_next()):
+                    parcel = take(prompts, size)
                     if not parcel:
                         break
                     pool.submit(lambda worker, some: worker.decode.remote(some, profiles, **options), parcel)
@@ -88,8 +86,7 @@ class Cluster:
                 yield from self._unpack(pool.get_next())
 
     def _parcel_size(self, prompts: int | None, profiles: Sequence[Profile]) -> int:
-        rows = sum(max(one.strategy.rows(1), one.common.num_return_sequences) for one in profiles)
-        size = _ROWS_IN_A_PARCEL // rows
+        size = _ROWS_IN_A_PARCEL // rows_of(profiles)
         if prompts:
             size = min(size, math.ceil(prompts / (_PARCELS_FOR_EACH_WORKER * len(self._workers))))
         return max(size, 1)
@@ -100,7 +97,7 @@ class Cluster:
         passes = self.usage.passes + result.usage.passes
         rows = self.usage.rows + result.usage.rows
         self.usage = replace(result.usage, passes=passes, rows=rows)
-        self.runtime = result.runtime
+        self.runtimes |= result.runtimes
         return result.outputs
 
     @contextmanager
@@ -113,26 +110,16 @@ class Cluster:
 
 
 @contextmanager
-def cluster(address: str, model: Mapping[str, Any], workers: int | None) -> Iterator[Cluster]:
+def cluster(address: str, arguments: Mapping[str, Any], workers: int | None) -> Iterator[Cluster]:
     try:
         ray = local_ray.connect(address, default_threads())
     except (OSError, ValueError, RuntimeError, ImportError, AttributeError) as error:
         verb = "start" if address == local_ray.LOCAL else "reach"
         raise DecodeError(f"cannot {verb} Ray: {first_line(error)}") from None
     try:
-        yield Cluster(ray, model, workers)
+        yield Cluster(ray, arguments, workers)
     finally:
         ray.shutdown()
-
-
-def _take(prompts: Iterator[Prompt], most: int, ready: Callable[[], bool]) -> list[Prompt]:
-    """It waits for the first prompt only."""
-    parcel = []
-    for prompt in prompts:
-        parcel.append(prompt)
-        if len(parcel) == most or not ready():
-            break
-    return parcel
 
 
 def _whole_or_part(amount: float) -> float:

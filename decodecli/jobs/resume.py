@@ -16,7 +16,7 @@ from decodecli.models.chat import continued_text
 from decodecli.profiles.profile import Profile
 from decodecli.prompts.prompt import Prompt
 from decodecli.records import saved
-from decodecli.records.identity import is_folder, is_named, model_changes, model_label
+from decodecli.records.identity import Runtime, is_folder, is_named, model_changes, model_label
 from decodecli.records.output import Output, strict_json
 from decodecli.records.saved import Saved
 
@@ -32,7 +32,7 @@ def digest(value: object) -> str:
 @dataclass
 class _Seen:
     where: str
-    prompt: str  # a digest
+    prompts: dict[str, str] = field(default_factory=dict)  # digests, by profile
     done: set[tuple[str, int]] = field(default_factory=set)  # profile and index
     prefixes: dict[str, str | None] = field(default_factory=dict)  # by profile
     chat_settings: dict[tuple[str, str], str] = field(default_factory=dict)  # digests, by profile and key
@@ -47,7 +47,7 @@ class Progress:
         self.size = 0  # bytes of whole records
         self.records = 0
         self.failures = 0
-        self.runtime: dict[str, Any] = {}
+        self._runtimes: dict[str, Runtime] = {}  # as saved, by the name that this command gives the model
         self._profiles = {profile.name: profile for profile in profiles}
         self._seen: dict[str, _Seen] = {}
         self._saved_job: Any = job
@@ -75,18 +75,19 @@ class Progress:
             if before != value and not (key == "prompts" and None in (before, value)):
                 self._refuse(_MEANING.get(key, f"--{key} was {before}, and is now {value}"))
 
-    def check_model_name(self, name: str) -> None:
+    def check_model_names(self) -> None:
         """So that another model is refused before it is downloaded. Only its files can tell what a folder is."""
-        if self.runtime and not is_folder(name) and not is_named(self.runtime, name.partition("@")[0]):
-            self._refuse(f"the model was {model_label(self.runtime)}, and is now {name}")
+        for name, before in self._runtimes.items():
+            if not is_folder(name) and not is_named(before, name.partition("@")[0]):
+                self._refuse(f"the model was {model_label(before)}, and is now {name}")
 
-    def check_model(self, runtime: Mapping[str, Any]) -> None:
-        if not self.runtime:
-            return
-        for change in model_changes(self.runtime, runtime):
-            self._refuse(change)
-        if self.runtime.get("dtype") != runtime["dtype"]:
-            self._refuse(f"the dtype was {self.runtime.get('dtype')}, and is now {runtime['dtype']}")
+    def check_models(self, loaded: Mapping[str, Runtime]) -> None:
+        for name in self._runtimes.keys() & loaded.keys():
+            before = self._runtimes[name]
+            for change in model_changes(before, loaded[name]):
+                self._refuse(change)
+            if before.get("dtype") != loaded[name]["dtype"]:
+                self._refuse(f"the dtype was {before.get('dtype')}, and is now {loaded[name]['dtype']}")
 
     def remaining(self, prompt: Prompt) -> Prompt:
         seen = self._seen.get(prompt.id)
@@ -113,8 +114,10 @@ class Progress:
             raise RunError(f"{self.path} is complete, but could not be put in order: {error.strerror}") from None
 
     def _check_prompt(self, prompt: Prompt, seen: _Seen) -> None:
-        if seen.prompt != digest([prompt.as_given, prompt.reference]):
-            self._refuse(f"prompt {prompt.id}, or its reference, differs from the one at {seen.where}")
+        for name, before in seen.prompts.items():
+            own = prompt.under(self._profiles[name].about.template)
+            if before != digest([own.as_given, own.reference]):
+                self._refuse(f"prompt {prompt.id}, or its reference, differs from the one at {seen.where}")
         for name, prefix in seen.prefixes.items():
             common = self._profiles[name].common
             now = common.prefix_for(prompt, continued_text(prompt.messages))
@@ -127,7 +130,6 @@ class Progress:
 
     def _add(self, where: str, output: Output) -> None:
         if not self.records:
-            self.runtime = output.runtime
             self._saved_job = output.extra.get("job")
         profile = self._profiles.get(output.profile)
         if profile is None:
@@ -139,7 +141,9 @@ class Progress:
         for key, value in profile.settings.items():
             if key not in open_keys and output.settings.get(key, value) != value:
                 self._refuse(f"in {profile.name}, {key} was {output.settings[key]}, and is now {strict_json(value)}")
-        seen = self._seen.setdefault(output.id, _Seen(where, digest([output.prompt, output.reference])))
+        self._runtimes.setdefault(str(profile.about.model), output.runtime)
+        seen = self._seen.setdefault(output.id, _Seen(where))
+        seen.prompts.setdefault(profile.name, digest([output.prompt, output.reference]))
         if (output.profile, output.index) in seen.done and not output.error:
             raise DecodeError(f"{where}: a duplicate of an earlier record (id {output.id}); remove that line")
         seen.prefixes[profile.name] = output.settings.get("prefix")

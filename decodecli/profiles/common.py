@@ -21,13 +21,14 @@ UNBOUND: dict[str, object] = {
 
 
 class About(Keys):
-    """Keys that say what a profile is, and change no output."""
+    """Keys that say what a profile is, and what it runs on. They are no part of how it decodes."""
 
     name: Text | None = Field(None, description="Shown in tables and records. Not inherited.")
     description: str | None = Field(None, description="One line for `decode profile list`. Not inherited.")
     extends: Text | None = Field(None, description="A file (relative to this one) or shipped profile to start from.")
     model: Text | None = Field(None, description="Hub name or folder, used when `--model` is not given.")
     prompt: str | None = Field(None, description="Used when no prompt is given.")
+    template: Text | None = Field(None, description="Builds each prompt from `{prompt}` or any field of its record.")
 
 
 class Common(Keys):

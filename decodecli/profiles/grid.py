@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
@@ -41,8 +41,20 @@ def read_grid(specs: Iterable[str]) -> Grid:
     return grid
 
 
+def axis(key: str, texts: Sequence[str], flag: str) -> list[Point]:
+    """The values of a flag that was repeated."""
+    nodes = [yaml.ScalarNode("", text, style='"') for text in texts]
+    points = _points(key, yaml.SequenceNode("", nodes), flag)
+    return [point._replace(typed=_plainly(point.setting.value)) for point in points]
+
+
+def _plainly(text: str) -> str:
+    """Quoted only where it could not be typed after `-p` otherwise."""
+    return text if re.fullmatch(r"[^\s,\"'{}\[\]]+", text) else json.dumps(text, ensure_ascii=False)
+
+
 def _points(key: str, node: yaml.Node, origin: str) -> list[Point]:
-    if key in About.model_fields:
+    if key in About.model_fields.keys() - {"model", "template"}:
         raise DecodeError(f"{origin}: {key} cannot be swept; run one sweep for each")
     points = []
     try:
@@ -50,7 +62,8 @@ def _points(key: str, node: yaml.Node, origin: str) -> list[Point]:
             setting = files.setting(key, values.from_node(key, item), origin)
             points.append(Point(_spell(item), setting))
     except ValueError as error:
-        raise DecodeError(f"{origin}: {key}: {error}") from None
+        cure = f"; quote each value, or repeat --{key}" if key in About.model_fields else ""
+        raise DecodeError(f"{origin}: {key}: {error}{cure}") from None
     if not points:
         raise DecodeError(f"{origin}: {key} has no values, so the grid is empty; list some, or check the range's step")
     if len({repr(point.setting.value) for point in points}) < len(points):

@@ -1,6 +1,7 @@
 """What becomes of a chat's last message when it is the assistant's."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Literal, get_args
 
 from decodecli.errors import DecodeError
@@ -17,6 +18,11 @@ def with_last_message(prompt: Prompt, choice: LastMessage | None, *, scoring: bo
     """
     if choice not in (None, *get_args(LastMessage)):
         raise DecodeError(f"last_message should be continue or reference, got {choice!r}")
+    change = partial(_with_last_message, choice=choice, scoring=scoring)
+    return prompt.with_each_variant(change) if prompt.variants else change(prompt)
+
+
+def _with_last_message(prompt: Prompt, choice: LastMessage | None, scoring: bool) -> Prompt:
     if choice is None and scoring and prompt.reference is None and prompt.reference_ids is None:
         choice = "reference"
     if choice != "reference" or prompt.error or not prompt.messages or prompt.messages[-1]["role"] != "assistant":

@@ -39,6 +39,14 @@ class Layout:
         self._shapes_noted: set[str] = set()
 
     @staticmethod
+    def for_each(templates: Iterable[str | None], assignments: Sequence[str] = ()) -> "list[Layout]":
+        """One for each distinct template. They read the same records, so a note that one gives, the others do not."""
+        layouts = [Layout.parse(template, assignments) for template in dict.fromkeys(templates)]
+        for layout in layouts[1:]:
+            layout._said = layouts[0]._said
+        return layouts
+
+    @staticmethod
     def parse(template: str | None, assignments: Sequence[str]) -> "Layout":
         """From the text of `--template` and of each `--field`."""
         paths = placeholders(template or "")

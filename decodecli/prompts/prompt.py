@@ -35,11 +35,21 @@ class Prompt:
     done: frozenset[tuple[str, int]] = frozenset()  # the profile and index of outputs that an earlier run saved
     seed: int | None = None  # the fresh seed that it had in that run
     data_spans: tuple[tuple[int, int], ...] | None = None  # the parts of `text` that `--template` took from fields
+    variants: "dict[str | None, Prompt]" = field(default_factory=dict)  # the same input under a job's other templates
+
+    def under(self, template: str | None) -> "Prompt":
+        if template not in self.variants:
+            return self
+        return replace(self.variants[template], id=self.id, row=self.row, done=self.done, seed=self.seed)
+
+    def with_each_variant(self, change: "Callable[[Prompt], Prompt]") -> "Prompt":
+        return replace(change(self), variants={template: change(one) for template, one in self.variants.items()})
 
     @property
     def content(self) -> list[Any]:
         """What a job's digest covers. Adding to it would stop saved jobs from resuming."""
-        return [self.id, self.as_given, self.token_ids, self.prefix, self.reference]
+        others = [variant.content for variant in self.variants.values()]
+        return [self.id, self.as_given, self.token_ids, self.prefix, self.reference, *others]
 
     @property
     def as_given(self) -> str | list[dict[str, Any]] | None:
@@ -63,15 +73,22 @@ def each(prompts: object) -> Iterator[object]:
     return iter(prompts)
 
 
-def numbered(specs: Iterable[object]) -> Iterator[Prompt]:
-    layout = Layout()
+def numbered(specs: Iterable[object], layouts: Sequence[Layout]) -> Iterator[Prompt]:
     seen: set[str] = set()
     for position, spec in enumerate(specs, 1):
-        prompt = read_prompt(spec, position, layout)
+        prompt = read_under(spec, position, layouts)
         if prompt.id in seen and not prompt.error:
-            prompt = replace(prompt, error=f"the id {prompt.id!r} is repeated; give each prompt its own")
+            prompt = replace(prompt, error=f"the id {prompt.id!r} is repeated; give each prompt its own", variants={})
         seen.add(prompt.id)
         yield replace(prompt, row=prompt.row or position)
+
+
+def read_under(spec: object, position: int, layouts: Sequence[Layout], where: str | None = None) -> Prompt:
+    """The prompt as the first layout reads it, with a variant for each other."""
+    prompt = read_prompt(spec, position, layouts[0], where)
+    if len(layouts) == 1 or isinstance(spec, Prompt):
+        return prompt
+    return replace(prompt, variants={one.template: read_prompt(spec, position, one, where) for one in layouts[1:]})
 
 
 def to_prompt(spec: object, position: int, template: str | None = None, where: str | None = None) -> Prompt:

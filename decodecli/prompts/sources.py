@@ -14,14 +14,14 @@ from typing import NamedTuple
 from decodecli.errors import DecodeError, RunError, first_line
 from decodecli.files.folders import files_in
 from decodecli.files.rows import Row
+from decodecli.files.spool import Spool
 from decodecli.files.text import STDIN, is_file, name_of
 from decodecli.prompts import formats
 from decodecli.prompts.formats import InputFormat, is_folder
 from decodecli.prompts.last_message import LastMessage, with_last_message
 from decodecli.prompts.layout import Layout
-from decodecli.prompts.prompt import Prompt, read_prompt
+from decodecli.prompts.prompt import Prompt, read_under
 from decodecli.prompts.shard import WHOLE, Shard
-from decodecli.prompts.spool import Spool
 
 _READ_AHEAD = 256
 
@@ -39,7 +39,7 @@ class PromptSource:
         self,
         locations: str | Sequence[str],
         input_format: InputFormat | None = None,
-        template: str | None = None,
+        template: str | Sequence[str | None] | None = None,
         shard: Shard = WHOLE,
         *,
         fields: Sequence[str] = (),
@@ -52,12 +52,14 @@ class PromptSource:
         self.digest: str | None = None  # likewise
         self.rows = 0  # read so far, blank ones included
         self.failure: DecodeError | None = None  # why a pipe could not be read to its end
-        self._layout = Layout.parse(template, fields)
+        templates = [template] if template is None or isinstance(template, str) else template
+        self._layouts = Layout.for_each(templates, fields)
+        self._layout = self._layouts[0]
         self._locations = _expanded(locations, input_format)
         self._format = input_format
         self._shard = shard
         self._last_message = last_message
-        self._spool: Spool | None = None
+        self._spool: Spool[Prompt] | None = None
         self._queue: queue.Queue[Prompt | None] | None = None
         if all(is_file(location) or is_folder(location) for location in self._locations):
             self._spool = self._check_and_keep()
@@ -118,26 +120,30 @@ class PromptSource:
         if row.problem:
             own_id = row.value.get("id") if isinstance(row.value, dict) else None
             return Prompt(own_id or str(position), error=f"{row.where}: {row.problem}")
-        return with_last_message(read_prompt(row.value, position, self._layout, row.where), self._last_message)
+        return with_last_message(read_under(row.value, position, self._layouts, row.where), self._last_message)
 
-    def _check_and_keep(self) -> Spool:
-        spool = Spool()
+    def _check_and_keep(self) -> Spool[Prompt]:
+        """The copy lets the files change or go while the job runs."""
+        spool = Spool[Prompt]("the prompts")
         digest = hashlib.sha256()
         seen: set[str] = set()
-        usable = False
-        first_error = None
+        problems: dict[str | None, str | None] = {}  # By template: its first error, until a prompt is usable.
         for prompt, where, in_shard in self._read():
             if prompt.id in seen and not prompt.error:
                 cure = "give each prompt its own, or number them with --field id="
                 raise DecodeError(f"{where}: the id {prompt.id!r} is repeated; {cure}")
             seen.add(prompt.id)
             digest.update(json.dumps(prompt.content).encode())
-            usable = usable or not prompt.error
-            first_error = first_error or prompt.error
+            for layout in self._layouts:
+                error = prompt.under(layout.template).error
+                if not error or layout.template not in problems:
+                    problems[layout.template] = error
             if in_shard:
                 spool.add(prompt)
-        if not usable:
-            raise DecodeError(first_error or f"{self.name} holds no prompts")
+        if not problems:
+            raise DecodeError(f"{self.name} holds no prompts")
+        for problem in filter(None, problems.values()):
+            raise DecodeError(problem)
         self._layout.check_all_found(self.name)
         self.total = len(spool)
         self.digest = digest.hexdigest()[:16]

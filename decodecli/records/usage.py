@@ -1,6 +1,6 @@
 """What a workbench has cost."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 
 @dataclass(frozen=True)
@@ -12,3 +12,6 @@ class Usage:
 
     def since(self, earlier: "Usage") -> "Usage":
         return Usage(self.load_seconds, self.passes - earlier.passes, self.rows - earlier.rows, self.cache_bytes)
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*(own + more for own, more in zip(astuple(self), astuple(other), strict=True)))

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from decodecli.records.identity import model_label
+from decodecli.records.identity import model_key, model_label
 from decodecli.records.output import Output, Token
 from decodecli.render.safe import inline, visible
 from decodecli.render.sinks import GroupSink
@@ -197,8 +197,10 @@ class View(GroupSink):
             self.prompts = 0  # a lone failure needs no table: its message is on standard error
             return
         if self.prompts == 1:
-            self.console.print(runtime_line(outputs[0]))
-        self.console.print(prompt_text(outputs[0], full=self.full, with_id=self.many))
+            for output in {model_key(output.runtime): output for output in outputs}.values():
+                self.console.print(runtime_line(output))
+        for output in {prompt_of(output): output for output in outputs}.values():
+            self.console.print(prompt_text(output, full=self.full, with_id=self.many))
         self.show(outputs)
 
     def show(self, outputs: list[Output]) -> None:

@@ -19,7 +19,7 @@ _TERM_TITLES = {
     "special_before": "special",
     "special_after": "→ after",
 }
-_DETAIL = {"resembles", "mass_before", "removed_by", "possible"}  # shown in other ways
+_DETAIL = {"resembles", "mass_before", "removed_by", "possible", "same_top"}  # shown in other ways
 
 
 def token_table(

@@ -37,9 +37,10 @@ class Generating:
             else:
                 yield self._group(prompt, plans, fresh_seed, scope=None)
 
-    def _group(self, prompt: Prompt, plans: Sequence[Plan], fresh_seed: int, scope: Hashable) -> Iterator[Request]:
+    def _group(self, given: Prompt, plans: Sequence[Plan], fresh_seed: int, scope: Hashable) -> Iterator[Request]:
         layers = frozenset[int]().union(*(plan.profile.strategy.hidden_layers for plan in plans))
         for plan in plans:
+            prompt = given.under(plan.profile.about.template)
             common = plan.profile.common
             seed = fresh_seed if common.seed is None and plan.profile.strategy.samples else common.seed
             blank = Request(prompt, plan, seed, conclude=partial(_wanted, prompt, plan))

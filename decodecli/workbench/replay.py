@@ -1,12 +1,14 @@
 """Running a saved record again: as it was, or with other text at one step."""
 
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.driver import ticket_for
-from decodecli.decoding.following import follow
+from decodecli.decoding.following import follow, predict
 from decodecli.decoding.footprint import check_fits
 from decodecli.decoding.job import Job
 from decodecli.decoding.rules import Rules
@@ -14,6 +16,7 @@ from decodecli.decoding.text import Cursor, label
 from decodecli.decoding.trace import Trace
 from decodecli.engine.engine import Engine
 from decodecli.errors import DecodeError, RunError
+from decodecli.models.arrays import Floats
 from decodecli.prompts.prompt import Prompt
 from decodecli.records.identity import model_changes
 from decodecli.records.output import Output
@@ -62,13 +65,28 @@ class Replay:
 
     def followed(self, trace: Trace | None = None) -> Branch:
         """The record's own tokens, whatever the strategy would choose now."""
-        rules = scoring_rules(self._keeping(len(self.record.tokens)), self.tokens, self.record.extra.get("stride"))
-        job = self._job(rules, trace)
+        job = self._job(self._dictated(), trace)
         self._request.tickets[job] = ticket_for(job, follow, course=self.tokens[:-1])
         self._run()
         if job.error:
             raise RunError(f"the replay failed: {job.error}")
         return job.results[0]
+
+    def distributions(self) -> Iterator[Floats]:
+        rows: deque[Floats] = deque()
+        job = self._job(self._dictated())
+        ticket = ticket_for(job, partial(predict, len(self.lead), rows.append), course=self.tokens[:-1])
+        try:
+            self._engine.submit(ticket)
+            while rows or not ticket.ended:
+                if rows:
+                    yield rows.popleft()
+                else:
+                    self._engine.step()
+        finally:
+            self._engine.cancel([ticket])
+        if job.error or ticket.crash:
+            raise ticket.crash or RunError(f"the replay failed: {job.error}")
 
     def fork(self, step: int, text: str) -> Output:
         """The record's tokens before `step`, then `text`, then whatever the profile goes on to choose."""
@@ -129,6 +147,9 @@ class Replay:
         """
         is_worthwhile = self.plan.rows == 1 and self.plan.model.runner.dtype == "float32"
         return self.tokens[:-1] if is_worthwhile else ()
+
+    def _dictated(self) -> Rules:
+        return scoring_rules(self._keeping(len(self.record.tokens)), self.tokens, self.record.extra.get("stride"))
 
     def _keeping(self, count: int) -> Rules:
         """The rules, with the record's first `count` tokens given."""

@@ -77,6 +77,7 @@ class Request:
         profile = self.plan.profile
         chat = self.encoded.chat if self.encoded else profile.common.chat
         own = {"chat": chat, "prefix": self.prefix, "seed": self.seed, **profile.common.chat_settings(self.prompt)}
+        inputs = {"template": profile.about.template, "fields": self.prompt.fields}
         return Output(
             id=self.prompt.id,
             profile=profile.name,
@@ -94,7 +95,7 @@ class Request:
             timing=Timing(cached_tokens=0),
             notes=[*(self.encoded.notes if self.encoded else ()), *self.notes],
             error=error and f"prompt {self.prompt.id}: {error}",
-            extra={"fields": self.prompt.fields} if self.prompt.fields else {},
+            extra={name: value for name, value in inputs.items() if value},
             row=self.prompt.row,
         )
 

@@ -36,7 +36,7 @@ class Scoring:
 
     def groups(self, prompts: Iterable[Prompt]) -> Iterator[list[Request]]:
         for prompt in prompts:
-            yield [self._request(prompt, plan) for plan in self.plans]
+            yield [self._request(prompt.under(plan.profile.about.template), plan) for plan in self.plans]
 
     def _request(self, prompt: Prompt, plan: Plan) -> Request:
         request = Request(prompt, _unbound(plan, 0), plan.profile.common.seed)

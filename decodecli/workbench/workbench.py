@@ -2,17 +2,20 @@
 
 import logging
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, get_args
 
 from decodecli.engine.budget import Budget, available_on_host
 from decodecli.engine.engine import Engine
 from decodecli.errors import DecodeError
+from decodecli.models.arrays import Floats
 from decodecli.models.devices import available_on_device
 from decodecli.models.model import Model, load_model
 from decodecli.profiles.files import Setting, Settings
 from decodecli.profiles.resolve import ProfileSpec, from_mapping, resolve
 from decodecli.prompts.last_message import LastMessage, with_last_message
+from decodecli.prompts.layout import Layout
 from decodecli.prompts.prompt import PromptSpec, Truncation, each, numbered
 from decodecli.records.explanation import Explanation
 from decodecli.records.output import Output
@@ -37,8 +40,8 @@ MAX_ALTERNATIVES = 1000
 NEUTRAL = {"name": "score", "strategy": "sample"}
 
 # These keys build the prompt or choose among outputs. They judge no token, and cannot change an output that has begun.
-_PROMPT_KEYS = {"chat", "system", "tools", "chat_template_kwargs", "src_lang", "tgt_lang"}
-_FIXED_IN_A_BRANCH = {*_PROMPT_KEYS, "prefix", "num_return_sequences", "select", "keep"}
+PROMPT_KEYS = {"template", "chat", "system", "tools", "chat_template_kwargs", "src_lang", "tgt_lang"}
+_FIXED_IN_A_BRANCH = {*PROMPT_KEYS, "prefix", "num_return_sequences", "select", "keep"}
 
 Prompts = PromptSpec | Iterable[PromptSpec]
 Profiles = ProfileSpec | Iterable[ProfileSpec]
@@ -85,8 +88,7 @@ class Workbench:
         if batch_size is None:
             # The kernel is at full speed by 32 rows; torch's products go on gaining.
             batch_size = 32 if model.runner.backend.startswith("kernel") else 128
-        device = model.runner.device
-        budget = Budget(cache_size, lambda: min(available_on_host(), available_on_device(device)))
+        budget = Budget(cache_size, partial(_free_memory, model.runner.device))
         self._engine = Engine(batch_size, budget)
 
     @property
@@ -99,6 +101,19 @@ class Workbench:
         """What it has done since it was made, and what it holds now."""
         reader = self._engine.reader
         return Usage(self._model.load_seconds, reader.passes, reader.rows, self._engine.tree.size)
+
+    @property
+    def free_memory(self) -> float:
+        """The bytes that could still be allocated, on the host and on its device alike."""
+        return _free_memory(self._model.runner.device)
+
+    @cached_property
+    def vocabulary(self) -> tuple[str | None, ...]:
+        """Each token's entry in the tokenizer's table, by id. Models that have the same can be compared by token."""
+        entries = [self._model.tokenizer.spelling(token) for token in range(self._model.vocabulary.size)]
+        while entries and entries[-1] is None:  # Models of one family pad their logits to different sizes.
+            entries.pop()
+        return tuple(entries)
 
     def generate(
         self,
@@ -124,7 +139,7 @@ class Workbench:
         _check_choice("last_message", last_message, LastMessage)
         plans = self._plans(profiles, overrides, alternatives)
         specs = each(prompts)
-        read = (with_last_message(prompt, last_message) for prompt in numbered(specs))
+        read = (with_last_message(prompt, last_message) for prompt in numbered(specs, _layouts(plans)))
         groups = Generating(plans, self._engine.budget, truncate, isolate, dead_ends).groups(read)
         ready = (lambda: False) if isolate else _readiness(specs)
         return Stream(self._engine, groups, ready, watch).outputs()
@@ -139,21 +154,24 @@ class Workbench:
         last_message: LastMessage | None = None,
         eos: bool = False,
         stride: int | None = None,
+        judge: bool | None = None,
         **overrides: Any,
     ) -> Generator[Output]:
         """Teacher-force each prompt's `reference`, as in `{"prompt": "A", "reference": " cat"}`.
 
-        With profiles, each token also says which stage would have removed it. `eos` scores an EOS after the text.
+        With profiles, each token also says which stage would have removed it, unless `judge` is false.
+        `eos` scores an EOS after the text.
         With a `stride`, a text may be longer than the model's window, which moves on by that many tokens at a time.
         """
         _check_choice("truncate", truncate, Truncation)
         _check_choice("last_message", last_message, LastMessage)
         check_stride(stride, self._model.runner.shape)
         plans = self._plans(NEUTRAL if profiles is None else profiles, overrides, alternatives)
-        judged = profiles is not None or bool(overrides.keys() - _PROMPT_KEYS)
+        if judge is None:
+            judge = profiles is not None or bool(overrides.keys() - PROMPT_KEYS)
         specs = each(prompts)
-        read = (with_last_message(prompt, last_message, scoring=True) for prompt in numbered(specs))
-        groups = Scoring(plans, self._engine.budget, truncate, eos, stride, judged).groups(read)
+        read = (with_last_message(prompt, last_message, scoring=True) for prompt in numbered(specs, _layouts(plans)))
+        groups = Scoring(plans, self._engine.budget, truncate, eos, stride, judge).groups(read)
         return Stream(self._engine, groups, _readiness(specs)).outputs()
 
     def explain(
@@ -188,6 +206,15 @@ class Workbench:
             log.warning("the branch may differ for other reasons too: %s", "; ".join(changes))
         return replay.fork(step, force)
 
+    def distributions(self, output: Output) -> Iterator[Floats]:
+        """For each of the output's tokens, the model's log-probability of every token at that step: [vocabulary].
+
+        They are read as they are asked for, so an output of any length takes little memory.
+        """
+        if isinstance(output, Output) and not output.tokens:
+            return iter(())
+        return self._replay(output, 1, {}, 0).distributions()
+
     def _replay(self, output: Output, step: int, overrides: Mapping[str, Any], alternatives: int | None) -> Replay:
         if not isinstance(output, Output):
             raise DecodeError(f"expected an Output, from generate, score or decodecli.load, not {output!r:.40}")
@@ -206,6 +233,14 @@ def _as_flags(overrides: Mapping[str, Any]) -> Settings:
     flags = {key: value for key, value in overrides.items() if isinstance(value, Setting)}
     plain = {key: value for key, value in overrides.items() if key not in flags}
     return flags | from_mapping(plain, "overrides")
+
+
+def _free_memory(device: str) -> float:
+    return min(available_on_host(), available_on_device(device))
+
+
+def _layouts(plans: Sequence[Plan]) -> list[Layout]:
+    return Layout.for_each(plan.profile.about.template for plan in plans)
 
 
 def _readiness(prompts: Iterator[object]) -> Callable[[], bool]:

@@ -43,8 +43,13 @@ class InputOptions:
         ),
     ] = None
     template: Annotated[
-        str | None,
-        option("Input", r"Builds each prompt from {prompt} or any field of its record. Does not read \n."),
+        list[str] | None,
+        option(
+            "Input",
+            r"Builds each prompt from {prompt} or any field of its record. Does not read \n. "
+            "Repeat it to compare templates, except in run.",
+            metavar="TEXT",
+        ),
     ] = None
     last_message: Annotated[
         LastMessage | None,

@@ -1,7 +1,7 @@
 """Options that choose the model and how it runs."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Annotated, Any
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
@@ -11,6 +11,8 @@ from decodecli.errors import DecodeError
 from decodecli.models.devices import Dtype
 from decodecli.models.model import RunnerChoice
 from decodecli.workbench.workbench import DEFAULT_MODEL
+
+_MODEL_HELP = f"Hub name or folder, of a model or a PEFT adapter. Default: the profile's, else {DEFAULT_MODEL}."
 
 
 def byte_size(text: str) -> int:
@@ -24,16 +26,7 @@ def byte_size(text: str) -> int:
 
 
 @dataclass
-class ModelOptions:
-    model: Annotated[
-        str | None,
-        option(
-            "Model",
-            f"Hub name or folder, of a model or a PEFT adapter. Default: the profile's, else {DEFAULT_MODEL}.",
-            "--model",
-            "-m",
-        ),
-    ] = None
+class LoadingOptions:
     adapter: Annotated[
         str | None,
         option("Model", "A PEFT adapter for the --model, else for the base that it names.", metavar="FOLDER"),
@@ -67,5 +60,25 @@ class ModelOptions:
     ] = None
 
     def arguments(self) -> dict[str, Any]:
-        """For `Workbench`."""
-        return dict(vars(self))
+        """For `Workbench`, whichever the model."""
+        return {field.name: getattr(self, field.name) for field in fields(LoadingOptions)}
+
+
+@dataclass
+class _OneModel:
+    model: Annotated[str | None, option("Model", _MODEL_HELP, "--model", "-m")] = None
+
+
+@dataclass
+class _SeveralModels:
+    model: Annotated[list[str] | None, option("Model", f"{_MODEL_HELP} May be repeated.", "--model", "-m")] = None
+
+
+@dataclass
+class ModelOptions(LoadingOptions, _OneModel):
+    pass
+
+
+@dataclass
+class ModelsOptions(LoadingOptions, _SeveralModels):
+    pass

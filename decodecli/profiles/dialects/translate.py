@@ -114,6 +114,8 @@ def from_profile(profile: Profile, target: Target) -> Ledger:
         ledger.note("a seed does not give the same draws there")
     if "chat" in ledger.unread:
         ledger.note(f"chat is {str(profile.common.chat).lower()}; build the prompt that way there")
+    if profile.about.template is not None:
+        ledger.note("the template is not applied there; build each prompt with it yourself")
     _note_differences(ledger, profile, target)
     ledger.drop(["order", "seed", "chat"])
     ledger.close("it has no such setting")

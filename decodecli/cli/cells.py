@@ -1,0 +1,71 @@
+"""A cell is one profile with its model and its template. A command's options may make many of each profile."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from decodecli.cli import guard
+from decodecli.cli.options.inputs import InputOptions
+from decodecli.cli.options.model import ModelOptions, ModelsOptions
+from decodecli.cli.terminal import say
+from decodecli.errors import DecodeError
+from decodecli.profiles.files import Setting, Settings
+from decodecli.profiles.grid import axis, read_grid
+from decodecli.profiles.profile import Profile
+from decodecli.profiles.resolve import ProfileSpec, from_mapping, resolve
+from decodecli.records.identity import is_folder
+from decodecli.workbench.workbench import DEFAULT_MODEL
+
+Specs = ProfileSpec | Iterable[ProfileSpec]
+
+
+def read_cells(
+    specs: Specs, flags: Settings, models: ModelsOptions, inputs: InputOptions, grid: Sequence[str] = ()
+) -> list[Profile]:
+    """Given once, `--template` and `--model` act as any flag does. Given more often, each is an axis of the grid."""
+    axes = read_grid(grid)
+    for key, values in (("template", inputs.template or []), ("model", models.model or [])):
+        if values and key in axes:
+            raise DecodeError(f"--{key} and --grid set the same key; remove one")
+        if len(values) == 1:
+            flags = flags | from_mapping({key: values[0]}, f"--{key}")
+        elif values:
+            axes[key] = axis(key, [_tidy(value) for value in values] if key == "model" else values, f"--{key}")
+    return _with_models(resolve(specs, flags, axes), models.adapter or DEFAULT_MODEL)
+
+
+def read_cell(spec: ProfileSpec, flags: Settings, model: ModelOptions, inputs: InputOptions) -> Profile:
+    """For a command that runs only one."""
+    templates = inputs.template or []
+    if len(templates) > 1:
+        say(f"--template is given {len(templates)} times; only the last is used, but compare and sweep use all")
+    models = ModelsOptions(model=None if model.model is None else [model.model], adapter=model.adapter)
+    [cell] = read_cells(spec, flags, models, replace(inputs, template=templates[-1:]))
+    return cell
+
+
+def _tidy(model: str) -> str:
+    """So that `m`, `m/` and `./m` give a cell the same name."""
+    return os.path.normpath(model) if is_folder(model) else model
+
+
+def _with_models(profiles: Sequence[Profile], default: str) -> list[Profile]:
+    """Each names its model, and where there are several, so does its name."""
+    named = list(dict.fromkeys(profile.about.model for profile in profiles if profile.about.model))
+    guard.protect_models(named)
+    if len(named) == 1:
+        default = named[0]
+    unnamed = [profile.name for profile in profiles if profile.about.model is None]
+    if named and unnamed:
+        say(f"no model is named for {', '.join(unnamed):.200}, so {default} is used")
+
+    cells = []
+    for profile in profiles:
+        model = profile.about.model or default
+        name = profile.name
+        if len(named) > 1 and ",model=" not in name:
+            name += f",model={model}"
+        about = profile.about.model_copy(update={"model": model})
+        given = {"model": Setting(model, "the default")} | profile.given
+        cells.append(replace(profile, name=name, about=about, given=given))
+    return cells

@@ -1,0 +1,91 @@
+"""Token by token, how far one model's predictions depart from another's."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from statistics import fmean
+
+import numpy as np
+
+from decodecli.files.spool import Spool
+from decodecli.models.arrays import Floats
+from decodecli.records.identity import model_label
+from decodecli.records.output import Output
+from decodecli.workbench.workbench import Workbench
+
+
+class Baseline:
+    """The first model's scored texts, and a way to its whole distributions."""
+
+    def __init__(self, bench: Workbench, outputs: Sequence[Output], *, stays_loaded: bool) -> None:
+        self._name = model_label(bench.runtime)
+        self._vocabulary = bench.vocabulary
+        self._by_row: dict[int, list[tuple[Output, Callable[[], Iterator[Floats]]]]] = {}
+        spool = Spool[Floats]("the first model's distributions")
+        for output in outputs:
+            if output.error:
+                continue
+            read = partial(bench.distributions, output) if stays_loaded else _kept(bench.distributions(output), spool)
+            self._by_row.setdefault(output.row, []).append((output, read))
+
+    def compare(self, bench: Workbench, outputs: Iterable[Output]) -> Iterator[Output]:
+        """Another model's records of the same texts, with `kl` and `same_top` on each token, or a note on why not."""
+        agree = bench.vocabulary == self._vocabulary
+        for output in outputs:
+            if output.error:
+                yield output
+            elif agree:
+                yield self._compared(bench, output)
+            else:
+                cause = f"{model_label(bench.runtime)} and {self._name} have different vocabularies"
+                yield _noted(output, f"{cause}, so there is no kl; compare the texts' logprob, not their perplexity")
+
+    def _compared(self, bench: Workbench, output: Output) -> Output:
+        # The last token is predicted but never read, so two models may end a text with different EOS tokens.
+        alike = [pair for pair in self._by_row.get(output.row, ()) if pair[0].token_ids[:-1] == output.token_ids[:-1]]
+        if not alike:
+            return _noted(output, f"{self._name} did not score the same tokens, so there is no kl")
+        first, read = max(alike, key=lambda pair: _likeness(pair[0], output))
+        tokens = [
+            replace(token, terms=token.terms | {"kl": kl(theirs, own), "same_top": _same_top(theirs, own)})
+            for token, theirs, own in zip(output.tokens, read(), bench.distributions(output), strict=True)
+        ]
+        summary = {
+            "mean_kl": fmean(token.terms["kl"] for token in tokens),
+            "same_top_share": fmean(token.terms["same_top"] for token in tokens),
+        }
+        output = replace(output, tokens=tokens, extra=output.extra | summary)
+        if first.prompt_ids == output.prompt_ids:
+            return output
+        cause = f"{model_label(bench.runtime)} and {self._name} were fed different prompts, which kl includes"
+        return _noted(output, f"{cause}; if their chat templates differ, --no-chat feeds both the same")
+
+
+def kl(first: Floats, other: Floats) -> float:
+    """KL(first ‖ other) in nats, from log-probabilities [vocabulary]. Logits that only pad one model are left out."""
+    size = min(len(first), len(other))
+    possible = first[:size] > -np.inf
+    logprobs = first[:size][possible].astype(np.float64)
+    # Rounding can take the sum a little below zero.
+    return max(float(np.sum(np.exp(logprobs) * (logprobs - other[:size][possible]))), 0.0)
+
+
+def _same_top(first: Floats, other: Floats) -> bool:
+    return bool(first.argmax() == other.argmax())
+
+
+def _likeness(first: Output, other: Output) -> tuple[bool, ...]:
+    """Where the first model scored a text under several profiles, the one that read most alike is compared."""
+    same_profile = first.profile.partition(",model=")[0] == other.profile.partition(",model=")[0]
+    return first.prompt_ids == other.prompt_ids, first.prompt == other.prompt, same_profile
+
+
+def _kept(rows: Iterable[Floats], spool: Spool[Floats]) -> Callable[[], Iterator[Floats]]:
+    start = spool.end
+    for row in rows:
+        spool.add(row)
+    return partial(spool.between, start, spool.end)
+
+
+def _noted(output: Output, note: str) -> Output:
+    return replace(output, notes=[*output.notes, note])
