@@ -1,5 +1,6 @@
 """What a penalty or a filter is."""
 
+from collections.abc import Iterable
 from typing import ClassVar
 
 from decodecli.decoding.branch import Branch
@@ -41,6 +42,10 @@ class Stage(Keys):
     def apply(self, options: Options, branch: Branch) -> Options:
         """`options` always holds at least one token."""
         raise NotImplementedError
+
+    def notes(self, output: Branch) -> Iterable[str]:
+        """For a finished output's record: likely mistakes in the settings."""
+        return ()
 
     def unmet(self, output: Branch) -> str | None:
         """For a stage that promises something of the whole output: a note, if this one ended before keeping it."""

@@ -98,6 +98,11 @@ def encode_continuation(codec: Codec, text: str) -> list[int]:
     return plain
 
 
+def is_in_a_word(character: str) -> bool:
+    """Scripts without letter case, such as Chinese and Thai, mostly put no spaces between words."""
+    return character.isdigit() or character.lower() != character.upper()
+
+
 def single_token(vocabulary: Vocabulary, key: str, name: int | str) -> int:
     tokens = [name] if isinstance(name, int) else encode_continuation(vocabulary.codec, name)
     if len(tokens) != 1:

@@ -118,6 +118,8 @@ class Request:
     def _notes(self, job: Job, branch: Branch) -> Iterator[str]:
         rules = job.rules
         profile = self.plan.profile
+        for stage in job.stages:
+            yield from stage.notes(branch)
         if profile.strategy.ranks_outputs and 0 < len(job.results) < rules.outputs:
             yield f"only {len(job.results)} of the {rules.outputs} outputs asked for exist"
         if self.plan.model.unknown in (*rules.prefix, *rules.given):

@@ -1,20 +1,32 @@
 """Output held to a schema, a pattern, a list or a grammar."""
 
 import json
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.options import Options
 from decodecli.decoding.stage import Stage
-from decodecli.decoding.stages.parsing import accepts, allowed, gist, library, tokenizer_for
+from decodecli.decoding.stages import schemas
+from decodecli.decoding.stages.grammar_tokens import (
+    byte_matcher,
+    cannot_spell,
+    first_unspellable,
+    library,
+    tokenizer_for,
+)
+from decodecli.decoding.stages.parsing import accepts, allowed, gist
+from decodecli.decoding.stages.schema_patterns import without_spent_patterns
+from decodecli.decoding.text import is_in_a_word, label
 from decodecli.errors import DecodeError
 from decodecli.models.vocabulary import Vocabulary
 
 # Free whitespace lets a small model write it for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_BEFORE_A_SPACE = ".,:;?!"
 
 
 class Constraint(Stage):
@@ -49,6 +61,11 @@ class Constraint(Stage):
     def _given(self) -> list[str]:
         return [key for key in type(self).model_fields if getattr(self, key) is not None]
 
+    @field_validator("json_schema")
+    @classmethod
+    def _open_envelopes(cls, given: dict[str, Any] | str | None) -> dict[str, Any] | str | None:
+        return None if given is None else schemas.opened(given)
+
     @model_validator(mode="after")
     def _is_sound(self) -> Self:
         if len(self._given) > 1:
@@ -60,21 +77,62 @@ class Constraint(Stage):
     @cached_property
     def compiled(self) -> str:
         try:
-            if self.json_schema is not None:
-                return str(library().LLMatcher.grammar_from_json_schema(self.json_schema, defaults=_LAYOUT))
-            kind = "choice" if self.choices else self.name
-            return str(library().grammar_from(kind, json.dumps(self.choices) if self.choices else getattr(self, kind)))
+            return str(self._compile())
+        except RecursionError:
+            raise ValueError(f"{self.name} is nested too deeply") from None
         except ValueError as error:
             raise ValueError(f"{self.name} is not valid: {gist(str(error))}") from None
+
+    def _compile(self) -> Any:
+        if self.json_schema is not None:
+            schema = without_spent_patterns(schemas.as_mapping(self.json_schema))
+            return library().LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=_LAYOUT)
+        if self.choices:
+            return library().grammar_from("choice", json.dumps(self.choices))
+        return library().grammar_from(self.name, getattr(self, self.name))
 
     def check(self, vocabulary: Vocabulary) -> None:
         if not vocabulary.eos_ids:
             raise DecodeError(f"{self.name} needs an EOS token to end on, and this model has none")
         if problem := library().LLMatcher.validate_grammar(self.compiled, tokenizer_for(vocabulary)):
             raise DecodeError(f"{self.name} does not suit this model: {gist(problem)}")
+        start = byte_matcher(self.compiled).compute_ff_bytes().decode(errors="ignore")  # Every output starts so.
+        for text in self.choices or [start]:
+            if character := first_unspellable(vocabulary, text):
+                raise DecodeError(
+                    f"{cannot_spell(character)}, which {self.name} needs in {text!r:.40}; "
+                    "change that, or choose another model"
+                )
 
     def apply(self, options: Options, branch: Branch) -> Options:
         return options.keep(allowed(self.compiled, branch)[options.ids])
+
+    def notes(self, output: Branch) -> Iterator[str]:
+        if self.json_schema is not None:
+            yield from self._schema_notes
+        elif self._forbids_the_usual_space(output):
+            cure = 'start each with a space, as in " blue"' if self.choices else "let it start with a space"
+            yield f"{self.name} makes the output follow the prompt directly; if it starts a new word, {cure}"
+
+    @cached_property
+    def _schema_notes(self) -> list[str]:
+        assert self.json_schema is not None
+        return list(dict.fromkeys(schemas.weaknesses(schemas.as_mapping(self.json_schema))))
+
+    def _forbids_the_usual_space(self, output: Branch) -> bool:
+        """A model gives little probability to a word that is joined to the one before, so its choice means little."""
+        rules = output.job.rules
+        if rules.prefix or rules.given or not rules.cursor.context or not output.length:
+            return False
+        codec = rules.cursor.codec
+        last = label(codec, rules.cursor.context[-1])[-1:]
+        first = label(codec, output.tokens()[0])
+        if not is_in_a_word(first[:1]) or not (is_in_a_word(last) or last in _BEFORE_A_SPACE):
+            return False
+        if first_unspellable(rules.vocabulary, " "):
+            return False
+        spaced = list(f" {first}".encode())
+        return bool(byte_matcher(self.compiled).validate_tokens(spaced) < len(spaced))
 
     def unmet(self, output: Branch) -> str | None:
         if accepts(self.compiled, output):

@@ -8,10 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from decodecli.decoding.branch import Branch
+from decodecli.decoding.spelling import settled_text
+from decodecli.decoding.stages.grammar_tokens import (
+    byte_matcher,
+    can_tokenise,
+    cannot_spell,
+    library,
+    token_bytes,
+    tokenizer_for,
+)
 from decodecli.decoding.text import label
-from decodecli.errors import needs_extra
 from decodecli.models.arrays import Mask
 from decodecli.models.vocabulary import Vocabulary
+
+_LONGEST_CHARACTER = 4  # bytes
 
 
 @dataclass
@@ -44,12 +54,49 @@ def allowed(grammar: str, branch: Branch) -> Mask:
     if not place.valid:
         return np.zeros(vocabulary.size, np.bool_)
     matcher = place.own_parser().matcher
-    mask = np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
-    if matcher.is_error():
-        branch.job.fail(branch, f"the constraint's parser gave up: {gist(matcher.get_error())}")
+    mask = _next_tokens(matcher, vocabulary)
     if not place.started and (respelled := _respelled_when_first(branch)):
         mask[list(respelled)] = _can_start(grammar, vocabulary)
+    if matcher.is_error() or not mask.any():
+        branch.job.fail(branch, _why_stuck(grammar, branch, matcher.get_error()))
     return mask
+
+
+def _next_tokens(matcher: Any, vocabulary: Vocabulary) -> Mask:
+    dictated = matcher.compute_ff_bytes()
+    if not dictated or can_tokenise(vocabulary, dictated):
+        return np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
+    # llguidance would tokenise the dictated bytes, and then allow tokens that skip those which were dropped.
+    mask = np.zeros(vocabulary.size, np.bool_)
+    for token, piece in enumerate(token_bytes(vocabulary)):
+        if piece[:1] == dictated[:1]:
+            mask[token] = matcher.validate_tokens([token]) == 1
+    return mask
+
+
+def _why_stuck(grammar: str, branch: Branch, error: str) -> str:
+    """Reading the same text byte by byte tells a gap in the tokenizer from one in the grammar."""
+    if error and not error.startswith("NoExtension"):
+        return f"the constraint's parser gave up ({gist(error)}); simplify the constraint"
+    matcher = byte_matcher(grammar)
+    matcher.consume_tokens(list(settled_text(branch).encode()))
+    if character := _next_character(matcher):
+        return f"{cannot_spell(character)}, or anything else that the constraint allows here; choose another model"
+    return "the constraint allows nothing after this text, not even an end; mend that part of it"
+
+
+def _next_character(matcher: Any) -> str | None:
+    """One that a matcher of bytes allows next."""
+    taken = bytearray()
+    for _ in range(_LONGEST_CHARACTER):
+        choices = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)[:256])
+        if matcher.is_error() or not len(choices):
+            return None
+        taken.append(choices[0])
+        matcher.consume_token(taken[-1])
+        if character := taken.decode(errors="ignore"):
+            return character
+    return None
 
 
 def accepts(grammar: str, branch: Branch) -> bool:
@@ -73,7 +120,9 @@ def _next_place(place: _Place, branch: Branch) -> _Place:
     is_frame = branch.choice.forced and vocabulary.codec.is_special(token)
     if not place.valid or is_frame or token in vocabulary.eos_ids:
         return place
-    tokens = [token] if place.started else _respelled_when_first(branch).get(token, [token])
+    tokens = [token]
+    if not place.started:
+        tokens = _respelled_when_first(branch).get(token, tokens)
     parser = place.own_parser()
     taken = parser.matcher.try_consume_tokens(tokens)
     parser.consumed += taken
@@ -88,15 +137,18 @@ def _respelled_when_first(branch: Branch) -> dict[int, list[int]]:
 @lru_cache(2)
 def _without_space(vocabulary: Vocabulary) -> dict[int, list[int]]:
     """SentencePiece drops the space before a text's first word. For each token that has one, the rest of it."""
-    codec, tokenizer = vocabulary.codec, tokenizer_for(vocabulary)
+    codec = vocabulary.codec
+    tokenizer = tokenizer_for(vocabulary)
     if not label(codec, codec.encode("a")[0]).startswith(" "):
         return {}
-    labels = ((token, label(codec, token)) for token in range(vocabulary.size))
-    spaced = ((token, text[1:]) for token, text in labels if text.startswith(" "))
-    respelled = {token: (rest, list(tokenizer.greedy_tokenize(rest))) for token, rest in spaced}
-    # What cannot be spelled without its space stands for a token that no grammar takes.
-    never = [vocabulary.eos_ids[0]] * 2
-    return {token: ids if tokenizer.decode_str(ids) == rest else never for token, (rest, ids) in respelled.items()}
+    never = [vocabulary.eos_ids[0]] * 2  # No grammar takes this.
+    respelled = {}
+    for token in range(vocabulary.size):
+        text = label(codec, token)
+        if text.startswith(" "):
+            ids = list(tokenizer.greedy_tokenize(text[1:]))
+            respelled[token] = ids if tokenizer.decode_str(ids) == text[1:] else never
+    return respelled
 
 
 @lru_cache(16)
@@ -105,39 +157,8 @@ def _can_start(grammar: str, vocabulary: Vocabulary) -> list[bool]:
     return [not ids or matcher.validate_tokens(ids) == len(ids) for ids in _without_space(vocabulary).values()]
 
 
-def library() -> Any:
-    return needs_extra("llguidance", "grammar")
-
-
-@lru_cache(2)
-def tokenizer_for(vocabulary: Vocabulary) -> Any:
-    llguidance, eos = library(), list(vocabulary.eos_ids)
-    try:
-        return llguidance.LLTokenizer(vocabulary.codec.serialised() or "{}", n_vocab=vocabulary.size, eos_token=eos)
-    except ValueError:  # it reads byte-level tokenizers only; for the rest, each token's text will do
-        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Spellings(vocabulary)), eos_token=eos)
-
-
-class _Spellings:
-    bos_token_id = None
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        codec, ids = vocabulary.codec, range(vocabulary.size)
-        self.eos_token_id = vocabulary.eos_ids[0]
-        self.special_token_ids = [*filter(codec.is_special, ids), *vocabulary.unknown_ids]
-        self.tokens = [label(codec, token).encode() for token in ids]
-        self._ids = {text: token for token, text in enumerate(self.tokens) if not codec.is_special(token)}
-
-    def __call__(self, text: bytes) -> list[int]:
-        """Longest match first. The tokenizer's own rules would add a space before the text."""
-        ids = []
-        while size := next((size for size in range(min(len(text), 64), 0, -1) if text[:size] in self._ids), 0):
-            ids.append(self._ids[text[:size]])
-            text = text[size:]
-        return ids
-
-
 def gist(message: str) -> str:
-    """llguidance quotes the grammar under its message, with a line of carets."""
+    """llguidance follows its message with the parser's state, lists of tokens, and the grammar with carets."""
+    message = re.split(r"<state>|<grammar>|; following special tokens|⟦", message)[0]
     lines = (line.strip() for line in message.splitlines() if not re.fullmatch(r"\s*(\d*\s*\|.*|[\s^]*)", line))
     return " ".join(lines)[:300]

@@ -1,0 +1,94 @@
+"""A model's tokens as llguidance sees them, and what they cannot spell."""
+
+from functools import cache, lru_cache
+from typing import Any
+
+from decodecli.decoding.text import label
+from decodecli.errors import needs_extra
+from decodecli.models.vocabulary import Vocabulary
+
+_LONGEST_TOKEN = 64  # bytes
+
+
+def library() -> Any:
+    return needs_extra("llguidance", "grammar")
+
+
+@lru_cache(2)
+def tokenizer_for(vocabulary: Vocabulary) -> Any:
+    llguidance = library()
+    eos = list(vocabulary.eos_ids)
+    try:
+        return llguidance.LLTokenizer(vocabulary.codec.serialised() or "{}", n_vocab=vocabulary.size, eos_token=eos)
+    except ValueError:  # It reads byte-level tokenizers only. For the rest, each token's text will do.
+        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Spellings(vocabulary)), eos_token=eos)
+
+
+def byte_matcher(grammar: str) -> Any:
+    """A parser whose tokens are the 256 bytes, so that it shows the grammar apart from any model."""
+    return library().LLMatcher(_byte_tokenizer(), grammar, log_level=0)
+
+
+@cache
+def _byte_tokenizer() -> Any:
+    return library().LLTokenizer("byte")
+
+
+def can_tokenise(vocabulary: Vocabulary, text: bytes) -> bool:
+    """Tokenizers without a token for every byte drop what they lack, and also any part of a character."""
+    tokenizer = tokenizer_for(vocabulary)
+    return bool(tokenizer.decode_bytes(tokenizer.tokenize_bytes(text)) == text)
+
+
+def first_unspellable(vocabulary: Vocabulary, text: str) -> str | None:
+    """The first character that is in no token, and cannot be put together from single bytes."""
+    if can_tokenise(vocabulary, text.encode()):
+        return None
+    pieces = set(token_bytes(vocabulary))
+    for character in dict.fromkeys(text):
+        encoded = character.encode()
+        in_bytes = all(bytes([byte]) in pieces for byte in encoded)
+        if not in_bytes and not any(encoded in piece for piece in pieces):
+            return character
+    return None
+
+
+def cannot_spell(character: str) -> str:
+    shown = character if character.isprintable() else character.encode("unicode_escape").decode()
+    return f"this tokenizer cannot spell `{shown}`"
+
+
+@lru_cache(2)
+def token_bytes(vocabulary: Vocabulary) -> list[bytes]:
+    """By id. A special token spells nothing."""
+    tokenizer = tokenizer_for(vocabulary)
+    return [
+        b"" if tokenizer.is_special_token(token) else tokenizer.decode_bytes([token])
+        for token in range(vocabulary.size)
+    ]
+
+
+class _Spellings:
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        codec = vocabulary.codec
+        ids = range(vocabulary.size)
+        self.eos_token_id = vocabulary.eos_ids[0]
+        self.special_token_ids = [*filter(codec.is_special, ids), *vocabulary.unknown_ids]
+        self.tokens = [label(codec, token).encode() for token in ids]
+        self._ids = {text: token for token, text in enumerate(self.tokens) if not codec.is_special(token)}
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Longest match first. The tokenizer's own rules would add a space before the text."""
+        ids = []
+        while start := self._longest_start(text):
+            ids.append(self._ids[start])
+            text = text.removeprefix(start)
+        return ids
+
+    def _longest_start(self, text: bytes) -> bytes:
+        start = text[:_LONGEST_TOKEN]
+        while start and start not in self._ids:
+            start = start[:-1]
+        return start
