@@ -158,8 +158,10 @@ class TransformersTokenizer:
         return TransformersTokenizer(copy.deepcopy(tokenizer))
 
     def encode(self, text: str) -> list[int]:
-        # Some translation models spell their output with a vocabulary of its own.
-        return list(self._inner(text_target=text, add_special_tokens=False, verbose=False)["input_ids"])
+        # Marian spells its output with a vocabulary of its own. Multilingual translators share one, and M2M100 would
+        # insist on a target language.
+        side = "text" if self.languages else "text_target"
+        return list(self._inner(**{side: text}, add_special_tokens=False, verbose=False)["input_ids"])
 
     def encode_prompt(self, text: str) -> list[int]:
         return list(self._inner(text, verbose=False)["input_ids"])
