@@ -65,6 +65,17 @@ class Common(Keys):
     seed: int | None = Field(None, description="Keys every random draw. Unset, each prompt gets a fresh one.")
     num_return_sequences: int = Field(1, ge=1, le=100_000, description="Outputs for each prompt.")
 
+    @property
+    def chat_keys(self) -> list[str]:
+        """Those that are set, and that only a chat template can honour."""
+        asked = {
+            "chat": self.chat is True,
+            "system": self.system is not None,
+            "tools": bool(self.tools),
+            "chat_template_kwargs": bool(self.chat_template_kwargs),
+        }
+        return [key for key, is_set in asked.items() if is_set]
+
     def prefix_for(self, prompt: Prompt, continued: str | None = None) -> str | None:
         """The prompt's own or else the profile's, after the text of a last message that the output continues."""
         prefix = self.prefix if prompt.prefix is None else prompt.prefix

@@ -150,8 +150,8 @@ def _check_together(profile: Profile) -> None:
     minimum = profile.settings["min_new_tokens"]
     if minimum > common.max_new_tokens:
         raise ValueError(f"min_new_tokens is {minimum}, above max_new_tokens, {common.max_new_tokens}; raise that")
-    if common.system is not None and common.chat is False:
-        raise ValueError("system needs the chat template, but chat is false; remove one of them")
+    if common.chat_keys and common.chat is False:
+        raise ValueError(f"{common.chat_keys[0]} needs the chat template, but chat is false; remove one of them")
     if common.num_return_sequences > 1 and not profile.outputs_can_differ:
         raise ValueError("num_return_sequences is above 1, but every output would be the same; sample, or use beam")
     profile.strategy.check(common.num_return_sequences, profile.active_stages)

@@ -28,11 +28,9 @@ class Encoded:
 
 def check_chat(model: Model, common: Common) -> None:
     """Refuse the keys that say how to encode a prompt, where this model has no use for them."""
-    for key in _chat_keys(common):
-        if not model.tokenizer.has_chat_template:
-            raise DecodeError(f"{key} is set, but this model has no chat template; remove it, or choose a chat model")
-        if common.chat is False:
-            raise DecodeError(f"{key} needs the chat template, but chat is false; remove one of them")
+    if common.chat_keys and not model.tokenizer.has_chat_template:
+        key = common.chat_keys[0]
+        raise DecodeError(f"{key} is set, but this model has no chat template; remove it, or choose a chat model")
     check_variables(common.chat_template_kwargs or {})
     for key, code in (("src_lang", common.src_lang), ("tgt_lang", common.tgt_lang)):
         if code is None:
@@ -89,17 +87,6 @@ def opening(model: Model, prompt: Encoded) -> tuple[int, ...]:
     return (model.forced_bos,) if model.forced_bos is not None and follows_first else ()
 
 
-def _chat_keys(common: Common) -> list[str]:
-    """Those that are set, and that only a chat template can honour."""
-    asked = {
-        "chat": common.chat is True,
-        "system": common.system is not None,
-        "tools": bool(common.tools),
-        "chat_template_kwargs": bool(common.chat_template_kwargs),
-    }
-    return [key for key, is_set in asked.items() if is_set]
-
-
 def _encode_text(model: Model, prompt: Prompt, common: Common) -> Encoded:
     tokenizer = model.tokenizer
     template = tokenizer.chat_template if tokenizer.has_chat_template and common.chat is not False else None
@@ -108,7 +95,7 @@ def _encode_text(model: Model, prompt: Prompt, common: Common) -> Encoded:
         what = "messages" if prompt.messages is not None else own_keys[0]
         cause = "chat is false" if tokenizer.has_chat_template else "this model has none"
         raise DecodeError(f"{what} need a chat template, but {cause}; give a plain prompt")
-    from_nothing = prompt.text == "" and not _chat_keys(common) and not own_keys
+    from_nothing = prompt.text == "" and not common.chat_keys and not own_keys
     if template is None or from_nothing:
         return _encode_plain(model, prompt, common)
     chat = render_chat(template, prompt, common)

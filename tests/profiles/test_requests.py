@@ -98,3 +98,45 @@ def test_text_that_a_modelfile_cannot_hold_is_refused(write, key, text):
     profile = write("odd.yaml", f"strategy: greedy\n{key}: {json.dumps(text)}")
     decode("profile", "export", profile, "--to", "ollama").refused(key, "Modelfile", "--lossy")
     assert "other" not in export(profile, "ollama", "--lossy").out
+
+
+TOOLS = [{"type": "function", "function": {"name": "weather"}}]
+VALUES = {
+    "tools": TOOLS,
+    "chat_template_kwargs": {"enable_thinking": False},
+    "skip_special_tokens": False,
+    "src_lang": "fra_Latn",
+    "tgt_lang": "deu_Latn",
+}
+CARRIED = {
+    "vllm": {"tools", "chat_template_kwargs", "skip_special_tokens"},
+    "llama.cpp": {"tools", "chat_template_kwargs"},
+    "openai": {"tools"},
+}
+
+
+@pytest.mark.parametrize("engine", ["transformers", "llama.cpp", "vllm", "textgen", "openai", "ollama"])
+@pytest.mark.parametrize("key", VALUES)
+def test_a_key_of_the_prompt_or_text_is_carried_or_named(write, imported, engine, key):
+    profile = write("mine.yaml", json.dumps({"strategy": "greedy", key: VALUES[key]}))
+    if key not in CARRIED.get(engine, ()):
+        decode("profile", "export", profile, "--to", engine).refused(key, "--lossy")
+        return
+    request = exported(profile, engine)
+    assert request[key] == VALUES[key]
+    if engine != "openai":
+        assert imported(request, engine)[key] == VALUES[key]
+
+
+def test_a_bare_function_is_wrapped_for_a_server():
+    has(exported("greedy,tools=[{name: weather}]", "vllm"), tools=TOOLS)
+
+
+def test_a_choice_of_tool_that_constrains_is_named(write, imported):
+    has(imported({"tools": TOOLS, "tool_choice": "auto"}, "vllm"), tools=TOOLS)
+    request = write("request.json", json.dumps({"tools": TOOLS, "tool_choice": "required"}))
+    decode("profile", "import", request, "--from", "vllm").refused("tool_choice")
+
+
+def test_tools_beside_raw_text_are_refused():
+    decode("profile", "export", "greedy,chat=false,tools=[{name: a}]", "--to", "vllm").refused("tools needs the chat")

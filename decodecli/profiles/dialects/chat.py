@@ -38,6 +38,9 @@ def note_prefix(ledger: Ledger) -> None:
 
 def read_prompt(ledger: Ledger, *, continues: bool) -> None:
     """`continues` says whether the server writes on from a last message that is the assistant's."""
+    ledger.result["tools"] = ledger.take("tools", []) or None
+    ledger.result["chat_template_kwargs"] = ledger.take("chat_template_kwargs", {}) or None
+    ledger.drop_neutral(tool_choice="auto")  # Any other choice constrains the output.
     messages = ledger.take("messages", [])
     if ledger.take("prompt") is not None and not messages:
         ledger.result["chat"] = False

@@ -67,7 +67,7 @@ def render(settings: Mapping[str, Any]) -> str:
 def to_profile(ledger: Ledger) -> None:
     order = _read_priority(ledger)
     _read_penalties(ledger)
-    ledger.carry(max_new_tokens=None)
+    ledger.carry(max_new_tokens=None, skip_special_tokens=True)  # Its requests hold these, though its presets do not.
     mirostat_version = ledger.take("mirostat_mode", 0)
     if mirostat_version not in (0, 2):
         ledger.lose("mirostat_mode", "only version 2 is offered")

@@ -37,6 +37,19 @@ _DIFFERENCES: dict[Target, Callable[[Profile], Iterable[str]]] = {
     "llama.cpp": llama_cpp.differences,
     "textgen": textgen.differences,
 }
+# What an engine can do, but not through the file that we write.
+_SET_ELSEWHERE: dict[Target, dict[str, str]] = {
+    "transformers": {
+        "system": "there it is a message for apply_chat_template",
+        "tools": "there it is an argument of apply_chat_template",
+        "chat_template_kwargs": "there these are arguments of apply_chat_template",
+        "src_lang": "there it is an argument of the tokenizer",
+        "tgt_lang": "there it is forced_bos_token_id, which takes the id of the language's token",
+        "skip_special_tokens": "there it is an argument of tokenizer.decode",
+    },
+    "llama.cpp": {"skip_special_tokens": "there it is the server's flag --special"},
+    "textgen": {"skip_special_tokens": "there it is a setting outside the preset"},
+}
 _CAN_REMOVE_THE_LIKELIEST = {"typical_p", "xtc_probability"}
 
 
@@ -118,6 +131,9 @@ def from_profile(profile: Profile, target: Target) -> Ledger:
         ledger.note("the template is not applied there; build each prompt with it yourself")
     _note_differences(ledger, profile, target)
     ledger.drop(["order", "seed", "chat"])
+    for key, place in _SET_ELSEWHERE.get(target, {}).items():
+        if key in ledger.unread:
+            ledger.lose(key, place)
     ledger.close("it has no such setting")
     return ledger
 

@@ -18,7 +18,7 @@ _RAISED = f"it raises a temperature below {_LEAST_TEMPERATURE} to that"
 def to_profile(ledger: Ledger) -> None:
     _note_unset_keys(ledger)
     _read_filters(ledger)
-    ledger.carry(**_PENALTIES, stop_token_ids=None, logit_bias=None, bad_words=None)
+    ledger.carry(**_PENALTIES, stop_token_ids=None, logit_bias=None, bad_words=None, skip_special_tokens=True)
     ledger.result["num_return_sequences"] = ledger.take("n", 1)
     ledger.result["stop_strings"] = ledger.take("stop", None, str, list)
     if (seed := ledger.take("seed", -1)) != -1:
@@ -30,7 +30,7 @@ def to_profile(ledger: Ledger) -> None:
     chat.read_prompt(ledger, continues=continues)
     ledger.drop(_INERT)
     ledger.drop_neutral(add_generation_prompt=not continues)
-    ledger.drop_neutral(skip_special_tokens=True, spaces_between_special_tokens=True, include_stop_str_in_output=False)
+    ledger.drop_neutral(spaces_between_special_tokens=True, include_stop_str_in_output=False)
 
 
 def _note_unset_keys(ledger: Ledger) -> None:
