@@ -37,5 +37,8 @@ def needs_extra(module: str, extra: str) -> Any:
 
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, whose message may run to a page."""
-    lines = str(error).strip().splitlines()
-    return lines[0][:300] if lines else type(error).__name__
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    gist = lines.pop(0) if lines else type(error).__name__
+    while lines and gist.endswith((":", ",")):  # The sentence goes on.
+        gist += f" {lines.pop(0)}"
+    return gist[:300]

@@ -116,7 +116,7 @@ def _from_memory(given: Any, tokenizer: Any, runner: str, device: str, dtype: st
 
 def _token_ids(name: str, generation_config: Mapping[str, Any], config: Mapping[str, Any]) -> TokenIds:
     """Token ids are all that is ever taken from a generation config."""
-    sources = (generation_config, config, config.get("text_config") or {})
+    sources = [one for one in (generation_config, config, config.get("text_config")) if isinstance(one, Mapping)]
     found = {}
     for role in _ROLES:
         key = f"{role}_token_id"

@@ -40,7 +40,11 @@ class Tokenizer(Codec, Protocol):
 
 def load_tokenizer(files: Checkpoint, model: Checkpoint | None = None) -> Tokenizer:
     """`model` is the one whose config applies, where the files are an adapter's."""
-    return FileTokenizer.load(files, model) or TransformersTokenizer.load(files, model)
+    try:
+        light = FileTokenizer.load(files, model)
+    except (TypeError, AttributeError, KeyError):  # a value of the wrong kind
+        raise files.damaged("tokenizer_config.json") from None
+    return light or TransformersTokenizer.load(files, model)
 
 
 class FileTokenizer:
@@ -72,13 +76,15 @@ class FileTokenizer:
             return None
 
         extra = config.get("additional_special_tokens") or config.get("extra_special_tokens") or []
-        entries = config | extra if isinstance(extra, dict) else config
+        if isinstance(extra, dict):  # These have names, as the usual ones do.
+            config |= extra
+            extra = []
         named = {
             name: _content(token)
-            for name, token in entries.items()
+            for name, token in config.items()
             if name.endswith("_token") and token and isinstance(token, str | dict)
         }
-        listed = [*named.values(), *(() if isinstance(extra, dict) else extra)]
+        listed = [*named.values(), *extra]
         is_special = {token.content: token.special for token in backend.get_added_tokens_decoder().values()}
         if not all(is_special.get(_content(token)) for token in listed):
             return None

@@ -176,3 +176,21 @@ def test_remote_code_needs_the_flag(tmp_path):
     edit_json(folder / "config.json", model_type="own", auto_map={"AutoConfig": "own.Config"})
     decode("run", "w4", "-m", folder).refused("--trust-remote-code")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "value", "named"),
+    [
+        ("config.json", "rms_norm_eps", "1e-5", "expected float"),
+        ("config.json", "tie_word_embeddings", "false", "expected bool"),
+        ("config.json", "num_hidden_layers", "2", "expected int"),
+        ("config.json", "num_hidden_layers", -1, "names no layers"),
+        ("config.json", "rope_parameters", {"rope_type": "linear", "factor": "4"}, "cannot load"),
+        ("tokenizer_config.json", "bos_token", {"text": "<s>"}, "tokenizer_config.json"),
+        ("tokenizer_config.json", "added_tokens_decoder", ["<s>"], "tokenizer_config.json"),
+    ],
+)
+def test_a_value_of_the_wrong_kind_is_refused_in_a_whole_sentence(tmp_path, file, key, value, named):
+    folder = tiny.copy_of("llama", tmp_path)
+    edit_json(folder / file, **{key: value})
+    decode("run", "w4", "-m", folder).refused(named)

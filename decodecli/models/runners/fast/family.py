@@ -31,7 +31,8 @@ def check_config(config: Mapping[str, Any], read: Sequence[str], only: Mapping[s
     """Every key must be one that we `read`, one whose value is among the `only` ones we implement, or inert."""
     for key, value in config.items():
         inert = key in _INERT or key.startswith(("_", "summary_", "unsloth")) or key.endswith(("_token_id", "_pdrop"))
-        if key in only and value not in only[key]:
+        is_text = key in read and isinstance(value, str)  # "false" would count as true
+        if is_text or (key in only and value not in only[key]):
             raise Unsupported(f"its config has {key} = {value!r:.40}")
         if key not in only and key not in read and not inert and value is not None:
             raise Unsupported(f"its config has the unrecognised key {key}")

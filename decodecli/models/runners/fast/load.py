@@ -45,7 +45,11 @@ def check_family(config: Mapping[str, Any]) -> None:
 
 def build_fast(config: Mapping[str, Any], tensors: Tensors, device: str, dtype: str) -> FastRunner:
     ops = _choose_ops(device, dtype)
-    family = FAMILIES[config["model_type"]](config, Weights(tensors, ops))
+    try:
+        family = FAMILIES[config["model_type"]](config, Weights(tensors, ops))
+    except (TypeError, ValueError, AttributeError) as error:
+        # transformers checks each key's type, so the generic runner can name the one at fault.
+        raise Unsupported(f"its config has a value of the wrong kind ({first_line(error)})") from None
     return FastRunner(family, ops, device, dtype)
 
 

@@ -103,7 +103,7 @@ class Weights:
     def norm(self, name: str, width: int, epsilon: float, *, bias: bool) -> Norm:
         weight = self.ops.tensor(self.read(f"{name}.weight", width)[None])
         shift = self.ops.tensor(self.read(f"{name}.bias", width)[None]) if bias else None
-        return Norm(self.ops, weight, shift, epsilon)
+        return Norm(self.ops, weight, shift, float(epsilon))
 
     def embedding_and_head(self, name: str, size: int, width: int, *, tied: bool) -> tuple[Tensor, Linear]:
         head = "lm_head.weight"

@@ -57,6 +57,8 @@ def _load(checkpoint: Checkpoint, dtype: str) -> Any:
 
     config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=checkpoint.trust_remote_code)
     _check_writes_text(checkpoint.name, config)
+    if getattr(config, "num_hidden_layers", 1) < 1:
+        raise DecodeError(f"the config of {checkpoint.name} names no layers; correct config.json")
     # SDPA silently skips the cap that such models put on attention scores.
     attention = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
     kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
