@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args
 from decodecli.errors import DecodeError
 from decodecli.models.devices import choose_device, choose_dtype
 from decodecli.models.languages import Languages
+from decodecli.models.markers import closing_token
 from decodecli.models.origin import Origin
 from decodecli.models.runners.choose import Chosen, runner_for_files, runner_for_module
 from decodecli.models.runners.contract import Runner
@@ -36,16 +37,19 @@ class Model:
     forced_bos: int | None = None
     load_seconds: float = 0.0
     unknown: int | None = None
-    turn_end: int | None = None  # the tokenizer's EOS, where the model's config does not count it as one
     languages: Languages | None = None
 
     @cached_property
+    def turn_ends(self) -> tuple[int, ...]:
+        """The tokens that end a turn of a chat, though the model's config does not count them as an EOS."""
+        ends = dict.fromkeys([closing_token(self.tokenizer), self.tokenizer.eos])
+        known = [token for token in ends if token is not None and token < self.vocabulary.size]
+        return tuple(token for token in known if token not in self.vocabulary.eos_ids)
+
+    @cached_property
     def in_chat(self) -> "Model":
-        """The model as it is in a chat, which the tokenizer's EOS ends too."""
-        if self.turn_end is None:
-            return self
-        vocabulary = replace(self.vocabulary, eos_ids=(self.turn_end, *self.vocabulary.eos_ids))
-        return replace(self, vocabulary=vocabulary, turn_end=None)
+        vocabulary = replace(self.vocabulary, eos_ids=(*self.turn_ends, *self.vocabulary.eos_ids))
+        return replace(self, vocabulary=vocabulary)
 
     def writing_in(self, language: str | None) -> "Model":
         """A multilingual translator, set to start its outputs with the token of `language`."""
@@ -151,7 +155,6 @@ def _assemble(chosen: Chosen, tokenizer: Tokenizer, ids: TokenIds, runtime: dict
     libraries = (*_LIBRARIES, "peft") if "adapter" in runtime else _LIBRARIES
     versions = {"decodecli": VERSION} | {library: importlib.metadata.version(library) for library in libraries}
     how = {"runner": runner.name, "backend": runner.backend, "runner_reason": chosen.reason, "versions": versions}
-    ends_turns = tokenizer.has_chat_template and tokenizer.eos in range(size) and tokenizer.eos not in eos_ids
     return Model(
         runner,
         tokenizer,
@@ -161,6 +164,5 @@ def _assemble(chosen: Chosen, tokenizer: Tokenizer, ids: TokenIds, runtime: dict
         decoder_start=decoder_start,
         forced_bos=forced_bos,
         unknown=None if tokenizer.unknown in (bos, *eos_ids) else tokenizer.unknown,  # GPT-2 has one for all three
-        turn_end=tokenizer.eos if ends_turns else None,
         languages=tokenizer.languages if runner.shape.encoder_decoder else None,
     )

@@ -7,6 +7,7 @@ from itertools import takewhile
 from decodecli.decoding.text import Cursor
 from decodecli.errors import DecodeError
 from decodecli.models.chat import check_variables
+from decodecli.models.markers import opens_turns
 from decodecli.models.model import Model
 from decodecli.models.tokenizer import Tokenizer
 from decodecli.profiles.common import Common
@@ -141,13 +142,7 @@ def _closing_eos(model: Model) -> list[int]:
 
 def _chat_marker_note(tokenizer: Tokenizer, bos: int) -> Iterator[str]:
     """Some chat models call the token that opens each turn their BOS."""
-    if not tokenizer.has_chat_template or tokenizer.chat_template is None:
-        return
-    try:
-        chat = tokenizer.encode(tokenizer.chat_template.render([{"role": "user", "content": "a"}]))
-    except DecodeError:
-        return
-    if chat.count(bos) > 1:
+    if opens_turns(tokenizer, bos):
         start = next((repr(text) for text in _TEXT_STARTS if _is_one_special(tokenizer, text)), "a few words")
         yield (
             f"an empty prompt starts from {tokenizer.spelling(bos)}, which opens a turn of this model's chats; "
@@ -164,11 +159,13 @@ def _notes(model: Model, prompt: Prompt, common: Common, encoded: Encoded) -> It
     tokenizer = model.tokenizer
     if prompt.token_ids is None and model.unknown in encoded.ids:
         yield "the tokenizer cannot spell part of the prompt, which became its unknown token"
-    if encoded.chat and model.turn_end is not None:
-        yield (
-            f"the model's config does not count the tokenizer's EOS, {tokenizer.spelling(model.turn_end)}, as an "
-            "ending; in a chat it ends the output too"
-        )
+    if encoded.chat:
+        for token in model.turn_ends:
+            what = "the tokenizer's EOS" if token == tokenizer.eos else "the chat template's end of a turn"
+            yield (
+                f"the model's config does not count {what}, {tokenizer.spelling(token)}, as an ending; "
+                "in a chat it ends the output too"
+            )
     prefix = common.prefix_for(prompt, encoded.continued) or ""
     continues = prompt.token_ids is None and not encoded.chat and not model.runner.shape.encoder_decoder
     before_first_choice = (prompt.text or "") + prefix if continues else prefix

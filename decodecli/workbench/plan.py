@@ -41,8 +41,8 @@ class Plan:
         return Plan(model, profile, stages, alternatives)
 
     def for_prompt(self, prompt: Encoded) -> "Plan":
-        """A chat may have one more EOS than plain text has."""
-        return self._in_chat if prompt.chat and self.model.turn_end is not None else self
+        """More tokens may end a chat than end plain text."""
+        return self._in_chat if prompt.chat and self.model.turn_ends else self
 
     @cached_property
     def _in_chat(self) -> "Plan":
@@ -71,6 +71,11 @@ class Plan:
             raise DecodeError(f"the prompt has {start} tokens, but max_length is {common.max_length}; raise it")
 
         forced = self.forced_start(prompt, prefix)
+        if len(forced) > limit and prompt.continued:
+            raise DecodeError(
+                f"the output continues the assistant's last message, which has {len(forced)} tokens, but it may have "
+                f"{limit}; raise max_new_tokens, or hold the message back with --last-message reference"
+            )
         if len(forced) > limit:
             raise DecodeError(
                 f"the prefix has {len(forced)} tokens, but the output may have {limit}; raise max_new_tokens"

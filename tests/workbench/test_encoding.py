@@ -7,6 +7,7 @@ import tokenizers
 import transformers
 
 from decodecli import DecodeError, Workbench
+from decodecli.models.checkpoint import Checkpoint
 from decodecli.models.tokenizer import FileTokenizer, TransformersTokenizer
 from decodecli.prompts.prompt import Prompt, to_prompt
 from tests.support import tiny
@@ -185,6 +186,43 @@ def test_an_empty_prompt_that_starts_from_a_chat_marker_gets_a_note(chat, templa
     assert (output.prompt_ids, "opens a turn" in " ".join(output.notes)) == ([tiny.BOS], noted)
 
 
+@pytest.mark.parametrize(("marker", "token", "named"), [("</s>", 2, "tokenizer's EOS"), ("<s>", 1, "end of a turn")])
+def test_a_chat_ends_with_its_turn_whatever_the_config_says(tmp_path, marker, token, named):
+    folder = chat_folder(tmp_path, "{% for m in messages %}{{ m.content }} " + marker + " {% endfor %}")
+    tiny.edit_json(folder / "generation_config.json", eos_token_id=0)
+    bench = Workbench(folder)
+    wanted = {"logit_bias": {token: 100}}
+    output = one(bench, "w4", **wanted)
+    assert (output.token_ids, output.finish_reason, named in output.notes[1]) == ([token], "eos", True)
+    assert bench.explain(output, 1).reproduced
+    assert one(bench, "w4", chat=False, **wanted).token_ids == [token] * 4
+    assert one(bench, "w4", min_new_tokens=2, **wanted).token_ids.index(token) == 2
+    [scored] = bench.score({"prompt": "w4", "reference": "w5"}, eos=True)
+    assert scored.token_ids == [5, token]
+
+
+def test_tools_switches_and_a_continued_message_are_saved_and_replayed(chat):
+    bench = chat()
+    own = {"tools": [{"name": "w8"}], "chat_template_kwargs": {"enable_thinking": False}}
+    output = one(bench, {"messages": [user("w4"), assistant("w5")], **own}, chat_template_kwargs={"other": 1})
+    saved = {key: output.settings[key] for key in (*own, "prefix")}
+    assert saved == own | {"chat_template_kwargs": {"other": 1, "enable_thinking": False}, "prefix": "w5"}
+    assert bench.explain(output, 2).reproduced
+    assert bench.branch(output, 2, output.tokens[1].label).token_ids == output.token_ids
+
+
+def test_a_last_message_that_leaves_no_room_names_both_cures(chat):
+    error = one(chat(), [user("w4"), assistant(words(4, 20))]).error
+    assert ["max_new_tokens" in error, "--last-message reference" in error] == [True, True]
+
+
+def test_a_text_is_scored_after_a_continued_message(chat):
+    bench = chat()
+    [continued] = bench.score({"messages": [user("w4"), assistant("w5")], "reference": " w6"})
+    [prefixed] = bench.score({"messages": [user("w4")], "prefix": "w5", "reference": " w6"})
+    assert (continued.token_ids, continued.tokens) == ([6], prefixed.tokens)
+
+
 @pytest.mark.real
 def test_a_space_at_the_end_gets_a_note():
     pairs = [("The capital of France is ", "Paris"), ("The capital of France is", " Paris"), ("if a:\n    ", "pass")]
@@ -195,8 +233,6 @@ def test_a_space_at_the_end_gets_a_note():
 
 @pytest.mark.real
 def test_a_tokenizer_saved_with_add_eos_token(tmp_path):
-    from decodecli.models.checkpoint import Checkpoint
-
     for name in ("config.json", "model.safetensors"):
         (tmp_path / name).symlink_to(Checkpoint.find(DISTILGPT2).folder / name)
     source = Checkpoint.find(DISTILGPT2).folder
@@ -213,14 +249,26 @@ def test_smol_is_told_how_to_score_plain_text():
 
 
 def smol_with(path, **changes):
-    from decodecli.models.checkpoint import Checkpoint
-
     for file in Checkpoint.find(SMOL).folder.iterdir():
         if file.name in ("config.json", "generation_config.json"):
             (path / file.name).write_text(json.dumps(json.loads(file.read_text()) | changes))
         else:
             (path / file.name).symlink_to(file)
     return path
+
+
+@pytest.mark.real
+def test_smol_stops_though_its_config_names_another_eos(tmp_path):
+    output = one(Workbench(smol_with(tmp_path, eos_token_id=0)), "What is the capital of Peru?", max_new_tokens=40)
+    assert (output.text, output.finish_reason) == ("The capital of Peru is Lima.", "eos")
+    assert "<|im_end|>" in output.notes[1]
+
+
+@pytest.mark.real
+def test_smol_goes_on_with_its_list():
+    continued = one(real_bench(SMOL), [user("List three fruits."), assistant("1. Mango\n2.")], max_new_tokens=12)
+    prefixed = one(real_bench(SMOL), "List three fruits.", prefix="1. Mango\n2.", max_new_tokens=12)
+    assert (continued.prompt_ids, continued.text) == (prefixed.prompt_ids, prefixed.text)
 
 
 @pytest.mark.real
