@@ -2,6 +2,8 @@
 
 import copy
 import json
+import logging
+import weakref
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
@@ -12,6 +14,28 @@ from decodecli.errors import DecodeError, first_line
 from decodecli.models.fingerprint import fingerprint
 
 _SAMPLES_OF_A_TENSOR = 1024
+
+log = logging.getLogger("decodecli")
+
+
+class Loan:
+    """Notices that the caller has gone on changing a model, as in training, after a workbench was made of it."""
+
+    def __init__(self, given: Any, running: Any) -> None:
+        """`running` is our twin of it if the runner uses that, and None if the runner has weights of its own."""
+        self._given = weakref.ref(given)
+        self._given_fingerprint = fingerprint(_samples(given))
+        self._running = running
+        self._running_fingerprint = None if running is None else fingerprint(_samples(running))
+
+    def check(self) -> None:
+        # What was read with the old weights is kept for reuse, and would be mixed with what the new ones give.
+        if self._running is not None and fingerprint(_samples(self._running)) != self._running_fingerprint:
+            raise DecodeError("the model's weights have changed since this workbench was made; make a new one")
+        given = self._given()
+        if given is not None and (now := fingerprint(_samples(given))) != self._given_fingerprint:
+            self._given_fingerprint = now
+            log.warning("the model has changed, and this workbench keeps its earlier weights; make a new one to use it")
 
 
 def checked(model: Any) -> Any:
@@ -62,7 +86,8 @@ def runtime(model: Any) -> dict[str, Any]:
     """Its name is that of the checkpoint that it began as, so the fingerprint tells it from others of that name."""
     found = {"model": model.name_or_path or f"<{type(model).__name__}>", "revision": None, "in_memory": True}
     found["fingerprint"] = fingerprint(_samples(model))
-    if getattr(model, "peft_config", None):
+    is_off = any(getattr(module, "disable_adapters", None) is True for module in model.modules())
+    if getattr(model, "peft_config", None) and not is_off:
         active = model.active_adapters
         found["adapter"] = "+".join(active() if callable(active) else active)
     return found

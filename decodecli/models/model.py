@@ -2,7 +2,7 @@
 
 import importlib.metadata
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from time import perf_counter
@@ -38,6 +38,7 @@ class Model:
     load_seconds: float = 0.0
     unknown: int | None = None
     languages: Languages | None = None
+    check_unchanged: Callable[[], None] | None = None  # for a model that its owner may go on training
 
     @cached_property
     def turn_ends(self) -> tuple[int, ...]:
@@ -114,8 +115,11 @@ def _from_memory(given: Any, tokenizer: Any, runner: str, device: str, dtype: st
     moved_to = None if device == "auto" else choose_device(device)
     device = moved_to or str(model.device)
     dtype = choose_dtype(dtype, device, str(model.dtype).removeprefix("torch."))
-    chosen = runner_for_module(runtime["model"], borrowed.twin(model, moved_to, dtype), runner, device, dtype)
-    return _assemble(chosen, own, ids, runtime | {"device": device, "dtype": dtype})
+    twin = borrowed.twin(model, moved_to, dtype)
+    chosen = runner_for_module(runtime["model"], twin, runner, device, dtype)
+    loan = borrowed.Loan(model, None if chosen.runner.name == "fast" else twin)
+    assembled = _assemble(chosen, own, ids, runtime | {"device": device, "dtype": dtype})
+    return replace(assembled, check_unchanged=loan.check)
 
 
 def _token_ids(name: str, generation_config: Mapping[str, Any], config: Mapping[str, Any]) -> TokenIds:

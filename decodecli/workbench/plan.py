@@ -26,6 +26,8 @@ class Plan:
     @staticmethod
     def fit(model: Model, profile: Profile, alternatives: int) -> "Plan":
         """Raises `DecodeError` for settings that no prompt could run under on this model."""
+        if model.check_unchanged:
+            model.check_unchanged()
         vocabulary = model.vocabulary
         try:
             check_chat(model, profile.common)

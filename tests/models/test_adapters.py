@@ -40,7 +40,7 @@ def test_an_adapter_gives_pefts_tokens_as_a_folder_and_in_memory(tmp_path, runne
     model = adapted(family, **keys)
     runtime = assert_same_tokens(Workbench(saved(model, tmp_path), runner=runner), model)
     assert (runtime["model"], runtime["adapter"]) == (str(tiny.folder(family)), str(tmp_path))
-    assert_same_tokens(Workbench(tiny.load(model, runner, tokenizer=tokenizer())), model)
+    assert_same_tokens(Workbench(model, runner=runner, tokenizer=tokenizer()), model)
 
 
 @pytest.mark.parametrize("family", ["t5", "gpt_neox"])
@@ -64,12 +64,13 @@ def test_an_adapter_that_cannot_be_merged_goes_to_the_generic_runner(tmp_path):
 def test_an_adapter_that_is_switched_off_stays_off():
     model = adapted("llama")
     with model.disable_adapter():
-        assert_same_tokens(Workbench(tiny.load(model, tokenizer=tokenizer())), fresh("llama"))
+        bench = Workbench(model, tokenizer=tokenizer())
+    assert "adapter" not in assert_same_tokens(bench, fresh("llama"))
 
 
 def test_an_adapter_that_transformers_loaded_is_merged(tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(saved(adapted("llama"), tmp_path))
-    assert_same_tokens(Workbench(tiny.load(model, "fast", tokenizer=tokenizer())), model)
+    assert_same_tokens(Workbench(model, runner="fast", tokenizer=tokenizer()), model)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +98,7 @@ def test_an_adapter_may_be_put_on_another_base(tmp_path, caplog):
     adapter = saved(model, tmp_path / "adapter")
     tiny.edit_json(adapter / "adapter_config.json", base_model_name_or_path="/gone/base")
     decode("run", "w4", "-m", adapter).refused("cannot find the base", "-m BASE --adapter")
-    assert_same_tokens(Workbench(tiny.load(tiny.folder("llama"), adapter=str(adapter))), model)
+    assert_same_tokens(Workbench(tiny.folder("llama"), adapter=adapter), model)
     assert "was trained on /gone/base" in caplog.text
 
 
@@ -107,7 +108,7 @@ def test_an_adapter_beside_full_weights_is_used_only_when_asked_for(tmp_path, ru
     folder = saved(model, tiny.copy_of("llama", tmp_path))
     assert_same_tokens(Workbench(folder, runner=runner), fresh("llama"))
     assert f"add --adapter {folder}" in caplog.text
-    assert_same_tokens(Workbench(tiny.load(folder, runner, adapter=str(folder))), model)
+    assert_same_tokens(Workbench(folder, runner=runner, adapter=folder), model)
 
 
 def test_an_adapter_on_the_hub(tmp_path):
@@ -116,7 +117,7 @@ def test_an_adapter_on_the_hub(tmp_path):
         runtime = assert_same_tokens(Workbench("own/tiny"), model)
         assert (runtime["adapter"], runtime["adapter_revision"], runtime["runner"]) == ("own/tiny", COMMIT, "fast")
         hub.requests.clear()
-        assert_same_tokens(Workbench(tiny.load(tiny.folder("llama"), adapter=f"own/tiny@{COMMIT}")), model)
+        assert_same_tokens(Workbench(tiny.folder("llama"), adapter=f"own/tiny@{COMMIT}"), model)
         assert hub.requests == []
 
 

@@ -19,7 +19,7 @@ def tokenizer():
 
 
 def bench(model, tokenizer, **options):
-    return Workbench(tiny.load(model, tokenizer=tokenizer, **options))
+    return Workbench(model, tokenizer=tokenizer, **options)
 
 
 def state(model):
@@ -84,6 +84,31 @@ def test_the_fingerprint_follows_the_weights(tokenizer):
     assert tiny.load(model, tokenizer=tokenizer).runtime["fingerprint"] != before
 
 
+def train_on(model):
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.1
+
+
+@pytest.mark.parametrize(("runner", "with_adapter"), [("fast", False), ("fast", True), ("generic", True)])
+def test_a_workbench_with_weights_of_its_own_says_that_the_model_has_moved_on(tokenizer, runner, with_adapter, caplog):
+    model = adapted("llama") if with_adapter else fresh("llama")
+    before = copy.deepcopy(model)
+    made = bench(model, tokenizer, runner=runner)
+    train_on(model)
+    assert_same_tokens(made, before)
+    assert "keeps its earlier weights" in caplog.text
+    assert_same_tokens(bench(model, tokenizer, runner=runner), model)
+
+
+def test_a_workbench_that_shares_the_weights_refuses_once_they_change(tokenizer):
+    model = fresh("gemma2")
+    made = bench(model, tokenizer)
+    train_on(model)
+    with pytest.raises(DecodeError, match="make a new one"):
+        made.generate("w4")
+
+
 def test_what_is_no_model_or_no_tokenizer_is_refused(tokenizer):
     model = fresh("llama")
     for given, own, cause in [
@@ -93,4 +118,4 @@ def test_what_is_no_model_or_no_tokenizer_is_refused(tokenizer):
         (torch.nn.Linear(1, 1), tokenizer, "not Linear"),
     ]:
         with pytest.raises(DecodeError, match=cause):
-            tiny.load(given, tokenizer=own)
+            Workbench(given, tokenizer=own)
