@@ -145,7 +145,7 @@ EVERY_STRATEGY = {
 def final_chances(logits, prompt="a", **keys):
     """The distribution that a profile draws its first free token from."""
     bench = table(logits)
-    length = len(keys.get("prefix", "")) + 1
+    length = len(keys.get("prefix") or "") + 1
     [output] = bench.generate(prompt, {"strategy": "sample", "seed": 0, "max_new_tokens": length, **keys})
     assert output.error is None
     trace = Trace(output.token_ids[:-1])
