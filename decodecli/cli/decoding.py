@@ -1,6 +1,6 @@
 """The course that `run`, `compare` and `sweep` share: read the prompts, load the model, decode, and write."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -14,7 +14,7 @@ from decodecli.cli.options.jobs import JobOptions
 from decodecli.cli.options.model import LoadingOptions
 from decodecli.cli.options.output import OutputOptions
 from decodecli.cli.terminal import say
-from decodecli.cli.writing import Writer
+from decodecli.cli.writing import PageMaker, Writer
 from decodecli.jobs.cluster import Cluster, cluster
 from decodecli.jobs.lineup import Lineup
 from decodecli.jobs.resume import Progress, digest
@@ -22,10 +22,13 @@ from decodecli.profiles.profile import Profile
 from decodecli.prompts.prompt import Prompt
 from decodecli.prompts.sources import PromptSource
 from decodecli.records.saved import Saved
+from decodecli.render.page import PageSink
 from decodecli.render.parts import counted
 from decodecli.render.sinks import Sink
 
 ViewMaker = Callable[[Writer, Callable[[], Usage]], Sink]
+Decode = Callable[[Iterable[Prompt], Sequence[Profile]], Generator[Output]]
+Schedule = Callable[[Decode, Iterator[Prompt], Sequence[Profile]], Generator[Output]]
 
 
 def decode_prompts(
@@ -41,14 +44,24 @@ def decode_prompts(
     tree: bool = False,
     picked_seed: int | None = None,
     tap: Callable[[Saved], None] | None = None,
+    check: Callable[[Prompts], None] = lambda prompts: None,
+    schedule: Schedule | None = None,
+    page: PageMaker = PageSink,
 ) -> int:
-    """Returns the exit status. `--resume` finds `picked_seed` again, and `tap` is shown every record, saved or new."""
+    """Returns the exit status.
+
+    `--resume` finds `picked_seed` again. `tap` is shown every record, saved or new, and `check` the prompts before
+    any work. A `schedule` chooses which profiles meet which prompts, and in what order.
+    """
     if job.workers and job.ray is None:
         raise DecodeError("--workers needs --ray")
     prompts = read_prompts(inputs, profiles, job.shard)
+    check(prompts)
     with ExitStack() as stack:
         destination = stack.enter_context(Destination(output.out, overwrite=output.overwrite, resume=job.resume))
         chosen = destination.choose_format(output.output_format, piped_format, tree=tree)
+        if schedule and chosen == "text":
+            raise DecodeError("text has a line for every prompt and cell, which are not all run; use --out FILE.jsonl")
         stamp = _stamp(profiles, prompts, inputs, output, job) if destination.path and chosen == "jsonl" else None
         progress = None
         if job.resume:
@@ -57,9 +70,8 @@ def decode_prompts(
             progress = _read_progress(Progress(destination.path, profiles, stamp), prompts, tap)
 
         source = prompts if isinstance(prompts, PromptSource) else None
-        writer = Writer(
-            destination, chosen, {profile.name: profile.outputs for profile in profiles}, source, strict=output.strict
-        )
+        outputs_of = {profile.name: profile.outputs for profile in profiles}
+        writer = Writer(destination, chosen, outputs_of, source, strict=output.strict, page=page, all_run=not schedule)
         decoder = _start(stack, model, job, warm_up=isolate)
         options: dict[str, Any] = {
             "alternatives": output.alternatives,
@@ -67,7 +79,12 @@ def decode_prompts(
             "isolate": isolate,
             "dead_ends": tree,
         }
-        outputs = decoder.generate(_remaining(prompts, progress), profiles, watch=writer.watch, **options)
+
+        def decode(some: Iterable[Prompt], cells: Sequence[Profile]) -> Generator[Output]:
+            return decoder.generate(iter(some), cells, watch=writer.watch, **options)
+
+        remaining = _remaining(prompts, progress)
+        outputs = schedule(decode, remaining, profiles) if schedule else decode(remaining, profiles)
         if progress:
             progress.check_models(decoder.runtimes)
             destination.keep(progress.size)

@@ -1,4 +1,3 @@
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -7,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 import decodecli
-from decodecli.cli import live
+from decodecli.cli import guard, live
 from decodecli.cli.destination import Destination
 from decodecli.cli.options.groups import option, with_groups
 from decodecli.cli.options.output import FileOptions
@@ -56,15 +55,15 @@ def report(
 ) -> int:
     """Grade and measure saved outputs, and say which setting is best.
 
-    Example: decode report runs.jsonl --grade number --baseline greedy
+    Examples:
+        decode report runs.jsonl --grade number --baseline greedy
+        decode report runs.jsonl --grade exact --by topic -o report.html
     """
     if save and best is None:
         best = options.sort or ("accuracy" if options.grade else None)
     if save and best is None:
         raise DecodeError("--save needs --best METRIC, such as --best chrf, or --best PROFILE")
-    written = [os.path.realpath(path) for path in (file.out, save) if path and str(path) != "-"]
-    if len(set(written)) < len(written) or any(os.path.realpath(path) in written for path in files):
-        raise DecodeError("a file is named twice, so it would be overwritten; write to a new one")
+    guard.protect(*files)
     chosen = _format_of(file.out) if output_format == "auto" else output_format
     if chosen in ("html", *plots.FIGURE_FORMATS):
         needs_extra("matplotlib", "metrics")
@@ -79,18 +78,24 @@ def report(
             found = decodecli.report(
                 files, **vars(options), best=best, seed=seed, judge=judge, device=device, progress=progress
             )
-        profile = as_profile(found.collection, found.winner) if save and found.winner else None
         _write(found, chosen, destination)
         if found.winner:
             say(f"the winner is {found.winner}")
-        if found.winner and profile:
-            profile_file.write(profile)
-            for condition in depended_on(found.collection, found.winner):
-                say(f"its score also depended on {condition}")
-    if save and not profile:
-        say(f"{save} was not written; to save one of the cells anyway, name it with --best", "error")
-        return 1
+        if save and not save_winner(found, profile_file):
+            say(f"{save} was not written; to save one of the cells anyway, name it with --best", "error")
+            return 1
     return 0
+
+
+def save_winner(found: Report, destination: Destination) -> bool:
+    """False if there is none."""
+    if found.winner is None:
+        return False
+    cell = found.collection.cells[found.winner]
+    destination.write(as_profile(cell, found.verdict.sentence))
+    for condition in depended_on(cell):
+        say(f"the winner's score also depended on {condition}")
+    return True
 
 
 def _format_of(path: Path | None) -> str:

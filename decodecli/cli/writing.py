@@ -14,6 +14,8 @@ from decodecli.prompts.sources import PromptSource
 from decodecli.render import sinks
 from decodecli.render.page import PageSink
 
+PageMaker = Callable[[sinks.Write, int], sinks.Sink]
+
 
 class Writer:
     def __init__(
@@ -24,8 +26,13 @@ class Writer:
         source: PromptSource | None = None,
         *,
         strict: bool = False,
+        page: PageMaker = PageSink,
+        all_run: bool = True,
     ) -> None:
-        """`outputs_of` counts each prompt's outputs, by profile. A lone prompt has no `source`."""
+        """`outputs_of` counts each prompt's outputs, by profile. A lone prompt has no `source`.
+
+        Unless `all_run`, some profiles skip some prompts, so the total is not known.
+        """
         self.console = destination.console()
         self.expected = sum(outputs_of.values())
         self.many = source is not None
@@ -34,6 +41,8 @@ class Writer:
         self._format = output_format
         self._outputs_of = outputs_of
         self._source = source
+        self._page = page
+        self._all_run = all_run
         self._display = live.Display()
 
     def watch(self, partials: Iterator[Partial]) -> None:
@@ -79,7 +88,7 @@ class Writer:
             case "table":
                 return view or sinks.NoSink()
             case "html":
-                return PageSink(write, self.expected)
+                return self._page(write, self.expected)
             case "csv":
                 return sinks.CsvSink(write, more_columns)
             case "json":
@@ -108,6 +117,6 @@ class Writer:
 
     def _outputs_to_come(self, saved: int) -> int | None:
         prompts = self._source.total if self._source else 1
-        if prompts is None:
+        if prompts is None or not self._all_run:
             return None
         return prompts * self.expected - saved

@@ -5,8 +5,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 _DISTANCES = (7, 18, 32, 48, 68, 92, 120, 150)  # in points
-_DEGREES = (35, -35, 145, -145, 0, 180, 90, -90, 65, -65, 115, -115)
+# Never straight up or down, where the line back to a point would hide in its error bar.
+_DEGREES = (35, -35, 145, -145, 0, 180, 20, -20, 160, -160, 55, -55, 125, -125, 70, -70, 110, -110)
 _MARKER = 5  # points around each marker that stay clear
+_CROSSING = 60  # A name moves this many points further away, rather than meet a line.
+_LEADER = {"arrowstyle": "-", "color": "grey", "linewidth": 0.5, "shrinkA": 0, "shrinkB": 4}
+
+Position = tuple[float, float]
 
 
 class Label(NamedTuple):
@@ -15,37 +20,58 @@ class Label(NamedTuple):
     y: float
 
 
-def place(axes: Any, labels: Sequence[Label], points: Sequence[tuple[float, float]]) -> None:
-    """Each takes the nearest free place, with a line back to its point if that is far. The layout must be final."""
+class _Spot(NamedTuple):
+    distance: float
+    box: Any  # in pixels, as is the line
+    line: Any  # from the point to the name
+
+
+def place(axes: Any, labels: Sequence[Label], points: Sequence[Position], bars: Sequence[Sequence[Position]]) -> None:
+    """Each takes the best free spot, with a line back to its point if that is far. The layout must be final."""
+    from matplotlib.path import Path
     from matplotlib.transforms import Bbox
 
     scale = axes.figure.dpi / 72
-    taken = [Bbox([centre, centre]).padded(_MARKER * scale) for centre in axes.transData.transform(points)]
+    to_pixels = axes.transData.transform
+    markers = [Bbox([centre, centre]).padded(_MARKER * scale) for centre in to_pixels(points)]
+    lines = [Path(to_pixels(bar)) for bar in bars]
+    names: list[Any] = []
+
+    def cost(spot: _Spot) -> float:
+        crossings = any(line.intersects_bbox(spot.box, filled=False) for line in lines)
+        crosses_a_name = any(spot.line.intersects_bbox(name, filled=False) for name in names)
+        return spot.distance + _CROSSING * sum([crossings, crosses_a_name])
+
     for label in labels:
-        text = axes.annotate(label.text, (label.x, label.y), (0, 0), textcoords="offset points", fontsize=8)
-        width, height = text.get_window_extent().size
-        centre = axes.transData.transform((label.x, label.y))
-        for across, up, distance in _offsets():
-            # The name's nearest edge or corner lies at the offset.
-            left = centre[0] + across * scale - width * _behind(across)
-            bottom = centre[1] + up * scale - height * _behind(up)
-            box = Bbox.from_bounds(left, bottom, width, height)
-            if _within(box, axes.bbox) and not box.count_overlaps(taken):
-                taken.append(box.padded(2 * scale))
-                text.set(position=((left - centre[0]) / scale, (bottom - centre[1]) / scale), va="bottom")
-                if distance > _DISTANCES[0]:
-                    line = {"arrowstyle": "-", "color": "grey", "linewidth": 0.5, "shrinkA": 0, "shrinkB": 4}
-                    axes.annotate("", (label.x, label.y), (across, up), textcoords="offset points", arrowprops=line)
-                break
-        else:
+        text = axes.annotate(label.text, label[1:], (0, 0), textcoords="offset points", fontsize=8, va="bottom")
+        centre = to_pixels(label[1:])
+        spots = _spots(centre, text.get_window_extent().size, scale)
+        free = [spot for spot in spots if _within(spot.box, axes.bbox) and not spot.box.count_overlaps(markers + names)]
+        if not free:
             text.remove()
+            continue
+        spot = min(free, key=cost)
+        text.set_position((spot.box.p0 - centre) / scale)
+        names.append(spot.box.padded(2 * scale))
+        if spot.distance > _DISTANCES[0]:
+            offset = (spot.line.vertices[1] - centre) / scale
+            axes.annotate("", label[1:], offset, textcoords="offset points", arrowprops=_LEADER)
+            lines.append(spot.line)
 
 
-def _offsets() -> Iterator[tuple[float, float, float]]:
+def _spots(centre: Position, size: Position, scale: float) -> Iterator[_Spot]:
+    """The name's nearest edge or corner lies at the end of the line."""
+    from matplotlib.path import Path
+    from matplotlib.transforms import Bbox
+
+    width, height = size
     for distance in _DISTANCES:
-        for degrees in _DEGREES:
-            angle = math.radians(degrees)
-            yield distance * math.cos(angle), distance * math.sin(angle), distance
+        for angle in map(math.radians, _DEGREES):
+            x = centre[0] + scale * distance * math.cos(angle)
+            y = centre[1] + scale * distance * math.sin(angle)
+            left = x - width * _behind(math.cos(angle))
+            bottom = y - height * _behind(math.sin(angle))
+            yield _Spot(distance, Bbox.from_bounds(left, bottom, width, height), Path([centre, (x, y)]))
 
 
 def _behind(offset: float) -> float:

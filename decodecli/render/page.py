@@ -41,10 +41,13 @@ class PageSink(GroupSink):
         self._tallies: dict[str, Tally] = {}
         self._scores: dict[str, ScoreTally] = {}
 
+    def begin(self, head: str) -> None:
+        self._write(head)
+
     def take(self, outputs: list[Output]) -> None:
         page = macros("outputs.html")
         if self.prompts == 1:
-            self._write(page.start(parts.runtime_line(outputs[0]).plain, _SCALES))
+            self.begin(page.start(parts.runtime_line(outputs[0]).plain, _SCALES))
         for name, own in parts.by_profile(outputs).items():
             self._tallies.setdefault(name, Tally()).add(own)
             if "perplexity" in own[0].extra:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from decodecli.errors import DecodeError, needs_extra
 from decodecli.render import labels
-from decodecli.render.report_tables import facts, main_sheet, shown_rows
+from decodecli.render.report_tables import facts, main_sheet, several_models, shown_rows
 from decodecli.render.safe import inline
 from decodecli.study.intervals import Estimate
-from decodecli.study.metrics.catalog import title
-from decodecli.study.names import settings_of, short_names
+from decodecli.study.metrics.catalog import GRADED, title
+from decodecli.study.names import settings_of, without_model
 from decodecli.study.report import Report, Row
 
 FIGURE_FORMATS = ("pdf", "svg", "png")
@@ -22,9 +22,13 @@ FIGURE_FORMATS = ("pdf", "svg", "png")
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
 _MARKERS = "osD^vPX"
 _INK = "#010101"  # stands for the page's own text colour
+_BAR = {"alpha": 0.35, "linewidth": 1.2}
 _MOST_LABELS = 24
 _MOST_RANKED = 40
-_COSTS = {"tokens_per_prompt": "tokens generated for each prompt", "rows_per_prompt": "model rows for each prompt"}
+_COSTS = {
+    "tokens_per_prompt": "tokens generated for each prompt",
+    "rows_per_prompt": "model rows for each prompt (cells that ran together split those they shared)",
+}
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "decode",
@@ -45,6 +49,7 @@ class _Point(NamedTuple):
     x: Estimate
     y: Estimate
     place: int  # of its cell in the report
+    colour: str
     starred: bool = False
     hollow: bool = False
 
@@ -75,14 +80,11 @@ def _figures(report: Report, *, linked: bool) -> Iterator[tuple[str, Any]]:
     costs = [cost for cost in _COSTS if cost != metric and len(_points(report, cost, metric)) > 1]
     ranked = [row for row in shown_rows(report) if _finite(row, metric)]
     if report.grade and costs:
-        for cost in costs:
-            points = _points(report, cost, metric) + _votes(report, cost)
-            figure = _scatter(report, points, _COSTS[cost], _axis(metric), linked=linked, is_cost=True)
-            yield f"{title(metric)} against {title(cost)}", figure
+        yield f"{title(metric)} against cost", _against_costs(report, metric, costs, linked=linked)
     elif ranked and not (trade_offs and (linked or report.by_trade_off)):  # On the page, the table has ranked them.
         yield f"Cells by {title(metric)}", _ranking(report, ranked[:_MOST_RANKED], metric, linked=linked)
     if trade_offs:
-        figure = _scatter(report, trade_offs, "diversity", title(report.likelihood), linked=linked, is_cost=False)
+        figure = _trade_offs(report, trade_offs, linked=linked)
         yield f"{title(report.likelihood).capitalize()} against diversity", figure
     if linked:
         for key, lines in _swept(report):
@@ -90,13 +92,23 @@ def _figures(report: Report, *, linked: bool) -> Iterator[tuple[str, Any]]:
 
 
 def _points(report: Report, x: str, y: str, *, by_trade_off: bool = False) -> list[_Point]:
-    names = short_names(row.name for row in report.profiles)
     points = []
-    for place, row in enumerate(report.profiles):
+    for row in report.profiles:
         if _finite(row, x, y):
             starred = row.best_trade_off if by_trade_off else report.is_starred(row)
-            points.append(_Point(names[row.name], row.metrics[x], row.metrics[y], place, starred))
+            points.append(_point(report, row, x, y, starred=starred))
     return points
+
+
+def _point(report: Report, row: Row, x: str, y: str, *, starred: bool) -> _Point:
+    """Several models are told apart by colour, which keeps the names short."""
+    models = several_models(report.profiles)
+    name = row.name
+    colour = _COLOURS[1] if starred else _COLOURS[0]
+    if row.model in models and len(models) <= len(_COLOURS):
+        name = without_model(name)
+        colour = _COLOURS[models.index(row.model)]
+    return _Point(name, row.metrics[x], row.metrics[y], report.profiles.index(row), colour, starred)
 
 
 def _votes(report: Report, cost: str) -> list[_Point]:
@@ -105,34 +117,57 @@ def _votes(report: Report, cost: str) -> list[_Point]:
     for point in _points(report, cost, "accuracy") if report.metric == "accuracy" else ():
         metrics = report.profiles[point.place].metrics
         for name in [name for name in metrics if name.startswith("majority_at_")][-1:]:
-            points.append(_Point(f"{point.name}: {title(name)}", point.x, metrics[name], point.place, hollow=True))
+            points.append(
+                point._replace(name=f"{point.name}: {title(name)}", y=metrics[name], starred=False, hollow=True)
+            )
     return points
 
 
-def _scatter(report: Report, points: Sequence[_Point], x: str, y: str, *, linked: bool, is_cost: bool) -> Any:
-    figure = _figure(9, 5.2)
-    axes = figure.subplots()
-    for point in points:
-        colour = _COLOURS[1] if point.starred else _COLOURS[0]
-        across = None if is_cost else _spread(point.x)
-        axes.errorbar(point.x.value, point.y.value, _spread(point.y), across, color=colour, alpha=0.3, linewidth=1)
-        _mark(axes, point.x.value, point.y.value, point, linked=linked)
-    xs = [point.x.value for point in points]
-    if not is_cost:
-        front = sorted((point.x.value, point.y.value) for point in points if point.starred)
-        axes.plot(*zip(*front, strict=True), color=_COLOURS[1], linestyle=":", linewidth=1)
-    elif max(xs) > 4 * min(xs) > 0:
-        _use_log_scale(axes)
-    axes.margins(0.12, 0.08)
-    axes.set(xlabel=x, ylabel=y)
+def _against_costs(report: Report, metric: str, costs: Sequence[str], *, linked: bool) -> Any:
+    """A panel for each cost, since tokens flatter a search, which throws most of its rows away."""
+    figure = _figure(9, 0.6 + 4 * len(costs))
+    panels = {}
+    for place, cost in enumerate(costs, 1):
+        axes = figure.add_subplot(len(costs), 1, place, xlabel=_COSTS[cost], ylabel=_axis(metric))
+        panels[axes] = _points(report, cost, metric) + _votes(report, cost)
+        _scatter(axes, panels[axes], linked=linked)
+        spent = [point.x.value for point in panels[axes]]
+        if max(spent) > 4 * min(spent) > 0:
+            _use_log_scale(axes)
     _finish(figure, report, linked=linked)
+    for axes, points in panels.items():
+        _name(axes, points)
+    return figure
 
+
+def _trade_offs(report: Report, points: Sequence[_Point], *, linked: bool) -> Any:
+    figure = _figure(9, 5.2)
+    axes = figure.add_subplot(xlabel="diversity", ylabel=title(report.likelihood))
+    for point in points:
+        axes.hlines(point.y.value, point.x.low, point.x.high, point.colour, **_BAR)
+    _scatter(axes, points, linked=linked)
+    front = sorted((point.x.value, point.y.value) for point in points if point.starred)
+    axes.plot(*zip(*front, strict=True), color=_COLOURS[1], linestyle=":", linewidth=1)
+    _finish(figure, report, linked=linked)
+    _name(axes, points)
+    return figure
+
+
+def _scatter(axes: Any, points: Sequence[_Point], *, linked: bool) -> None:
+    for point in points:
+        axes.vlines(point.x.value, point.y.low, point.y.high, point.colour, **_BAR)
+        _mark(axes, point.x.value, point.y.value, point, linked=linked)
+    axes.margins(0.15, 0.08)
+
+
+def _name(axes: Any, points: Sequence[_Point]) -> None:
     named = sorted(points, key=lambda point: not point.starred)
     if len(named) > _MOST_LABELS:
         named = [point for point in named if point.starred][:_MOST_LABELS]
     texts = [labels.Label(_clipped(point.name), point.x.value, point.y.value) for point in named]
-    labels.place(axes, texts, [(point.x.value, point.y.value) for point in points])
-    return figure
+    marks = [(point.x.value, point.y.value) for point in points]
+    bars = [((point.x.value, point.y.low), (point.x.value, point.y.high)) for point in points]
+    labels.place(axes, texts, marks, bars)
 
 
 def _use_log_scale(axes: Any) -> None:
@@ -146,13 +181,11 @@ def _use_log_scale(axes: Any) -> None:
 def _ranking(report: Report, rows: Sequence[Row], metric: str, *, linked: bool) -> Any:
     figure = _figure(8, 1.1 + 0.3 * len(rows))
     axes = figure.subplots()
-    names = short_names(row.name for row in rows)
-    for height, row in enumerate(rows):
-        estimate = row.metrics[metric]
-        point = _Point(row.name, estimate, estimate, report.profiles.index(row), row.name in report.verdict.best)
-        axes.hlines(height, estimate.low, estimate.high, _COLOURS[1] if point.starred else _COLOURS[0], alpha=0.4)
-        _mark(axes, estimate.value, height, point, linked=linked)
-    axes.set_yticks(range(len(rows)), [_clipped(name) for name in names.values()])
+    points = [_point(report, row, metric, metric, starred=row.name in report.verdict.best) for row in rows]
+    for height, point in enumerate(points):
+        axes.hlines(height, point.x.low, point.x.high, point.colour, **_BAR)
+        _mark(axes, point.x.value, height, point, linked=linked)
+    axes.set_yticks(range(len(rows)), [_clipped(point.name) for point in points])
     axes.set(xlabel=_axis(metric), ylim=(len(rows) - 0.5, -0.5))
     axes.grid(axis="x", alpha=0.25)
     _finish(figure, report, linked=linked)
@@ -160,9 +193,9 @@ def _ranking(report: Report, rows: Sequence[Row], metric: str, *, linked: bool) 
 
 
 def _mark(axes: Any, x: float, y: float, point: _Point, *, linked: bool) -> None:
-    style: dict[str, Any] = {"marker": "o", "markersize": 6, "color": _COLOURS[0]}
+    style: dict[str, Any] = {"marker": "o", "markersize": 6, "color": point.colour}
     if point.starred:
-        style = {"marker": "*", "markersize": 12, "color": _COLOURS[1]}
+        style |= {"marker": "*", "markersize": 12}
     if point.hollow:
         style |= {"marker": "D", "markerfacecolor": "none"}
     axes.plot(x, y, url=f"#profile-{point.place}" if linked else None, **style)
@@ -170,8 +203,13 @@ def _mark(axes: Any, x: float, y: float, point: _Point, *, linked: bool) -> None
 
 def _finish(figure: Any, report: Report, *, linked: bool) -> None:
     """Fixes the layout, so that labels can be placed. A figure away from its page says what it rests on."""
+    models = several_models(report.profiles)
+    if 0 < len(models) <= len(_COLOURS):
+        for model, colour in zip(models, _COLOURS, strict=False):
+            figure.axes[0].plot([], [], "o", color=colour, label=f" {_clipped(model)}")
+        figure.legend(loc="outside lower center", ncols=2)
     if not linked:
-        about = " · ".join([*facts(report), "bars are 95% intervals"])
+        about = " · ".join([*facts(report)[len(models) :], "bars are 95% intervals"])
         figure.suptitle(about, x=0.01, ha="left", fontsize=8, color="dimgrey", wrap=True)
     figure.draw_without_rendering()
     figure.set_layout_engine("none")
@@ -215,7 +253,7 @@ def _swept(report: Report) -> Iterator[tuple[str, dict[str, Line]]]:
 
 
 def _axis(metric: str) -> str:
-    in_percent = metric.startswith(("accuracy", "answered", "pass_at_", "majority_at_"))
+    in_percent = metric.startswith(GRADED)
     return inline(f"{title(metric)} (%)" if in_percent else title(metric))
 
 
@@ -228,10 +266,6 @@ def _finite(row: Row, *metrics: str) -> bool:
     return all(
         name in row.metrics and math.isfinite(row.metrics[name].high - row.metrics[name].low) for name in metrics
     )
-
-
-def _spread(estimate: Estimate) -> list[list[float]]:
-    return [[max(estimate.value - estimate.low, 0)], [max(estimate.high - estimate.value, 0)]]
 
 
 def _figure(width: float, height: float) -> Any:

@@ -1,6 +1,6 @@
 """A report's tables as plain text in columns, which the terminal, the page, Markdown and LaTeX each draw their way."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rich.cells import cell_len
@@ -9,7 +9,7 @@ from decodecli.render import parts
 from decodecli.render.safe import inline
 from decodecli.study.intervals import Difference, Estimate
 from decodecli.study.metrics.catalog import figure, title
-from decodecli.study.names import short_names, split_name
+from decodecli.study.names import short_names, split_name, telling_parts, without_model
 from decodecli.study.report import Miss, Report, Row
 from decodecli.study.verdict import roughly
 
@@ -17,11 +17,12 @@ STAR = "★"
 WITHIN_NOISE = "≈"
 
 _FEW_PROMPTS = 20
+_OFTEN_CUT_OFF = 0.1
 _LONGEST_ANSWER = 60
 _LONGEST_PROMPT = 200
 
 # Beside the leading metric, the most telling come first. The rest follow in the report's order.
-_FIRST_IF_GRADED = ("tokens_per_prompt", "answered", "rows_per_prompt", "finish_error", "finish_length")
+_FIRST_IF_GRADED = ("tokens_per_prompt", "finish_error", "answered", "rows_per_prompt", "finish_length")
 _FIRST_OTHERWISE = ("coherence", "bleu", "chrf", "rouge_l", "exact_match", "diversity", "mean_logprob", "length")
 
 
@@ -60,20 +61,33 @@ class Sheet:
 
 def shown_rows(report: Report) -> list[Row]:
     """Best first. References that are mere answers have no style worth a line."""
+    shown = []
+    for row in report.ranked:
+        if _is_references(report, row.name):
+            if not report.grade and row.metrics.keys() & {"diversity", "coherence", *report.asked}:
+                shown.append(row)
+        elif row.metrics or row.finish_reasons:
+            shown.append(row)
+    return shown
+
+
+def _is_references(report: Report, name: str | None) -> bool:
     references = report.collection.reference_cell
-    hidden = references.name if references and report.grade else None
-    return [row for row in report.ranked if row.name != hidden and (row.metrics or row.rank or row.finish_reasons)]
+    return references is not None and name == references.name
 
 
 def facts(report: Report) -> list[str]:
     """What the verdict rests on."""
-    references = report.collection.reference_cell
-    rows = [row for row in report.profiles if not references or row.name != references.name]
+    rows = [row for row in report.profiles if not _is_references(report, row.name)]
     sizes = sorted({row.prompts for row in rows})
     found = list(dict.fromkeys(row.model for row in rows if row.model))
     found.append(parts.counted(sizes[0], "prompt") if len(sizes) == 1 else f"{sizes[0]:,} to {sizes[-1]:,} prompts")
     if report.grade:
         found.append(f"graded by {report.grade}")
+        # An output that is cut off has seldom reached its answer.
+        cut_off = sum(row.finish_reasons.get("length", 0) for row in rows) / sum(row.outputs for row in rows)
+        if cut_off >= _OFTEN_CUT_OFF:
+            found.append(f"{cut_off:.0%} of outputs cut off by the length limit")
     if report.tokenizer and (not report.grade or "bleu" in report.asked):
         found.append(f"BLEU tokenizer {report.tokenizer}")
     return [inline(fact) for fact in found]
@@ -90,6 +104,8 @@ def legend(report: Report, columns: Sequence[Column]) -> list[str]:
         lines.append(f"{WITHIN_NOISE} Within noise.")
     if any(column.title == "needs" for column in columns):
         lines.append("Needs: the further prompts that would tell.")
+    if len(shown_rows(report)) > 1 and any(column.title == title("rows_per_prompt") for column in columns):
+        lines.append("Cells that ran together split the rows that they shared.")
     resampled = report.metric != "accuracy" or report.asked
     if resampled and min(row.prompts for row in report.profiles) < _FEW_PROMPTS:
         lines.append("With so few prompts, the intervals of means are too narrow to trust.")
@@ -140,36 +156,56 @@ def _metrics(report: Report, rows: Sequence[Row]) -> list[str]:
     if report.grade:
         votes = [name for name in report.better if name.startswith("majority_at_")]
         passes = [name for name in report.better if name.startswith("pass_at_")]
-        first = [*votes[-1:], *first[:2], *passes[-1:], *first[2:], *votes, *passes]
+        first = [*first[:1], *votes[-1:], *passes[-1:], *first[1:], *votes, *passes]
     rest = [] if report.grade else list(report.better)  # Style and overlap say little about an answer.
     others = [name for name in [*first, *rest] if name in report.better and _tells(name, rows)]
     return list(dict.fromkeys([*leading, *others]))
 
 
 def _tells(metric: str, rows: Sequence[Row]) -> bool:
-    """A constant column does not, unless it is a warning: outputs failed, were cut short, or gave no answer."""
+    """A constant column does not, unless it is a warning: outputs failed, or gave no answer."""
     values = [row.metrics[metric].value for row in rows if metric in row.metrics]
     if metric == "answered":
         return any(value < 100 for value in values)
-    if metric in ("finish_error", "finish_length") and any(0 < value < 100 for value in values):
-        return True
+    if metric == "finish_error":
+        return any(values)
     return len(values) == 1 or len({figure(metric, value) for value in values}) > 1
 
 
 def _names(report: Report, rows: Sequence[Row], room: int | None) -> Block:
-    """Whole names, or a column for each key that they set, if that is the only way to fit."""
-    stars = [f" {STAR}" if report.is_starred(row) else "" for row in rows]
-    names = list(short_names(row.name for row in rows).values())
-    whole = [Column("profile", [name + star for name, star in zip(names, stars, strict=True)], numeric=False)]
-    if room is None or whole[0].width <= room:
-        return whole
-    pieces = [split_name(name) for name in names]
-    split = [Column("profile", [profile + star for (profile, _), star in zip(pieces, stars, strict=True)], False)]
+    """The fullest layout that fits: whole names, then with the model apart, then with each key that they set apart."""
+
+    def starred(names: Iterable[str]) -> Column:
+        cells = [f"{name} {STAR}" if report.is_starred(row) else name for name, row in zip(names, rows, strict=True)]
+        return Column("profile", cells, numeric=False)
+
+    models = several_models(rows)
+    layouts = []
+    if all("model" in split_name(row.name)[1] for row in rows if row.model in models):
+        layouts.append([starred(short_names(row.name for row in rows).values())])
+    names = [row.name for row in rows]
+    model_column = []
+    if models:
+        names = list(map(without_model, names))
+        telling = telling_parts(models)
+        model_column.append(Column("model", [telling.get(row.model or "", "") for row in rows], numeric=False))
+        layouts.append([starred(names), *model_column])
+
+    pieces = list(map(split_name, names))
+    apart = [starred(profile for profile, _ in pieces)]
     for key in dict.fromkeys(key for _, overrides in pieces for key in overrides):
         values = [overrides.get(key, "") for _, overrides in pieces]
         if len(set(values)) > 1:
-            split.append(Column(key, values, numeric=False))
-    return min(whole, split, key=width_of)
+            apart.append(Column(key, values, numeric=False))
+    layouts.append([*apart, *model_column])
+    fitting = (layout for layout in layouts if room is None or width_of(layout) <= room + 2)
+    return next(fitting, min(layouts, key=width_of))
+
+
+def several_models(rows: Sequence[Row]) -> list[str]:
+    """Empty unless there are several."""
+    models = list(dict.fromkeys(row.model for row in rows if row.model))
+    return models if len(models) > 1 else []
 
 
 def width_of(columns: Sequence[Column]) -> int:
@@ -221,8 +257,7 @@ def _misses(report: Report, row: Row, misses: Sequence[Miss]) -> Sheet:
         return [*block, text("answer", [answer or "(none)" for answer in answers])] if any(answers) else block
 
     columns = outcome("right", [miss.score for miss in misses], [miss.answer for miss in misses])
-    references = report.collection.reference_cell
-    if report.baseline is None or (references and report.baseline == references.name):
+    if report.baseline is None or _is_references(report, report.baseline):
         heading = f"{row.name} missed {len(misses):,} of {parts.counted(row.prompts, 'prompt')}"
     else:
         wins = sum(miss.score > (miss.baseline_score or 0) for miss in misses)

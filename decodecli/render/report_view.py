@@ -22,18 +22,22 @@ def show(console: Console, report: Report) -> None:
     name_room = min(console.width // 2, console.width - width_of(leading))
     sheet = main_sheet(report, name_room=name_room)
     bands = list(_bands(sheet, console.width))
-    for band in bands if report.asked else bands[:1]:
+    if not report.asked:
+        del bands[1:]
+    for band in bands:
         console.print()
         console.print(_table(sheet.names, band))
     console.print()
     hint = [] if report.asked else ["--metrics all shows more."]
-    console.print(parts.facts(" ".join([*legend(report, sheet.columns), *hint])))
+    console.print(parts.facts(" ".join([*legend(report, [column for band in bands for column in band]), *hint])))
 
     for further in further_sheets(report, name_room=name_room):
         console.print()
         console.print(Text(further.heading or "", "bold"))
         if further.rows:
-            for band in _bands(further, console.width):
+            for number, band in enumerate(_bands(further, console.width)):
+                if number:
+                    console.print()
                 console.print(_table(further.names, band))
         elif further.lines:
             console.print(_list(further, console.width))

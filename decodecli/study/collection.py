@@ -1,15 +1,18 @@
 """Records, ours or another tool's, reduced to what a report needs and sorted into cells."""
 
+import copy
 import logging
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 from decodecli.errors import DecodeError
 from decodecli.records import saved
+from decodecli.records.identity import model_key
 from decodecli.records.saved import Saved
 from decodecli.study.fields import Record, as_text, field_names, look_up, read_record, references_of
 from decodecli.study.grading import Grader, Mark
@@ -26,6 +29,7 @@ VARY_BY_PROMPT = ("seed", "prefix", "chat", "tools", "chat_template_kwargs", "ne
 @dataclass(slots=True)
 class Sample:
     text: str
+    prompt: Any = None
     references: tuple[str, ...] | None = None
     tokens: int | None = None
     spent_tokens: float | None = None  # with its share of the candidates that `select` threw away
@@ -66,13 +70,13 @@ class Collection:
     def __init__(self, grader: Grader | None = None, by: str | None = None) -> None:
         self.grader = grader
         self.by = by
-        self.prompts: dict[str, Any] = {}
         self.references: dict[str, tuple[str, ...]] = {}
         self.only_ids: set[str] = set()  # prompts that have no text
         self.field_names: list[str] = []  # of the first record
         self.reference_cell: Cell | None = None
         self._cells: dict[str, list[Cell]] = {}  # by profile, one for each model
-        self._continued: set[str] = set()
+        self._prompts: dict[tuple[str, str], Any] = {}  # by id and template; all cells share one copy
+        self._referenced: dict[str, Sample] = {}  # each prompt's first sample that has a reference
         self._unnamed: Counter[int] = Counter()  # records without an id, by cell
         self._unindexed: dict[tuple[int, str], set[str]] = {}  # one file's texts without an index, by cell and id
         self._ungraded: list[Sample] = []
@@ -110,8 +114,8 @@ class Collection:
         if index in own:
             key = f"id {prompt_id}, profile {cell.name}, index {index}"
             raise DecodeError(f"{where}: a duplicate of an earlier record ({key}); remove one, or rename its profile")
-        self._add_prompt(prompt_id, record, where)
         own[index] = self._sample(prompt_id, record, fields)
+        own[index].prompt = self._prompt(prompt_id, record, where)
         if self.grader:
             self.grader.submit(saved_record)
             self._ungraded.append(own[index])
@@ -122,6 +126,17 @@ class Collection:
             for sample, mark in zip(self._ungraded, self.grader.collect(), strict=True):
                 sample.mark = mark
             self._ungraded.clear()
+
+    def narrowed(self, names: Sequence[str], prompt_ids: Sequence[str]) -> "Collection":
+        """Only these cells on these prompts, for measuring. It shares their samples."""
+        cells = self.cells
+        narrow = copy.copy(self)
+        narrow.reference_cell = None
+        narrow._cells = {}
+        for name in names:
+            samples = {prompt_id: cells[name].samples[prompt_id] for prompt_id in prompt_ids}
+            narrow._cells[name] = [replace(cells[name], samples=samples)]
+        return narrow
 
     def cut_references(self) -> None:
         """Each to the median number of words in its prompt's outputs, since longer texts repeat more."""
@@ -141,23 +156,30 @@ class Collection:
             return
         self.reference_cell = Cell(f"({REFERENCES})" if REFERENCES in self._cells else REFERENCES)
         for prompt_id, references in self.references.items():
-            sample = Sample(references[0], continues=prompt_id in self._continued)
+            output = self._referenced[prompt_id]
+            sample = Sample(references[0], output.prompt, continues=output.continues)
             self.reference_cell.samples[prompt_id] = {0: sample}
 
     def _cell(self, profile: str, record: Record, where: str) -> Cell:
         model = record.model_name
         cells = self._cells.setdefault(profile, [])
-        cell = next((one for one in cells if one.model == model or None in (one.model, model)), None)
+        settings = record.every_setting
+        cell = next((one for one in cells if _is_of_model(one, record)), None)
         if cell is None:
-            cell = Cell(profile, model, dict(record.settings), runtime=record.runtime)
+            cell = Cell(profile, model, dict(settings), runtime=record.runtime)
+            if any(one.model == model for one in cells):
+                raise DecodeError(f"{where}: {model} had other weights in earlier records of {profile}; rename one")
             cells.append(cell)
             if len(cells) > 1:
                 for one in cells:
                     one.name = f"{profile},model={one.model}"
         cell.model = cell.model or model
 
-        for key in [key for key, value in cell.settings.items() if record.settings.get(key, value) != value]:
-            if key not in VARY_BY_PROMPT and record.perplexity is None:  # A scored text sets its own length.
+        for key in [key for key, value in cell.settings.items() if settings.get(key, value) != value]:
+            may_vary = (
+                key in (*VARY_BY_PROMPT, "template") or record.perplexity is not None
+            )  # A text sets its own length.
+            if not may_vary:
                 raise DecodeError(f"{where}: {cell.name} had another {key} in earlier records; rename one of the two")
             del cell.settings[key]
             cell.varied.append(key)
@@ -178,18 +200,20 @@ class Collection:
         earlier.add(record.text)
         return prompt_id, len(earlier) - 1
 
-    def _add_prompt(self, prompt_id: str, record: Record, where: str) -> None:
-        if record.prompt is not None and self.prompts.setdefault(prompt_id, record.prompt) != record.prompt:
+    def _prompt(self, prompt_id: str, record: Record, where: str) -> Any:
+        """Under one template, an id stands for one prompt."""
+        key = (prompt_id, as_text(record.template))
+        if record.prompt is not None and self._prompts.setdefault(key, record.prompt) != record.prompt:
             raise DecodeError(f"{where}: the id {prompt_id} stood for another prompt earlier; give each its own")
-        if record.settings.get("chat") is False:
-            self._continued.add(prompt_id)
         if record.prompt is None and record.prompt_ids:
             self.only_ids.add(prompt_id)
+        return self._prompts.get(key)
 
     def _sample(self, prompt_id: str, record: Record, fields: dict[str, Any]) -> Sample:
         sample = Sample(record.text, logprob=record.logprob, continues=record.settings.get("chat") is False)
         sample.finish_reason = "error" if record.failed else record.finish_reason
         if references := references_of(record.reference):
+            self._referenced.setdefault(prompt_id, sample)
             known = self.references.setdefault(prompt_id, references)
             sample.references = known if known == references else references  # All cells share one copy.
         if record.logprob is None and "schema" in fields and "logprob" in fields:
@@ -204,6 +228,15 @@ class Collection:
         if self.by is not None:
             value = look_up(fields, self.by)
             if value is None:
-                value = {"model": record.model_name, **record.settings}.get(self.by)
+                value = {"model": record.model_name, **record.every_setting}.get(self.by)
             sample.part = None if value is None else as_text(value)
         return sample
+
+
+def _is_of_model(cell: Cell, record: Record) -> bool:
+    """A local model is known by its files, however its path was typed. A record that names none is of any."""
+    if cell.model is None or record.model_name is None:
+        return True
+    if cell.runtime.get("fingerprint") and record.runtime.get("fingerprint"):
+        return model_key(cell.runtime) == model_key(record.runtime)
+    return cell.model == record.model_name

@@ -31,6 +31,12 @@ class Counts:
             values = metric.value(self._tables[metric.count]).tolist()
         return {key: value for key, value in zip(self._rows, values, strict=True) if not math.isnan(value)}
 
+    def value(self, name: str) -> float:
+        """On all prompts; NaN if it has none."""
+        metric = self.metrics[name]
+        with np.errstate(all="ignore"):
+            return float(metric.value(self._tables[metric.count].sum(axis=0, keepdims=True))[0])
+
     def estimates(self, seed: int = 0, level: float = LEVEL) -> dict[str, Estimate]:
         """Each metric that has a value, with its interval over prompts."""
         resampled = self._resampled(list(self._rows), list(self.metrics), seed)

@@ -44,6 +44,7 @@ class Record(BaseModel):
     error: Any = None
     perplexity: Any = None
     model: Any = None
+    template: Any = None
     timing: _Timing | None = None
     settings: dict[str, Any] = {}
     runtime: dict[str, Any] = {}
@@ -57,6 +58,10 @@ class Record(BaseModel):
         """A fine-tune goes by its adapter, to tell it from its base."""
         names = (self.runtime.get("adapter"), self.runtime.get("model"), self.model)
         return next((name for name in names if isinstance(name, str)), None)
+
+    @property
+    def every_setting(self) -> dict[str, Any]:
+        return self.settings if self.template is None else self.settings | {"template": self.template}
 
 
 def read_record(saved: Saved) -> tuple[Record, list[str]]:

@@ -34,6 +34,7 @@ class Grader:
     """Takes records one at a time and gives their marks together. Only then does it fail, so it never stops a job."""
 
     takes_answers = False
+    needs_reference = False
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -52,12 +53,19 @@ class Grader:
         """A mark for each record since the last call, or None where it needed a reference and had none."""
         if self._failure:
             raise self._failure
-        marks = self._marks
-        self._marks = []
-        return marks
+        try:
+            return self._take_marks()
+        except DecodeError as error:
+            self._failure = error
+            raise
 
     def mark(self, record: Saved) -> Mark | None:
         raise NotImplementedError
+
+    def _take_marks(self) -> list[Mark | None]:
+        marks = self._marks
+        self._marks = []
+        return marks
 
 
 def grader_for(grade: Grade, timeout: float = GRADE_TIMEOUT) -> Grader:
@@ -80,6 +88,7 @@ def grader_for(grade: Grade, timeout: float = GRADE_TIMEOUT) -> Grader:
 
 class _ByAnswer(Grader):
     takes_answers = True
+    needs_reference = True
 
     def __init__(self, rule: Rule) -> None:
         super().__init__(rule.name)
@@ -97,6 +106,8 @@ class _ByAnswer(Grader):
 
 
 class _ByContaining(Grader):
+    needs_reference = True
+
     def mark(self, record: Saved) -> Mark | None:
         expected = tuple(map(plain, _references(record.fields)))
         if not expected:
@@ -153,11 +164,11 @@ class _ByCommand(Grader):
         self._waiting: list[tuple[str, bool]] = []  # where each record is from, and whether its output failed
 
     def submit(self, record: Saved) -> None:
-        self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115 - collect closes it
+        self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115 - taking the marks closes it
         self._file.write(json.dumps(record.fields, default=plain_value).encode() + b"\n")
         self._waiting.append((record.where, _failed(record.fields)))
 
-    def collect(self) -> list[Mark | None]:
+    def _take_marks(self) -> list[Mark | None]:
         if self._file is None:
             return []
         waiting = self._waiting

@@ -87,6 +87,17 @@ def percentiles(values: Floats, level: float = LEVEL) -> Estimate | None:
     return Estimate(value, min(low, value), max(high, value))
 
 
+def widened(level: float, prompts: int) -> float:
+    """The level at which percentiles are as wide as Student's interval, which they are not on few prompts.
+
+    This is Hesterberg's (2015) expanded percentile interval.
+    """
+    from scipy.special import stdtrit
+
+    reach = stdtrit(prompts - 1, (1 + level) / 2) * math.sqrt(prompts / (prompts - 1))
+    return 2 * NormalDist().cdf(reach) - 1
+
+
 def as_difference(estimate: Estimate, prompts: int, level: float = LEVEL) -> Difference:
     within_noise = prompts < 2 or estimate.low <= 0 <= estimate.high
     more = _more_prompts(estimate, prompts, level) if within_noise else None

@@ -25,10 +25,10 @@ def judge_outputs(collection: Collection, bench: Workbench, progress: Progress |
     done = 0
     # Text that continued its prompt is judged as a continuation, even by a model that has a chat template.
     for continues, chat in ((True, False), (False, "auto")):
-        some = [(prompt_id, sample) for prompt_id, sample in waiting if sample.continues == continues]
-        prompts = (_to_score(collection.prompts.get(prompt_id, ""), sample) for prompt_id, sample in some)
+        some = [sample for _, sample in waiting if sample.continues == continues]
+        prompts = map(_to_score, some)
         outputs = bench.score(prompts, alternatives=0, truncate="left", chat=chat)
-        for (_, sample), scored in zip(some, outputs, strict=True):
+        for sample, scored in zip(some, outputs, strict=True):
             if scored.error:
                 raise RunError(f"the judge cannot score {sample.text!r:.40}: {scored.error.partition(': ')[2]}")
             sample.judged = scored.logprob / len(scored.tokens)
@@ -37,6 +37,7 @@ def judge_outputs(collection: Collection, bench: Workbench, progress: Progress |
                 progress(done, len(waiting))
 
 
-def _to_score(prompt: Any, sample: Sample) -> dict[str, Any]:
+def _to_score(sample: Sample) -> dict[str, Any]:
+    prompt = sample.prompt or ""
     field = "prompt" if isinstance(prompt, str) else "messages"
     return {field: prompt, "reference": sample.text}

@@ -4,6 +4,7 @@ import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from decodecli.errors import DecodeError, suggest
 from decodecli.records.saved import listed
@@ -12,9 +13,9 @@ from decodecli.study.choices import ALL, Choices
 from decodecli.study.collection import Cell, Collection, Sample
 from decodecli.study.counts import Counts
 from decodecli.study.metrics.accuracy import outputs_per_prompt
-from decodecli.study.metrics.catalog import Catalog, in_order, metric_name, title
+from decodecli.study.metrics.catalog import GRADED, Catalog, in_order, metric_name, title
 from decodecli.study.metrics.metric import Metric
-from decodecli.study.names import settings_of, swept_keys
+from decodecli.study.names import baseline_among, settings_of, swept_keys, whole_name
 from decodecli.study.report import Part, Report, Row, best_first, likelihood_among
 from decodecli.study.verdict import give_verdict, rank
 
@@ -24,10 +25,8 @@ MOST_PARTS = 100
 NO_VALUE = "(none)"
 
 
-def measure(collection: Collection, choices: Choices | None = None) -> Report:
-    choices = choices or Choices()
-    collection.grade()
-    check(collection, choices)
+def measure(collection: Collection, choices: Choices) -> Report:
+    """`choices` have been through `checked`."""
     cells = collection.cells
     contenders = [cell for cell in cells.values() if cell is not collection.reference_cell]
     _note_what_limits_the_verdict(collection, contenders)
@@ -64,7 +63,7 @@ def measure(collection: Collection, choices: Choices | None = None) -> Report:
     asked = [name for typed in choices.metrics for name in (metrics if typed == ALL else [metric_name(typed)])]
     unguided = not chosen and leading is not None and leading.name == "diversity"
     return Report(
-        verdict=give_verdict(contending, counts, leading, choices.seed),
+        verdict=give_verdict(contending, counts, leading, choices),
         metric=leading.name if leading else None,
         profiles=best_first(list(rows.values())) if choices.sort else list(rows.values()),
         better={name: metric.better for name, metric in metrics.items()},
@@ -81,12 +80,13 @@ def measure(collection: Collection, choices: Choices | None = None) -> Report:
     )
 
 
-def check(collection: Collection, choices: Choices) -> None:
-    """What can be refused before anything is measured or judged."""
+def checked(collection: Collection, choices: Choices) -> Choices:
+    """With the cells' whole names. What can be refused before anything is measured or judged is refused here."""
     cells = collection.cells
-    if choices.baseline is not None and choices.baseline not in cells:
-        advice = suggest(choices.baseline, cells) or f"; there are {listed(list(cells))}"
-        raise DecodeError(f"--baseline: no profile is named {choices.baseline!r}{advice}")
+    if choices.baseline is not None:
+        choices = replace(choices, baseline=baseline_among(cells, choices.baseline))
+    if choices.best is not None:
+        choices = replace(choices, best=whole_name(choices.best, cells) or choices.best)
     samples = [sample for cell in cells.values() for sample in cell.every_sample()]
     if collection.grader and not any(sample.mark for sample in samples):
         cure = "give the prompts a `reference`, or grade by field:NAME or command:CMD"
@@ -98,6 +98,7 @@ def check(collection: Collection, choices: Choices) -> None:
             raise DecodeError(f"--by: no record has the field {collection.by!r}{advice}")
         if len(parts) > MOST_PARTS:
             raise DecodeError(f"--by {collection.by} has {len(parts):,} values; choose a field with up to {MOST_PARTS}")
+    return choices
 
 
 def _note_what_limits_the_verdict(collection: Collection, cells: Sequence[Cell]) -> None:
@@ -139,7 +140,7 @@ def _check_metrics(chosen: Mapping[str, str], measured: Mapping[str, Metric], of
         if name in measured and (measured[name].better or not for_best):
             continue
         others = [one.name for one in in_order(offered).values() if one.name != name and (one.better or not for_best)]
-        if name.startswith(("accuracy", "answered", "pass_at", "majority_at")) and "accuracy" not in others:
+        if name.startswith(GRADED) and "accuracy" not in others:
             raise DecodeError(f"{how} needs --grade RULE")
         if for_best:
             raise DecodeError(f"{how}: choose a profile's name, or {', '.join(others)}")
@@ -183,9 +184,9 @@ def _add_misses(rows: Mapping[str, Row], collection: Collection, cells: Sequence
     compared_with = None if baseline is None else collection.cells[baseline]
     for cell in cells:
         if compared_with is None or compared_with is collection.reference_cell:
-            rows[cell.name].wrong = misses.missed(collection, cell)
+            rows[cell.name].wrong = misses.missed(cell)
         elif cell is not compared_with:
-            rows[cell.name].wrong = misses.disagreements(collection, cell, compared_with)
+            rows[cell.name].wrong = misses.disagreements(cell, compared_with)
 
 
 def _parts(cell: Cell, metrics: Sequence[Metric], seed: int) -> dict[str, Part]:

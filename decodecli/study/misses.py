@@ -3,27 +3,28 @@
 import math
 from collections import Counter
 from statistics import fmean
+from typing import Any
 
-from decodecli.study.collection import Cell, Collection
+from decodecli.study.collection import Cell
 from decodecli.study.report import Miss
 
 
-def missed(collection: Collection, cell: Cell) -> list[Miss]:
+def missed(cell: Cell) -> list[Miss]:
     """In the order of the records."""
     found = []
     for prompt_id, (score, answer) in _outcomes(cell).items():
         if score < 1:
-            found.append(Miss(prompt_id, score, answer, _expected(cell, prompt_id), collection.prompts.get(prompt_id)))
+            found.append(Miss(prompt_id, score, answer, _expected(cell, prompt_id), _prompt(cell, prompt_id)))
     return found
 
 
-def disagreements(collection: Collection, cell: Cell, baseline: Cell) -> list[Miss]:
+def disagreements(cell: Cell, baseline: Cell) -> list[Miss]:
     """Its losses and then its wins, on the prompts that both have."""
     theirs = _outcomes(baseline)
     found = []
     for prompt_id, (score, answer) in _outcomes(cell).items():
         if prompt_id in theirs and not math.isclose(score, theirs[prompt_id][0]):
-            prompt = collection.prompts.get(prompt_id)
+            prompt = _prompt(cell, prompt_id)
             found.append(Miss(prompt_id, score, answer, _expected(cell, prompt_id), prompt, *theirs[prompt_id]))
     return sorted(found, key=lambda miss: miss.score > theirs[miss.id][0])
 
@@ -38,6 +39,10 @@ def _outcomes(cell: Cell) -> dict[str, tuple[float, str | None]]:
             [(answer, _)] = Counter(mark.answer for mark in telling).most_common(1)
             outcomes[prompt_id] = fmean(mark.score for mark in marks), answer
     return outcomes
+
+
+def _prompt(cell: Cell, prompt_id: str) -> Any:
+    return next(iter(cell.samples[prompt_id].values())).prompt
 
 
 def _expected(cell: Cell, prompt_id: str) -> list[str]:

@@ -6,13 +6,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from decodecli.errors import DecodeError
+from decodecli.prompts.prompt import Prompt
 from decodecli.records.output import Output
 from decodecli.records.saved import Saved
-from decodecli.study.choices import Choices
-from decodecli.study.collection import Collection
+from decodecli.study.choices import ALL, Choices
+from decodecli.study.collection import REFERENCES, Collection
 from decodecli.study.grading import GRADE_TIMEOUT, Grade, grader_for
 from decodecli.study.judge import Progress, judge_outputs
-from decodecli.study.measure import check, measure
+from decodecli.study.measure import checked, measure
+from decodecli.study.metrics.catalog import check_metric, metric_name
+from decodecli.study.metrics.overlap import OVERLAP_METRICS
+from decodecli.study.names import baseline_among
 from decodecli.study.report import Report
 from decodecli.workbench.workbench import Workbench
 
@@ -43,11 +47,33 @@ class Study:
             raise DecodeError(f"--grade-timeout should be above 0 seconds and at most a day, got {grade_timeout}")
         listing = metrics if isinstance(metrics, str) else ",".join(metrics or ())
         names = tuple(name.strip() for name in listing.split(",") if name.strip())
+        for typed in names:
+            if typed != ALL:
+                check_metric("--metrics", typed, graded=grade is not None)
+        if sort is not None:
+            check_metric("--sort", sort, graded=grade is not None)
         self.choices = Choices(
             metrics=names, sort=sort, baseline=baseline, best=best, wrong=wrong, seed=seed, tokenize=tokenize
         )
         self.collection = Collection(None if grade is None else grader_for(grade, grade_timeout), by)
         self._cut_references = cut_references
+
+    def check_cells(self, names: Sequence[str]) -> None:
+        """Before a job, so that a slip costs no decoding."""
+        if self.choices.baseline not in (None, REFERENCES):
+            baseline_among(names, str(self.choices.baseline))
+
+    def check_prompts(self, prompts: Iterable[Prompt]) -> None:
+        """Likewise."""
+        if self.needs_references and all(prompt.reference is None for prompt in prompts):
+            cure = "name one with --field reference=NAME, or grade by command:CMD"
+            raise DecodeError(f"no prompt has a reference to compare its outputs with; {cure}")
+
+    @property
+    def needs_references(self) -> bool:
+        grader = self.collection.grader
+        asked = [metric_name(typed) for typed in (*self.choices.metrics, self.choices.sort or "")]
+        return bool(grader and grader.needs_reference) or any(name in OVERLAP_METRICS for name in asked)
 
     def add(self, record: Saved) -> None:
         self.collection.add(record)
@@ -60,11 +86,11 @@ class Study:
         if self._cut_references:
             collection.cut_references()
         collection.add_references()
+        choices = checked(collection, self.choices)
         if judge is not None:
-            check(collection, self.choices)
             bench = judge if isinstance(judge, Workbench) else Workbench(judge, device=device)
             judge_outputs(collection, bench, progress)
-        return measure(collection, self.choices)
+        return measure(collection, choices)
 
 
 def report(

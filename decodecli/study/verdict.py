@@ -1,7 +1,9 @@
 """Which cell is best, and whether that is more than luck, in a sentence or two."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+from decodecli.study.choices import Choices
 from decodecli.study.counts import Counts
 from decodecli.study.intervals import Difference
 from decodecli.study.metrics.catalog import figure, title
@@ -22,7 +24,7 @@ def rank(rows: Sequence[Row], metric: Metric) -> dict[str, int]:
     return {name: first_at[place] for name, place in places.items()}
 
 
-def give_verdict(rows: Sequence[Row], counts: Mapping[str, Counts], metric: Metric | None, seed: int) -> Verdict:
+def give_verdict(rows: Sequence[Row], counts: Mapping[str, Counts], metric: Metric | None, choices: Choices) -> Verdict:
     ranked = [row for row in best_first(list(rows)) if row.rank]
     if metric is None or not ranked:
         return Verdict("There is nothing to measure: every output failed.", [])
@@ -30,7 +32,7 @@ def give_verdict(rows: Sequence[Row], counts: Mapping[str, Counts], metric: Metr
     first = ranked[0]
     estimate = first.metrics[metric.name]
     what = title(metric.name)
-    value = figure(metric.name, estimate.value) + ("%" if metric.is_proportion else "")
+    value = amount(metric, estimate.value)
     if len(ranked) == 1:
         interval = f"{figure(metric.name, estimate.low)} to {figure(metric.name, estimate.high)}"
         return Verdict(f"{names[first.name]} has {what} {value} ({interval}).", [])
@@ -44,33 +46,54 @@ def give_verdict(rows: Sequence[Row], counts: Mapping[str, Counts], metric: Metr
         return Verdict(f"{_joined([names[name] for name in leaders])} tie for {top}.", best)
 
     second = ranked[1]
-    lead = counts[first.name].differences(counts[second.name], [metric.name], seed).get(metric.name)
-    if lead is None:
-        comparison = f"It shares no prompt with {names[second.name]}, so they cannot be compared."
-    else:
-        ours, theirs = (counts[row.name].prompt_ids for row in (first, second))
-        comparison = _comparison(lead, metric, names[second.name], None if ours == theirs else len(ours & theirs))
-    return Verdict(f"{names[first.name]} has {top}. {comparison}", best, second.name, lead)
+    rivals = [second, *(row for row in ranked[2:] if row.name == choices.baseline)]
+    ours = counts[first.name]
+    leads = [ours.differences(counts[row.name], [metric.name], choices.seed).get(metric.name) for row in rivals]
+    sentences = [f"{names[first.name]} has {top}."]
+    for row, lead in zip(rivals, leads, strict=True):
+        sentences.append(_comparison(lead, metric, names[row.name], ours, counts[row.name]))
+    return Verdict(" ".join(sentences), best, second.name, leads[0])
 
 
-def _comparison(lead: Difference, metric: Metric, other: str, overlap: int | None) -> str:
-    """`overlap` is how many prompts the two share, if that is not all of them."""
-    sign = -1 if metric.better == "lower" else 1
+def amount(metric: Metric, value: float) -> str:
+    return figure(metric.name, value) + ("%" if metric.is_proportion else "")
+
+
+def margin(metric: Metric, gain: Difference) -> str:
+    """As in `5.0 points (1.2 to 8.8)`."""
+    unit = " points" if metric.is_proportion else ""
+    low, high = (figure(metric.name, end) for end in (gain.low, gain.high))
+    return f"{figure(metric.name, gain.value)}{unit} ({low} to {high})"
+
+
+def as_gain(metric: Metric, difference: Difference) -> Difference:
+    """Signed so that more is better."""
+    if metric.better != "lower":
+        return difference
+    return replace(difference, value=-difference.value, low=-difference.high, high=-difference.low)
+
+
+def _comparison(difference: Difference | None, metric: Metric, other: str, ours: Counts, theirs: Counts) -> str:
+    if difference is None:
+        return f"It shares no prompt with {other}, so they cannot be compared."
+    lead = as_gain(metric, difference)
     subject = "Its lead"
-    if overlap is not None:
+    if ours.prompt_ids != theirs.prompt_ids:
+        overlap = len(ours.prompt_ids & theirs.prompt_ids)
         shared = f"the {overlap:,} prompts" if overlap > 1 else "the one prompt"
-        if sign * lead.value <= 0:
+        if lead.value <= 0:
             return f"But on {shared} that both have, it does not lead {other}."
         subject = f"On {shared} that both have, its lead"
 
-    low, high = (figure(metric.name, end) for end in sorted([sign * lead.low, sign * lead.high]))
-    size = figure(metric.name, sign * lead.value) + (" points" if metric.is_proportion else "")
-    claim = f"{subject} over {other}, {size} ({low} to {high}),"
+    return f"{subject} over {other}, {margin(metric, lead)}, {noise_clause(lead)}."
+
+
+def noise_clause(lead: Difference) -> str:
     if not lead.within_noise:
-        return f"{claim} is beyond noise."
+        return "is beyond noise"
     if lead.more_prompts is None:
-        return f"{claim} is within noise."
-    return f"{claim} is within noise: it would take about {roughly(lead.more_prompts)} more prompts to tell."
+        return "is within noise"
+    return f"is within noise: it would take about {roughly(lead.more_prompts)} more prompts to tell"
 
 
 def roughly(count: int) -> str:

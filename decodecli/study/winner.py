@@ -2,34 +2,43 @@
 
 from collections.abc import Iterator
 from itertools import takewhile
+from pathlib import Path
 
 from decodecli.errors import DecodeError
 from decodecli.profiles.resolve import resolve
 from decodecli.profiles.schema import to_yaml
-from decodecli.study.collection import Cell, Collection
+from decodecli.study.collection import Cell
 
 _SHORTEST_TEMPLATE = 12  # Prompts may share fewer characters than this by chance.
 _LONGEST_QUOTE = 160
+_DESCRIPTION = "Chosen from a study"
 
 
-def as_profile(collection: Collection, name: str) -> str:
+def as_profile(cell: Cell, verdict: str) -> str:
     """YAML, less the seed, which was the study's."""
-    cell = collection.cells[name]
+    name = cell.name
     if "strategy" not in cell.settings:
         raise DecodeError(f"{name} cannot be saved as a profile: its records are not decode's, and hold no settings")
     [profile] = resolve(cell.settings | {"seed": None})
-    about = {"description": f"Chosen from a study: {name}", "model": cell.model}
+    about = {"description": f"{_DESCRIPTION}: {name}", "model": cell.model}
+    if "template" in cell.settings:
+        about["template"] = cell.settings["template"]
     text = to_yaml(about | profile.changed | {"max_new_tokens": profile.common.max_new_tokens})
-    if conditions := list(depended_on(collection, name)):
+    text += f"# {''.join(filter(str.isprintable, verdict))}\n"
+    if conditions := list(depended_on(cell)):
         text += "# Its score also depended on these, which this file does not hold:\n"
         text += "".join(f"# - {condition}\n" for condition in conditions)
     return text
 
 
-def depended_on(collection: Collection, name: str) -> Iterator[str]:
+def is_a_saved_winner(path: Path) -> bool:
+    return path.is_file() and _DESCRIPTION in path.read_text("utf-8", errors="replace").partition("\n")[0]
+
+
+def depended_on(cell: Cell) -> Iterator[str]:
     """As far as the records tell. Outside text is quoted, so each stays on one line."""
-    cell = collection.cells[name]
-    yield from _template(collection, cell)
+    if "template" not in cell.settings:
+        yield from _template(cell)
     for key in cell.varied:
         if key != "seed":
             yield f"the {key} of each prompt, from the prompt file"
@@ -42,9 +51,9 @@ def depended_on(collection: Collection, name: str) -> Iterator[str]:
         yield f"the model's revision {runtime['revision']!r}"
 
 
-def _template(collection: Collection, cell: Cell) -> Iterator[str]:
+def _template(cell: Cell) -> Iterator[str]:
     """A template shows as text that all prompts share."""
-    given = [collection.prompts.get(prompt_id) for prompt_id in cell.samples]
+    given = [sample.prompt for sample in cell.every_sample()]
     if any(isinstance(prompt, list) and len(prompt) > 1 for prompt in given):
         yield "the earlier messages of each chat, from the prompt file"
     prompts = {prompt for prompt in given if isinstance(prompt, str)}

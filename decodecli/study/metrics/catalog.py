@@ -1,8 +1,10 @@
 """Which metrics a collection has, and what each is called."""
 
 import math
+import re
 from collections.abc import Container, Iterable
 
+from decodecli.errors import DecodeError, suggest
 from decodecli.study.collection import Cell, Collection
 from decodecli.study.metrics.accuracy import accuracy_metrics
 from decodecli.study.metrics.metric import Metric
@@ -10,7 +12,10 @@ from decodecli.study.metrics.overlap import OVERLAP_METRICS, choose_tokenizer, o
 from decodecli.study.metrics.text import cost_metrics, text_metrics
 from decodecli.study.words import splitter
 
+GRADED = ("accuracy", "answered", "majority_at_", "pass_at_")  # how the names of graded metrics start
+
 _TITLES = {
+    "finish_length": "cut off %",
     "bleu": "BLEU",
     "chrf": "chrF",
     "rouge_l": "ROUGE-L",
@@ -20,7 +25,8 @@ _TITLES = {
     "rows_per_prompt": "rows/prompt",
 }
 _ORDER = (
-    *("accuracy", "answered", "majority_at_", "pass_at_", "length", "words", "finish_", "rep_", "diversity"),
+    *GRADED,
+    *("length", "words", "finish_", "rep_", "diversity"),
     *("distinct_", "mean_logprob", "perplexity", "coherence", *OVERLAP_METRICS),
     *("tokens_per_second", "tokens_per_prompt", "rows_per_prompt"),
 )
@@ -72,6 +78,29 @@ def metric_name(typed: str) -> str:
         return typed  # Another tool's finish reason may be spelled in any way.
     by_title = {title.lower(): name for name, title in _TITLES.items()}
     return by_title.get(typed.lower()) or typed.lower().replace("@", "_at_").replace("-", "_").replace(" ", "_")
+
+
+def check_metric(flag: str, typed: str, *, graded: bool) -> None:
+    """Refuses a name that no records could give, so that a slip costs no decoding."""
+    name = metric_name(typed)
+    known = ["accuracy", "answered", *OVERLAP_METRICS, *_plain_metrics()]
+    if name not in known and not re.fullmatch(r"finish_.+|(pass|majority)_at_\d+", name):
+        advice = suggest(name, known) or f"; there are pass@K, majority@K, finish_REASON, {', '.join(known)}"
+        raise DecodeError(f"{flag}: no metric is named {typed!r:.60}{advice}")
+    if name.startswith(GRADED) and not graded:
+        raise DecodeError(f"{flag} {typed} needs --grade RULE")
+
+
+def check_direction(flag: str, typed: str) -> None:
+    name = metric_name(typed)
+    plain = _plain_metrics().get(name)
+    if name.startswith("finish_") or (plain and plain.better is None):
+        raise DecodeError(f"{flag} {typed}: neither more nor less of it is better; choose one such as accuracy or chrf")
+
+
+def _plain_metrics() -> dict[str, Metric]:
+    """Those that need no grade and no reference."""
+    return in_order([*text_metrics((), str.split), *cost_metrics()])
 
 
 def title(metric: str) -> str:

@@ -1,0 +1,125 @@
+"""The race, in seeded simulations where a table of scores stands in for the model."""
+
+import numpy as np
+import pytest
+
+import decodecli
+from decodecli.prompts.prompt import Prompt
+from decodecli.records.saved import Saved
+from decodecli.study import intervals
+from decodecli.study.race import Race, split
+from decodecli.study.study import Study
+from decodecli.study.tuning import Tuning
+
+
+class Table:
+    def __init__(self, scores):
+        self.scores = scores  # [cell, prompt]
+
+    def value(self, cell):
+        return self.scores[cell].mean()
+
+    def lead(self, cell, other, level):
+        gains = self.scores[cell] - self.scores[other]
+        return intervals.as_difference(intervals.paired_proportions(gains, level=level), len(gains), level)
+
+
+def raced(scores, seed=0, baseline=0):
+    """The race, and the share of a sweep's outputs that it asked for."""
+    made = np.zeros(scores.shape, bool)
+
+    def score(cells, prompts):
+        assert made[np.ix_(cells, prompts)].all()
+        return Table(scores[:, prompts])
+
+    race = Race(range(len(scores)), baseline, split(range(scores.shape[1]), seed), score)
+    for heat in race.heats():
+        assert not made[np.ix_(*heat)].any()
+        made[np.ix_(*heat)] = True
+    return race, made.mean()
+
+
+def simulated(accuracies, prompts, trials):
+    chance = np.random.default_rng(0)
+    for seed in range(trials):
+        right = chance.random((len(accuracies), prompts)) < np.array(accuracies)[:, None]
+        yield raced(right.astype(float), seed)
+
+
+@pytest.mark.parametrize(("cells", "accuracy", "prompts"), [(24, 0.5, 30), (8, 0.5, 100), (8, 0.1, 100), (2, 0.9, 200)])
+def test_equal_cells_seldom_give_a_real_gain(cells, accuracy, prompts):
+    claims = [bool(race.gain and race.gain.low > 0) for race, _ in simulated([accuracy] * cells, prompts, 200)]
+    assert np.mean(claims) <= 0.07
+
+
+@pytest.mark.parametrize(
+    ("accuracies", "prompts"), [([0.5] * 23 + [0.8], 100), ([*np.linspace(0.2, 0.55, 23), 0.7], 200)]
+)
+def test_a_clear_winner_among_24_is_found_cheaply(accuracies, prompts):
+    races, costs = zip(*simulated(accuracies, prompts, 100), strict=True)
+    assert np.mean([race.winner == 23 for race in races]) >= 0.95
+    assert np.quantile(costs, 0.9) <= 0.4
+    assert np.mean([bool(race.gain and race.gain.low > 0) for race in races]) > 0.5
+
+
+def test_the_prompts_set_aside_do_not_choose_the_winner():
+    racing, set_aside = split(range(100), 0)
+    assert (sorted(racing + set_aside), len(set_aside)) == (list(range(100)), 30)
+    assert split(range(100), 1).set_aside != set_aside
+    scores = np.zeros((2, 100))
+    scores[0, set_aside] = 1
+    scores[1, racing[:3]] = 1
+    race, _ = raced(scores)
+    assert (race.winner, race.gain.value) == (1, -1)
+
+
+def test_a_tie_crowns_nothing_and_the_baseline_keeps_its_place_among_equals():
+    assert raced(np.ones((3, 40)))[0].winner is None
+    assert raced(np.array([[1.0] * 40, [0.0] * 40, [1.0] * 40]), baseline=2)[0].winner == 2
+
+
+def tuned(record_of, cells, prompts, seed=0, **options):
+    study = Study(**options)
+    tuning = Tuning(study, cells, seed)
+    tuning.enter(Prompt(str(at), reference="x") for at in range(prompts))
+    for heat in tuning.heats():
+        for cell in heat.cells:
+            for prompt in heat.prompts:
+                study.add(Saved("test", {"id": prompt, "profile": cell, "text": ""} | record_of(cell, int(prompt))))
+    return tuning
+
+
+def test_equal_cells_seldom_give_a_real_gain_in_a_mean_on_few_prompts():
+    chance = np.random.default_rng(0)
+
+    def record_of(cell, prompt):
+        return {"token_ids": [1], "logprob": -chance.exponential()}
+
+    gains = [tuned(record_of, ["a", "b"], 10, seed, sort="mean_logprob").race.gain for seed in range(100)]
+    assert np.mean([bool(gain and gain.low > 0) for gain in gains]) <= 0.07
+
+
+def test_less_is_better_in_some_metrics():
+    def record_of(cell, prompt):
+        return {"token_ids": [1], "logprob": -1 - prompt % 3 / 10 - ("ab".index(cell) == 0)}
+
+    report = tuned(record_of, ["a", "b"], 40, sort="perplexity").report()
+    assert isinstance(report, decodecli.Report)
+    assert (report.winner, "gain is real" in report.verdict.sentence) == ("b", True)
+
+
+@pytest.mark.parametrize(
+    ("right_when_set_aside", "words"),
+    [(12, "its gain is real"), (7, "is within noise: it would take about"), (6, "no gain"), (0, "no gain")],
+)
+def test_the_sentence_rests_on_the_prompts_set_aside(right_when_set_aside, words):
+    set_aside = split(range(40), 0).set_aside
+
+    def record_of(cell, prompt):
+        if prompt not in set_aside:
+            return {"ok": cell == "b"}
+        return {"ok": set_aside.index(prompt) < (right_when_set_aside if cell == "b" else 6)}
+
+    sentence = tuned(record_of, ["a", "b"], 40, grade="field:ok", sort="accuracy").report().verdict.sentence
+    assert words in sentence
+    assert f"{right_when_set_aside / 12:.1%} against 50.0% for the baseline a" in sentence
