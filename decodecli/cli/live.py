@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from time import monotonic
-from typing import Any
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -99,19 +98,16 @@ def streams(console: Console) -> Iterator[Display]:
 @contextmanager
 def progress_bar(total: int | None, shared: Console | None, what: str = "outputs") -> Iterator[Display]:
     """On standard error, unless tables are going to the same screen: then their console keeps the two apart."""
-    columns = TextColumn(what), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
     console = shared or make_console(sys.stderr)
-    # rich's 30 seconds are too short to estimate from when outputs come in bursts.
-    how: dict[str, Any] = {
-        "transient": True,
-        "redirect_stdout": False,
-        "redirect_stderr": False,
-        "refresh_per_second": 4,
-        "speed_estimate_period": 600,
-    }
-    with (
-        _cursor_restored(console),
-        Progress(*columns, console=console, disable=is_quiet() or not sys.stderr.isatty(), **how) as progress,
-        notes_above(console),
-    ):
+    progress = Progress(
+        *(TextColumn(what), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()),
+        console=console,
+        disable=is_quiet() or not sys.stderr.isatty(),
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+        refresh_per_second=4,
+        speed_estimate_period=600,  # rich's 30 seconds are too short to estimate from when outputs come in bursts.
+    )
+    with _cursor_restored(console), progress, notes_above(console):
         yield _Bar(progress, total)

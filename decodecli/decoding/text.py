@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import groupby
 
 from decodecli.errors import DecodeError
 from decodecli.models.vocabulary import Codec, Vocabulary
@@ -80,6 +81,19 @@ def label(codec: Codec, token: int) -> str:
         return spelling
     piece, cursor = Cursor.after(codec, codec.encode("a")).advance(token)
     return piece + cursor.flush()
+
+
+@lru_cache(8)
+def spelled_out(codec: Codec, tokens: tuple[int, ...]) -> str:
+    """The text of the tokens, with the special ones written out."""
+    text = ""
+    for is_special, run in groupby(tokens, codec.is_special):
+        if is_special:
+            text += "".join(label(codec, token) for token in run)
+        else:
+            context = _any_word(codec) if text else ()
+            text += codec.decode((*context, *run)).removeprefix(codec.decode(context))
+    return text
 
 
 @lru_cache(1 << 12)

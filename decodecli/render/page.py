@@ -7,14 +7,16 @@ from functools import cache
 from typing import Any
 
 from decodecli.records.output import Output, Token
-from decodecli.render import parts
+from decodecli.render import parts, settings
 from decodecli.render.safe import inline, token_label, visible
 from decodecli.render.score_view import BOUNDARY, ScoreTally, admissions
 from decodecli.render.sinks import GroupSink, Write
 from decodecli.render.tally import Tally
 from decodecli.render.token_table import term_cell
 
-_RANKS, _ENTROPIES = (1, 3, 10, 100), (0.5, 1.5, 3.0, 4.5)
+# The upper edges of the bands that tokens are coloured by.
+_RANKS = (1, 3, 10, 100)
+_ENTROPIES = (0.5, 1.5, 3.0, 4.5)
 _SCALES = {
     "probability": parts.BAND_NAMES,
     "rank": [*(f"≤{edge}" for edge in _RANKS), f">{_RANKS[-1]}"],
@@ -56,12 +58,18 @@ class PageSink(GroupSink):
         most_surprise = max([1.0, *(-token.logprob for token in tokens if token.logprob > -math.inf)])
         most_kept = max([2, *(token.kept for token in tokens)])
         shared = [note for note in outputs[0].notes if all(note in output.notes for output in outputs)]
-        cards = [
-            _card(output, name, parts.parting(output, outputs), most_surprise, most_kept)
-            | {"notes": [note for note in output.notes if note not in shared]}
-            for output, name in zip(outputs, parts.output_names(outputs), strict=True)
-        ]
-        self._write(page.prompt(outputs[0].id, parts.prompt_of(outputs[0]), shared, cards, most_surprise, most_kept))
+        about = settings.summarise(outputs, full=False).own if self.prompts == 1 else {}
+        cards = []
+        for output, name in zip(outputs, parts.output_names(outputs), strict=True):
+            card = _card(output, name, parts.parting(output, outputs), most_surprise, most_kept)
+            card["about"] = about.get(output.profile, [])
+            card["notes"] = [note for note in output.notes if note not in shared]
+            cards.append(card)
+        first = outputs[0]
+        seen = list(
+            dict.fromkeys(str(one.extra["rendered_prompt"]) for one in outputs if "rendered_prompt" in one.extra)
+        )
+        self._write(page.prompt(first.id, parts.prompt_of(first), seen, shared, cards, most_surprise, most_kept))
 
     def summarise(self) -> None:
         rows = {name: tally.cells() for name, tally in (self._scores or self._tallies).items()}

@@ -15,7 +15,7 @@ from decodecli.render import parts
 from decodecli.render.safe import inline
 from decodecli.render.token_table import token_table
 
-FOLD_OUTPUTS = 12
+_MOST_OUTPUTS = 12  # Unless nothing is folded.
 
 
 class RunView(parts.View):
@@ -32,14 +32,15 @@ class RunView(parts.View):
         ranked = sorted(outputs, key=_merit, reverse=True)
         best = ranked[0]
         if len(ranked) == 1:
-            self.console.print(Padding(parts.output_text(best, full=self.full), (not self.many, 2), expand=False))
+            blank_lines = 0 if self.many else 1
+            self.console.print(Padding(parts.output_text(best, full=self.full), (blank_lines, 2), expand=False))
         else:
             self.console.print(Padding(self._ranking(ranked), (1, 0), expand=False))
         self.console.print(_summary(best, outputs))
         if best.tokens and (self.full or not self.many):
             if len(ranked) > 1:
                 self.console.print(parts.facts(f"tokens of output {best.index}, ranked first"))
-            if self.console.color_system and not self.console.no_color:
+            if parts.has_colour(self.console):
                 self.console.print(parts.legend())
             self.console.print()
             self.console.print(token_table(best.tokens, self.console.width, full=self.full))
@@ -64,8 +65,9 @@ class RunView(parts.View):
 
     def _ranking(self, ranked: list[Output]) -> Table:
         scored = ranked[0].score is not None
-        table = parts.table(">rank", ">index", ">score" if scored else ">mean\nlogprob", ">tokens", "finish", "output")
-        shown = ranked if self.full else ranked[:FOLD_OUTPUTS]
+        merit_title = ">score" if scored else ">mean\nlogprob"
+        table = parts.table(">rank", ">index", merit_title, ">tokens", "finish", "output")
+        shown = ranked if self.full else ranked[:_MOST_OUTPUTS]
         for rank, output in enumerate(shown, 1):
             merit = parts.number(output.score if scored else parts.mean_logprob(output), 3)
             text = parts.output_text(output, full=self.full)
@@ -78,10 +80,16 @@ class RunView(parts.View):
 
 
 def _merit(output: Output) -> float:
-    merit = parts.mean_logprob(output) if output.score is None else output.score
-    return -math.inf if output.error or merit is None else merit
+    if output.error:
+        return -math.inf
+    if output.score is not None:
+        return output.score
+    mean = parts.mean_logprob(output)
+    return -math.inf if mean is None else mean
 
 
 def _summary(best: Output, outputs: list[Output]) -> Text:
-    details = parts.output_facts(best) if len(outputs) == 1 else [parts.counted(len(outputs), "output")]
+    details = parts.output_facts(best)
+    if len(outputs) > 1:
+        details = [parts.counted(len(outputs), "output")]
     return Text.assemble((inline(best.profile), "bold"), "  ", parts.facts(*details, parts.seed_fact(outputs)))

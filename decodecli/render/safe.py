@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-# C0 but the newline, DEL, C1, line separators, bidirectional overrides, and bytes that were not UTF-8.
+# Control characters other than the newline, line separators, bidirectional overrides, and bytes that were not UTF-8.
 _CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _LINE_BREAKS = re.compile("[\\\\\n\r\x0b\x0c\x1c-\x1e\x85\u2028\u2029]")
 
@@ -39,5 +39,8 @@ def json_line(value: Any) -> str:
 
 def spreadsheet_cell(value: Any) -> Any:
     """An apostrophe keeps text from being read as a formula. Numbers are left alone."""
-    risky = isinstance(value, str) and (value.lstrip()[:1] in ("=", "+", "-", "@") or value[:1] in ("\t", "\r"))
-    return f"'{value}" if risky else value
+    if not isinstance(value, str):
+        return value
+    if value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r")):
+        return f"'{value}"
+    return value

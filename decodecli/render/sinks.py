@@ -72,7 +72,8 @@ class JsonSink(Sink):
         self._started = False
 
     def add(self, output: Output) -> None:
-        self._write((",\n" if self._started else "[\n") + json_line(output.to_dict()))
+        before = ",\n" if self._started else "[\n"
+        self._write(before + json_line(output.to_dict()))
         self._started = True
 
     def close(self) -> None:
@@ -93,14 +94,19 @@ class CsvSink(Sink):
     def add(self, output: Output) -> None:
         record = output.to_dict() | {"length": len(output.tokens), "notes": "; ".join(output.notes)}
         columns = [*self.COLUMNS, *self._more]
-        self._write(("" if self._started else csv_line(columns)) + csv_line(map(record.get, columns)))
+        header = "" if self._started else csv_line(columns)
+        self._write(header + csv_line(map(record.get, columns)))
         self._started = True
 
 
 def csv_line(cells: Iterable[Any]) -> str:
     line = io.StringIO()
-    csv.writer(line).writerow(json_line(cell) if isinstance(cell, list) else spreadsheet_cell(cell) for cell in cells)
+    csv.writer(line).writerow(map(_csv_cell, cells))
     return line.getvalue()
+
+
+def _csv_cell(value: Any) -> Any:
+    return json_line(value) if isinstance(value, list) else spreadsheet_cell(value)
 
 
 class PlainTextSink(Sink):
@@ -120,14 +126,16 @@ class AlignedTextSink(Sink):
         self._write = write
         self._lines = 0
         self._per_row = 0
-        self._first_line = {}
+        self._first_line = {}  # Where each profile's lines start, among those of one row.
         for profile, count in outputs_of.items():
             self._first_line[profile] = self._per_row
             self._per_row += count
 
     def add(self, output: Output) -> None:
         line = (output.row - 1) * self._per_row + self._first_line[output.profile] + output.index
-        self._write("\n" * (line - self._lines) + ("" if output.error else one_line(output.text)) + "\n")
+        skipped = "\n" * (line - self._lines)
+        text = "" if output.error else one_line(output.text)
+        self._write(f"{skipped}{text}\n")
         self._lines = line + 1
 
     def pad_to(self, rows: int) -> None:

@@ -24,15 +24,22 @@ class Tally:
         for output in outputs:
             repeated, trigrams = repeats(output.text, 3)
             self.finishes[output.finish_reason] += 1
-            self.tokens, self.logprob = self.tokens + len(output.tokens), self.logprob + output.logprob
-            self.repeated, self.trigrams = self.repeated + repeated, self.trigrams + trigrams
+            self.tokens += len(output.tokens)
+            self.logprob += output.logprob
+            self.repeated += repeated
+            self.trigrams += trigrams
             self.rows += output.timing.rows
 
     def cells(self) -> dict[str, str]:
         outputs = self.finishes.total()
+        length = str(self.tokens)
+        finishes = ", ".join(self.finishes)
+        if outputs > 1:
+            length = parts.number(self.tokens / outputs, 1)
+            finishes = ", ".join(f"{reason} {count}" for reason, count in self.finishes.most_common())
         return {
-            ">tokens": str(self.tokens) if outputs == 1 else parts.number(self.tokens / outputs, 1),
-            "finish": ", ".join(reason + f" {count}" * (outputs > 1) for reason, count in self.finishes.most_common()),
+            ">tokens": length,
+            "finish": finishes,
             ">mean logprob": parts.number(self.logprob / self.tokens) if self.tokens else "",
             ">rep-3": f"{self.repeated / self.trigrams:.0%}" if self.trigrams else "",
         }

@@ -1,5 +1,6 @@
 """The table of per-token scores."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from rich.table import Table
@@ -9,7 +10,10 @@ from decodecli.records.output import Token
 from decodecli.render import parts
 from decodecli.render.safe import inline, token_label
 
-FOLD_ROWS = 24
+_FOLD_ABOVE = 24  # rows
+_KEPT_WHEN_FOLDED = 16
+_NARROWEST_ALTERNATIVES = 12  # With less room than this, they go under the token instead of in a column.
+_GAP = 2
 
 _TERM_TITLES = {
     "beam_sum": "sum",
@@ -19,7 +23,7 @@ _TERM_TITLES = {
     "special_before": "special",
     "special_after": "→ after",
 }
-_DETAIL = {"resembles", "mass_before", "removed_by", "possible", "same_top"}  # shown in other ways
+_SHOWN_ELSEWHERE = {"resembles", "mass_before", "removed_by", "possible"}
 
 
 def token_table(
@@ -27,35 +31,49 @@ def token_table(
 ) -> Table:
     """`verdicts` are further columns, by title. Rows that have one are never folded away."""
     verdicts = verdicts or {}
-    terms = list(dict.fromkeys(term for token in tokens for term in token.terms if term not in _DETAIL))
-    titles = [*(f">{term_title(term)}" for term in terms), *verdicts]
-    table = parts.table(">#", "token", ">prob", ">logprob", ">rank", ">entropy", ">kept", *titles)
-    folded = range(FOLD_ROWS - 8, len(tokens) - 6) if len(tokens) > FOLD_ROWS and not full else range(0)
-    rows = {
-        at: [*_cells(at, token, terms), *(Text(inline(column[at]), "color(208)") for column in verdicts.values())]
-        for at, token in enumerate(tokens)
-        if at not in folded or any(column[at] for column in verdicts.values())
-    }
+    terms = list(dict.fromkeys(term for token in tokens for term in token.terms if term not in _SHOWN_ELSEWHERE))
+    term_titles = [f">{term_title(term)}" for term in terms]
+    table = parts.table(">#", "token", ">prob", ">logprob", ">rank", ">entropy", ">kept", *term_titles, *verdicts)
+    rows = {}
+    for at in _shown_positions(tokens, verdicts, full=full):
+        rows[at] = _cells(at, tokens[at], terms)
+        rows[at] += [Text(inline(column[at]), "color(208)") for column in verdicts.values()]
 
-    widths = [
-        max(len(str(column.header)), *(len(row[at]) for row in rows.values()))
-        for at, column in enumerate(table.columns)
-    ]
-    room = width - sum(widths) - 2 * len(widths)
-    below = room < 12  # too narrow for a column: the alternatives go under the token
-    if any(token.alternatives for token in tokens) and not below:
+    room = width - _width(table, list(rows.values()))
+    has_column = room >= _NARROWEST_ALTERNATIVES and any(token.alternatives for token in tokens)
+    if has_column:
         table.add_column(Text("alternatives"), overflow="fold")
-    for at, token in enumerate(tokens):
-        if at in rows:
-            others = _alternatives(token, 10**6 if full else room)
-            if below and others:
-                rows[at][1] = Text.assemble(rows[at][1], "\n", others)
-            parts.add_row(table, *rows[at], *([others] if others and not below else []))
-        elif at - 1 in rows:
-            parts.add_row(table, "⋮")
+    for at, cells in rows.items():
+        others = _alternatives(tokens[at], math.inf if full else room)
+        if has_column:
+            cells.append(others)
+        elif others:
+            cells[1] = Text.assemble(cells[1], "\n", others)
+        parts.add_row(table, *cells)
     if hidden := len(tokens) - len(rows):
-        table.caption, table.caption_justify = Text(f"{hidden} more rows; --full shows them", "dim italic"), "left"
+        table.caption = Text(
+            f"the most surprising steps; --full shows {parts.counted(hidden, 'more row')}", "dim italic"
+        )
+        table.caption_justify = "left"
     return table
+
+
+def _shown_positions(tokens: Sequence[Token], verdicts: Mapping[str, list[str]], *, full: bool) -> Sequence[int]:
+    """A long table keeps its least probable tokens, its last, and those with a verdict, all in their order."""
+    every = range(len(tokens))
+    if full or len(tokens) <= _FOLD_ABOVE:
+        return every
+    surprising = sorted(every, key=lambda at: tokens[at].logprob)[:_KEPT_WHEN_FOLDED]
+    judged = [at for at in every if any(column[at] for column in verdicts.values())]
+    return sorted({*surprising, *judged, every[-1]})
+
+
+def _width(table: Table, rows: Sequence[Sequence[str | Text]]) -> int:
+    total = 0
+    for at, column in enumerate(table.columns):
+        cells = [str(column.header), *(row[at] for row in rows)]
+        total += max(map(len, cells)) + _GAP
+    return total
 
 
 def _cells(at: int, token: Token, terms: list[str]) -> list[str | Text]:
@@ -77,18 +95,23 @@ def term_title(name: str) -> str:
 
 
 def term_cell(name: str, value: object) -> str:
+    if value is None:
+        return ""
     if not isinstance(value, float):
-        return "" if value is None else str(value)
-    return f"{value:.0e}" if name.startswith("special") and 0 < value < 1e-3 else parts.number(value, 3)
+        return str(value)
+    if name.startswith("special") and 0 < value < 1e-3:  # A tiny chance of stopping is not the same as none.
+        return f"{value:.0e}"
+    return parts.number(value, 3)
 
 
-def _alternatives(token: Token, room: int) -> Text:
+def _alternatives(token: Token, room: float) -> Text:
     """As many as fit on one line, and always the likeliest."""
-    text = Text(style="dim")
-    for other in token.alternatives:
-        entry = f"{token_label(other.text)} {parts.percent(other.logprob)}"
-        if other.id != token.id and (not text or len(text) + 2 + len(entry) <= room):
-            text.append("  " * bool(text) + entry)
-        elif other.id != token.id:
+    others = [other for other in token.alternatives if other.id != token.id]
+    entries = [f"{token_label(other.text)} {parts.percent(other.logprob)}" for other in others]
+    line = "".join(entries[:1])
+    for entry in entries[1:]:
+        longer = f"{line}  {entry}"
+        if len(longer) > room:
             break
-    return text
+        line = longer
+    return Text(line, "dim")

@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 from rich.console import Console
 from rich.text import Text
 
-from decodecli.records.output import Output, Token
+from decodecli.records.output import DeadEnd, Output, Token
 from decodecli.render import parts
 from decodecli.render.safe import inline
 
-FOLD_RUN = 40  # tokens between two forks
-_NARROWEST = 24
+# A run of more tokens than this between two forks keeps only its start and its end.
+_FOLD_ABOVE = 40
+_KEPT_AT_START = 30
+_KEPT_AT_END = 6
+_NARROWEST = 24  # However deep the tree is, its text gets this many columns.
 
 
 @dataclass(eq=False)
@@ -20,7 +23,7 @@ class _Fork:
     children: dict[int, "_Fork"] = field(default_factory=dict)
     ends: list[Text] = field(default_factory=list)
     leads_to_output: bool = False
-    longest: int = 0  # of the paths through it
+    longest: int = 0  # The length of the longest path through it.
 
     def add(self, tokens: Sequence[Token], end: Text, *, is_output: bool) -> None:
         node = self
@@ -32,57 +35,91 @@ class _Fork:
 
 
 def tree(outputs: Sequence[Output], console: Console, *, full: bool) -> Iterator[Text]:
-    root = _Fork()
-    for output, name in zip(outputs, parts.output_names(outputs), strict=True):
-        score = "" if output.score is None else f", score {parts.number(output.score, 3)}"
-        end = Text.assemble((f"● {inline(name)}", "bold"), (f" ({output.finish_reason}{score})", "dim"))
-        root.add(output.tokens, end, is_output=True)
-        whose = f"{inline(output.profile)} " * (len({one.profile for one in outputs}) > 1)
-        for dead in output.dead_ends:
-            cause = f"pruned at step {len(dead.tokens) + 1}"
-            if dead.score is not None:
-                cause = f"ended at step {len(dead.tokens)}, outscored ({parts.number(dead.score, 3)})"
-            root.add(dead.tokens, Text(f"✗ {whose}{cause}", "dim italic"), is_output=False)
-
-    pending = [(root, "", "")]  # with the guides before its first line, and before the rest
+    # Each node waits with the guides that go before its first line, and those that go before all that is under it.
+    pending = [(_grown(outputs), "", "")]
     while pending:
-        node, first, rest = pending.pop()
-        text, last = _run(node, full)
-        for at, line in enumerate(text.wrap(console, max(console.width - len(rest) - 2, _NARROWEST)) if text else ()):
-            line.rstrip()
-            guide = (rest + ("│ " if last.children else "  ") if at else first)[_NARROWEST - console.width :]
-            yield Text.assemble((guide, "dim"), line, no_wrap=True)
-        pending += reversed(list(_children(last, rest)))
+        node, first_guide, guides = pending.pop()
+        tokens, last = _run(node)
+        text = _run_text(tokens, last, full)
+        further_guide = guides + ("│ " if last.children else "  ")
+        if text:
+            room = max(console.width - len(further_guide), _NARROWEST)
+            for at, line in enumerate(text.wrap(console, room)):
+                line.rstrip()
+                guide = further_guide if at else first_guide
+                yield Text.assemble((guide[_NARROWEST - console.width :], "dim"), line, no_wrap=True)
+        pending += reversed(list(_children(last, guides)))
+
+
+def _grown(outputs: Sequence[Output]) -> _Fork:
+    root = _Fork()
+    several_profiles = len(parts.by_profile(outputs)) > 1
+    for output, name in zip(outputs, parts.output_names(outputs), strict=True):
+        root.add(output.tokens, _ending(output, name), is_output=True)
+        whose = f"{inline(output.profile)} " if several_profiles else ""
+        for dead in output.dead_ends:
+            root.add(dead.tokens, Text(f"✗ {whose}{_cause(dead)}", "dim italic"), is_output=False)
+    return root
+
+
+def _ending(output: Output, name: str) -> Text:
+    details: str = output.finish_reason
+    if output.score is not None:
+        details += f", score {parts.number(output.score, 3)}"
+    return Text.assemble((f"● {inline(name)}", "bold"), (f" ({details})", "dim"))
+
+
+def _cause(dead: DeadEnd) -> str:
+    if dead.score is None:
+        return f"pruned at step {len(dead.tokens) + 1}"
+    return f"ended at step {len(dead.tokens)}, outscored ({parts.number(dead.score, 3)})"
 
 
 def _children(node: _Fork, guides: str) -> Iterator[tuple[_Fork, str, str]]:
     children = sorted(node.children.values(), key=lambda child: -child.token.logprob if child.token else 0)
-    living = [child for child in children if child.leads_to_output]
-    # A search forks at almost every step. Its surviving line goes straight down, or it would leave the page.
-    trunk = None if len(living) > 1 else max(living or children, key=lambda child: child.longest, default=None)
+    trunk = _trunk(children)
     sides = [child for child in children if child is not trunk]
     for child in sides:
-        closes = child is sides[-1] and trunk is None
-        yield child, guides + ("└─ " if closes else "├─ "), guides + ("   " if closes else "│  ")
+        if child is sides[-1] and trunk is None:
+            yield child, guides + "└─ ", guides + "   "
+        else:
+            yield child, guides + "├─ ", guides + "│  "
     if trunk:
         yield trunk, guides, guides
 
 
-def _run(node: _Fork, full: bool) -> tuple[Text, _Fork]:
-    """The tokens from `node` to the next fork or end."""
-    tokens = [node.token] if node.token else []
-    while node.token and len(node.children) == 1 and not node.ends:
+def _trunk(children: Sequence[_Fork]) -> _Fork | None:
+    """A search forks at almost every step. Its one surviving line goes straight down, or it would leave the page."""
+    living = [child for child in children if child.leads_to_output]
+    if len(living) > 1:
+        return None
+    return max(living or children, key=lambda child: child.longest, default=None)
+
+
+def _run(node: _Fork) -> tuple[list[Token], _Fork]:
+    """The tokens from `node` to the next fork or end, and the node there."""
+    tokens = []
+    while node.token:
+        tokens.append(node.token)
+        if len(node.children) != 1 or node.ends:
+            break
         [node] = node.children.values()
-        tokens += filter(None, [node.token])
+    return tokens, node
+
+
+def _run_text(tokens: Sequence[Token], last: _Fork, full: bool) -> Text:
     text = Text(overflow="fold")
     if tokens:
-        text.append(parts.percent(tokens[0].logprob) + " ", "bold" if node.leads_to_output else "dim")
-    folded = range(FOLD_RUN - 10, len(tokens) - 6) if len(tokens) > FOLD_RUN and not full else range(0)
+        text.append(parts.percent(tokens[0].logprob) + " ", "bold" if last.leads_to_output else "dim")
+    folded = range(0)
+    if len(tokens) > _FOLD_ABOVE and not full:
+        folded = range(_KEPT_AT_START, len(tokens) - _KEPT_AT_END)
     for at, token in enumerate(tokens):
         shown = inline(parts.in_running_text(token))
-        shown = shown.replace(" ", "·", not at and shown.startswith(" "))
+        if at == 0 and shown.startswith(" "):  # A space would be lost after the percentage.
+            shown = "·" + shown[1:]
         if at not in folded:
-            text.append(shown, parts.probability_style(token.logprob) if node.leads_to_output else "dim")
+            text.append(shown, parts.probability_style(token.logprob) if last.leads_to_output else "dim")
         elif at == folded.start:
             text.append(f" [… {len(folded)} tokens …]", "dim italic")
-    return Text("  ", overflow="fold").join(filter(None, [text, *node.ends])), node
+    return Text("  ", overflow="fold").join(filter(None, [text, *last.ends]))

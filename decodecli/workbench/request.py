@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.driver import ticket_for
 from decodecli.decoding.job import Job
 from decodecli.decoding.spelling import pieces
-from decodecli.decoding.text import label
+from decodecli.decoding.text import label, spelled_out
 from decodecli.engine.ticket import Ticket
 from decodecli.prompts.prompt import Prompt
 from decodecli.records.output import Alternative, DeadEnd, Output, Timing, Token
@@ -77,7 +78,7 @@ class Request:
         profile = self.plan.profile
         chat = self.encoded.chat if self.encoded else profile.common.chat
         own = {"chat": chat, "prefix": self.prefix, "seed": self.seed, **profile.common.chat_settings(self.prompt)}
-        inputs = {"template": profile.about.template, "fields": self.prompt.fields}
+        inputs = {"template": profile.about.template, "fields": self.prompt.fields, "rendered_prompt": self._rendered}
         return Output(
             id=self.prompt.id,
             profile=profile.name,
@@ -98,6 +99,12 @@ class Request:
             extra={name: value for name, value in inputs.items() if value},
             row=self.prompt.row,
         )
+
+    @cached_property
+    def _rendered(self) -> str | None:
+        """The prompt as the model saw it, where that is not as it was given."""
+        rendered = spelled_out(self.plan.model.tokenizer, self.encoded.ids) if self.encoded else None
+        return None if rendered == self.prompt.as_given else rendered
 
     def _timing(self, job: Job, branch: Branch) -> Timing:
         clock = self.tickets[job].clock
