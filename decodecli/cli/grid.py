@@ -10,18 +10,17 @@ import typer
 from rich.console import Console
 
 from decodecli.cli.cells import read_cells
-from decodecli.cli.options.inputs import InputOptions
-from decodecli.cli.options.model import ModelsOptions
 from decodecli.cli.inputs import Prompts
+from decodecli.cli.options.inputs import InputOptions
 from decodecli.cli.options.jobs import JobOptions
+from decodecli.cli.options.model import ModelsOptions
 from decodecli.cli.options.output import OutputOptions
 from decodecli.cli.options.profiles import KeyOptions, profile_option
 from decodecli.cli.terminal import make_console, say
 from decodecli.jobs.resume import saved_seed
 from decodecli.profiles.files import MAIN_FILES, Setting
-from decodecli.profiles.grid import read_grid
 from decodecli.profiles.profile import Profile, build
-from decodecli.profiles.resolve import ProfileSpec, resolve
+from decodecli.profiles.resolve import ProfileSpec
 from decodecli.prompts.prompt import Prompt
 from decodecli.render import parts
 
