@@ -1,3 +1,6 @@
+import gc
+import inspect
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -6,6 +9,26 @@ pytest.register_assert_rewrite("tests.support")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, suppress_health_check=HealthCheck)
 settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=3000)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk through all of torch and transformers.
+    gc.set_threshold(50_000, 20, 100)
+
+
+def pytest_itemcollected(item):
+    if _starts_a_process(item.function, seen=set()):
+        item.add_marker("slow")
+
+
+def _starts_a_process(function, seen):
+    """Itself, or through the tests' own helpers."""
+    function = inspect.unwrap(function)
+    names = set(function.__code__.co_names) - seen
+    if names & {"subprocess", "sync_playwright"}:
+        return True
+    used = filter(inspect.isfunction, map(function.__globals__.get, names))
+    return any(_starts_a_process(one, seen | names) for one in used if one.__module__.startswith("tests"))
 
 
 @pytest.fixture(autouse=True)

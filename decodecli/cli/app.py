@@ -2,7 +2,8 @@
 
 import logging
 import re
-from typing import Annotated
+from functools import cache
+from typing import Annotated, Any
 
 import typer
 
@@ -54,8 +55,13 @@ def _root(
         print(context.get_help())
 
 
+@cache
+def _command() -> Any:
+    return typer.main.get_command(app)
+
+
 def run_command(arguments: list[str]) -> int:
-    command = typer.main.get_command(app)
+    command = _command()
     handler = NoteHandler()
     logging.getLogger("decodecli").addHandler(handler)
     try:

@@ -85,8 +85,10 @@ def _print_help(command: Any, context: Any, print_usual: Callable[[], None]) -> 
     for parameter in command.get_params(context):
         if getattr(parameter, "is_flag", False):
             parameter.metavar = ""  # Typer would print `<bool>`, as if a switch took a value.
-    command.help, *examples = _EXAMPLES.split(inspect.cleandoc(command.help or ""), maxsplit=1)
+    whole = command.help
+    command.help, *examples = _EXAMPLES.split(inspect.cleandoc(whole or ""), maxsplit=1)
     print_usual()
+    command.help = whole
     if examples:
         # Typer's epilog would wrap them, and a wrapped command cannot be pasted.
         lines = [line.strip() for line in examples[0].splitlines()]

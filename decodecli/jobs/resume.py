@@ -16,7 +16,7 @@ from decodecli.models.chat import continued_text
 from decodecli.profiles.profile import Profile
 from decodecli.prompts.prompt import Prompt
 from decodecli.records import saved
-from decodecli.records.identity import Runtime, is_folder, is_named, model_changes, model_label
+from decodecli.records.identity import Runtime, is_folder, is_named, model_changes, model_key, model_label
 from decodecli.records.output import Output, strict_json
 from decodecli.records.saved import Saved
 
@@ -47,7 +47,8 @@ class Progress:
         self.size = 0  # bytes of whole records
         self.records = 0
         self.failures = 0
-        self._runtimes: dict[str, Runtime] = {}  # as saved, by the name that this command gives the model
+        # By the name that this command gives the model. Records of 0.1.0 and later ones say different things of it.
+        self._runtimes: dict[tuple[str, tuple[str, ...]], Runtime] = {}
         self._profiles = {profile.name: profile for profile in profiles}
         self._seen: dict[str, _Seen] = {}
         self._saved_job: Any = job
@@ -77,13 +78,14 @@ class Progress:
 
     def check_model_names(self) -> None:
         """So that another model is refused before it is downloaded. Only its files can tell what a folder is."""
-        for name, before in self._runtimes.items():
+        for (name, _), before in self._runtimes.items():
             if not is_folder(name) and not is_named(before, name.partition("@")[0]):
                 self._refuse(f"the model was {model_label(before)}, and is now {name}")
 
     def check_models(self, loaded: Mapping[str, Runtime]) -> None:
-        for name in self._runtimes.keys() & loaded.keys():
-            before = self._runtimes[name]
+        for (name, _), before in self._runtimes.items():
+            if name not in loaded:
+                continue
             for change in model_changes(before, loaded[name]):
                 self._refuse(change)
             if before.get("dtype") != loaded[name]["dtype"]:
@@ -141,7 +143,7 @@ class Progress:
         for key, value in profile.settings.items():
             if key not in open_keys and output.settings.get(key, value) != value:
                 self._refuse(f"in {profile.name}, {key} was {output.settings[key]}, and is now {strict_json(value)}")
-        self._runtimes.setdefault(str(profile.about.model), output.runtime)
+        self._runtimes.setdefault((str(profile.about.model), model_key(output.runtime)), output.runtime)
         seen = self._seen.setdefault(output.id, _Seen(where))
         seen.prompts.setdefault(profile.name, digest([output.prompt, output.reference]))
         if (output.profile, output.index) in seen.done and not output.error:

@@ -12,7 +12,7 @@ from decodecli.errors import DecodeError
 from decodecli.models.devices import choose_device, choose_dtype
 from decodecli.models.languages import Languages
 from decodecli.models.markers import closing_token
-from decodecli.models.origin import Origin
+from decodecli.models.provenance import Provenance
 from decodecli.models.runners.choose import Chosen, runner_for_files, runner_for_module
 from decodecli.models.runners.contract import Runner
 from decodecli.models.tokenizer import Tokenizer, TransformersTokenizer, load_tokenizer
@@ -85,8 +85,8 @@ def load_model(
         device = choose_device(device)
         choose_dtype(dtype, device, None)  # refuse a bad name before a download
         adapter = None if adapter is None else os.fspath(adapter)
-        origin = Origin.find(os.fspath(name), adapter, revision, trust_remote_code)
-        model = _from_files(origin, tokenizer, runner, device, dtype)
+        provenance = Provenance.find(os.fspath(name), adapter, revision, trust_remote_code)
+        model = _from_files(provenance, tokenizer, runner, device, dtype)
     elif revision is not None or adapter is not None:
         raise DecodeError("revision and adapter are for a model given by name; apply them when you load yours")
     else:
@@ -94,13 +94,17 @@ def load_model(
     return replace(model, load_seconds=perf_counter() - started)
 
 
-def _from_files(origin: Origin, tokenizer: Any, runner: str, device: str, dtype: str) -> Model:
-    base = origin.base
+def _from_files(provenance: Provenance, tokenizer: Any, runner: str, device: str, dtype: str) -> Model:
+    base = provenance.base
     ids = _token_ids(base.name, base.read_json("generation_config.json"), base.config)
     dtype = choose_dtype(dtype, device, base.config.get("dtype") or base.config.get("torch_dtype"))
-    chosen = runner_for_files(origin, runner, device, dtype)
-    own = load_tokenizer(origin.tokenizer_files, base) if tokenizer is None else TransformersTokenizer.borrow(tokenizer)
-    return _assemble(chosen, own, ids, origin.runtime() | {"device": device, "dtype": dtype})
+    chosen = runner_for_files(provenance, runner, device, dtype)
+    own = (
+        load_tokenizer(provenance.tokenizer_files, base)
+        if tokenizer is None
+        else TransformersTokenizer.borrow(tokenizer)
+    )
+    return _assemble(chosen, own, ids, provenance.runtime() | {"device": device, "dtype": dtype})
 
 
 def _from_memory(given: Any, tokenizer: Any, runner: str, device: str, dtype: str) -> Model:

@@ -12,7 +12,7 @@ from typing import Any
 
 from decodecli.errors import DecodeError
 from decodecli.records import saved
-from decodecli.records.identity import model_key
+from decodecli.records.identity import is_named, model_key
 from decodecli.records.saved import Saved
 from decodecli.study.fields import Record, as_text, field_names, look_up, read_record, references_of
 from decodecli.study.grading import Grader, Mark
@@ -239,4 +239,6 @@ def _is_of_model(cell: Cell, record: Record) -> bool:
         return True
     if cell.runtime.get("fingerprint") and record.runtime.get("fingerprint"):
         return model_key(cell.runtime) == model_key(record.runtime)
+    if record.runtime.get("path") and not cell.runtime.get("path"):  # A job of 0.1.0 was finished by a later release.
+        return is_named(record.runtime, cell.model)
     return cell.model == record.model_name

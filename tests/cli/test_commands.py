@@ -58,7 +58,7 @@ def test_flags_reach_the_settings(model):
         ("run a --template nothing", "would be dropped"),
         ("run --prompts missing.txt", "missing.txt"),
         ("run a -o no/such/folder.json", "cannot write"),
-        ("compare a -p greedy,model=a/b -p beam,model=c/d", "disagree about the model"),
+        ("compare -p greedy,prompt=a -p beam,prompt=b", "disagree about the prompt"),
     ],
 )
 def test_bad_usage_is_one_line(arguments, words):

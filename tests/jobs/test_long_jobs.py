@@ -104,7 +104,7 @@ def test_a_job_killed_twice_equals_a_plain_run(job):
         (["--top-k", 9], None, "top_k was 0, and is now 9"),
         (["--prefix", "w9"], None, "the prefix of prompt 1 was None, and is now 'w9'"),
         (["-p", "greedy"], None, "the profiles"),
-        (["-m", "other/model"], None, "and is now other/model"),
+        (["-m", "other/model"], None, "model=other/model"),
         (["--dtype", "bfloat16"], None, "dtype was float32"),
         (["--alternatives", 1], None, "--alternatives was 3"),
         (["--shard", "1/2"], None, "prompt 2"),
@@ -122,6 +122,12 @@ def test_a_changed_job_is_refused_and_the_file_left_alone(job, write, change, pr
         write("p.txt", prompts)
     decode(*command, *change).refused("cannot resume", words)
     assert saved() == torn
+
+
+def test_a_job_does_not_resume_on_another_model(job, model):
+    command = *job(), "-o", "r.jsonl", "--resume"
+    decode(*command)
+    decode(*("other/model" if word == model else word for word in command)).refused("and is now other/model")
 
 
 @pytest.mark.parametrize(

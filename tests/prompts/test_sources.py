@@ -12,7 +12,9 @@ import pytest
 
 from decodecli import DecodeError
 from decodecli.cli.options.inputs import InputOptions
-from decodecli.prompts import formats, spool
+from decodecli.files import spool
+from decodecli.prompts import formats
+from decodecli.prompts.layout import Layout
 from decodecli.prompts.prompt import each, numbered
 from decodecli.prompts.shard import Shard
 from decodecli.prompts.sources import PromptSource
@@ -99,7 +101,7 @@ def test_a_file_that_is_not_parquet(write):
     ],
 )
 def test_the_rows_of_a_frame_are_the_prompts(build):
-    assert whole(numbered(each(build(ROWS)))) == EXPECTED
+    assert whole(numbered(each(build(ROWS)), Layout.for_each([None]))) == EXPECTED
 
 
 def test_a_dataframe_given_to_generate():
@@ -110,8 +112,8 @@ def test_a_dataframe_given_to_generate():
     found = [(record["prompt"], record["reference"], json.dumps(record["fields"])) for record in records]
     assert found == [("a", "4", '{"n": 0}'), ("b", None, '{"n": 1}'), (None, "1", '{"n": 2}')]
     assert "its prompt is empty" in records[2]["error"]
-    assert texts(numbered(each(frame.iloc[1]))) == [("1", "b")]
-    assert texts(numbered(each(frame["prompt"][:2]))) == [("1", "a"), ("2", "b")]
+    assert texts(numbered(each(frame.iloc[1]), Layout.for_each([None]))) == [("1", "b")]
+    assert texts(numbered(each(frame["prompt"][:2]), Layout.for_each([None]))) == [("1", "a"), ("2", "b")]
 
 
 def test_a_folder_of_documents(write):

@@ -63,7 +63,7 @@ def test_a_grid_file(write):
         (["top_p=0.5", "top_p=0.6"], ["twice"]),
         (["num_beams=2"], ["none of these profiles takes num_beams"]),
         (["topp=1"], ["did you mean top_p"]),
-        (["model=a,b"], ["cannot be swept"]),
+        (["name=a,b"], ["cannot be swept"]),
     ],
 )
 def test_bad_grids(write, grid, words):

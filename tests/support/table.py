@@ -146,7 +146,7 @@ def final_chances(logits, prompt="a", **keys):
     """The distribution that a profile draws its first free token from."""
     bench = table(logits)
     length = len(keys.get("prefix") or "") + 1
-    [output] = bench.generate(prompt, {"strategy": "sample", "seed": 0, "max_new_tokens": length, **keys})
+    [output] = bench.generate(prompt, {"strategy": "sample", "seed": 0, **keys, "max_new_tokens": length})
     assert output.error is None
     trace = Trace(output.token_ids[:-1])
     branch = bench._replay(output, length, {}, 0).again(trace)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from decodecli.errors import DecodeError
-from decodecli.models.origin import Origin
+from decodecli.models.provenance import Provenance
 from decodecli.models.runners.contract import Runner
 from decodecli.models.runners.fast.load import load_fast
 from decodecli.models.runners.fast.weights import Unsupported
@@ -15,15 +15,15 @@ class Chosen(NamedTuple):
     reason: str | None  # why it is not the fast one
 
 
-def runner_for_files(origin: Origin, asked: str, device: str, dtype: str) -> Chosen:
-    base = origin.base
+def runner_for_files(provenance: Provenance, asked: str, device: str, dtype: str) -> Chosen:
+    base = provenance.base
 
     def generic() -> Runner:
         from decodecli.models.runners.generic.load import load_generic
 
         return load_generic(base, device, dtype)
 
-    if origin.adapter is None:
+    if provenance.adapter is None:
         return _choose(base.name, asked, lambda: load_fast(base, device, dtype), generic)
 
     from decodecli.models.adapters import attach
@@ -31,7 +31,7 @@ def runner_for_files(origin: Origin, asked: str, device: str, dtype: str) -> Cho
     from decodecli.models.runners.generic.load import load_module
 
     with quiet_transformers():
-        adapted = attach(load_module(base, device, dtype), origin.adapter)
+        adapted = attach(load_module(base, device, dtype), provenance.adapter)
     return runner_for_module(base.name, adapted, asked, device, dtype)
 
 

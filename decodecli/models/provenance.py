@@ -13,12 +13,12 @@ log = logging.getLogger("decodecli")
 
 
 @dataclass(frozen=True)
-class Origin:
+class Provenance:
     base: Checkpoint
     adapter: Checkpoint | None = None
 
     @staticmethod
-    def find(name: str, adapter: str | None, revision: str | None, trust_remote_code: bool) -> "Origin":
+    def find(name: str, adapter: str | None, revision: str | None, trust_remote_code: bool) -> "Provenance":
         """`revision` is that of `name`, which may itself be an adapter. A Hub adapter may end in `@REVISION`."""
         given: Checkpoint | None
         if adapter == name:
@@ -29,12 +29,12 @@ class Origin:
         if named.is_adapter:
             if given and given.folder != named.folder:
                 raise DecodeError(f"{name} is an adapter itself; give --adapter with a whole model, or merge the first")
-            return Origin(_base_of(_checked(named)), named)
+            return Provenance(_base_of(_checked(named)), named)
         if named.has_adapter and not given:
             log.warning("%s holds an adapter beside full weights, and only they are used; add --adapter %s", name, name)
         if given and given.folder != named.folder:
             _note_other_base(named, given)
-        return Origin(named, given)
+        return Provenance(named, given)
 
     @property
     def tokenizer_files(self) -> Checkpoint:
