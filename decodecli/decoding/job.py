@@ -60,8 +60,8 @@ class Job:
             trail += self._through_stages(options, branch, (*first, *self.stages))
         else:
             trail.append(Staged("forced", Options.only(forced)))
-        if self.trace and self.trace.follows(branch):
-            self.trace.trails[trail[-1].options] = trail
+        if self.trace:
+            self.trace.note_trail(branch, trail)
         return trail
 
     def extend(self, branch: Branch, token: int, options: Options, **terms: float) -> Branch:
@@ -83,8 +83,8 @@ class Job:
         child = Branch(self, branch, branch.length + 1, choice)
         child.scan = self._scan(branch, token)
         child.finish_reason = self._stop(child) or self.rules.limit_at(child.length)
-        if self.trace and self.trace.follows(branch):
-            self.trace.chosen_from[child] = options
+        if self.trace:
+            self.trace.note_choice(branch, child)
         return child
 
     def judge(self, candidate: Branch, fate: Fate) -> None:

@@ -14,6 +14,7 @@ from decodecli.engine.tree import Tree
 from decodecli.errors import StepError
 
 _MOST_AHEAD = 256  # Tokens read ahead in one step. Each has a row of logits.
+_MOST_FROM_THE_TREE = 16  # Turns that a ticket takes in one step along a stored path, so that it holds up no other.
 
 
 class Engine:
@@ -93,9 +94,13 @@ class Engine:
             self._advance(ticket)
 
     def _advance(self, ticket: Ticket) -> None:
-        """Let a ticket go on until it needs the model. Along a path that the tree holds, that may be to its end."""
+        """Let a ticket go on until it needs the model, or has had its turns."""
+        # What was read ahead is used up at once, since nothing would keep it in the tree.
+        turns = _MOST_FROM_THE_TREE + sum(len(demand.ahead) for demand in ticket.demands)
         try:
-            while not ticket.ended and all(demand.failure or demand.is_met for demand in ticket.demands):
+            for _ in range(turns):
+                if ticket.ended or not all(demand.failure or demand.is_met for demand in ticket.demands):
+                    break
                 edges = _resume(ticket)
                 ticket.demands = [Demand(self.tree, edge) for edge in edges]
         except StopIteration:

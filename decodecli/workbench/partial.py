@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from decodecli.decoding.job import Job
 from decodecli.decoding.spelling import settled_text
+from decodecli.records.output import Output
 from decodecli.workbench.request import Request
 
 
@@ -15,6 +16,8 @@ class Partial:
         self.profile = request.plan.profile.name
         self.sample = job.sample
         self.ended = request.tickets[job].ended
+        self._request = request
+        self._job = job
         self._branch = job.results[0] if job.results else job.leader
 
     @property
@@ -26,6 +29,12 @@ class Partial:
     def text(self) -> str:
         """Less whatever a stop string could still cut. A search may yet prefer another hypothesis."""
         return settled_text(self._branch)
+
+    @property
+    def output(self) -> Output:
+        """Its record so far, whose `error` says that it is unfinished. It can be branched from, and saved."""
+        index = 0 if self._request.plan.profile.strategy.ranks_outputs else self.sample
+        return self._request.unfinished(self._job, self._branch, index)
 
 
 Watcher = Callable[[Iterator[Partial]], None]

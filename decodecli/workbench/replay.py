@@ -22,6 +22,7 @@ from decodecli.records.identity import model_changes
 from decodecli.records.output import Output
 from decodecli.workbench.encoding import Encoded
 from decodecli.workbench.joins import join_notes
+from decodecli.workbench.partial import Watcher
 from decodecli.workbench.plan import Plan
 from decodecli.workbench.request import Request
 from decodecli.workbench.scoring import scoring_rules
@@ -29,12 +30,15 @@ from decodecli.workbench.stream import Stream
 
 TOLERANCE = 1e-3  # Of a log-probability.
 
+Force = str | Sequence[int] | None
+
 
 class Replay:
     """Whatever the tree still holds of the record's run is not read again."""
 
-    def __init__(self, engine: Engine, plan: Plan, record: Output) -> None:
+    def __init__(self, engine: Engine, plan: Plan, record: Output, watch: Watcher | None = None) -> None:
         _check_tokens(plan, record)
+        self._watch = watch
         self.record = record
         self._engine = engine
         self._encoded = Encoded(tuple(record.prompt_ids), chat=record.settings.get("chat") is True)
@@ -88,19 +92,18 @@ class Replay:
         if job.error or ticket.crash:
             raise ticket.crash or RunError(f"the replay failed: {job.error}")
 
-    def fork(self, step: int, text: str) -> Output:
-        """The record's tokens before `step`, then `text`, then whatever the profile goes on to choose."""
+    def fork(self, step: int, force: Force) -> Output:
+        """The record's tokens before `step`, then `force`, then whatever the profile goes on to choose."""
         before = self.tokens[: len(self.lead) + step - 1]
-        given = before + self.spell(step, text)
-        if len(given) > self._rules.limit:
-            raise DecodeError(f"that makes {len(given)} tokens, above {self._rules.limit}; raise --max-new-tokens")
-        if self._shown_token(step, text) is None:
-            place = Cursor.after(self._rules.cursor.codec, self._rules.cursor.context + before)
-            self._request.notes = join_notes("the forced text", text, place)
+        given = before + self._forced_tokens(step, force)
+        needed = len(given) + (force is None)
+        if needed > self._rules.limit:
+            cure = "raise --max-new-tokens" if needed <= self._rules.room else "the model's window is full"
+            raise DecodeError(f"that makes {needed} tokens, above {self._rules.limit}; {cure}")
 
         kept = _common_length(given, self.tokens)
         ranks_outputs = self.plan.profile.strategy.ranks_outputs
-        if kept == len(given) and ranks_outputs and not self._is_scored:
+        if force is not None and kept == len(given) and ranks_outputs and not self._is_scored:
             # A search from part of its winner would be a new search. Nothing was changed, so it is the old one.
             branch = self.again()
             if tuple(branch.tokens()[:kept]) == given:
@@ -133,8 +136,19 @@ class Replay:
             return f"it has {len(choices)} tokens, where the record has {len(self.record.tokens)}"
         return None
 
+    def _forced_tokens(self, step: int, force: Force) -> tuple[int, ...]:
+        if not isinstance(force, str):
+            self.plan.model.vocabulary.check("force", force or ())
+            return tuple(force or ())
+        if self._shown_token(step, force) is None:
+            before = self._rules.cursor.context + self.tokens[: len(self.lead) + step - 1]
+            self._request.notes = join_notes("the forced text", force, Cursor.after(self._rules.cursor.codec, before))
+        return self.spell(step, force)
+
     def _shown_token(self, step: int, text: str) -> int | None:
         """What the record itself shows at a step names exactly that token."""
+        if step > len(self.record.tokens):
+            return None
         token = self.record.token_at(step)
         if text in (token.text, token.label):
             return token.id
@@ -162,7 +176,7 @@ class Replay:
         return Job(rules, self.plan.stages, self.record.sample or 0, trace)
 
     def _run(self) -> None:
-        Stream(self._engine, [[self._request]]).finish()
+        Stream(self._engine, [[self._request]], watch=self._watch).finish()
 
     def _output(self, branch: Branch, index: int, step: int) -> Output:
         [job] = self._request.tickets

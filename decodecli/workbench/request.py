@@ -60,10 +60,9 @@ class Request:
         unmet = [] if job.error else [note for stage in job.stages if (note := stage.unmet(branch))]
         extra = {"given_tokens": len(job.rules.given), "cut_short": bool(unmet)}
         dead_ends = job.trace.dead_ends(job.results) if job.trace and branch in job.results[:1] else []
-        is_drawn = self.plan.profile.strategy.samples and self.seed is not None
         return replace(
             blank,
-            sample=job.sample if is_drawn else None,
+            sample=self._sample(job),
             finish_reason="error" if job.error else branch.finish_reason or "error",
             score=branch.score,
             tokens=tokens_of(branch),
@@ -72,6 +71,15 @@ class Request:
             extra=blank.extra | {name: value for name, value in extra.items() if value},
             dead_ends=[DeadEnd(tokens_of(dead), dead.score) for dead in dead_ends],
         )
+
+    def unfinished(self, job: Job, branch: Branch, index: int) -> Output:
+        blank = self._record(index, f"it was stopped after {branch.length} tokens, before its end")
+        given = {"given_tokens": min(len(job.rules.given), branch.length)} if job.rules.given else {}
+        return replace(blank, sample=self._sample(job), tokens=tokens_of(branch), extra=blank.extra | given)
+
+    def _sample(self, job: Job) -> int | None:
+        is_drawn = self.plan.profile.strategy.samples and self.seed is not None
+        return job.sample if is_drawn else None
 
     def _record(self, index: int, error: str | None) -> Output:
         """All that is known without decoding."""

@@ -58,10 +58,11 @@ class Stream:
     def requests(self) -> Iterator[Request]:
         """Each, in order, once it has ended."""
         self._engine.budget.measure()
+        if self._submit_more():
+            self._show()
         while self._submit_more():
             self._engine.step()
-            if self._watch:
-                self._watch(Partial(request, job) for request in self._submitted for job in request.tickets)
+            self._show()
             while self._submitted and self._submitted[0].ended:
                 request = self._submitted.popleft()
                 if crash := _crash_of(request):
@@ -69,6 +70,10 @@ class Stream:
                 yield request
         if self._failure:
             raise self._failure
+
+    def _show(self) -> None:
+        if self._watch:
+            self._watch(Partial(request, job) for request in self._submitted for job in request.tickets)
 
     def _submit_more(self) -> bool:
         """False once there is nothing left to wait for."""

@@ -24,7 +24,7 @@ from decodecli.workbench import explaining
 from decodecli.workbench.generating import Generating
 from decodecli.workbench.partial import Watcher
 from decodecli.workbench.plan import Plan
-from decodecli.workbench.replay import Replay, runtime_differences
+from decodecli.workbench.replay import Force, Replay, runtime_differences
 from decodecli.workbench.scoring import Scoring, check_stride
 from decodecli.workbench.stream import Stream
 
@@ -41,7 +41,7 @@ NEUTRAL = {"name": "score", "strategy": "sample"}
 
 # These keys build the prompt or choose among outputs. They judge no token, and cannot change an output that has begun.
 PROMPT_KEYS = {"template", "chat", "system", "tools", "chat_template_kwargs", "src_lang", "tgt_lang"}
-_FIXED_IN_A_BRANCH = {*PROMPT_KEYS, "prefix", "num_return_sequences", "select", "keep"}
+FIXED_IN_A_BRANCH = {*PROMPT_KEYS, "prefix", "num_return_sequences", "select", "keep"}
 
 Prompts = PromptSpec | Iterable[PromptSpec]
 Profiles = ProfileSpec | Iterable[ProfileSpec]
@@ -133,7 +133,8 @@ class Workbench:
         A prompt is text, token ids, chat messages, or a record as in a prompt file. A profile is a name, a path or
         a mapping, and `overrides` act as flags do. Bad settings raise `DecodeError` here; a prompt that fails
         yields an output whose `error` says why. `isolate` runs each profile alone and reuses nothing, for timing.
-        `watch` is shown the unfinished outputs after each step. `dead_ends` keeps the hypotheses that searches drop.
+        `watch` is shown the unfinished outputs at the start and after each step, and cancels the call if it raises.
+        `dead_ends` keeps the hypotheses that searches drop.
         """
         _check_choice("truncate", truncate, Truncation)
         _check_choice("last_message", last_message, LastMessage)
@@ -179,29 +180,50 @@ class Workbench:
     ) -> Explanation:
         """Replay an output, and give one step, counted from 1, stage by stage. `tokens` are followed too, by text."""
         _check_count("alternatives", alternatives, 1, MAX_ALTERNATIVES)
-        replay = self._replay(output, step, {}, None)
+        _checked(output).token_at(step)
+        replay = self._replay(output, {}, None)
         followed = []
         for text in [tokens] if isinstance(tokens, str) else tokens:
             ids = replay.spell(step, text)
             if len(ids) > 1:
                 log.warning("%r is %d tokens; following the first", text, len(ids))
             followed.append(ids[0])
-        return explaining.explain(replay, step, alternatives, followed)
+        return explaining.explain(replay, range(step, step + 1), alternatives, followed)[0]
+
+    def explain_all(
+        self, output: Output, *, alternatives: int = EXPLAINED_ALTERNATIVES, watch: Watcher | None = None
+    ) -> list[Explanation]:
+        """An explanation of every step, from one replay."""
+        _check_count("alternatives", alternatives, 1, MAX_ALTERNATIVES)
+        steps = range(1, len(_checked(output).tokens) + 1)
+        return explaining.explain(self._replay(output, {}, None, watch), steps, alternatives) if steps else []
 
     def branch(
-        self, output: Output, step: int, force: str, *, alternatives: int | None = None, **overrides: Any
+        self,
+        output: Output,
+        step: int,
+        force: Force,
+        *,
+        alternatives: int | None = None,
+        watch: Watcher | None = None,
+        **overrides: Any,
     ) -> Output:
-        """The output's tokens before `step`, then the text `force`, then what follows under the same noise.
+        """The output's tokens before `step`, then `force`, then what follows under the same noise.
 
+        `force` is text, a list of token ids, or None for nothing; then `step` may be the one after the last.
         `overrides` change how it goes on. By default it has as many alternatives as the output.
         """
-        if not isinstance(force, str):
-            raise DecodeError(f"force should be text, got {force!r:.40}")
+        is_ids = isinstance(force, list | tuple) and {type(token) for token in force} == {int}
+        if not is_ids and not isinstance(force, str | None):
+            raise DecodeError(f"force should be text, a list of token ids or None, got {force!r:.40}")
+        writes_on = force is None and type(step) is int and step == len(_checked(output).tokens) + 1
+        if not writes_on or not output.prompt_ids:
+            _checked(output).token_at(step)
         for key, flag in _as_flags(overrides).items():
-            if key in _FIXED_IN_A_BRANCH:
+            if key in FIXED_IN_A_BRANCH:
                 name = key if flag.origin == "overrides" else flag.origin
                 raise DecodeError(f"{name} cannot change a branch, which is one output that has begun")
-        replay = self._replay(output, step, overrides, alternatives)
+        replay = self._replay(output, overrides, alternatives, watch)
         if changes := runtime_differences(output.runtime, self.runtime):
             log.warning("the branch may differ for other reasons too: %s", "; ".join(changes))
         return replay.fork(step, force)
@@ -211,21 +233,27 @@ class Workbench:
 
         They are read as they are asked for, so an output of any length takes little memory.
         """
-        if isinstance(output, Output) and not output.tokens:
+        if not _checked(output).tokens:
             return iter(())
-        return self._replay(output, 1, {}, 0).distributions()
+        return self._replay(output, {}, 0).distributions()
 
-    def _replay(self, output: Output, step: int, overrides: Mapping[str, Any], alternatives: int | None) -> Replay:
-        if not isinstance(output, Output):
-            raise DecodeError(f"expected an Output, from generate, score or decodecli.load, not {output!r:.40}")
-        token = output.token_at(step)
-        profile = {**output.settings, "name": output.profile}
-        [plan] = self._plans(profile, overrides, len(token.alternatives) if alternatives is None else alternatives)
-        return Replay(self._engine, plan, output)
+    def _replay(
+        self, output: Output, overrides: Mapping[str, Any], alternatives: int | None, watch: Watcher | None = None
+    ) -> Replay:
+        if alternatives is None:
+            alternatives = max((len(token.alternatives) for token in output.tokens), default=DEFAULT_ALTERNATIVES)
+        [plan] = self._plans({**output.settings, "name": output.profile}, overrides, alternatives)
+        return Replay(self._engine, plan, output, watch)
 
     def _plans(self, profiles: Profiles, overrides: Mapping[str, Any], alternatives: int) -> list[Plan]:
         _check_count("alternatives", alternatives, 0, MAX_ALTERNATIVES)
         return [Plan.fit(self._model, profile, alternatives) for profile in resolve(profiles, _as_flags(overrides))]
+
+
+def _checked(output: object) -> Output:
+    if not isinstance(output, Output):
+        raise DecodeError(f"expected an Output, from generate, score or decodecli.load, not {output!r:.40}")
+    return output
 
 
 def _as_flags(overrides: Mapping[str, Any]) -> Settings:

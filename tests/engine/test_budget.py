@@ -60,7 +60,7 @@ def test_a_recurrent_model_does_not_hold_a_state_for_every_token_of_a_live_outpu
             "w4", min_new_tokens=20, max_new_tokens=20, watch=lambda _: held.append(bench._engine.tree.spare_size)
         )
     )
-    assert len(set(held[:-1])) == 1
+    assert len(set(held[1:-1])) == 1
 
 
 def test_a_kept_row_of_logits_does_not_pin_its_pass():

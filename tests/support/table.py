@@ -148,9 +148,11 @@ def final_chances(logits, prompt="a", **keys):
     length = len(keys.get("prefix") or "") + 1
     [output] = bench.generate(prompt, {"strategy": "sample", "seed": 0, **keys, "max_new_tokens": length})
     assert output.error is None
-    trace = Trace(output.token_ids[:-1])
-    branch = bench._replay(output, length, {}, 0).again(trace)
-    options = trace.chosen_from[branch]
+    trails = []
+    bench._replay(output, {}, 0).again(
+        Trace(output.token_ids, range(length, length + 1), lambda _, t: trails.append(t))
+    )
+    options = trails[0][-1].options
     chances = np.zeros(len(logits))
     chances[options.ids] = np.exp(options.logprobs().astype(np.float64))
     return chances

@@ -11,7 +11,7 @@ from decodecli import DecodeError, Workbench
 from decodecli.plugin import Stage
 from decodecli.profiles import catalog
 from tests.support.command import decode
-from tests.support.table import essence, log, markov, table
+from tests.support.table import EVERY_STRATEGY, essence, log, markov, table
 
 CHAIN = markov(7, 3)
 
@@ -137,4 +137,35 @@ def test_results_show_in_a_notebook_and_outside_text_stays_text(model):
 def test_watch_sees_the_text_grow():
     seen = []
     [output] = table(CHAIN).generate("a", max_new_tokens=4, watch=lambda partials: seen.append(next(partials).text))
-    assert seen == [output.text[:length] for length in (1, 2, 3, 4)]
+    assert seen == [output.text[:length] for length in (0, 1, 2, 3, 4)]
+
+
+@pytest.mark.parametrize("profile", EVERY_STRATEGY.values(), ids=EVERY_STRATEGY)
+def test_explain_all_equals_explain_at_each_step(profile):
+    bench = table(CHAIN)
+    [output] = bench.generate("a", profile, max_new_tokens=6)
+    assert bench.explain_all(output) == [bench.explain(output, step) for step in range(1, len(output.tokens) + 1)]
+
+
+def test_a_branch_takes_ids_or_nothing():
+    bench = table(CHAIN)
+    [output, longer] = bench.generate("a", ["sample,max_new_tokens=4", "sample,max_new_tokens=9"], seed=1)
+    assert bench.branch(output, 2, [2, 1]).tokens == bench.branch(output, 2, "cb").tokens
+    assert bench.branch(output, 5, None, max_new_tokens=9).tokens == longer.tokens
+    [reseeded] = bench.generate("a", "sample", seed=2, max_new_tokens=9, prefix=longer.text[:3])
+    assert bench.branch(longer, 4, None, seed=2).token_ids == reseeded.token_ids != longer.token_ids
+
+
+def test_a_watch_that_raises_cancels_and_its_last_sight_can_be_branched_from():
+    bench = table(CHAIN)
+    [whole] = bench.generate("a", "sample", seed=1, max_new_tokens=99)
+
+    def stop_early(partials):
+        if (partial := next(partials)).length >= 3:
+            raise InterruptedError(partial.output)
+
+    with pytest.raises(InterruptedError) as stopped:
+        list(bench.generate("a", "sample", seed=1, max_new_tokens=99, watch=stop_early))
+    [unfinished] = stopped.value.args
+    assert ("before its end" in unfinished.error, len(unfinished.tokens) < 99) == (True, True)
+    assert bench.branch(unfinished, 2, "c").tokens == bench.branch(whole, 2, "c").tokens
