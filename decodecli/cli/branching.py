@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from decodecli import DecodeError
@@ -46,5 +47,5 @@ def branch(
         # Programs have the original already; people want it beside the branches.
         outputs = [original, *forks] if chosen in ("table", "html") else forks
         writer = Writer(destination, chosen, {one.profile: 1 for one in outputs}, strict=output.strict)
-        view = BranchView(writer.console, len(outputs), many=False, full=output.full, tree=tree)
+        view = partial(BranchView, expected=len(outputs), many=False, full=output.full, tree=tree)
         return writer.write((one for one in outputs), view)

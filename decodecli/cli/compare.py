@@ -3,6 +3,7 @@ from functools import partial
 from typing import Annotated
 
 import typer
+from rich.console import Console
 
 from decodecli import Usage
 from decodecli.cli.cells import read_cells
@@ -43,7 +44,7 @@ def compare(
     )
 
 
-def compare_view(writer: Writer, usage: Callable[[], Usage], *, full: bool, isolated: bool, tree: bool) -> CompareView:
-    return CompareView(
-        writer.console, writer.expected, usage, many=writer.many, full=full, isolated=isolated, tree=tree
-    )
+def compare_view(
+    writer: Writer, usage: Callable[[], Usage], console: Console, *, full: bool, isolated: bool, tree: bool
+) -> CompareView:
+    return CompareView(console, writer.expected, usage, many=writer.many, full=full, isolated=isolated, tree=tree)

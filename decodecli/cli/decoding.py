@@ -3,7 +3,10 @@
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
+
+from rich.console import Console
 
 from decodecli import DecodeError, Output, Usage
 from decodecli.cli import signals
@@ -26,7 +29,7 @@ from decodecli.render.page import PageSink
 from decodecli.render.parts import counted
 from decodecli.render.sinks import Sink
 
-ViewMaker = Callable[[Writer, Callable[[], Usage]], Sink]
+ViewMaker = Callable[[Writer, Callable[[], Usage], Console], Sink]
 Decode = Callable[[Iterable[Prompt], Sequence[Profile]], Generator[Output]]
 Schedule = Callable[[Decode, Iterator[Prompt], Sequence[Profile]], Generator[Output]]
 
@@ -98,8 +101,8 @@ def decode_prompts(
                 tap(Saved(f"prompt {record.id}", record.to_dict()))
             return record
 
-        sink = view(writer, lambda: decoder.usage) if view else None
-        status = writer.write(outputs, sink, prepare=prepare, saved=progress.records if progress else 0)
+        drawn = partial(view, writer, lambda: decoder.usage) if view else None
+        status = writer.write(outputs, drawn, prepare=prepare, saved=progress.records if progress else 0)
         if progress and progress.records:
             progress.restore_order()
 

@@ -1,6 +1,8 @@
 from collections.abc import Callable
 from typing import Annotated
 
+from rich.console import Console
+
 from decodecli import Usage
 from decodecli.cli.branching import branch
 from decodecli.cli.cells import read_cell
@@ -62,10 +64,10 @@ def run(
     elif "strategy" in flags:
         spec = {"extends": "greedy"}  # This keeps greedy's prompt, but lets --strategy give the name.
 
-    def view(writer: Writer, usage: Callable[[], Usage]) -> Sink:
+    def view(writer: Writer, usage: Callable[[], Usage], console: Console) -> Sink:
         if tree:
-            return compare_view(writer, usage, full=output.full, isolated=False, tree=True)
-        return RunView(writer.console, writer.expected, usage, many=writer.many, full=output.full)
+            return compare_view(writer, usage, console, full=output.full, isolated=False, tree=True)
+        return RunView(console, writer.expected, usage, many=writer.many, full=output.full)
 
     cell = read_cell(spec, flags, model, inputs)
     return decode_prompts([cell], model, inputs, output, job, piped_format="text", view=view, tree=tree)

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any
 
 from decodecli.cli.cells import read_cells
@@ -73,7 +74,7 @@ def score(
         writer = Writer(destination, chosen, {one.name: 1 for one in profiles}, source, strict=output.strict)
         each = [prompts] if isinstance(prompts, Prompt) else prompts
         outputs = Lineup(model.arguments()).score(each, profiles, **options)
-        view = ScoreView(writer.console, len(profiles), many=writer.many, full=output.full)
+        view = partial(ScoreView, expected=len(profiles), many=writer.many, full=output.full)
         has_several_models = len({cell.about.model for cell in profiles}) > 1
         return writer.write(outputs, view, more_columns=(*_SUMMARY, *_DEPARTURE) if has_several_models else _SUMMARY)
 

@@ -1,7 +1,7 @@
 """Reading records back from the files that they were saved in."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -87,31 +87,57 @@ def to_output(saved: Saved) -> Output:
     return output
 
 
+class Choice:
+    """Picks records by whichever of the id, profile and index are given, and remembers what there was to pick from."""
+
+    def __init__(self, prompt_id: str | None, profile: str | None, index: int | None) -> None:
+        self.matching = 0
+        self._wanted = {"id": prompt_id, "profile": profile, "index": index}
+        self._values: dict[str, dict[str, None]] = {name: {} for name in self._wanted}
+        self._matching_values: dict[str, dict[str, None]] = {name: {} for name in self._wanted}
+
+    def admits(self, fields: Mapping[str, Any]) -> bool:
+        key = {name: str(fields.get(name)) for name in self._wanted}
+        matches = all(value is None or key[name] == str(value) for name, value in self._wanted.items())
+        for name, value in key.items():
+            self._values[name][value] = None
+            if matches:
+                self._matching_values[name][value] = None
+        self.matching += matches
+        return matches
+
+    def why_none(self, location: str) -> str:
+        if not self._values["id"]:
+            return f"{location} holds no records; {_CURE}"
+        advice = "; to change a setting, use --set" if "=" in str(self._wanted["profile"]) else ""
+        return f"no record in {location} matches; it has {_as_flags(self._values)}{advice}"
+
+    def why_several(self, location: str) -> str:
+        open_choices = {name: values for name, values in self._matching_values.items() if len(values) > 1}
+        cure = "they have the same id, profile and index, so keep one"
+        if open_choices:
+            cure = f"choose with {_as_flags(open_choices)}"
+        return f"{self.matching} records in {location} match; {cure}"
+
+
+def _as_flags(values: Mapping[str, Iterable[str]]) -> str:
+    return "; ".join(f"--{name} {listed(list(found))}" for name, found in values.items())
+
+
 def pick(location: str, prompt_id: str | None, profile: str | None, index: int | None) -> Output:
     """The one record that matches whatever is given."""
-    wanted = {"id": prompt_id, "profile": profile, "index": index}
-    everything = []
-    matching = []
-    first: Saved | None = None
+    choice = Choice(prompt_id, profile, index)
+    found = None
     for saved in read(location):
         if "schema" not in saved.fields:
-            to_output(saved)  # raises, listing what it has
-        key = {name: str(saved.fields.get(name)) for name in wanted}
-        everything.append(key)
-        if all(value is None or key[name] == str(value) for name, value in wanted.items()):
-            matching.append(key)
-            first = first or saved
-    if first and len(matching) == 1:
-        return to_output(first)
-    if not everything:
-        raise DecodeError(f"{location} holds no records; {_CURE}")
-    values = {name: list(dict.fromkeys(key[name] for key in matching or everything)) for name in wanted}
-    choices = "; ".join(f"--{name} {listed(found)}" for name, found in values.items() if len(found) > 1 or not first)
-    if not first:
-        advice = "; to change a setting, use --set" if "=" in (profile or "") else ""
-        raise DecodeError(f"no record in {location} matches; it has {choices}{advice}")
-    cure = f"choose with {choices}" if choices else "they have the same id, profile and index, so keep one"
-    raise DecodeError(f"{len(matching)} records in {location} match; {cure}")
+            to_output(saved)  # It raises, listing the fields that there are.
+        if choice.admits(saved.fields):
+            found = saved
+    if found is None:
+        raise DecodeError(choice.why_none(location))
+    if choice.matching > 1:
+        raise DecodeError(choice.why_several(location))
+    return to_output(found)
 
 
 @cache

@@ -40,4 +40,4 @@ def _departure(token: Token) -> list[Text]:
     if token.terms["same_top"]:
         return [_chance(token), kl, Text()]
     preferred = token_label(token.alternatives[0].text) if token.alternatives else "another"
-    return [_chance(token), kl, Text(preferred, "color(208)")]
+    return [_chance(token), kl, Text(preferred, "color(202)")]

@@ -18,7 +18,7 @@ _EIGHTHS = " ▏▎▍▌▋▊▉█"
 _TAIL = 160  # The most characters shown of the text so far.
 _RANK_WIDTH = 10  # With the gaps around the first two columns.
 _VERDICT_TITLE = "removed by"
-_REMOVED = "color(208)"
+_REMOVED = "color(202)"
 
 
 def show(console: Console, explanation: Explanation) -> None:

@@ -1,6 +1,5 @@
 """`--format html`: one file that needs no network, written a prompt at a time."""
 
-import bisect
 import math
 from collections.abc import Sequence
 from functools import cache
@@ -13,15 +12,6 @@ from decodecli.render.score_view import BOUNDARY, ScoreTally, admissions
 from decodecli.render.sinks import GroupSink, Write
 from decodecli.render.tally import Tally
 from decodecli.render.token_table import term_cell
-
-# The upper edges of the bands that tokens are coloured by.
-_RANKS = (1, 3, 10, 100)
-_ENTROPIES = (0.5, 1.5, 3.0, 4.5)
-_SCALES = {
-    "probability": parts.BAND_NAMES,
-    "rank": [*(f"≤{edge}" for edge in _RANKS), f">{_RANKS[-1]}"],
-    "entropy": [*(f"≤{edge:g}" for edge in _ENTROPIES), f">{_ENTROPIES[-1]:g} nats"],
-}
 
 
 @cache
@@ -49,7 +39,8 @@ class PageSink(GroupSink):
     def take(self, outputs: list[Output]) -> None:
         page = macros("outputs.html")
         if self.prompts == 1:
-            self.begin(page.start(parts.runtime_line(outputs[0]).plain, _SCALES))
+            scales = {name: scale.band_names for name, scale in parts.SCALES.items()}
+            self.begin(page.start(parts.runtime_line(outputs[0]).plain, scales))
         for name, own in parts.by_profile(outputs).items():
             self._tallies.setdefault(name, Tally()).add(own)
             if "perplexity" in own[0].extra:
@@ -91,17 +82,12 @@ def _card(output: Output, name: str, parting: int | None, most_surprise: float, 
 
 
 def _token(step: int, token: Token) -> dict[str, Any]:
-    bands = (
-        parts.band(token.logprob),
-        bisect.bisect_left(_RANKS, token.rank),
-        bisect.bisect_left(_ENTROPIES, token.entropy),
-    )
     kept = "forced" if token.forced else f"{token.kept:,} kept"
     terms = (f"{name} {term_cell(name, value)}" for name, value in token.terms.items() if value is not None)
     return {
         "text": token.text,
         "label": token_label(token.label),
-        "bands": bands,
+        "bands": [scale.band_of(token) for scale in parts.SCALES.values()],
         "removed": token.terms.get("possible") is False,
         "tip": {
             "title": f"step {step} · rank {token.rank:,} · entropy {token.entropy:.2f} · {kept}",

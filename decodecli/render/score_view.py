@@ -129,7 +129,9 @@ class ScoreView(parts.View):
                 continue
             if len(by_model) > 1:
                 self.console.print(parts.facts(model_label(own[0].runtime)))
-            self.console.print(token_table(own[0].tokens, self.console.width, full=self.full, verdicts=_verdicts(own)))
+            self.console.print(
+                token_table(own[0].tokens, self.console.width, full=self.full, verdicts=verdicts_of(own))
+            )
             self.console.print()
 
 
@@ -137,7 +139,7 @@ def _is_compared(output: Output, first: Output) -> bool:
     return "mean_kl" in output.extra and "mean_kl" not in first.extra and len(output.tokens) == len(first.tokens)
 
 
-def _verdicts(outputs: list[Output]) -> dict[str, list[str]]:
+def verdicts_of(outputs: list[Output]) -> dict[str, list[str]]:
     """A column for each profile that read what the first did."""
     first = outputs[0]
     columns = {}

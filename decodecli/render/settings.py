@@ -37,6 +37,10 @@ def summarise(outputs: Sequence[Output], *, full: bool) -> Summary:
     return Summary(_spelled(worth_saying, full), lines)
 
 
+def in_a_line(output: Output, *, full: bool = False) -> str:
+    return _spelled(_in_effect(output), full)
+
+
 def _in_effect(output: Output) -> dict[str, Any]:
     try:
         [profile] = resolve(output.settings | {"seed": None})

@@ -19,13 +19,21 @@ class Sink:
         """Called after an interruption too, so that what was written is well formed."""
 
 
-class NoSink(Sink):
+class Tee(Sink):
+    def __init__(self, sinks: Sequence[Sink]) -> None:
+        self._sinks = sinks
+
     def add(self, output: Output) -> None:
-        pass
+        for sink in self._sinks:
+            sink.add(output)
+
+    def close(self) -> None:
+        for sink in self._sinks:
+            sink.close()
 
 
 class GroupSink(Sink):
-    """Takes each prompt's outputs together."""
+    """Takes each prompt's outputs together: at the next prompt's first, or once the `expected` number have come."""
 
     def __init__(self, expected: int) -> None:
         self.prompts = 0
@@ -117,6 +125,16 @@ class PlainTextSink(Sink):
 
     def add(self, output: Output) -> None:
         self._write("" if output.error else output.text + "\n")
+
+
+class LinesSink(Sink):
+    """A line for each output."""
+
+    def __init__(self, write: Write) -> None:
+        self._write = write
+
+    def add(self, output: Output) -> None:
+        self._write("\n" if output.error else one_line(output.text) + "\n")
 
 
 class AlignedTextSink(Sink):

@@ -37,7 +37,7 @@ def token_table(
     rows = {}
     for at in _shown_positions(tokens, verdicts, full=full):
         rows[at] = _cells(at, tokens[at], terms)
-        rows[at] += [Text(inline(column[at]), "color(208)") for column in verdicts.values()]
+        rows[at] += [Text(inline(column[at]), "color(202)") for column in verdicts.values()]
 
     room = width - _width(table, list(rows.values()))
     has_column = room >= _NARROWEST_ALTERNATIVES and any(token.alternatives for token in tokens)

@@ -9,7 +9,13 @@ from decodecli.workbench.workbench import DEFAULT_ALTERNATIVES, MAX_ALTERNATIVES
 
 OutputFormat = Literal["auto", "table", "text", "json", "jsonl", "csv", "html"]
 
-
+FormatOption = Annotated[
+    OutputFormat,
+    option(
+        "Output", "auto (tables on a terminal), table, text, json, jsonl, csv or html.", "--format", metavar="FORMAT"
+    ),
+]
+FullOption = Annotated[bool, option("Output", "Fold nothing, and show the prompt as the model saw it.", "--full")]
 TreeOption = Annotated[bool, option("Output", "Draw the outputs as a prefix tree, pruned beams included.", "--tree")]
 
 
@@ -24,15 +30,7 @@ class FileOptions:
 
 @dataclass
 class OutputOptions(FileOptions):
-    output_format: Annotated[
-        OutputFormat,
-        option(
-            "Output",
-            "auto (tables on a terminal), table, text, json, jsonl, csv or html.",
-            "--format",
-            metavar="FORMAT",
-        ),
-    ] = "auto"
+    output_format: FormatOption = "auto"
     alternatives: Annotated[
         int,
         option(
@@ -43,7 +41,7 @@ class OutputOptions(FileOptions):
             metavar="N",
         ),
     ] = DEFAULT_ALTERNATIVES
-    full: Annotated[bool, option("Output", "Fold nothing, and show the prompt as the model saw it.", "--full")] = False
+    full: FullOption = False
     strict: Annotated[
         bool, option("Output", "Exit with status 1 if an output is cut short of its constraint.", "--strict")
     ] = False

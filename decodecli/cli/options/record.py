@@ -10,10 +10,14 @@ from decodecli.records.output import Token
 
 
 @dataclass
-class RecordOptions:
-    step: Annotated[int | None, option("Record", "The step, counted from 1.", metavar="N")] = None
+class WhichOptions:
     prompt_id: Annotated[str | None, option("Record", "The prompt's id, if there are several.", "--id")] = None
     index: Annotated[int | None, option("Record", "The output's number, counted from 0.", metavar="N")] = None
+
+
+@dataclass
+class RecordOptions(WhichOptions):
+    step: Annotated[int | None, option("Record", "The step, counted from 1.", metavar="N")] = None
 
     def required_step(self, record: Output) -> int:
         """It is checked here, so that a bad one costs no loading."""

@@ -1,6 +1,6 @@
 """Pieces that the views share. Cells are always `Text`, never `str`, which rich would read as markup."""
 
-from decodecli.render.parts.colours import BAND_NAMES, band, has_colour, legend, probability_style
+from decodecli.render.parts.colours import SCALES, has_colour, legend, probability_style, token_style
 from decodecli.render.parts.figures import counted, facts, number, percent, seconds
 from decodecli.render.parts.heading import prompt_as_text, prompt_of, prompt_text, runtime_line
 from decodecli.render.parts.outputs import by_profile, mean_logprob, output_facts, output_names, parting, seed_fact
@@ -9,10 +9,9 @@ from decodecli.render.parts.tables import add_row, table, table_of
 from decodecli.render.parts.view import View
 
 __all__ = [
-    "BAND_NAMES",
+    "SCALES",
     "View",
     "add_row",
-    "band",
     "by_profile",
     "counted",
     "facts",
@@ -35,4 +34,5 @@ __all__ = [
     "seed_fact",
     "table",
     "table_of",
+    "token_style",
 ]

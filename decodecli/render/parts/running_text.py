@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from decodecli.records.output import Output, Token
-from decodecli.render.parts.colours import probability_style
+from decodecli.render.parts.colours import probability_style, token_style
 from decodecli.render.safe import inline, visible
 
 # A text of more tokens than this keeps its start, its end, and what is around a marked token.
@@ -31,7 +31,7 @@ def output_text(output: Output, *, full: bool, shared: int | None = None) -> Tex
         expected = at + 1
         token = output.tokens[at]
         if shared is None or at > shared:
-            text.append(visible(token.text), _style(token))
+            text.append(visible(token.text), token_style(token))
         elif at < shared:
             text.append(visible(token.text), "dim")
         else:
@@ -41,11 +41,6 @@ def output_text(output: Output, *, full: bool, shared: int | None = None) -> Tex
             text.append("\n")
         text.append(visible(output.error), "red")
     return text or Text("(no text)", "dim italic")
-
-
-def _style(token: Token) -> str:
-    style = probability_style(token.logprob)
-    return f"{style} italic" if token.forced else style
 
 
 def _marked(token: Token) -> Text:

@@ -1,0 +1,79 @@
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, groupby, islice
+from typing import Annotated
+
+import typer
+
+from decodecli import DecodeError, Output, load
+from decodecli.cli import guard
+from decodecli.cli.destination import Destination
+from decodecli.cli.notes import Notes
+from decodecli.cli.options.groups import option, with_groups
+from decodecli.cli.options.output import FileOptions, FormatOption, FullOption, TreeOption
+from decodecli.cli.options.record import WhichOptions
+from decodecli.cli.writing import record_sink
+from decodecli.records import saved
+from decodecli.render import sinks
+from decodecli.render.page import PageSink
+from decodecli.render.saved_view import SavedView
+
+
+@with_groups
+def show(
+    records: Annotated[
+        list[str], typer.Argument(metavar="RECORDS...", help="Saved JSON Lines or JSON files; - is a pipe.")
+    ],
+    which: WhichOptions,
+    file: FileOptions,
+    profile: Annotated[str | None, option("Record", "The profile's name.", "--profile", "-p", metavar="NAME")] = None,
+    output_format: FormatOption = "auto",
+    full: FullOption = False,
+    tree: TreeOption = False,
+) -> int:
+    """Show saved records as tables, text, a tree or a page, without a model.
+
+    Examples:
+        decode show run.jsonl
+        decode show branches.jsonl --tree
+        decode show sweep.jsonl --id 7 -o prompt-7.html
+    """
+    guard.protect(*records)
+    outputs = _by_prompt(_chosen(records, which, profile))
+    start = list(islice(outputs, 2))
+    with Destination(file.out, overwrite=file.overwrite) as destination:
+        chosen = destination.choose_format(output_format, "table", tree=tree)
+        many = len(start) > 1
+        sink: sinks.Sink
+        if chosen == "table":
+            sink = SavedView(destination.console(), many=many, full=full, tree=tree)
+        elif chosen == "html":
+            sink = PageSink(destination.write, expected=0)
+        elif chosen == "text" and (many or len(start[0]) > 1):
+            sink = sinks.LinesSink(destination.write)
+        else:
+            sink = record_sink(chosen, destination.write)
+
+        notes = Notes(names_profiles=True, strict=False)
+        try:
+            for output in chain.from_iterable(chain(start, outputs)):
+                notes.add(output)
+                sink.add(output)
+        finally:
+            sink.close()
+        notes.close()
+    return 0
+
+
+def _chosen(locations: Sequence[str], which: WhichOptions, profile: str | None) -> Iterator[Output]:
+    choice = saved.Choice(which.prompt_id, profile, which.index)
+    for location in locations:
+        yield from (output for output in load(location) if choice.admits(vars(output)))
+    if not choice.matching:
+        raise DecodeError(choice.why_none(", ".join(locations)))
+
+
+def _by_prompt(outputs: Iterator[Output]) -> Iterator[list[Output]]:
+    """Records that stand together and answer one prompt. Files may use one id for different prompts."""
+    for row, (_, group) in enumerate(groupby(outputs, lambda output: (output.id, output.prompt)), 1):
+        yield [replace(output, row=row) for output in group]

@@ -1,0 +1,74 @@
+"""An output's text broken into rows of a given width, such that each piece of a row knows its step."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from rich.cells import cell_len, chop_cells
+
+from decodecli.records.output import Token
+from decodecli.render.safe import inline, visible
+
+_LINE_BREAK = "↵"
+_MARK = "▸"
+
+
+class Piece(NamedTuple):
+    step: int
+    text: str
+    is_text: bool  # False for what only stands for a token, such as the sign of a line break.
+
+
+Row = list[Piece]
+
+
+def rows_of(tokens: Sequence[Token], width: int, marked: int | None = None) -> list[Row]:
+    """The token at step `marked` gets a mark. One that holds only the start of a character gets no piece."""
+    width = max(width, 2)
+    rows: list[Row] = [[]]
+    room = width
+    for word in _words(tokens, marked):
+        if room < sum(cell_len(piece.text) for piece in word) <= width:
+            rows.append([])
+            room = width
+        for piece in word:
+            for part in chop_cells(piece.text, width):
+                if cell_len(part) > room:
+                    rows.append([])
+                    room = width
+                rows[-1].append(piece._replace(text=part))
+                room -= cell_len(part)
+        if _ends_a_line(word):
+            rows.append([])
+            room = width
+    return rows if rows[-1] or len(rows) == 1 else rows[:-1]
+
+
+def _words(tokens: Sequence[Token], marked: int | None) -> Iterator[Row]:
+    """Pieces that should stay on one row."""
+    word: Row = []
+    for step, token in enumerate(tokens, 1):
+        for piece in _pieces(step, token, step == marked):
+            if word and (_ends_a_line(word) or piece.text.startswith(" ")):
+                yield word
+                word = []
+            word.append(piece)
+    if word:
+        yield word
+
+
+def _pieces(step: int, token: Token, is_marked: bool) -> Iterator[Piece]:
+    text = token.text
+    if is_marked:
+        if text.startswith(" "):
+            yield Piece(step, " ", True)
+            text = text[1:]
+        yield Piece(step, _MARK, False)
+    if not token.text and "\ufffd" not in token.label:  # It is a special token, or a stop has cut it.
+        yield Piece(step, inline(token.label) or "∅", False)
+    for part in filter(None, re.split("(\n)", text)):
+        yield Piece(step, _LINE_BREAK, False) if part == "\n" else Piece(step, visible(part), True)
+
+
+def _ends_a_line(word: Row) -> bool:
+    return word[-1].text == _LINE_BREAK and not word[-1].is_text
