@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from decodecli.cli import compare, explain, guard, profile, report, run, score, show, sweep, tune
+from decodecli.cli import compare, explain, explore, guard, profile, report, run, score, show, sweep, tune
 from decodecli.cli.command import App
 from decodecli.cli.options.jobs import with_ray_address
 from decodecli.cli.signals import Terminated
@@ -25,6 +25,7 @@ app.command()(run.run)
 app.command()(compare.compare)
 app.command()(score.score)
 app.command()(explain.explain)
+app.command()(explore.explore)
 app.command()(show.show)
 app.command()(sweep.sweep)
 app.command()(tune.tune)

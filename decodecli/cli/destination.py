@@ -38,7 +38,9 @@ _LEFT_AFTER_FAILURE = {
 class Destination:
     """Opened before the model loads, so that a bad path costs nothing; changed only by the first write."""
 
-    def __init__(self, path: Path | None, *, overwrite: bool = False, resume: bool = False) -> None:
+    def __init__(self, path: Path | None, *, overwrite: bool = False, resume: bool | None = None) -> None:
+        """`resume` is None for a command that has no such option."""
+        self._can_resume = resume is not None
         self.path = None if str(path) == "-" else path
         self.is_terminal = self.path is None and sys.stdout.isatty()
         self._file: io.FileIO | None = None
@@ -48,7 +50,7 @@ class Destination:
         self._size = 0  # The bytes that whole writes have put in the file.
         if self.path:
             guard.claim(self.path)
-            self._open(self.path, may_exist=overwrite or resume)
+            self._open(self.path, may_exist=overwrite or bool(resume))
         else:
             with contextlib.suppress(io.UnsupportedOperation):
                 guard.check_redirection(sys.stdout.fileno())
@@ -139,7 +141,7 @@ class Destination:
             self._holds_old_content = path.is_file() and path.stat().st_size > 0
             if self._holds_old_content and not may_exist:
                 cure = "pass --overwrite to replace it"
-                if _ENDINGS.get(path.suffix) == "jsonl":
+                if self._can_resume and _ENDINGS.get(path.suffix) == "jsonl":
                     cure += ", or --resume to finish it"
                 raise DecodeError(f"{path} exists; {cure}")
             unless_refused.pop_all()

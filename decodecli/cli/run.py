@@ -13,11 +13,10 @@ from decodecli.cli.options.inputs import InputOptions
 from decodecli.cli.options.jobs import JobOptions
 from decodecli.cli.options.model import ModelOptions
 from decodecli.cli.options.output import OutputOptions, TreeOption
-from decodecli.cli.options.profiles import KeyOptions, profile_option
+from decodecli.cli.options.profiles import KeyOptions, default_profile, profile_option
 from decodecli.cli.options.record import RecordOptions
 from decodecli.cli.writing import Writer
 from decodecli.errors import DecodeError
-from decodecli.profiles.resolve import ProfileSpec
 from decodecli.render.run_view import RunView
 from decodecli.render.sinks import Sink
 
@@ -58,16 +57,10 @@ def run(
     if force is not None or which != RecordOptions():
         raise DecodeError("--step, --force, --id and --index need --from RECORDS; to start an output, use --prefix")
 
-    spec: ProfileSpec = "greedy"
-    if profile:
-        spec = profile[0]
-    elif "strategy" in flags:
-        spec = {"extends": "greedy"}  # This keeps greedy's prompt, but lets --strategy give the name.
-
     def view(writer: Writer, usage: Callable[[], Usage], console: Console) -> Sink:
         if tree:
             return compare_view(writer, usage, console, full=output.full, isolated=False, tree=True)
         return RunView(console, writer.expected, usage, many=writer.many, full=output.full)
 
-    cell = read_cell(spec, flags, model, inputs)
+    cell = read_cell(profile[0] if profile else default_profile(flags), flags, model, inputs)
     return decode_prompts([cell], model, inputs, output, job, piped_format="text", view=view, tree=tree)

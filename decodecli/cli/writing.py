@@ -106,7 +106,9 @@ class Writer:
         is_free = self._destination.path is not None and sys.stdout.isatty() and not is_quiet()
         return make_console(sys.stdout) if is_free else None
 
-    def _choose_display(self, has_view: bool, screen: Console | None, saved: int) -> AbstractContextManager[live.Display]:
+    def _choose_display(
+        self, has_view: bool, screen: Console | None, saved: int
+    ) -> AbstractContextManager[live.Display]:
         """A lone prompt's text streams in. More work gets a bar, unless that would get in the way of other text."""
         no_display = nullcontext(live.Display())
         if is_quiet():

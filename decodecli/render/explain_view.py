@@ -18,7 +18,7 @@ _EIGHTHS = " ▏▎▍▌▋▊▉█"
 _TAIL = 160  # The most characters shown of the text so far.
 _RANK_WIDTH = 10  # With the gaps around the first two columns.
 _VERDICT_TITLE = "removed by"
-_REMOVED = "color(202)"
+REMOVED = "color(202)"
 
 
 def show(console: Console, explanation: Explanation) -> None:
@@ -33,20 +33,20 @@ def show(console: Console, explanation: Explanation) -> None:
     console.print(Text.assemble(("output  ", "dim"), so_far, (f"▸{token_label(token.label)}", "bold reverse")))
     console.print()
     place = f"step {explanation.step} of {len(record.tokens)}"
-    details = parts.facts(place, f"{parts.percent(token.logprob)} raw", _final_chance(token), parts.seed_fact([record]))
+    details = parts.facts(place, f"{parts.percent(token.logprob)} raw", final_chance(token), parts.seed_fact([record]))
     console.print(Text.assemble((inline(record.profile), "bold"), "  ", details))
     for table in _stage_tables(explanation, console.width):
         console.print()
         console.print(table)
     if explanation.candidates:
         console.print()
-        console.print(_candidate_table(explanation.candidates, console.width))
+        console.print(candidate_table(explanation.candidates, console.width))
     elif terms := {name: value for name, value in token.terms.items() if name != "mass_before"}:
         console.print()
         console.print(Text(" · ".join(f"{name} {term_cell(name, value)}" for name, value in terms.items())))
 
 
-def _final_chance(token: Token) -> str:
+def final_chance(token: Token) -> str:
     if token.forced:
         return "forced"
     if token.final_logprob == -math.inf:
@@ -76,7 +76,7 @@ def _stage_table(explanation: Explanation, stages: Sequence[StageResult], *, wit
         titles.append(_VERDICT_TITLE)
     table = parts.table(">rank", "token", *titles)
     for at, row in enumerate(explanation.tokens):
-        cells = [_bar(stage.tokens[at].probability, _is_gone(row, stage, explanation)) for stage in stages]
+        cells = [chance_bar(stage.tokens[at].probability, is_gone(row, stage, explanation)) for stage in stages]
         if with_verdicts:
             cells.append(_verdict(row))
         parts.add_row(table, str(row.rank), _name(row), *cells)
@@ -98,28 +98,28 @@ def _marked_token(text: str, *, chosen: bool, followed: bool = False) -> Text:
 
 
 def _width(stage: StageResult) -> int:
-    return 2 + max(len(stage.name), *(len(_bar(token.probability, gone=False)) for token in stage.tokens))
+    return 2 + max(len(stage.name), *(len(chance_bar(token.probability, gone=False)) for token in stage.tokens))
 
 
-def _is_gone(row: TokenFate, stage: StageResult, explanation: Explanation) -> bool:
+def is_gone(row: TokenFate, stage: StageResult, explanation: Explanation) -> bool:
     names = [one.name for one in explanation.stages]
     return row.removed_by in names[: names.index(stage.name) + 1]
 
 
 def _verdict(row: TokenFate) -> Text:
-    return Text(inline(row.removed_by or ""), _REMOVED)
+    return Text(inline(row.removed_by or ""), REMOVED)
 
 
-def _bar(probability: float, gone: bool) -> Text:
+def chance_bar(probability: float, gone: bool) -> Text:
     if gone:
-        return Text("     ✗", _REMOVED)
+        return Text("     ✗", REMOVED)
     whole, part = divmod(round(probability * _BAR * 8), 8)
     percent = parts.percent(math.log(probability) if probability else -math.inf)
     bar = ("█" * whole + _EIGHTHS[part]).rstrip()
     return Text.assemble(f"{percent:>6} ", (bar, "color(33)"))
 
 
-def _candidate_table(candidates: Sequence[Candidate], width: int) -> Table:
+def candidate_table(candidates: Sequence[Candidate], width: int) -> Table:
     columns: dict[str, Sequence[str | Text]] = {}
     if len({one.hypothesis for one in candidates}) > 1:
         columns["hypothesis"] = [_end_of(one.hypothesis, width) for one in candidates]

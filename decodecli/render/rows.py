@@ -31,6 +31,7 @@ def rows_of(tokens: Sequence[Token], width: int, marked: int | None = None) -> l
         if room < sum(cell_len(piece.text) for piece in word) <= width:
             rows.append([])
             room = width
+            word = _without_space(word)
         for piece in word:
             for part in chop_cells(piece.text, width):
                 if cell_len(part) > room:
@@ -68,6 +69,14 @@ def _pieces(step: int, token: Token, is_marked: bool) -> Iterator[Piece]:
         yield Piece(step, inline(token.label) or "∅", False)
     for part in filter(None, re.split("(\n)", text)):
         yield Piece(step, _LINE_BREAK, False) if part == "\n" else Piece(step, visible(part), True)
+
+
+def _without_space(word: Row) -> Row:
+    """The end of a row stands for it, unless it is all that its token has to show."""
+    first, *rest = word
+    if text := first.text.removeprefix(" "):
+        return [first._replace(text=text), *rest]
+    return rest if rest and rest[0].step == first.step else word
 
 
 def _ends_a_line(word: Row) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 # Control characters other than the newline, line separators, bidirectional overrides, and bytes that were not UTF-8.
 _CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _LINE_BREAKS = re.compile("[\\\\\n\r\x0b\x0c\x1c-\x1e\x85\u2028\u2029]")
+_TYPED = {r"\n": "\n", r"\t": "\t", r"\\": "\\"}
 
 
 def _escape(match: re.Match[str]) -> str:
@@ -20,6 +21,11 @@ def visible(text: str) -> str:
 
 def inline(text: str) -> str:
     return visible(text).replace("\n", "\\n")
+
+
+def unescape(text: str) -> str:
+    """People type a line break or a tab as they see it shown."""
+    return re.sub(r"\\[nt\\]", lambda escape: _TYPED[escape[0]], text)
 
 
 def token_label(text: str) -> str:

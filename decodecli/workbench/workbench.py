@@ -22,9 +22,10 @@ from decodecli.records.output import Output
 from decodecli.records.usage import Usage
 from decodecli.workbench import explaining
 from decodecli.workbench.generating import Generating
-from decodecli.workbench.partial import Watcher
+from decodecli.workbench.partial import Watcher as Watcher
 from decodecli.workbench.plan import Plan
-from decodecli.workbench.replay import Force, Replay, runtime_differences
+from decodecli.workbench.replay import Force as Force
+from decodecli.workbench.replay import Replay, runtime_differences
 from decodecli.workbench.scoring import Scoring, check_stride
 from decodecli.workbench.stream import Stream
 

@@ -57,7 +57,7 @@ def test_a_full_standard_output(model, output_format):
 def test_a_signal_restores_the_terminal(model, number, status):
     result = on_terminal(
         *("run", "w4", "-m", model, "-p", "top_p,min_new_tokens=64", "-n", 50_000),
-        when_shown=("\x1b[?25l", lambda child: child.send_signal(number)),
+        script=[("\x1b[?25l", lambda child: child.send_signal(number))],
     )
     assert (result.status, "Traceback" in result.out) == (status, False)
     assert result.out.rindex("\x1b[?25h") > result.out.rindex("\x1b[?25l")

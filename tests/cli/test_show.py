@@ -73,7 +73,7 @@ def test_rows_fit_and_lose_nothing(width):
     assert max(sum(cell_len(piece.text) for piece in row) for row in rows) <= width
     for step, text in enumerate(texts, 1):
         shown = "".join(piece.text for row in rows for piece in row if piece.step == step)
-        assert shown == text.replace("\n", "↵").replace("\x1b", "\\x1b")
+        assert shown.lstrip() == text.replace("\n", "↵").replace("\x1b", "\\x1b").lstrip()
 
 
 @pytest.mark.parametrize("command", ["run", "compare"])

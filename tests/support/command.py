@@ -86,8 +86,8 @@ def start(*arguments, **more):
             raise
 
 
-def on_terminal(*arguments, columns=100, lines=24, env=None, when_shown=None):
-    """Everything written to a terminal. `when_shown` is (text, function of the process)."""
+def on_terminal(*arguments, columns=100, lines=24, env=None, script=()):
+    """Everything written to a terminal. The script's steps are (text to wait for, keys or function of the process)."""
     import pty
 
     ours, theirs = pty.openpty()
@@ -99,8 +99,9 @@ def on_terminal(*arguments, columns=100, lines=24, env=None, when_shown=None):
         with contextlib.suppress(OSError):  # how Linux reports that the other side has closed
             while chunk := os.read(ours, 1 << 16):
                 shown += chunk
-                if when_shown and when_shown[0].encode() in shown:
-                    when_shown = when_shown[1](child)
+                while script and script[0][0].encode() in shown:
+                    (_, action), *script = script
+                    action(child) if callable(action) else os.write(ours, action.encode())
     os.close(ours)
     return Result(child.returncode, shown.decode(), "")
 

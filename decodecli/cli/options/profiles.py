@@ -1,6 +1,5 @@
 """Options that name profiles and set their keys."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,15 +10,19 @@ from decodecli.cli.options.groups import option
 from decodecli.errors import DecodeError
 from decodecli.profiles import catalog, files
 from decodecli.profiles.files import Settings
-from decodecli.profiles.resolve import from_assignments, from_mapping
-
-_ESCAPES = {r"\n": "\n", r"\t": "\t", r"\\": "\\"}
+from decodecli.profiles.resolve import ProfileSpec, from_assignments, from_mapping
+from decodecli.render.safe import unescape
 
 
 def complete_profile(incomplete: str) -> list[str]:
     folder = Path(incomplete) if incomplete.endswith("/") else Path(incomplete).parent
     local = [str(path) for ending in ("*.yaml", "*.yml") for path in sorted(folder.glob(ending))]
     return [name for name in (*files.shipped_names(), *local) if name.startswith(incomplete)]
+
+
+def default_profile(flags: Settings) -> ProfileSpec:
+    """A profile that only extends greedy keeps its prompt, but lets --strategy give the name."""
+    return {"extends": "greedy"} if "strategy" in flags else "greedy"
 
 
 def profile_option(text: str) -> Any:
@@ -99,7 +102,3 @@ def _from_flag(flag: str, key: str, value: Any) -> Settings:
     if key in ("prefix", "system", "chat"):  # These are taken as they are, and never read as YAML.
         return from_mapping({key: value}, flag)
     return from_assignments([(key, value)], flag)
-
-
-def unescape(text: str) -> str:
-    return re.sub(r"\\[nt\\]", lambda escape: _ESCAPES[escape[0]], text)

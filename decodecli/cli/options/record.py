@@ -5,8 +5,8 @@ from typing import Annotated
 
 from decodecli import DecodeError, Output
 from decodecli.cli.options.groups import option
-from decodecli.cli.options.profiles import unescape
 from decodecli.records.output import Token
+from decodecli.render.safe import unescape
 
 
 @dataclass

@@ -1,0 +1,88 @@
+"""The explorer under Textual's pilot."""
+
+import asyncio
+import contextlib
+import functools
+from pathlib import Path
+
+from decodecli.explorer import opening
+from decodecli.explorer.app import Explorer
+from decodecli.explorer.keeping import Keeper
+from decodecli.explorer.recipes import Maker
+from decodecli.profiles.resolve import from_mapping, resolve
+
+SEED = 7
+
+
+def piloted(test):
+    @functools.wraps(test)
+    def run(*arguments, **named):
+        asyncio.run(asyncio.wait_for(test(*arguments, **named), 120))
+
+    return run
+
+
+class Driver:
+    def __init__(self, pilot):
+        self.pilot = pilot
+        self.app = pilot.app
+        self.session = pilot.app.session
+
+    @property
+    def output(self):
+        return self.session.current.output
+
+    @property
+    def screen(self):
+        return "\n".join(strip.text for strip in self.app.screen._compositor.render_strips())
+
+    @property
+    def text(self):
+        """What the lone pane shows, without its marks or the places where its rows break."""
+        rows = [row.plain for row in self.app.main.reader.rows[1:]]
+        assert all(row.rstrip() in self.screen for row in rows)
+        return "".join("".join(rows).replace("▸", "").split())
+
+    def shows(self, output):
+        assert self.output.token_ids == output.token_ids
+        assert self.text == "".join("".join(token.text or token.label for token in output.tokens).split())
+
+    async def press(self, *keys):
+        for key in keys:
+            await self.pilot.press(key)
+            await self.settle()
+
+    async def answer(self, key, text):
+        """Open a dialog, and replace what its field holds."""
+        await self.press(key)
+        field = self.app.screen.focused
+        field.clear()
+        field.insert(text) if hasattr(field, "document") else field.insert_text_at_cursor(text)
+        await self.press("enter")
+
+    async def turn(self, key, value):
+        self.app.main.switch_to("keys")
+        await self.answer("slash", key)
+        await self.answer("enter", value)
+
+    async def settle(self):
+        await self.pilot.pause(0)
+        while self.app.is_running and (not self.session.at_rest.is_set() or len(self.app.workers) > 1):
+            await asyncio.sleep(0.002)
+        await self.pilot.pause(0)
+
+
+@contextlib.asynccontextmanager
+async def exploring(bench, prompt="w4 w5", *profiles, out=None, size=(100, 30), waits=True, **flags):
+    """`prompt` may be saved outputs, and then `step` is among the flags."""
+    maker = Maker(bench, {"alternatives": 3})
+    if isinstance(prompt, list):
+        session = opening.from_records(maker, prompt, prompt[0], flags["step"])
+    else:
+        cells = resolve(profiles or "greedy", from_mapping(flags, "flags"))
+        session = opening.from_prompt(maker, prompt, cells, SEED)
+    async with Explorer(session, Keeper(session, out and Path(out)), SEED).run_test(size=size) as pilot:
+        driver = Driver(pilot)
+        if waits:
+            await driver.settle()
+        yield driver
