@@ -7,7 +7,7 @@ import platform
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks import growth, peers, reuse
+from benchmarks import exploring, growth, peers, reuse
 from benchmarks.workload import MODELS
 from decodecli.models.kernel import CPU_BACKEND, default_threads
 
@@ -17,6 +17,7 @@ PARTS: dict[str, Callable[[int], None]] = {
     "t5": peers.translation,
     "start-up": peers.start_up,
     "reuse": reuse.reuse,
+    "explorer": exploring.answers,
     "growth": growth.time_by_length,
     "memory": growth.memory_by_prompts,
 }

@@ -35,6 +35,7 @@ class Layout(Screen[None]):
         self._shown_status = Text()
         self._hints = Static(id="hints")
         self._said_notes: set[str] = set()
+        self._is_stale = False
 
     def compose(self) -> ComposeResult:
         yield Heading(self.session)
@@ -45,7 +46,7 @@ class Layout(Screen[None]):
         yield self._hints
 
     def on_mount(self) -> None:
-        self.session.on_change = self.redraw
+        self.session.on_change = self._redraw_soon
         self.switch_to(self.mode)
 
     def on_resize(self) -> None:
@@ -66,7 +67,18 @@ class Layout(Screen[None]):
         self.message = Text(inline(message or ""), style)
         self.redraw()
 
+    def _redraw_soon(self) -> None:
+        """Drawing takes time from the model's thread, so changes that come together are drawn once."""
+        if not self._is_stale:
+            self._is_stale = True
+            self.call_later(self._redraw_if_stale)
+
+    def _redraw_if_stale(self) -> None:
+        if self._is_stale:
+            self.redraw()
+
     def redraw(self) -> None:
+        self._is_stale = False
         for panel in self.query(Panel):
             panel.redraw()
         unsaid = [note for note in self.session.current.output.notes if note not in self._said_notes]

@@ -122,7 +122,8 @@ class Session:
                     by_name[output.profile].grow(output)
             self.on_change()
 
-        shown = min(len(line.output.tokens) for line in batch)
+        # A fork's forced token is not worth a frame of its own, which would hold up the first new one.
+        shown = min(len(line.output.tokens) + isinstance(line.recipe, Fork) for line in batch)
         try:
             outputs = await self._worker.run(partial(self.maker.make, recipes), show, new_after=shown)
         except DecodeError as error:

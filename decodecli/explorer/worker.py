@@ -33,7 +33,7 @@ class Worker:
     async def run(
         self, work: Callable[[Watcher], T], show: Callable[[list[Output]], None] | None = None, new_after: int = 0
     ) -> T:
-        """`show` gets the unfinished outputs once a frame, and at once when one is first longer than `new_after`."""
+        """Once a frame, `show` gets the unfinished outputs that are longer than `new_after`."""
         loop = asyncio.get_running_loop()
         stop = self._stop = threading.Event()
         due = 0.0

@@ -1,0 +1,96 @@
+"""How soon the explorer answers a key, from the byte sent to its terminal to the byte that comes back."""
+
+import contextlib
+import os
+import pty
+import re
+import select
+import subprocess
+import sys
+from collections.abc import Iterator
+from statistics import median
+from time import perf_counter
+
+from benchmarks.reuse import LATE_STEP, OUTPUT_TOKENS, Lasting
+from benchmarks.tables import table
+from benchmarks.worker import Worker
+from benchmarks.workload import MODELS
+
+_LEFT = "\x1b[D"
+_RIGHT = "\x1b[C"
+_DOWN = "\x1b[B"
+_END = "\x1b[F"
+_STYLE = re.compile(rb"\x1b\[[0-9;]*m")
+
+
+class _Terminal:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def settle(self) -> None:
+        while select.select([self._descriptor], [], [], 0.2)[0]:
+            os.read(self._descriptor, 1 << 16)
+
+    def press(self, keys: str, until: str) -> float:
+        """The seconds until text that matches has been drawn."""
+        started = perf_counter()
+        os.write(self._descriptor, keys.encode())
+        shown = b""
+        while not re.search(until.encode(), _STYLE.sub(b"", shown)):
+            shown = shown[-4096:] + os.read(self._descriptor, 1 << 16)
+        return perf_counter() - started
+
+
+@contextlib.contextmanager
+def _explorer(seed: int) -> Iterator[_Terminal]:
+    lengths = "--max-new-tokens", str(OUTPUT_TOKENS), "--set", f"min_new_tokens={OUTPUT_TOKENS}"
+    prompt = f"Tell a story about the number {seed}."
+    command = [sys.executable, "-m", "decodecli", "explore", prompt, "-p", "top_p", "--seed", str(seed), *lengths]
+    ours, theirs = pty.openpty()
+    screen = {"TERM": "xterm-256color", "COLUMNS": "120", "LINES": "40"}
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=os.environ | screen) as process:
+        os.close(theirs)
+        try:
+            yield _Terminal(ours)
+        finally:
+            process.kill()
+            os.close(ours)
+
+
+def _one_round(terminal: _Terminal) -> dict[str, float]:
+    terminal.press("", until=r"[2-9]\d tokens")
+    busy = [terminal.press(_RIGHT, until=f"step {step} ") for step in range(2, 12)]
+    terminal.press("", until="kept")
+    terminal.press(_END, until=f"step {OUTPUT_TOKENS} ")
+    moves = []
+    for step in range(OUTPUT_TOKENS - 1, LATE_STEP - 1, -1):
+        terminal.settle()
+        moves.append(terminal.press(_LEFT, until=f"step {step} "))
+    terminal.press(_DOWN, until="")
+    terminal.settle()
+    beyond_the_fork = "|".join(map(str, range(LATE_STEP + 1, OUTPUT_TOKENS + 1)))
+    return {
+        "a cursor move, with its step explained": median(moves),
+        "a cursor move while it decodes": median(busy),
+        f"a branch's first new token, at step {LATE_STEP}": terminal.press("\r", rf"@\d+ ({beyond_the_fork}) tokens"),
+    }
+
+
+def answers(rounds: int) -> None:
+    worker = Worker(Lasting, MODELS["smollm2"])
+    worker.call("write", -1)
+    steps = []
+    measured = []
+    for seed in range(rounds):
+        steps.append(worker.call("write", seed)["seconds"] / OUTPUT_TOKENS)
+        with _explorer(seed) as terminal:
+            measured.append(_one_round(terminal))
+    worker.close()
+
+    rows = []
+    for title in measured[0]:
+        seconds = [one[title] for one in measured]
+        in_steps = median(own / step for own, step in zip(seconds, steps, strict=True))
+        rows.append([title, f"{1000 * median(seconds):.0f} ms", f"{in_steps:.1f}"])
+    print("### The explorer\n")
+    table(["", "drawn after", "in decoding steps"], rows)
