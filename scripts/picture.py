@@ -1,5 +1,6 @@
-"""Runs the README's `decode compare` and saves what it prints as docs/compare.svg."""
+"""Runs the README's `decode compare` and `decode explore`, and saves what they show as pictures in docs/."""
 
+import asyncio
 import io
 import os
 import shlex
@@ -8,26 +9,55 @@ import sys
 from pathlib import Path
 
 from rich._export_format import CONSOLE_SVG_FORMAT
-from rich.console import Console
+from rich.console import Console, RenderableType
+from rich.terminal_theme import SVG_EXPORT_THEME
 from rich.text import Text
 
-COMMAND = 'decode compare "Why is the sky blue?" --seed 1'
-COLUMNS = 120
+from decodecli import Workbench
+from decodecli.explorer import opening
+from decodecli.explorer.app import Explorer
+from decodecli.explorer.keeping import Keeper
+from decodecli.explorer.recipes import Maker
+from decodecli.profiles.resolve import resolve
+
+DOCS = Path(__file__).parent.parent / "docs"
+PROMPT = "Why is the sky blue?"
+COMPARE = f'decode compare "{PROMPT}" --seed 1'
+EXPLORE = f'decode explore "{PROMPT}" -p top_p --seed 1'
+# Pin the first output, branch twice at its second surprise, and go on to the next.
+KEYS = "n n p down down enter u up up up enter n down down down".split()  # noqa: SIM905
 
 
-def draw(command: str, columns: int = COLUMNS) -> str:
+def printed(command: str, columns: int) -> Text:
     terminal = {"TTY_COMPATIBLE": "1", "TERM": "xterm-256color", "COLUMNS": str(columns), "NO_COLOR": ""}
     arguments = [sys.executable, "-m", "decodecli", *shlex.split(command)[1:]]
-    printed = subprocess.run(
+    done = subprocess.run(
         arguments, env=os.environ | terminal, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, check=True
-    ).stdout
-    console = Console(file=io.StringIO(), record=True, width=columns)
-    console.print(Text.from_ansi(printed.rstrip()))
+    )
+    return Text.from_ansi(done.stdout.rstrip())
+
+
+async def explored(columns: int, rows: int) -> RenderableType:
+    session = opening.from_prompt(Maker(Workbench(), {}), PROMPT, resolve("top_p,name=top_p,seed=1"), 1)
+    app = Explorer(session, Keeper(session, None), 1)
+    async with app.run_test(size=(columns, rows)) as pilot:
+        for key in KEYS:
+            await session.at_rest.wait()
+            await pilot.press(key)
+        await pilot.pause()
+        return app.screen._compositor.render_full_update(simplify=True)
+
+
+def save(name: str, title: str, content: RenderableType, columns: int) -> None:
+    console = Console(file=io.StringIO(), record=True, width=columns, force_terminal=True)
+    console.print(content)
     # Without its web fonts, so that the picture needs no network.
-    before, after = CONSOLE_SVG_FORMAT.index("@font-face"), CONSOLE_SVG_FORMAT.index(".{unique_id}-matrix")
-    template = CONSOLE_SVG_FORMAT[:before] + CONSOLE_SVG_FORMAT[after:]
-    return console.export_svg(title=command, code_format=template, unique_id="decode")
+    before, _, fonts_and_rest = CONSOLE_SVG_FORMAT.partition("@font-face")
+    template = before + fonts_and_rest[fonts_and_rest.index(".{unique_id}-matrix") :]
+    picture = console.export_svg(title=title, theme=SVG_EXPORT_THEME, code_format=template, unique_id="decode")
+    (DOCS / name).write_text(picture, "utf-8")
 
 
 if __name__ == "__main__":
-    (Path(__file__).parent.parent / "docs/compare.svg").write_text(draw(COMMAND), "utf-8")
+    save("compare.svg", COMPARE, printed(COMPARE, 120), 120)
+    save("explore.svg", EXPLORE, asyncio.run(explored(140, 28)), 140)

@@ -23,7 +23,7 @@ class Explorer(App[None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+q", "leave", priority=True)]
 
     def __init__(self, session: Session, keeper: Keeper, seed: int) -> None:
-        super().__init__()
+        super().__init__(ansi_color=True)
         self.theme = "ansi-dark"  # It takes the terminal's own text and background, whether light or dark.
         self.session = session
         self.main = MainScreen(session, Changes(session, seed), keeper)

@@ -1,4 +1,4 @@
-"""The explorer's keys. The bindings, the list that `?` shows and the table in the docs all come from here."""
+"""The explorer's keys. The bindings, and the list that `?` shows, both come from here."""
 
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ KEYS = {
     "Read": [
         Key("← →", {"left": "sideways(-1)", "right": "sideways(1)"}, "move along the tokens"),
         Key("Home End", {"home": "to_step(1)", "end": "to_end"}, "first and last token"),
+        Key("g", {"g": "go_to"}, "go to a step by number"),
         Key("PgUp PgDn", {"pageup": "rows(-3)", "pagedown": "rows(3)"}, "three rows away"),
         Key("n N", {"n": "surprise(1)", "N": "surprise(-1)"}, "next, last surprise"),
         Key("↑ ↓", {"up": "vertical(-1)", "down": "vertical(1)"}, "mark another token"),

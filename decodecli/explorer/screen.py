@@ -77,6 +77,15 @@ class MainScreen(Layout):
     def action_to_end(self) -> None:
         self.action_to_step(len(self._line.output.tokens))
 
+    async def action_go_to(self) -> None:
+        async def go(text: str) -> None:
+            step = int(text) if text.strip().isdecimal() else 0
+            self._line.output.token_at(step)
+            self.action_to_step(step)
+            self.redraw()
+
+        await self._ask("Go to step", f"1 to {len(self._line.output.tokens)}.", go)
+
     def action_rows(self, by: int) -> None:
         if self.mode == "step":
             self.action_to_step(self.reader.step_rows_away(by) or 1)

@@ -52,6 +52,8 @@ async def test_the_cursor_goes_by_key_by_mouse_and_to_surprises(bench):
         tokens = app.output.tokens
         await app.press("end", "right", "left")
         assert "step 11 " in app.screen
+        await app.answer("g", "7")
+        assert "step 7 " in app.screen
         await app.pilot.click(app.app.main.reader, (len(tokens[0].text + tokens[1].text) + 1, 1))
         assert app.session.current.step == 3
         await app.press("c", "n")

@@ -113,6 +113,13 @@ def test_the_six_keys_on_a_terminal(model, write):
     assert [output.token_ids for output in decodecli.load("b.jsonl")] == [record.token_ids, fork.token_ids]
 
 
+def test_no_color_leaves_the_terminals_own_colours(model):
+    script = [("kept", "i"), ("in place of", "\x1b"), ("Enter", lambda child: child.terminate())]
+    shown = on_terminal("explore", "w4", "-m", model, env={"NO_COLOR": "1"}, script=script).out
+    codes = {int(code) for style in re.findall(r"\x1b\[([\d;]+)m", shown) for code in style.split(";")}
+    assert (7 in codes, {code for code in codes if code >= 30} - {39, 49}) == (True, set())
+
+
 def assert_rescued(result):
     assert result.out.rindex("\x1b[?1049l") > result.out.rindex("\x1b[?1049h")
     assert result.out.rindex("\x1b[?25h") > result.out.rindex("\x1b[?25l")

@@ -83,6 +83,8 @@ class StepPanel(Menu):
         for place in places:
             row = rows[place]
             name = Text(f"{'▸' if row.id == token.id else ' '} {token_label(row.text)}")
+            if "\ufffd" in row.text:  # Parts of characters all look alike.
+                name.append(f" id {row.id}", "dim")
             name.stylize("bold reverse" if place == marked else "")
             drawn.append(_table_row(str(row.rank), name, [row.cells[at] for at in columns], cell) + row.verdict)
         return drawn + below
