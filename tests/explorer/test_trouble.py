@@ -115,7 +115,9 @@ def test_the_six_keys_on_a_terminal(model, write):
 
 def test_no_color_leaves_the_terminals_own_colours(model):
     script = [("kept", "i"), ("in place of", "\x1b"), ("Enter", lambda child: child.terminate())]
-    shown = on_terminal("explore", "w4", "-m", model, env={"NO_COLOR": "1"}, script=script).out
+    result = on_terminal("explore", "w4", "-m", model, env={"NO_COLOR": "1"}, script=script)
+    assert result.status == 143
+    shown = result.out
     codes = {int(code) for style in re.findall(r"\x1b\[([\d;]+)m", shown) for code in style.split(";")}
     assert (7 in codes, {code for code in codes if code >= 30} - {39, 49}) == (True, set())
 
