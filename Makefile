@@ -23,7 +23,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports --no-cache
 
 bench: .venv/installed-bench
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(if $(PROMPTS),--prompts "$(PROMPTS)")
 
 docs: .venv/installed-dev
 	$(BIN)/python -m scripts.key_table

@@ -6,27 +6,32 @@ import os
 import platform
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
-from benchmarks import exploring, growth, peers, reuse
+from benchmarks import exploring, growth, methods, peers, reuse
 from benchmarks.workload import MODELS
 from decodecli.models.kernel import CPU_BACKEND, default_threads
 
-# Each takes the number of rounds.
-PARTS: dict[str, Callable[[int], None]] = {
-    **{name: partial(peers.decoding, model) for name, model in MODELS.items()},
-    "t5": peers.translation,
-    "start-up": peers.start_up,
-    "reuse": reuse.reuse,
-    "explorer": exploring.answers,
-    "growth": growth.time_by_length,
-    "memory": growth.memory_by_prompts,
-}
+
+def parts(prompts: Path | None) -> dict[str, Callable[[int], None]]:
+    """Each takes the number of rounds."""
+    return {
+        **{name: partial(peers.decoding, model) for name, model in MODELS.items()},
+        "t5": peers.translation,
+        "start-up": peers.start_up,
+        "reuse": reuse.reuse,
+        "explorer": exploring.answers,
+        "methods": partial(methods.speeds, prompts),
+        "growth": growth.time_by_length,
+        "memory": growth.memory_by_prompts,
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=PARTS, action="append")
+    parser.add_argument("--only", choices=parts(None), action="append")
+    parser.add_argument("--prompts", type=Path, help="JSON Lines of texts for the draft model to continue")
     options = parser.parse_args()
     os.environ.update(
         OMP_NUM_THREADS=str(default_threads()), TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1"
@@ -35,8 +40,8 @@ def main() -> None:
         f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers", "ctranslate2")
     )
     print(f"{platform.machine()}, {default_threads()} threads, {CPU_BACKEND}, {versions}; {options.rounds} rounds.\n")
-    for part in options.only or PARTS:
-        PARTS[part](options.rounds)
+    for part in options.only or parts(None):
+        parts(options.prompts)[part](options.rounds)
 
 
 if __name__ == "__main__":

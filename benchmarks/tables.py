@@ -16,9 +16,9 @@ def middle(rounds: Sequence[Measures], measure: str = "seconds") -> float:
     return float(median(one[measure] for one in rounds))
 
 
-def ratio(theirs: Sequence[Measures], ours: Sequence[Measures]) -> float:
+def ratio(theirs: Sequence[Measures], ours: Sequence[Measures], measure: str = "seconds") -> float:
     """The median over rounds, each of which compares runs made moments apart."""
-    return float(median(a["seconds"] / b["seconds"] for a, b in zip(theirs, ours, strict=True)))
+    return float(median(a[measure] / b[measure] for a, b in zip(theirs, ours, strict=True)))
 
 
 def against(theirs: Sequence[Measures] | None, ours: Sequence[Measures]) -> str:

@@ -39,6 +39,8 @@ class SeenByStages(Protocol):
     rules: Rules
     draws: Draws
     memo: dict[Hashable, Any]
+    follows_one_path: bool
+    reach: int
 
     def fail(self, branch: "Branch", cause: str) -> NoReturn: ...
 
@@ -78,6 +80,12 @@ class Branch:
             branch = branch.parent
         return found[::-1]
 
+    def ancestor(self, length: int) -> "Branch":
+        branch = self
+        while branch.parent is not None and branch.length > length:
+            branch = branch.parent
+        return branch
+
     def choices(self) -> list[Choice]:
         return [branch.choice for branch in self.lineage()]
 
@@ -99,7 +107,7 @@ class Branch:
     def fold(self, key: Hashable, first: Callable[[], T], after: "Callable[[T, Branch], T]") -> T:
         """A value that follows from the parent's: `first()` at the root, and then `after(value, branch)`.
 
-        Only the latest two steps' values are kept, which is enough to make each step's cost constant.
+        Values are kept only as far back as the job's `reach`, which is enough to make each step's cost constant.
         Siblings start from the same value, so `after` must leave it usable.
         """
         by_length: dict[int, dict[Branch, T]] = self.job.memo.setdefault(key, {})
@@ -115,7 +123,7 @@ class Branch:
         for branch in reversed(unfolded):
             value = after(value, branch)
         by_length.setdefault(self.length, {})[self] = value
-        for length in [length for length in by_length if length < self.length - 1]:
+        for length in [length for length in by_length if length < self.length - self.job.reach]:
             del by_length[length]
         return value
 

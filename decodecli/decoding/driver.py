@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 from decodecli.decoding import footprint
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.job import Job
 from decodecli.decoding.strategy import Search
 from decodecli.engine.edges import Edge, Prediction
-from decodecli.engine.ticket import Clock, Steps, Ticket
+from decodecli.engine.ticket import Steps, Ticket
 from decodecli.errors import OUT_OF_MEMORY, StepError
 
 
@@ -22,14 +21,19 @@ def ticket_for(
     course: tuple[int, ...] = (),
 ) -> Ticket:
     """`course` is the tokens that the search is expected to go through first. They are read in chunks."""
-    clock = Clock()
-    start = partial(_steps, job, search, layers, course, clock)
-    return Ticket(start, job.rules.contexts, rows, footprint.sizes(job, rows), clock)
+    ticket: Ticket = Ticket(
+        lambda: _steps(job, search, layers | job.rules.layers, course, ticket),
+        job.rules.contexts,
+        rows,
+        footprint.sizes(job, rows),
+    )
+    return ticket
 
 
 def _steps(
-    job: Job, search: Callable[[Job, Branch], Search], layers: frozenset[int], course: tuple[int, ...], clock: Clock
+    job: Job, search: Callable[[Job, Branch], Search], layers: frozenset[int], course: tuple[int, ...], ticket: Ticket
 ) -> Steps:
+    clock = ticket.clock
     if job.rules.room < 1:
         job.root.finish_reason = "context"
         job.results = [job.root]
@@ -37,16 +41,23 @@ def _steps(
 
     searching = search(job, job.root)
     branches: Sequence[Branch] = ()
+    edges: list[Edge] = []
     try:
         branches = next(searching)
         while True:
             if not _on_course(branches, course):
                 course = ()
+            ahead = _course_ahead(branches[0], course)
+            for method in job.methods if job.follows_one_path and not course else ():
+                ahead = ahead or (yield from method.guess(branches[0], edges, ticket.spare_rows))
+            edges = [edge for branch in branches for edge in _edges(branch, layers)]
+            asked = [replace(edge, ahead=ahead) for edge in edges] if ahead else edges
+            held = [edge for method in job.methods for edge in method.holds(branches[0])]
             try:
-                predictions = yield [edge for branch in branches for edge in _edges(branch, layers, course)]
+                predictions = yield [*asked, *held]
             except StepError as failure:
                 raise StepError(f"step {branches[0].length + 1}: {failure}") from None
-            branches = _choose(searching, branches, predictions)
+            branches = _choose(searching, branches, predictions[: len(edges)])
             # Several branches are candidates; only what they grew from is settled.
             job.leader = branches[0] if len(branches) == 1 else branches[0].parent or job.root
             if job.leader.length and clock.first_token is None:
@@ -83,19 +94,22 @@ def _on_course(branches: Sequence[Branch], course: tuple[int, ...]) -> bool:
     return branch.last is None or branch.last.token == course[branch.length - 1]
 
 
-def _edges(branch: Branch, layers: frozenset[int], course: tuple[int, ...]) -> list[Edge]:
+def _course_ahead(branch: Branch, course: tuple[int, ...]) -> tuple[int, ...]:
+    rules = branch.job.rules
+    end = min(branch.length + footprint.CHUNK, rules.view_at(branch.length).stop - len(rules.start))
+    return course[branch.length : end - 1]
+
+
+def _edges(branch: Branch, layers: frozenset[int]) -> list[Edge]:
     """One for each context. Only the first is asked for hidden states."""
     rules = branch.job.rules
     view = rules.view_at(branch.length)
-    end = min(branch.length + footprint.CHUNK, view.stop - len(rules.start))
-    ahead = course[branch.length : end - 1]
     if branch.parent is not None and view == rules.view_at(branch.parent.length):
-        edges = [Edge(node, (branch.choice.token,), ahead=ahead) for node in branch.parent.nodes]
+        edges = [Edge(node, (branch.choice.token,)) for node in branch.parent.nodes]
     else:
         # The branch is the root, or the window has moved, so all that is in view is read from the origin.
         in_view = tuple(branch.history()[view.start :].tolist())
-        edges = [replace(prompt, ahead=ahead) for prompt in rules.contexts]
-        edges[0] = replace(edges[0], tokens=in_view)
+        edges = [replace(rules.contexts[0], tokens=in_view), *rules.contexts[1:]]
     if layers:
         edges[0] = replace(edges[0], layers=edges[0].layers | layers)
     return edges

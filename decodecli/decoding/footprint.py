@@ -17,7 +17,8 @@ _HORIZON = 1024  # The new tokens to plan for. A higher limit is seldom reached.
 def sizes(job: Job, rows: int) -> dict[Hashable, float]:
     """Bytes by owner, so that a prompt counts once for all the jobs that share it."""
     prompts: dict[Hashable, float] = {
-        hash((prompt.origin, prompt.tokens)): _prompt_bytes(prompt) for prompt in job.rules.contexts
+        hash((prompt.origin, prompt.tokens)): _prompt_bytes(prompt)
+        for prompt in (*job.rules.contexts, *job.rules.aside)
     }
     return prompts | {job: _logit_bytes(job.rules, rows) + _CACHE_SLACK * _output_bytes(job.rules, rows)}
 
@@ -49,6 +50,6 @@ def _logit_bytes(rules: Rules, rows: int) -> float:
 
 def _output_bytes(rules: Rules, rows: int) -> float:
     """If every row goes its own way to the limit."""
-    token_bytes = sum(prompt.origin.runner.shape.token_bytes for prompt in rules.contexts)
+    token_bytes = sum(prompt.origin.runner.shape.token_bytes for prompt in (*rules.contexts, *rules.aside))
     length = max(min(rules.limit, _HORIZON), min(len(rules.given), len(rules.view_at(0))))
     return rows * length * token_bytes

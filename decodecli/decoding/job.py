@@ -8,6 +8,7 @@ import numpy as np
 
 from decodecli.decoding.branch import Branch, Choice
 from decodecli.decoding.draws import Draws
+from decodecli.decoding.method import Method
 from decodecli.decoding.options import Options
 from decodecli.decoding.rules import Rules
 from decodecli.decoding.stage import Stage
@@ -21,6 +22,11 @@ class Job:
     def __init__(self, rules: Rules, stages: Sequence[Stage], sample: int = 0, trace: Trace | None = None) -> None:
         self.rules = rules
         self.stages = stages
+        self.methods = [stage for stage in stages if isinstance(stage, Method)]
+        # Whoever starts a strategy's search sets these two. A job that follows given text does neither.
+        self.follows_one_path = False
+        self.is_drawn = False
+        self.reach = 1  # How many steps back its search usually goes on from.
         self.sample = sample
         self.trace = trace
         self.draws = Draws(rules.seed, rules.prompt, sample)
@@ -29,6 +35,10 @@ class Job:
         self.leader = self.root  # The best branch so far, for live views and for what a failed job leaves.
         self.results: list[Branch] = []
         self.error: str | None = None
+        shaping = [stage for stage in stages if type(stage).apply is not Stage.apply]
+        self._predicting: list[Stage] = [stage for stage in shaping if isinstance(stage, Method) and stage.predicts]
+        self._later = [stage for stage in shaping if stage not in self._predicting]
+        self._vocabulary = [_InVocabulary()] if rules.vocabulary.unknown_ids else []
 
     @property
     def task(self) -> Rules:
@@ -55,9 +65,9 @@ class Job:
         if self.rules.on_logprobs:
             options = options.with_values(options.logprobs())
         trail = [Staged("raw", options)]
-        forced = self.rules.forced_after(branch.length)
+        forced = self._forced_after(branch)
         if forced is None:
-            trail += self._through_stages(options, branch, (*first, *self.stages))
+            trail += self._staged(options, branch, (*self._vocabulary, *first, *self._later))
         else:
             trail.append(Staged("forced", Options.only(forced)))
         if self.trace:
@@ -65,7 +75,10 @@ class Job:
         return trail
 
     def extend(self, branch: Branch, token: int, options: Options, **terms: float) -> Branch:
-        """`branch` plus one token chosen from `options`, scored and checked for an ending."""
+        """`branch` plus one token chosen from `options`, scored and checked for an ending.
+
+        On a single path, a stage may take that token back, and more. An ancestor is returned then.
+        """
         logits = branch.prediction.logits
         raw = Options.of(logits)
         options = options.whole or options
@@ -76,16 +89,23 @@ class Job:
             rank=raw.rank(token),
             entropy=raw.moments.entropy,
             kept=options.kept,
-            forced=self.rules.forced_after(branch.length) is not None,
+            forced=self._forced_after(branch) is not None,
             alternatives=logits.likeliest(self.rules.alternatives),
-            terms={**options.terms, **terms},
+            terms={name: term(token) if callable(term) else term for name, term in options.terms.items()} | terms,
         )
         child = Branch(self, branch, branch.length + 1, choice)
         child.scan = self._scan(branch, token)
         child.finish_reason = self._stop(child) or self.rules.limit_at(child.length)
         if self.trace:
             self.trace.note_choice(branch, child)
+        for method in self.methods:
+            if (resumed := method.after(child)) is not child:
+                return resumed
         return child
+
+    def settled(self, branch: Branch) -> Branch:
+        """As much of an unfinished output as no stage can take back."""
+        return min((method.settled(branch) for method in self.methods), key=lambda one: one.length, default=branch)
 
     def judge(self, candidate: Branch, fate: Fate) -> None:
         """Strategies that weigh several candidates say here what became of each."""
@@ -98,11 +118,24 @@ class Job:
         dtype = self.rules.contexts[0].origin.runner.dtype
         raise StepError(f"step {branch.length + 1}: {cause} (dtype {dtype})")
 
+    def _forced_after(self, branch: Branch) -> int | None:
+        forced = self.rules.forced_after(branch.length)
+        if forced is not None or branch.length < len(self.rules.given):
+            return forced
+        return next((token for method in self.methods if (token := method.forces(branch)) is not None), None)
+
+    def _staged(self, options: Options, branch: Branch, stages: Sequence[Stage]) -> list[Staged]:
+        """Guidance keeps only plausible tokens. If a later stage wants none of those, that stage goes before it."""
+        place = 0
+        while True:
+            trail = self._through_stages(options, branch, (*stages[:place], *self._predicting, *stages[place:]))
+            emptied_at = len(trail) - len(self._predicting)
+            if not self._predicting or trail[-1].options.kept or emptied_at <= place:
+                return trail
+            place = emptied_at
+
     def _through_stages(self, options: Options, branch: Branch, stages: Sequence[Stage]) -> list[Staged]:
         trail = []
-        if unknown := self.rules.vocabulary.unknown_ids:
-            options = options.remove(unknown)
-            trail.append(Staged("vocabulary", options))
         # Extreme settings push values to -inf, as they should.
         with np.errstate(over="ignore", divide="ignore"):
             for stage in stages:
@@ -115,7 +148,7 @@ class Job:
     def _scan(self, branch: Branch, token: int) -> StopScan | None:
         if branch.scan is None:
             return None
-        if branch.length < len(self.rules.prefix):
+        if branch.length < len(self.rules.prefix) or ("prefix", branch.length, token) in self.rules.healed:
             return branch.scan.skip(token)
         return branch.scan.advance(token, self.rules.stop_strings, armed=self.rules.may_stop_at(branch.length + 1))
 
@@ -136,3 +169,10 @@ class Job:
                 if ids[-1] == token and branch.tokens(min(len(ids), unforced)) == ids:
                     return "stop"
         return None
+
+
+class _InVocabulary(Stage):
+    key = "vocabulary"
+
+    def apply(self, options: Options, branch: Branch) -> Options:
+        return options.remove(branch.job.rules.vocabulary.unknown_ids)

@@ -1,6 +1,6 @@
 """The tokens that a step may choose from."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
@@ -11,6 +11,8 @@ from decodecli.models.arrays import Floats, Ints, Mask, Moments, largest, moment
 
 # A value that is at a filter's edge on paper may miss it by this share in float32, and then counts as at the edge.
 ROUNDING = 1e-6
+
+Term = float | Sequence[str] | Sequence[int] | Callable[[int], float]  # A function is given the token that was chosen.
 
 
 def count_to_reach(probabilities: Floats, total: float) -> int:
@@ -31,7 +33,7 @@ class Options:
 
     ids: Ints  # [n], ascending
     values: Floats  # [n]
-    terms: Mapping[str, float] = field(default_factory=dict)  # What stages want recorded with the chosen token.
+    terms: Mapping[str, Term] = field(default_factory=dict)  # What stages want recorded with the chosen token.
     whole: "Options | None" = None  # Where a replay dictates the token, this is what it was first chosen from.
 
     @staticmethod
@@ -115,7 +117,7 @@ class Options:
         positions = np.minimum(self.ids.searchsorted(wanted), size - 1)
         return positions, self.ids[positions] == wanted
 
-    def with_values(self, values: Floats, **terms: float) -> "Options":
+    def with_values(self, values: Floats, **terms: Term) -> "Options":
         return Options(self.ids, values, {**self.terms, **terms})
 
     def keep(self, which: Ints | Mask) -> "Options":

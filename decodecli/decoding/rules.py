@@ -2,8 +2,9 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 from decodecli.decoding.text import Cursor
 from decodecli.engine.edges import Edge
@@ -11,10 +12,20 @@ from decodecli.models.vocabulary import Vocabulary
 from decodecli.records.output import FinishReason
 
 
+class Healed(NamedTuple):
+    """A last token that was taken back, and that the output must spell from a position on."""
+
+    of: Literal["prompt", "prefix", "force"]
+    position: int
+    token: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Rules:
     # A context is a model and a prompt, and each reads the whole output. Tokens are scored by the first.
     contexts: tuple[Edge, ...]
+    aside: tuple[Edge, ...] = ()  # Contexts that a stage reads only when it wants to.
+    layers: frozenset[int] = frozenset()  # Those whose hidden states the stages need, under the first context.
     vocabulary: Vocabulary
     cursor: Cursor  # Where the output's text begins.
     max_new_tokens: int
@@ -24,6 +35,8 @@ class Rules:
     prefix: tuple[int, ...] = ()
     given: tuple[int, ...] = ()  # How a branch or a scored text starts, the prefix included.
     imposed: frozenset[int] = frozenset()  # The positions in `given` that are forced. The rest score as if chosen.
+    recalled: Sequence[Mapping[str, Any]] = ()  # The terms of the first of those tokens, where a record gave them.
+    healed: tuple[Healed, ...] = ()
     forced_eos: int | None = None
     stop_strings: Sequence[str] = ()
     stop_sequences: Sequence[list[int]] = ()

@@ -84,7 +84,7 @@ class Selection(Keys):
         if self.select == "mbr":
             return mean_chrf([output.text for output in outputs])
         if self.select == "vote":
-            return _vote_shares([output.text for output in outputs], self.answer or "exact")
+            return _vote_shares([output.answer for output in outputs], self.answer or "exact")
         if self.select == "mean_logprob":
             return [output.logprob / max(len(output.tokens), 1) for output in outputs]
         return [output.logprob for output in outputs]

@@ -6,6 +6,7 @@ from typing import ClassVar
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.job import Job
 from decodecli.decoding.keys import Keys
+from decodecli.decoding.method import Method
 from decodecli.decoding.options import Options
 from decodecli.decoding.stage import Stage
 from decodecli.models.runners.contract import ModelShape
@@ -30,6 +31,11 @@ class Strategy(Keys):
     def hidden_layers(self) -> frozenset[int]:
         return frozenset()
 
+    @property
+    def follows_one_path(self) -> bool:
+        """Whether it weighs no rivals, and goes on from whichever branch `job.extend` returns."""
+        return not self.ranks_outputs and not self.hidden_layers and self.rows(1) == 1
+
     def rows(self, outputs: int) -> int:
         """The most branches that one `yield` names."""
         return 1
@@ -39,6 +45,11 @@ class Strategy(Keys):
         return []
 
     def takes(self, stage: type[Stage]) -> bool:
+        if issubclass(stage, Method):
+            if stage.needs_one_path and not self.follows_one_path:
+                return False
+            if stage.only_for and self.key not in stage.only_for:
+                return False
         return self.samples or not stage.sampling
 
     def check(self, outputs: int, stages: Sequence[Stage]) -> None:

@@ -21,6 +21,7 @@ class Cursor:
     pending: tuple[int, ...] = ()  # Tokens that end inside a character.
     shown: int = 0  # The characters of `pending` that were already given out.
     skips_special: bool = True
+    owed: str = ""  # The end of the prompt, which the output spells again, and which is no part of its text.
 
     @staticmethod
     def after(codec: Codec, tokens: Sequence[int]) -> "Cursor":
@@ -31,6 +32,14 @@ class Cursor:
         return self.skips_special and self.codec.is_special(token)
 
     def advance(self, token: int) -> tuple[str, "Cursor"]:
+        piece, cursor = self._advance(token)
+        if not self.owed:
+            return piece, cursor
+        if self.owed.startswith(piece):
+            return "", replace(cursor, owed=self.owed.removeprefix(piece))
+        return piece.removeprefix(self.owed), replace(cursor, owed="")
+
+    def _advance(self, token: int) -> tuple[str, "Cursor"]:
         if self.hides(token):
             return "", self
         if self.codec.is_special(token):
@@ -81,6 +90,16 @@ def label(codec: Codec, token: int) -> str:
         return spelling
     piece, cursor = Cursor.after(codec, codec.encode("a")).advance(token)
     return piece + cursor.flush()
+
+
+@lru_cache(2)
+def token_texts(vocabulary: Vocabulary) -> list[str]:
+    """By id, each as it reads after a word. A special token has none, and part of a character is U+FFFD."""
+    codec = vocabulary.codec
+    word = _any_word(codec)
+    start = len(codec.decode(word))
+    is_text = [not codec.is_special(token) and codec.spelling(token) is not None for token in range(vocabulary.size)]
+    return [codec.decode((*word, token))[start:] if is_text[token] else "" for token in range(vocabulary.size)]
 
 
 @lru_cache(8)

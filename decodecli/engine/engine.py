@@ -71,7 +71,13 @@ class Engine:
                 self._running.append(ticket)
             self._waiting.popleft()
             ticket.clock.started = perf_counter()
+            ticket.spare_rows = self._spare_rows()
             self._advance(ticket)
+
+    def _spare_rows(self) -> int:
+        """For each running ticket."""
+        taken = sum(ticket.rows for ticket in self._running)
+        return max(self._batch_size - taken, 0) // max(len(self._running), 1)
 
     def _fits(self, ticket: Ticket) -> bool:
         together = [ticket, *(other for other in self._running if not other.ended)]
@@ -90,7 +96,9 @@ class Engine:
         _charge(tickets, fresh, perf_counter() - started)
 
     def _advance_all(self) -> None:
+        spare_rows = self._spare_rows()
         for ticket in self._running:
+            ticket.spare_rows = spare_rows
             self._advance(ticket)
 
     def _advance(self, ticket: Ticket) -> None:

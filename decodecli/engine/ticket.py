@@ -34,6 +34,7 @@ class Ticket:
     rows: int  # The most edges that it asks for at once.
     sizes: Mapping[Hashable, float]  # The bytes that it may come to hold. Tickets that share a key share those.
     clock: Clock = field(default_factory=Clock)
+    spare_rows: int = 0  # Its share of the rows that a pass has left, which it may use to read ahead.
     steps: Steps | None = None
     demands: list[Demand] = field(default_factory=list)
     ended: bool = False

@@ -14,6 +14,7 @@ from decodecli.errors import DecodeError, RunError
 from decodecli.files.rows import parse_json
 from decodecli.models.chat import continued_text
 from decodecli.profiles.profile import Profile
+from decodecli.prompts.layout import STAGE_FIELDS
 from decodecli.prompts.prompt import Prompt
 from decodecli.records import saved
 from decodecli.records.identity import Runtime, is_folder, is_named, model_changes, model_key, model_label
@@ -21,7 +22,7 @@ from decodecli.records.output import Output, strict_json
 from decodecli.records.saved import Saved
 
 _START = b'{"schema"'
-_CHAT_KEYS = {"tools", "chat_template_kwargs"}
+_OWN_KEYS = {"tools", "chat_template_kwargs", *STAGE_FIELDS}  # A prompt may set these for itself.
 _MEANING = {"profiles": "the profiles, or their settings, differ", "prompts": "the prompts differ"}
 
 
@@ -35,7 +36,7 @@ class _Seen:
     prompts: dict[str, str] = field(default_factory=dict)  # digests, by profile
     done: set[tuple[str, int]] = field(default_factory=set)  # profile and index
     prefixes: dict[str, str | None] = field(default_factory=dict)  # by profile
-    chat_settings: dict[tuple[str, str], str] = field(default_factory=dict)  # digests, by profile and key
+    own_settings: dict[tuple[str, str], str] = field(default_factory=dict)  # digests, by profile and key
     seed: int | None = None  # the fresh one that this prompt was given
 
 
@@ -126,8 +127,8 @@ class Progress:
             # A message is not continued in the records of a failed prompt, or in those of 0.1.0.
             if prefix not in (now, common.prefix_for(prompt)):
                 self._refuse(f"the prefix of prompt {prompt.id} was {prefix!r}, and is now {now!r}")
-        for (name, key), before in seen.chat_settings.items():
-            if before != digest(strict_json(self._profiles[name].common.chat_settings(prompt)[key])):
+        for (name, key), before in seen.own_settings.items():
+            if before != digest(strict_json(self._profiles[name].own_settings(prompt)[key])):
                 self._refuse(f"the {key} of prompt {prompt.id} differ from those at {seen.where}")
 
     def _add(self, where: str, output: Output) -> None:
@@ -138,7 +139,7 @@ class Progress:
             self._refuse(
                 f"it has the profile {output.profile}, and this command has {saved.listed(list(self._profiles))}"
             )
-        open_keys = {"prefix", *_CHAT_KEYS}
+        open_keys = {"prefix", *_OWN_KEYS}
         open_keys |= {key for key in ("chat", "seed") if profile.settings[key] in ("auto", None)}
         for key, value in profile.settings.items():
             if key not in open_keys and output.settings.get(key, value) != value:
@@ -149,8 +150,8 @@ class Progress:
         if (output.profile, output.index) in seen.done and not output.error:
             raise DecodeError(f"{where}: a duplicate of an earlier record (id {output.id}); remove that line")
         seen.prefixes[profile.name] = output.settings.get("prefix")
-        for key in output.settings.keys() & _CHAT_KEYS:
-            seen.chat_settings[profile.name, key] = digest(output.settings[key])
+        for key in output.settings.keys() & _OWN_KEYS:
+            seen.own_settings[profile.name, key] = digest(output.settings[key])
         seen.done.add((profile.name, output.index))
         if profile.common.seed is None and output.seed is not None:
             seen.seed = output.seed

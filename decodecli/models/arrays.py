@@ -49,3 +49,10 @@ def largest(values: Floats, count: int) -> Ints:
         floor = np.partition(values, -count)[-count]
     head = np.flatnonzero(values >= floor if floor > -np.inf else values > floor)
     return head[np.argsort(-values[head], kind="stable")[:count]]
+
+
+def resized(logits: Floats, size: int) -> Floats:
+    """Models with one vocabulary may pad their logits to different sizes. What is added has no probability."""
+    if len(logits) >= size:
+        return logits[:size]
+    return np.pad(logits, (0, size - len(logits)), constant_values=-np.inf)

@@ -48,6 +48,14 @@ class Model:
         return tuple(token for token in known if token not in self.vocabulary.eos_ids)
 
     @cached_property
+    def spellings(self) -> tuple[str | None, ...]:
+        """Each token's entry in the tokenizer's table, by id."""
+        entries = [self.tokenizer.spelling(token) for token in range(self.vocabulary.size)]
+        while entries and entries[-1] is None:  # Models of one family pad their logits to different sizes.
+            entries.pop()
+        return tuple(entries)
+
+    @cached_property
     def in_chat(self) -> "Model":
         vocabulary = replace(self.vocabulary, eos_ids=(*self.turn_ends, *self.vocabulary.eos_ids))
         return replace(self, vocabulary=vocabulary)

@@ -25,6 +25,12 @@ Algorithm = type[Stage] | type[Strategy]
 A = TypeVar("A", bound=Algorithm)
 Schema = dict[str, Any]
 
+# These stages came after plug-ins did, so a plug-in that has one of their keys takes their place.
+_GIVE_WAY = {
+    *("guidance_scale", "dola_layers", "speculation", "banned_strings", "token_healing", "thinking_budget"),
+    *("stop_on_loop", "adaptive_target", "smoothing_factor", "p_less"),
+}
+
 _registered: dict[tuple[bool, str], Algorithm] = {}  # By whether it is a stage, and its key.
 
 
@@ -74,6 +80,10 @@ def _installed() -> list[Algorithm]:
     return found
 
 
+def _gives_way(algorithm: Algorithm) -> bool:
+    return algorithm.key in _GIVE_WAY and algorithm.__module__.startswith(stages.__name__)
+
+
 def _check(algorithm: Algorithm, others: Sequence[Algorithm]) -> None:
     """Raises `ValueError` if it is incomplete, or takes a name that is in use."""
     if not isinstance(getattr(algorithm, "key", None), str):
@@ -84,7 +94,7 @@ def _check(algorithm: Algorithm, others: Sequence[Algorithm]) -> None:
         if any(issubclass(other, Strategy) and other.key == algorithm.key for other in others):
             raise ValueError(f"there is a strategy named {algorithm.key} already")
         return
-    declarations: list[type[Keys]] = [About, Common, Selection, *others]
+    declarations: list[type[Keys]] = [About, Common, Selection, *(one for one in others if not _gives_way(one))]
     if taken := [key for key in algorithm.model_fields if any(key in one.model_fields for one in declarations)]:
         raise ValueError(f"the key {taken[0]} is taken")
     has_switch = algorithm.key in algorithm.model_fields or algorithm.active is not Stage.active
@@ -99,7 +109,11 @@ def all_strategies() -> dict[str, type[Strategy]]:
 
 @cache
 def all_stages() -> list[type[Stage]]:
-    found = [one for one in (*_installed(), *_registered.values()) if issubclass(one, Stage)]
+    every = (*_installed(), *_registered.values())
+    taken = {key for one in every if not _gives_way(one) for key in one.model_fields}
+    found = [
+        one for one in every if issubclass(one, Stage) and not (_gives_way(one) and taken & one.model_fields.keys())
+    ]
     return sorted(found, key=lambda stage: stage.order)
 
 

@@ -1,7 +1,7 @@
 """A checked profile, and how flat settings become one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -15,6 +15,8 @@ from decodecli.errors import DecodeError, suggest
 from decodecli.profiles import catalog
 from decodecli.profiles.common import About, Common
 from decodecli.profiles.files import Settings
+from decodecli.prompts.layout import STAGE_FIELDS
+from decodecli.prompts.prompt import Prompt
 
 K = TypeVar("K", bound=Keys)
 
@@ -61,6 +63,20 @@ class Profile:
 
         stages = (*self.stages, *self.strategy.own_stages())
         return sorted((stage for stage in stages if stage.active), key=place)
+
+    def for_prompt(self, prompt: Prompt) -> "Profile":
+        """With the prompt's own keys in the active stages that take them. It is itself if there are none."""
+        stages = []
+        for stage in self.stages:
+            keys = [key for key in STAGE_FIELDS if key in prompt.fields and key in type(stage).model_fields]
+            own = {key: prompt.fields[key] for key in keys}
+            stages.append(stage.model_copy(update=own) if own and stage.active else stage)
+        return self if tuple(stages) == self.stages else replace(self, stages=tuple(stages))
+
+    def own_settings(self, prompt: Prompt) -> dict[str, Any]:
+        """The keys, other than the prefix, that a prompt may set for itself, as they stand for this one."""
+        settings = self.for_prompt(prompt).settings
+        return self.common.chat_settings(prompt) | {key: settings.get(key) for key in STAGE_FIELDS}
 
     @property
     def outputs(self) -> int:
@@ -165,7 +181,7 @@ def _check_none_is_ignored(profile: Profile) -> None:
     heeded = {key for stage in wanted for key in type(stage).model_fields}
     for stage in profile.stages:
         for key in stage.model_dump(exclude_defaults=True).keys() - heeded:
-            raise ValueError(f"{key} would be ignored without {stage.key}; set that too")
+            raise ValueError(f"{key} would be ignored without {stage.name}; set that too")
 
 
 def stage_keys(names: Sequence[str]) -> list[str]:

@@ -25,7 +25,7 @@ def json_schema() -> catalog.Schema:
 def _property(declared: catalog.Schema) -> catalog.Schema:
     """What a file may hold for a key: its declared types, a lone item for a list, or null to reset it."""
     null = {"type": "null"}
-    annotations = ("title", "description", "default", "files")
+    annotations = ("title", "description", "default", "files", "model")
     limits = {word: value for word, value in declared.items() if word not in annotations}
     variants = [variant for variant in limits.get("anyOf", [limits]) if variant != null]
     lone_items = [variant["items"] for variant in variants if "items" in variant]

@@ -84,7 +84,7 @@ def from_python(key: str, value: Any) -> Any:
     kinds = _kinds(key_schema(key))
     if isinstance(value, float) and value.is_integer() and kinds - {"null"} == {"integer"}:
         return int(value)  # some writers of JSON have only one kind of number
-    wants_list = "array" in kinds and isinstance(value, str | int)
+    wants_list = isinstance(value, str | int) and _is_a_lone_item(value, key_schema(key))
     return [value] if wants_list else value
 
 
@@ -108,6 +108,12 @@ def _kinds(schema: Schema) -> set[str]:
     if any("type" not in variant for variant in variants):
         return set(_ANY)
     return {variant["type"] for variant in variants}
+
+
+def _is_a_lone_item(value: object, schema: Schema) -> bool:
+    """A lone value stands for a list of one, unless the key takes such a value as it is."""
+    others = [variant for variant in _variants(schema) if variant.get("type") not in ("array", "null")]
+    return "array" in _kinds(schema) and all("enum" in other and value not in other["enum"] for other in others)
 
 
 def _inner(schema: Schema, field: str) -> Schema:
@@ -136,7 +142,7 @@ class _Converter:
                 return None
             raise ValueError('has no value; quote text that starts with #, as in "###", or write null to reset the key')
         kinds = _kinds(schema)
-        if kinds - {"null"} == {"array"}:  # A lone value stands for a list of one.
+        if _is_a_lone_item(node.value, schema):
             return self._list([node], schema, depth)
         if node.style:  # Quotes keep it text.
             return node.value

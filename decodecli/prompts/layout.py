@@ -13,7 +13,8 @@ from decodecli.prompts.template import Filled, fill, literal_paths, placeholders
 log = logging.getLogger("decodecli")
 
 BODY_FIELDS = ("prompt", "messages", "prompt_ids")
-FIELDS = (*BODY_FIELDS, "id", "prefix", "reference", "reference_ids", "tools", "chat_template_kwargs")
+STAGE_FIELDS = ("negative_prompt",)  # Keys of stages that a prompt may set for itself.
+FIELDS = (*BODY_FIELDS, "id", "prefix", "reference", "reference_ids", "tools", "chat_template_kwargs", *STAGE_FIELDS)
 
 _MOST_NOTES = 20
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from decodecli.errors import DecodeError
 from decodecli.files.frames import frame_records
 from decodecli.files.values import plain, unpacked
-from decodecli.prompts.layout import BODY_FIELDS, Arranged, Cells, Layout
+from decodecli.prompts.layout import BODY_FIELDS, STAGE_FIELDS, Arranged, Cells, Layout
 from decodecli.prompts.messages import ROLES, checked_messages, is_chat, text_of
 
 Truncation = Literal["left", "right"]  # the side on which a prompt that is too long is cut
@@ -122,6 +122,8 @@ def read_prompt(spec: object, position: int, layout: Layout, where: str | None =
             tools=_optional("tools", _tools, arranged, layout),
             chat_template_kwargs=_optional("chat_template_kwargs", _mapping, arranged, layout),
         )
+        # They stay among the fields too, since a profile without that stage has no use for them.
+        arranged.others.update({name: _text(known, name) for name in STAGE_FIELDS if known.get(name) is not None})
         return _with_one_body(Prompt(**parts), record, known)
     except DecodeError as error:
         return Prompt(**parts, error=f"{where}: {error}" if where else str(error))

@@ -18,6 +18,12 @@ def model_key(runtime: Runtime) -> tuple[str, ...]:
     return tuple(str(runtime.get(f"{prefix}fingerprint") or runtime.get(name) or "") for name, prefix in _PARTS)
 
 
+def model_version(runtime: Runtime) -> str:
+    """Its revision on the Hub, or the fingerprint of its files."""
+    found = (runtime.get(f"{prefix}revision") or runtime.get(f"{prefix}fingerprint") for _, prefix in _PARTS)
+    return "+".join(map(str, filter(None, found)))
+
+
 def model_label(runtime: Runtime) -> str:
     return "+".join(str(runtime[name]) for name, _ in _PARTS if runtime.get(name))
 
@@ -26,7 +32,10 @@ def model_changes(saved: Runtime, now: Runtime) -> list[str]:
     """How the model that is loaded now differs from the one that wrote a record, each as a clause."""
     if saved.get("in_memory") != now.get("in_memory"):
         return [f"the model was {_described(saved)}, and is now {_described(now)}"]
-    changes = (_change(saved, now, name, prefix) for name, prefix in _PARTS)
+    changes = [_change(saved, now, name, prefix) for name, prefix in _PARTS]
+    for name, version in now.get("other_models", {}).items():
+        if (saved.get("other_models") or {}).get(name, version) != version:
+            changes.append(f"the model {name} has changed")
     return [change for change in changes if change]
 
 

@@ -9,7 +9,7 @@ from decodecli.records.display import Shown
 
 SCHEMA = 1
 
-FinishReason = Literal["eos", "stop", "length", "context", "error"]
+FinishReason = Literal["eos", "stop", "length", "context", "loop", "error"]
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,11 @@ class Output(Shown):
     @property
     def text(self) -> str:
         return "".join(token.text for token in self.tokens)
+
+    @property
+    def answer(self) -> str:
+        """What is graded: the text, less any thinking that a `thinking_budget` watched."""
+        return str(self.extra.get("after_thinking", self.text))
 
     @property
     def token_ids(self) -> list[int]:

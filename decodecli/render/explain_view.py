@@ -11,7 +11,7 @@ from decodecli.records.explanation import Candidate, Explanation, StageResult, T
 from decodecli.records.output import Token
 from decodecli.render import parts
 from decodecli.render.safe import inline, token_label
-from decodecli.render.token_table import term_cell, term_title
+from decodecli.render.token_table import term_cell, term_title, terms_line
 
 _BAR = 8
 _EIGHTHS = " ▏▎▍▌▋▊▉█"
@@ -41,9 +41,9 @@ def show(console: Console, explanation: Explanation) -> None:
     if explanation.candidates:
         console.print()
         console.print(candidate_table(explanation.candidates, console.width))
-    elif terms := {name: value for name, value in token.terms.items() if name != "mass_before"}:
+    elif terms := terms_line(token.terms):
         console.print()
-        console.print(Text(" · ".join(f"{name} {term_cell(name, value)}" for name, value in terms.items())))
+        console.print(Text(terms))
 
 
 def final_chance(token: Token) -> str:

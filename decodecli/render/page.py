@@ -11,7 +11,7 @@ from decodecli.render.safe import inline, token_label, visible
 from decodecli.render.score_view import BOUNDARY, ScoreTally, admissions
 from decodecli.render.sinks import GroupSink, Write
 from decodecli.render.tally import Tally
-from decodecli.render.token_table import term_cell
+from decodecli.render.token_table import terms_line
 
 
 @cache
@@ -83,16 +83,16 @@ def _card(output: Output, name: str, parting: int | None, most_surprise: float, 
 
 def _token(step: int, token: Token) -> dict[str, Any]:
     kept = "forced" if token.forced else f"{token.kept:,} kept"
-    terms = (f"{name} {term_cell(name, value)}" for name, value in token.terms.items() if value is not None)
     return {
         "text": token.text,
         "label": token_label(token.label),
         "bands": [scale.band_of(token) for scale in parts.SCALES.values()],
+        "drafted": bool(token.terms.get("drafted")),
         "removed": token.terms.get("possible") is False,
         "tip": {
             "title": f"step {step} · rank {token.rank:,} · entropy {token.entropy:.2f} · {kept}",
             "rows": _alternatives(token),
-            "terms": inline(" · ".join(terms)),
+            "terms": terms_line(token.terms),
         },
     }
 

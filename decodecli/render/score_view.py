@@ -103,9 +103,7 @@ class ScoreView(parts.View):
         if not tallies:
             return
         rows = {name: tally.cells() for name, tally in tallies.items()}
-        fullest = max(rows.values(), key=len)
-        blank = dict.fromkeys(fullest, "")
-        self.console.print(parts.table_of("profile", {name: blank | cells for name, cells in rows.items()}))
+        self.console.print(parts.table_of("profile", rows))
         self.console.print()
         for line in admissions(tallies):
             self.console.print(Text(line))

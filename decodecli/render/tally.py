@@ -17,6 +17,8 @@ class Tally:
     trigrams: int = 0
     rows: float = 0.0
     seconds: float = 0.0
+    drafts: int = 0
+    drafts_stood: int = 0
 
     def add(self, outputs: list[Output]) -> None:
         """One prompt's outputs, which ran at the same time."""
@@ -28,6 +30,8 @@ class Tally:
             self.logprob += output.logprob
             self.repeated += repeated
             self.trigrams += trigrams
+            self.drafts += output.extra.get("drafts", 0)
+            self.drafts_stood += output.extra.get("drafts_stood", 0)
             self.rows += output.timing.rows
 
     def cells(self) -> dict[str, str]:
@@ -42,4 +46,4 @@ class Tally:
             "finish": finishes,
             ">mean logprob": parts.number(self.logprob / self.tokens) if self.tokens else "",
             ">rep-3": f"{self.repeated / self.trigrams:.0%}" if self.trigrams else "",
-        }
+        } | ({">drafts stood": f"{self.drafts_stood / self.drafts:.0%}"} if self.drafts else {})

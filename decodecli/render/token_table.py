@@ -14,16 +14,22 @@ _FOLD_ABOVE = 24  # rows
 _KEPT_WHEN_FOLDED = 16
 _NARROWEST_ALTERNATIVES = 12  # With less room than this, they go under the token instead of in a column.
 _GAP = 2
+_MOST_LISTED = 4  # Of a term that is a list.
 
 _TERM_TITLES = {
     "beam_sum": "sum",
     "confidence": "conf.",
     "degeneration_penalty": "penalty",
     "contrastive_score": "score",
+    "other_logprob": "other",
+    "dola_layer": "layer",
+    "adaptive_aim": "aim",
+    "adaptive_p": "p before",
     "special_before": "special",
     "special_after": "→ after",
 }
-_SHOWN_ELSEWHERE = {"resembles", "mass_before", "removed_by", "possible"}
+_NOT_IN_A_LINE = {"taken_back_ids", "resembles", "resembles_context", "resembles_text", "mass_before"}
+_SHOWN_ELSEWHERE = {"taken_back_ids", "resembles", "mass_before", "removed_by", "possible"}
 
 
 def token_table(
@@ -65,7 +71,8 @@ def _shown_positions(tokens: Sequence[Token], verdicts: Mapping[str, list[str]],
         return every
     surprising = sorted(every, key=lambda at: tokens[at].logprob)[:_KEPT_WHEN_FOLDED]
     judged = [at for at in every if any(column[at] for column in verdicts.values())]
-    return sorted({*surprising, *judged, every[-1]})
+    returned_to = [at for at in every if "taken_back" in tokens[at].terms]
+    return sorted({*surprising, *judged, *returned_to, every[-1]})
 
 
 def _width(table: Table, rows: Sequence[Sequence[str | Text]]) -> int:
@@ -90,6 +97,11 @@ def _cells(at: int, token: Token, terms: list[str]) -> list[str | Text]:
     ]
 
 
+def terms_line(terms: Mapping[str, object]) -> str:
+    cells = {name: term_cell(name, value) for name, value in terms.items() if name not in _NOT_IN_A_LINE}
+    return inline(" · ".join(f"{name} {cell}" for name, cell in cells.items() if cell))
+
+
 def term_title(name: str) -> str:
     return _TERM_TITLES.get(name, inline(name).replace("_", " "))
 
@@ -97,6 +109,11 @@ def term_title(name: str) -> str:
 def term_cell(name: str, value: object) -> str:
     if value is None:
         return ""
+    if name == "drafted":
+        return "✓" if value else ""
+    if isinstance(value, list):
+        more = [f"and {len(value) - _MOST_LISTED} more"] if len(value) > _MOST_LISTED else []
+        return ", ".join([*(token_label(str(one)) for one in value[:_MOST_LISTED]), *more])
     if not isinstance(value, float):
         return str(value)
     if name.startswith("special") and 0 < value < 1e-3:  # A tiny chance of stopping is not the same as none.

@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from decodecli.decoding.stages.stop_on_loop import ends_in_a_loop
 from decodecli.errors import DecodeError
 from decodecli.records import saved
 from decodecli.records.identity import is_named, model_key
@@ -21,6 +22,7 @@ from decodecli.study.words import first_words, words
 log = logging.getLogger("decodecli")
 
 REFERENCES = "references"
+_COPIES_IN_A_LOOP = 3
 
 # The settings that a prompt's own record may give, so that they differ within a cell.
 VARY_BY_PROMPT = ("seed", "prefix", "chat", "tools", "chat_template_kwargs", "negative_prompt")
@@ -33,6 +35,9 @@ class Sample:
     references: tuple[str, ...] | None = None
     tokens: int | None = None
     spent_tokens: float | None = None  # with its share of the candidates that `select` threw away
+    loops: bool | None = None
+    drafts: int | None = None
+    drafts_stood: int = 0
     rows: float | None = None
     logprob: float | None = None
     seconds: float | None = None
@@ -220,6 +225,9 @@ class Collection:
             sample.logprob = -math.inf  # Our own records write an impossible score as null.
         if record.token_ids is not None:
             sample.tokens = len(record.token_ids)
+            sample.loops = record.finish_reason == "loop" or ends_in_a_loop(record.token_ids, _COPIES_IN_A_LOOP)
+        sample.drafts = record.drafts or None
+        sample.drafts_stood = record.drafts_stood
         # A record that was selected, and does not say from how many tokens, has no known cost.
         sample.spent_tokens = record.spent_tokens if record.settings.get("select") else sample.tokens
         if record.timing:

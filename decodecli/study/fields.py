@@ -39,6 +39,8 @@ class Record(BaseModel):
     reference: Any = None
     token_ids: list[int] | None = None
     spent_tokens: float | None = None
+    drafts: int | None = None
+    drafts_stood: int = 0
     logprob: float | None = None
     finish_reason: str | None = None
     error: Any = None

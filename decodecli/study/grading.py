@@ -184,7 +184,7 @@ class _ByCommand(Grader):
 
 
 def _text(fields: Mapping[str, Any]) -> str:
-    return as_text(fields["text"])
+    return as_text(fields.get("after_thinking", fields["text"]))
 
 
 def _failed(fields: Mapping[str, Any]) -> bool:

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
+from typing import Any
 
+from decodecli.decoding.stages.token_healing import can_heal
 from decodecli.decoding.text import Cursor
 from decodecli.errors import DecodeError
 from decodecli.models.chat import check_variables
@@ -24,6 +26,7 @@ class Encoded:
     chat: bool = False
     notes: tuple[str, ...] = ()
     continued: str = ""  # the assistant's last message, with which the output starts
+    taken_back: int | None = None  # its last token, if healing has removed that from `ids`
     templated: Prompt | None = field(default=None, compare=False)  # its prompt, if templates surround the user's text
 
 
@@ -44,12 +47,35 @@ def check_chat(model: Model, common: Common) -> None:
         model.vocabulary.check(key, [model.languages.token(key, code)])
 
 
-def encode(model: Model, prompt: Prompt, common: Common) -> Encoded:
+def encode(model: Model, prompt: Prompt, common: Common, *, heals: bool = False) -> Encoded:
     if prompt.error:
         raise DecodeError(prompt.error)
     encoded = _encode_text(model, prompt, common) if prompt.token_ids is None else Encoded(tuple(prompt.token_ids))
     model.vocabulary.check("the prompt", encoded.ids)
-    return replace(encoded, notes=(*encoded.notes, *_notes(model, prompt, common, encoded)))
+    return replace(encoded, notes=(*encoded.notes, *_notes(model, prompt, common, encoded, heals)))
+
+
+def encode_like(model: Model, text: str, like: Encoded, common: Common) -> tuple[int, ...]:
+    """Another prompt, which goes through the chat template if that one did."""
+    keys: dict[str, Any] = {"chat": like.chat}
+    if like.chat and like.templated:
+        keys |= common.chat_settings(like.templated)
+    if not like.chat:
+        keys |= {"system": None, "tools": None, "chat_template_kwargs": None}
+    try:
+        return encode(model, Prompt("", text), common.model_copy(update=keys)).ids
+    except DecodeError as error:
+        raise DecodeError(f"negative_prompt: {error}") from None
+
+
+def healed(model: Model, prompt: Encoded) -> Encoded:
+    """Without its last token, where the output would run on from that."""
+    if prompt.chat or model.runner.shape.encoder_decoder:
+        return prompt
+    if len(prompt.ids) < 2 or not can_heal(model.vocabulary, prompt.ids[-1]):
+        note = "token_healing left the prompt's last token, which is its only one, special, or part of a character"
+        return replace(prompt, notes=(*prompt.notes, note))
+    return replace(prompt, ids=prompt.ids[:-1], taken_back=prompt.ids[-1], templated=None)
 
 
 def fit(model: Model, encoded: Encoded, common: Common, truncate: Truncation | None, reserve: int = 0) -> Encoded:
@@ -155,7 +181,7 @@ def _is_one_special(tokenizer: Tokenizer, text: str) -> bool:
     return len(ids) == 1 and tokenizer.is_special(ids[0]) and tokenizer.spelling(ids[0]) == text
 
 
-def _notes(model: Model, prompt: Prompt, common: Common, encoded: Encoded) -> Iterator[str]:
+def _notes(model: Model, prompt: Prompt, common: Common, encoded: Encoded, heals: bool) -> Iterator[str]:
     tokenizer = model.tokenizer
     if prompt.token_ids is None and model.unknown in encoded.ids:
         yield "the tokenizer cannot spell part of the prompt, which became its unknown token"
@@ -169,7 +195,7 @@ def _notes(model: Model, prompt: Prompt, common: Common, encoded: Encoded) -> It
     prefix = common.prefix_for(prompt, encoded.continued) or ""
     continues = prompt.token_ids is None and not encoded.chat and not model.runner.shape.encoder_decoder
     before_first_choice = (prompt.text or "") + prefix if continues else prefix
-    if _ends_in_lone_space(tokenizer, before_first_choice):
+    if not heals and _ends_in_lone_space(tokenizer, before_first_choice):
         yield (
             f"the {'prefix' if prefix else 'prompt'} ends in a space, which the model expects at the start of the "
             "next word, so that word will be unlikely; remove the space, or move it to the text that follows"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from decodecli.decoding.text import label
 from decodecli.decoding.trace import Fate, Staged, Trace, removed_by
 from decodecli.models.vocabulary import Codec
 from decodecli.records.explanation import Candidate, Explanation, StageResult, TokenChance, TokenFate
+from decodecli.records.output import Token
 from decodecli.workbench.replay import Replay, runtime_differences
 from decodecli.workbench.request import tokens_of
 
@@ -55,7 +57,7 @@ def explain(replay: Replay, steps: range, top: int, followed: Sequence[int] = ()
             profile=record.profile,
             index=record.index,
             step=length - lead,
-            token=tokens[length - 1],
+            token=_as_drafted(tokens[length - 1], record.token_at(length - lead)),
             reproduced=mismatch is None,
             differences=[mismatch, *changes] if mismatch else changes,
             stages=tables[lineage[length - 1]].stages,
@@ -65,6 +67,12 @@ def explain(replay: Replay, steps: range, top: int, followed: Sequence[int] = ()
         )
         for length in lengths
     ]
+
+
+def _as_drafted(replayed: Token, saved: Token) -> Token:
+    """Whether a token was drafted depends on the run, and a replay drafts nothing."""
+    terms = {name: value for name, value in replayed.terms.items() if name != "drafted"}
+    return replace(replayed, terms=terms | {name: saved.terms[name] for name in saved.terms.keys() & {"drafted"}})
 
 
 def _table(trail: Sequence[Staged], chosen: int, top: int, followed: Sequence[int], codec: Codec) -> _Table:

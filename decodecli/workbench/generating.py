@@ -12,7 +12,7 @@ from decodecli.engine.budget import Budget
 from decodecli.errors import DecodeError
 from decodecli.prompts.prompt import Prompt, Truncation
 from decodecli.records.output import Output
-from decodecli.workbench.encoding import encode, fit
+from decodecli.workbench.encoding import encode, fit, healed
 from decodecli.workbench.joins import join_notes
 from decodecli.workbench.plan import Plan
 from decodecli.workbench.request import Request
@@ -38,15 +38,18 @@ class Generating:
                 yield self._group(prompt, plans, fresh_seed, scope=None)
 
     def _group(self, given: Prompt, plans: Sequence[Plan], fresh_seed: int, scope: Hashable) -> Iterator[Request]:
-        layers = frozenset[int]().union(*(plan.profile.strategy.hidden_layers for plan in plans))
+        layers = frozenset[int]().union(*(plan.profile.strategy.hidden_layers | plan.layers for plan in plans))
         for plan in plans:
             prompt = given.under(plan.profile.about.template)
             common = plan.profile.common
             seed = fresh_seed if common.seed is None and plan.profile.strategy.samples else common.seed
             blank = Request(prompt, plan, seed, conclude=partial(_wanted, prompt, plan))
             try:
-                blank.encoded = fit(plan.model, encode(plan.model, prompt, common), common, self.truncate)
-                blank.plan = plan.for_prompt(blank.encoded)
+                encoded = encode(plan.model, prompt, common, heals=plan.heals)
+                blank.encoded = fit(plan.model, encoded, common, self.truncate)
+                if plan.heals and not blank.prefix:
+                    blank.encoded = healed(plan.model, blank.encoded)
+                blank.plan = plan.for_prompt(prompt, blank.encoded)
                 rules = blank.plan.rules(blank.encoded, blank.prefix, seed, layers, scope)
                 check_fits(rules, plan.rows, self.budget.free)
             except DecodeError as error:

@@ -27,8 +27,8 @@ class Partial:
 
     @property
     def text(self) -> str:
-        """Less whatever a stop string could still cut. A search may yet prefer another hypothesis."""
-        return settled_text(self._branch)
+        """Less whatever a stop could still cut, or a ban take back. A search may yet prefer another hypothesis."""
+        return settled_text(self._branch if self.ended else self._job.settled(self._branch))
 
     @property
     def output(self) -> Output:

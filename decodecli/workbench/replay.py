@@ -11,7 +11,8 @@ from decodecli.decoding.driver import ticket_for
 from decodecli.decoding.following import follow, predict
 from decodecli.decoding.footprint import check_fits
 from decodecli.decoding.job import Job
-from decodecli.decoding.rules import Rules
+from decodecli.decoding.rules import Healed, Rules
+from decodecli.decoding.stages.token_healing import can_heal
 from decodecli.decoding.text import Cursor, label
 from decodecli.decoding.trace import Trace
 from decodecli.engine.engine import Engine
@@ -41,11 +42,15 @@ class Replay:
         self._watch = watch
         self.record = record
         self._engine = engine
-        self._encoded = Encoded(tuple(record.prompt_ids), chat=record.settings.get("chat") is True)
-        plan = plan.for_prompt(self._encoded)
+        healed = _healed_in(record, plan)
+        taken_back = next((one.token for one in healed if one.of == "prompt"), None)
+        self._encoded = Encoded(tuple(record.prompt_ids), record.settings.get("chat") is True, taken_back=taken_back)
+        plan = plan.for_prompt(Prompt(record.id), self._encoded)  # Its own keys are among the record's settings.
         self.plan = plan
         self._request = Request(_prompt_of(record), plan, plan.profile.common.seed, self._encoded)
-        self._rules = plan.rules(self._encoded, self._request.prefix, self._request.seed)
+        heals_prefix = any(one.of == "prefix" for one in healed)
+        rules = plan.rules(self._encoded, self._request.prefix, self._request.seed, heals_prefix=heals_prefix)
+        self._rules = replace(rules, healed=healed)
         self._is_scored = "perplexity" in record.extra
         # A scored text's record leaves out its prefix, which was read all the same.
         self.lead = self._rules.prefix if self._is_scored and self._request.prefix else ()
@@ -110,6 +115,12 @@ class Replay:
                 return self._output(branch, self.record.index, step)
 
         rules = self._keeping(kept - len(self.lead))
+        if kept < len(given):
+            healed = [one for one in rules.healed if one.of != "force" or one.position < kept]
+            if isinstance(force, str) and self.plan.heals and can_heal(rules.vocabulary, given[-1]):
+                healed.append(Healed("force", len(given) - 1, given[-1]))
+                given = given[:-1]
+            rules = replace(rules, healed=tuple(healed))
         job = self._job(replace(rules, given=given, imposed=rules.imposed | set(range(kept, len(given)))))
         self._request.search(job)
         self._run()
@@ -120,7 +131,11 @@ class Replay:
         """`text` as tokens at that step."""
         if (token := self._shown_token(step, text)) is not None:
             return (token,)
-        if ids := self.plan.spell(text, self._encoded, self.tokens[: len(self.lead) + step - 1]):
+        before = self.tokens[: len(self.lead) + step - 1]
+        cursor = self._rules.cursor
+        for token in before if cursor.owed else ():
+            _, cursor = cursor.advance(token)
+        if text and (ids := self.plan.spell(cursor.owed + text, self._encoded, before)):
             return ids
         raise DecodeError(f"{text!r} has no tokens; give some text")
 
@@ -140,7 +155,7 @@ class Replay:
         if not isinstance(force, str):
             self.plan.model.vocabulary.check("force", force or ())
             return tuple(force or ())
-        if self._shown_token(step, force) is None:
+        if self._shown_token(step, force) is None and not self.plan.heals:
             before = self._rules.cursor.context + self.tokens[: len(self.lead) + step - 1]
             self._request.notes = join_notes("the forced text", force, Cursor.after(self._rules.cursor.codec, before))
         return self.spell(step, force)
@@ -169,7 +184,8 @@ class Replay:
         """The rules, with the record's first `count` tokens given."""
         kept = self.record.tokens[:count]
         imposed = frozenset(position for position, token in enumerate(kept, len(self.lead)) if token.forced)
-        return replace(self._rules, given=self.tokens[: len(self.lead) + count], imposed=imposed)
+        recalled = [*({} for _ in self.lead), *(token.terms for token in kept)]
+        return replace(self._rules, given=self.tokens[: len(self.lead) + count], imposed=imposed, recalled=recalled)
 
     def _job(self, rules: Rules, trace: Trace | None = None) -> Job:
         self._request.tickets.clear()
@@ -195,6 +211,19 @@ def _check_tokens(plan: Plan, record: Output) -> None:
     plan.model.vocabulary.check("the record", [*record.prompt_ids, *record.token_ids])
     if any(label(plan.model.tokenizer, token.id) != token.label for token in record.tokens):
         raise DecodeError(f"this model spells the record's tokens otherwise; use {record.runtime['model']}")
+
+
+def _healed_in(record: Output, plan: Plan) -> tuple[Healed, ...]:
+    try:
+        healed = tuple(
+            Healed(one["of"], int(one["step"]) - 1, int(one["id"])) for one in record.extra.get("healed", ())
+        )
+    except (KeyError, TypeError, ValueError):
+        raise DecodeError("damaged record: healed is not as decode writes it") from None
+    plan.model.vocabulary.check("the record", [one.token for one in healed])
+    if healed and not plan.heals:
+        raise DecodeError("token_healing cannot be turned off in a branch of an output that was healed")
+    return healed
 
 
 def _prompt_of(record: Output) -> Prompt:

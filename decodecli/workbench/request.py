@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.driver import ticket_for
@@ -39,6 +40,8 @@ class Request:
     def search(self, job: Job, course: tuple[int, ...] = ()) -> None:
         """Add a job that runs the profile's strategy. It is expected to go through `course`, else the prefix."""
         strategy = self.plan.profile.strategy
+        job.follows_one_path = strategy.follows_one_path
+        job.is_drawn = strategy.samples
         course = course or job.rules.given or job.rules.prefix
         self.tickets[job] = ticket_for(
             job, strategy.search, rows=self.plan.rows, layers=strategy.hidden_layers, course=course
@@ -68,14 +71,19 @@ class Request:
             tokens=tokens_of(branch),
             timing=self._timing(job, branch),
             notes=[*blank.notes, *self._notes(job, branch), *unmet],
-            extra=blank.extra | {name: value for name, value in extra.items() if value},
+            extra=blank.extra | {name: value for name, value in extra.items() if value} | _summaries(job, branch),
             dead_ends=[DeadEnd(tokens_of(dead), dead.score) for dead in dead_ends],
         )
 
     def unfinished(self, job: Job, branch: Branch, index: int) -> Output:
         blank = self._record(index, f"it was stopped after {branch.length} tokens, before its end")
         given = {"given_tokens": min(len(job.rules.given), branch.length)} if job.rules.given else {}
-        return replace(blank, sample=self._sample(job), tokens=tokens_of(branch), extra=blank.extra | given)
+        return replace(
+            blank,
+            sample=self._sample(job),
+            tokens=tokens_of(branch),
+            extra=blank.extra | given | _summaries(job, branch),
+        )
 
     def _sample(self, job: Job) -> int | None:
         is_drawn = self.plan.profile.strategy.samples and self.seed is not None
@@ -140,9 +148,14 @@ class Request:
         if self.plan.model.unknown in (*rules.prefix, *rules.given):
             yield "the tokenizer cannot spell part of the given text, which became its unknown token"
         if branch.finish_reason == "context":
-            yield f"the model's window of {self.plan.model.runner.shape.window} tokens is full"
+            window = min(filter(None, (context.origin.runner.shape.window for context in rules.contexts)))
+            yield f"the model's window of {window} tokens is full"
         if branch.finish_reason == "length" and len(rules.start) + branch.length < (profile.common.max_length or 0):
             yield f"max_new_tokens ({branch.length}) ended the output before max_length did"
+
+
+def _summaries(job: Job, branch: Branch) -> dict[str, Any]:
+    return {name: value for method in job.methods for name, value in method.summary(branch).items()}
 
 
 def tokens_of(branch: Branch) -> list[Token]:

@@ -19,7 +19,7 @@ from decodecli.models.runners.contract import ModelShape
 from decodecli.profiles.common import UNBOUND
 from decodecli.prompts.prompt import Prompt, Truncation
 from decodecli.records.output import Output, perplexity
-from decodecli.workbench.encoding import Encoded, encode, fit, output_cursor
+from decodecli.workbench.encoding import Encoded, encode, fit, healed, output_cursor
 from decodecli.workbench.joins import join_notes
 from decodecli.workbench.plan import Plan
 from decodecli.workbench.request import Request
@@ -52,15 +52,21 @@ class Scoring:
     def _prepare(self, request: Request) -> None:
         model = request.plan.model
         common = request.plan.profile.common
-        encoded = encode(model, request.prompt, common)
+        encoded = encode(model, request.prompt, common, heals=request.plan.heals)
         request.encoded = encoded
-        request.plan = request.plan.for_prompt(encoded)
+        if request.plan.heals and not request.prefix and request.prompt.reference_ids is None:
+            encoded = request.encoded = healed(model, encoded)
+        request.plan = request.plan.for_prompt(request.prompt, encoded)
         lead = request.plan.forced_start(encoded, request.prefix)
         given = lead + self._text_ids(request, encoded, lead)
         if not self.stride:
             request.encoded = self._fitted(request.plan, encoded, len(given))
         request.plan = _unbound(request.plan, len(given))
-        rules = scoring_rules(request.plan.rules(request.encoded, request.prefix, request.seed), given, self.stride)
+        rules = request.plan.rules(request.encoded, request.prefix, request.seed, heals_prefix=False)
+        if len(rules.contexts) > 1 and len(given) > rules.room:
+            cure = "shorten it, since guidance cannot slide its windows"
+            raise DecodeError(f"the text has {len(given)} tokens, but there is room for {rules.room}; {cure}")
+        rules = scoring_rules(rules, given, self.stride)
         check_fits(rules, 1, self.budget.free)
 
         job = Job(rules, request.plan.stages)
@@ -83,9 +89,12 @@ class Scoring:
             ids = tuple(prompt.reference_ids)
         else:
             text = _text_of(prompt)
+            if encoded.taken_back is None:
+                before = Cursor.after(model.tokenizer, output_cursor(model, encoded).context + lead)
+                request.notes += join_notes("the text", text, before)
+            else:
+                text = output_cursor(model, encoded).advance(encoded.taken_back)[0] + text
             ids = request.plan.spell(text, encoded, lead)
-            before = Cursor.after(model.tokenizer, output_cursor(model, encoded).context + lead)
-            request.notes += join_notes("the text", text, before)
         eos_ids = model.vocabulary.eos_ids
         if self.eos and not set(ids[-1:]) & set(eos_ids):
             ids += eos_ids[:1]
@@ -112,7 +121,7 @@ def check_stride(stride: object, shape: ModelShape) -> None:
 
 def scoring_rules(rules: Rules, given: tuple[int, ...], stride: int | None) -> Rules:
     """A model with no window reads any text whole, whatever the stride."""
-    if stride is None or rules.room == math.inf:
+    if stride is None or rules.room == math.inf or len(rules.contexts) > 1:
         return replace(rules, given=given)
     return replace(rules, given=given, stride=stride, room=math.inf)
 

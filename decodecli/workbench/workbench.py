@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, get_args
 
 from decodecli.engine.budget import Budget, available_on_host
@@ -21,6 +21,7 @@ from decodecli.records.explanation import Explanation
 from decodecli.records.output import Output
 from decodecli.records.usage import Usage
 from decodecli.workbench import explaining
+from decodecli.workbench.companions import Companions
 from decodecli.workbench.generating import Generating
 from decodecli.workbench.partial import Watcher as Watcher
 from decodecli.workbench.plan import Plan
@@ -86,6 +87,7 @@ class Workbench:
                 trust_remote_code=trust_remote_code,
             )
         self._model = model
+        self._companions = Companions(model, runner, trust_remote_code)
         if batch_size is None:
             # The kernel is at full speed by 32 rows; torch's products go on gaining.
             batch_size = 32 if model.runner.backend.startswith("kernel") else 128
@@ -101,20 +103,18 @@ class Workbench:
     def usage(self) -> Usage:
         """What it has done since it was made, and what it holds now."""
         reader = self._engine.reader
-        return Usage(self._model.load_seconds, reader.passes, reader.rows, self._engine.tree.size)
+        seconds = sum(model.load_seconds for model in (self._model, *self._companions.loaded.values()))
+        return Usage(seconds, reader.passes, reader.rows, self._engine.tree.size)
 
     @property
     def free_memory(self) -> float:
         """The bytes that could still be allocated, on the host and on its device alike."""
         return _free_memory(self._model.runner.device)
 
-    @cached_property
+    @property
     def vocabulary(self) -> tuple[str | None, ...]:
         """Each token's entry in the tokenizer's table, by id. Models that have the same can be compared by token."""
-        entries = [self._model.tokenizer.spelling(token) for token in range(self._model.vocabulary.size)]
-        while entries and entries[-1] is None:  # Models of one family pad their logits to different sizes.
-            entries.pop()
-        return tuple(entries)
+        return self._model.spellings
 
     def generate(
         self,
@@ -225,7 +225,7 @@ class Workbench:
                 name = key if flag.origin == "overrides" else flag.origin
                 raise DecodeError(f"{name} cannot change a branch, which is one output that has begun")
         replay = self._replay(output, overrides, alternatives, watch)
-        if changes := runtime_differences(output.runtime, self.runtime):
+        if changes := runtime_differences(output.runtime, replay.plan.model.runtime):
             log.warning("the branch may differ for other reasons too: %s", "; ".join(changes))
         return replay.fork(step, force)
 
@@ -248,7 +248,8 @@ class Workbench:
 
     def _plans(self, profiles: Profiles, overrides: Mapping[str, Any], alternatives: int) -> list[Plan]:
         _check_count("alternatives", alternatives, 0, MAX_ALTERNATIVES)
-        return [Plan.fit(self._model, profile, alternatives) for profile in resolve(profiles, _as_flags(overrides))]
+        resolved = resolve(profiles, _as_flags(overrides))
+        return [Plan.fit(self._model, profile, alternatives, self._companions) for profile in resolved]
 
 
 def _checked(output: object) -> Output:

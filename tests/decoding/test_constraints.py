@@ -5,10 +5,10 @@ import sys
 import jsonschema
 import pytest
 
-from decodecli.profiles.files import MAIN_SIX, shipped_names
+from decodecli.profiles.files import MAIN_SIX
 from tests.support.command import decode
 from tests.support.real import BART, GPT2, SMOL, T5, real_bench
-from tests.support.table import EVERY_STRATEGY, log, markov, one, table
+from tests.support.table import EVERY_STRATEGY, SHIPPED_FOR_ANY_MODEL, log, markov, one, table
 
 SCHEMA = {
     "type": "object",
@@ -22,7 +22,7 @@ SCHEMA = {
 }
 
 
-@pytest.mark.parametrize("profile", [*EVERY_STRATEGY.values(), *shipped_names()[6:]], ids=str)
+@pytest.mark.parametrize("profile", [*EVERY_STRATEGY.values(), *SHIPPED_FOR_ANY_MODEL[6:]], ids=str)
 @pytest.mark.parametrize(
     ("keys", "pattern"),
     [

@@ -203,3 +203,39 @@ def test_a_sum_that_is_at_the_edge_on_paper_has_reached_it(size):
 @pytest.mark.parametrize("keys", [{"min_p": 0.25}, {"epsilon_cutoff": 0.1}, {"top_a": 0.625}])
 def test_a_token_that_is_at_the_floor_on_paper_stays(keys):
     assert kept(FIVE, **keys) == [0, 1, 2, 3]
+
+
+def shares(*weights):
+    return pytest.approx(np.array(weights) / sum(weights), abs=1e-6)
+
+
+def test_p_less_keeps_what_is_as_likely_as_a_collision():
+    assert final_chances(log(FIVE), p_less=True) == shares(0.4, 0.3, 0, 0, 0)  # The squares sum to 0.285.
+
+
+@pytest.mark.parametrize("size", [3, 7, 1000, 50257])
+def test_p_less_keeps_all_of_a_flat_distribution(size):
+    assert one(table(np.full(size, 1.3)), strategy="sample", p_less=True, max_new_tokens=1).tokens[0].kept == size
+
+
+def test_smoothing_by_hand():
+    logits = [3.0, 2.0, 1.0, -np.inf]
+    assert final_chances(logits, smoothing_factor=0.5) == shares(*np.exp([0, -0.5, -2]), 0)
+    assert final_chances(logits, smoothing_factor=0.5, smoothing_curve=2.0) == shares(*np.exp([0, -0.5, -3]), 0)
+    assert final_chances(logits, smoothing_factor=0.5, temperature=2.0) == shares(*np.exp([0, -0.125, -0.5]), 0)
+
+
+def test_adaptive_p_by_hand():
+    # The distances from 0.3 are 1, 0 and 2/3 of the width, so the values are 0, 5 and 7/3.
+    assert final_chances(log([0.6, 0.3, 0.1]), adaptive_target=0.3) == shares(*np.exp([0, 5, 7 / 3]))
+
+
+def test_adaptive_p_steers_by_the_probabilities_from_before_it():
+    chances = np.array([0.5, 0.25, 0.15, 0.1])
+    keys = {"adaptive_target": 0.4, "adaptive_decay": 0.5, "top_k": 3, "seed": 1, "prefix": "d", "max_new_tokens": 30}
+    total, weight = 0.8, 2.0
+    for token in one(table(log(chances)), strategy="sample", **keys).tokens[1:]:
+        assert token.terms["adaptive_aim"] == pytest.approx(np.clip(0.8 - total / weight, 0, 1), abs=1e-6)
+        total, weight = chances[token.id] / 0.9 + total / 2, 1 + weight / 2
+    with pytest.raises(DecodeError, match="would ignore adaptive_target"):
+        resolve("mirostat,adaptive_target=0.4")

@@ -199,14 +199,14 @@ def test_what_cannot_be_exported_is_named(profile, engine, lost):
 @pytest.mark.parametrize(
     ("text", "engine", "words"),
     [
-        ('{"guidance_scale": 2}', "transformers", ["guidance_scale", "--lossy"]),
+        ('{"max_time": 2}', "transformers", ["max_time", "--lossy"]),
         ('{"mirostat": 1}', "llama.cpp", ["mirostat", "--lossy"]),
         ('{"temp": 0.2}', "llama.cpp", ["temp", "write temperature", "--lossy"]),
         ('{"typical": 0.2}', "llama.cpp", ["typical", "write typical_p", "--lossy"]),
         ('{"samplers": "top_k;top_p"}', "llama.cpp", ["one letter a sampler", "--lossy"]),
         ("mirostat_mode: 2\nno_repeat_ngram_size: 2", "textgen", ["no_repeat_ngram_size", "--lossy"]),
         ('{"repeat_penalty": 1.1}', "vllm", ["repeat_penalty", "--lossy"]),
-        ("smoothing_factor: 0.3", "textgen", ["smoothing_factor", "--lossy"]),
+        ("encoder_repetition_penalty: 1.3", "textgen", ["encoder_repetition_penalty", "--lossy"]),
         ('{"top_k": "many"}', "llama.cpp", ["top_k", "a number"]),
         ('{"top_p": 7}', "vllm", ["theirs", "top_p"]),
         ('{"logit_bias": [3]}', "llama.cpp", ["pairs"]),

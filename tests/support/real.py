@@ -16,4 +16,4 @@ def real_model(name, runner):
 
 
 def real_bench(name, runner="auto", batch_size=None):
-    return Workbench(real_model(name, runner), batch_size=batch_size)
+    return Workbench(real_model(name, runner), batch_size=batch_size, runner=runner)

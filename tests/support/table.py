@@ -11,6 +11,7 @@ from decodecli.decoding.trace import Trace
 from decodecli.models.model import Model
 from decodecli.models.runners.contract import ModelShape, Reading
 from decodecli.models.vocabulary import Vocabulary
+from decodecli.profiles.files import shipped_names
 
 
 class Letters:
@@ -39,6 +40,30 @@ class Letters:
         return None
 
 
+class Pieces(Letters):
+    """Each token is one of the given texts, and the longest that fits is taken."""
+
+    def __init__(self, texts, special):
+        super().__init__(len(texts), special)
+        self.texts = texts
+
+    def encode(self, text):
+        ids = []
+        while text:
+            piece = max((one for one in self.texts if text.startswith(one)), key=len, default=None)
+            ids.append(0 if piece is None else self.texts.index(piece))
+            text = text[len(piece or "?") :]
+        return ids
+
+    encode_prompt = encode
+
+    def decode(self, ids):
+        return "".join(self.texts[token] for token in ids if token not in self.special)
+
+    def spelling(self, token):
+        return self.texts[token]
+
+
 class Seen(NamedTuple):
     tokens: tuple
     size: int = 0
@@ -64,6 +89,9 @@ class TableRunner:
         self.passes.append(list(feeds))
         return [self._read(feed) for feed in feeds]
 
+    def head(self, states):
+        return states @ self.embeddings.T
+
     def _read(self, feed):
         tokens = (*(feed.state.tokens if feed.state else ()), *feed.tokens)
         paths = [tokens[: len(tokens) + offset + 1] for offset in range(-len(feed.tokens), 0)]
@@ -73,16 +101,20 @@ class TableRunner:
         return Reading(states, logits, dict.fromkeys(feed.layers, self.embeddings[list(feed.tokens)]))
 
 
-def table(logits, *, eos=(), window=None, resumes="anywhere", **options):
+def table(logits, *, eos=(), window=None, resumes="anywhere", letters=None, **options):
     """`logits` is one row for every step, a row for each last token, or a function of all tokens so far."""
     if not callable(logits):
         rows = np.asarray(logits)
         logits = (lambda tokens: rows) if rows.ndim == 1 else (lambda tokens: rows[tokens[-1]])
     size = len(logits((0,)))
-    letters = Letters(size, eos)
+    letters = letters or Letters(size, eos)
     runner = TableRunner(logits, size, window, resumes)
     runtime = {"model": "table", "revision": None, "device": "cpu", "dtype": "float32", "runner": "table"}
     return Workbench(Model(runner, letters, Vocabulary(letters, size, tuple(eos)), runtime), **options)
+
+
+def pieces_table(texts, logits, special=()):
+    return table(logits, letters=Pieces(texts, special))
 
 
 def log(probabilities):
@@ -140,6 +172,10 @@ EVERY_STRATEGY = {
     "contrastive": {"strategy": "contrastive", "top_k": 3},
     "stratified": {"strategy": "stratified", "special_token": 1, "first_temperature": 2.0, "top_k": 3, "seed": 1},
 }
+
+
+_FOR_ANY_MODEL = {"contrastive_decoding": ",amateur_model=null", "guidance": ",negative_prompt=null"}
+SHIPPED_FOR_ANY_MODEL = [name + _FOR_ANY_MODEL.get(name, "") for name in shipped_names()]
 
 
 def final_chances(logits, prompt="a", **keys):

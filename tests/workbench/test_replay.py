@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from decodecli.profiles.files import shipped_names
 from decodecli.records import saved
 from tests.support import tiny
 from tests.support.command import decode
+from tests.support.table import SHIPPED_FOR_ANY_MODEL
 
 PROFILES = [
-    *shipped_names(),
+    *SHIPPED_FOR_ANY_MODEL,
     "beam,do_sample=true,top_k=9,num_return_sequences=2",
     "top_p,top_k=20,temperature=0.7,repetition_penalty=1.3,no_repeat_ngram_size=2,prefix=w9,num_return_sequences=2",
 ]

@@ -122,7 +122,7 @@ class Constraint(Stage):
     def _forbids_the_usual_space(self, output: Branch) -> bool:
         """A model gives little probability to a word that is joined to the one before, so its choice means little."""
         rules = output.job.rules
-        if rules.prefix or rules.given or not rules.cursor.context or not output.length:
+        if rules.prefix or rules.given or rules.healed or not rules.cursor.context or not output.length:
             return False
         codec = rules.cursor.codec
         last = label(codec, rules.cursor.context[-1])[-1:]

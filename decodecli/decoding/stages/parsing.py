@@ -17,7 +17,8 @@ from decodecli.decoding.stages.grammar_tokens import (
     token_bytes,
     tokenizer_for,
 )
-from decodecli.decoding.text import label
+from decodecli.decoding.stages.token_healing import owed, spelling
+from decodecli.decoding.text import label, token_texts
 from decodecli.models.arrays import Mask
 from decodecli.models.vocabulary import Vocabulary
 
@@ -55,8 +56,8 @@ def allowed(grammar: str, branch: Branch) -> Mask:
         return np.zeros(vocabulary.size, np.bool_)
     matcher = place.own_parser().matcher
     mask = _next_tokens(matcher, vocabulary)
-    if not place.started and (respelled := _respelled_when_first(branch)):
-        mask[list(respelled)] = _can_start(grammar, vocabulary)
+    if not place.started and (unshown := _unshown(branch)):
+        mask[list(_respelled(vocabulary, unshown))] = _can_start(grammar, vocabulary, unshown)
     if matcher.is_error() or not mask.any():
         branch.job.fail(branch, _why_stuck(grammar, branch, matcher.get_error()))
     return mask
@@ -121,40 +122,39 @@ def _next_place(place: _Place, branch: Branch) -> _Place:
     if not place.valid or is_frame or token in vocabulary.eos_ids:
         return place
     tokens = [token]
-    if not place.started:
-        tokens = _respelled_when_first(branch).get(token, tokens)
+    if not place.started and branch.parent and (unshown := _unshown(branch.parent)):
+        tokens = _respelled(vocabulary, unshown).get(token, tokens)
     parser = place.own_parser()
     taken = parser.matcher.try_consume_tokens(tokens)
     parser.consumed += taken
-    return _Place(parser, parser.consumed, started=True, valid=taken == len(tokens))
+    return _Place(parser, parser.consumed, started=not owed(branch, "prompt"), valid=taken == len(tokens))
 
 
-def _respelled_when_first(branch: Branch) -> dict[int, list[int]]:
+def _unshown(branch: Branch) -> str:
+    """What the first tokens spell before the text starts: a healed prompt's end, or SentencePiece's space."""
     rules = branch.job.rules
-    return {} if rules.cursor.context else _without_space(rules.vocabulary)
+    codec = rules.vocabulary.codec
+    drops_a_space = not rules.cursor.context and label(codec, codec.encode("a")[0]).startswith(" ")
+    return owed(branch, "prompt") or (" " if drops_a_space else "")
 
 
-@lru_cache(2)
-def _without_space(vocabulary: Vocabulary) -> dict[int, list[int]]:
-    """SentencePiece drops the space before a text's first word. For each token that has one, the rest of it."""
-    codec = vocabulary.codec
+@lru_cache(8)
+def _respelled(vocabulary: Vocabulary, unshown: str) -> dict[int, list[int]]:
+    """For each token that spells some or all of that, the rest of it."""
     tokenizer = tokenizer_for(vocabulary)
-    if not label(codec, codec.encode("a")[0]).startswith(" "):
-        return {}
     never = [vocabulary.eos_ids[0]] * 2  # No grammar takes this.
     respelled = {}
-    for token in range(vocabulary.size):
-        text = label(codec, token)
-        if text.startswith(" "):
-            ids = list(tokenizer.greedy_tokenize(text[1:]))
-            respelled[token] = ids if tokenizer.decode_str(ids) == text[1:] else never
+    for token in spelling(vocabulary, unshown).tolist():
+        rest = token_texts(vocabulary)[token][len(unshown) :]
+        ids = list(tokenizer.greedy_tokenize(rest))
+        respelled[token] = ids if tokenizer.decode_str(ids) == rest else never
     return respelled
 
 
 @lru_cache(16)
-def _can_start(grammar: str, vocabulary: Vocabulary) -> list[bool]:
+def _can_start(grammar: str, vocabulary: Vocabulary, unshown: str) -> list[bool]:
     matcher = library().LLMatcher(tokenizer_for(vocabulary), grammar, log_level=0)
-    return [not ids or matcher.validate_tokens(ids) == len(ids) for ids in _without_space(vocabulary).values()]
+    return [not ids or matcher.validate_tokens(ids) == len(ids) for ids in _respelled(vocabulary, unshown).values()]
 
 
 def gist(message: str) -> str:

@@ -19,7 +19,7 @@ class Arithmetic(Sample):
     def search(self, job: Job, root: Branch) -> Search:
         # All the samples share one offset, so it is drawn as sample 0 would draw it.
         offset = Draws(job.rules.seed, job.rules.prompt, 0).number(0, "offset")
-        code = offset + job.sample / job.rules.outputs
+        codes = [offset + job.sample / job.rules.outputs]  # By length, since a stage may go back.
         branch = root
         while not branch.finish_reason:
             yield [branch]
@@ -27,9 +27,9 @@ class Arithmetic(Sample):
             spread = (options.whole or options).present()
             edges = np.cumsum(np.append(0, np.exp(spread.logprobs().astype(np.float64))))
             # Each token uses up some of the code's digits, so new ones are drawn below them.
-            point = (code + _FRESH_DIGITS * job.draws.number(branch.length, self.key)) % 1 * edges[-1]
+            point = (codes[branch.length] + _FRESH_DIGITS * job.draws.number(branch.length, self.key)) % 1 * edges[-1]
             at = int(edges[1:-1].searchsorted(point, "right"))
-            code = float((point - edges[at]) / max(edges[at + 1] - edges[at], 1e-300))
+            codes[branch.length + 1 :] = [float((point - edges[at]) / max(edges[at + 1] - edges[at], 1e-300))]
             is_dictated = options.whole is not None
             token = options.best() if is_dictated else int(spread.ids[at])
             branch = job.extend(branch, token, options)

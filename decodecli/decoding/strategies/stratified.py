@@ -31,7 +31,7 @@ class Stratified(Sample):
     second_temperature: float = Field(1.0, ge=0, description="Temperature among the other tokens.")
 
     def takes(self, stage: type[Stage]) -> bool:
-        return stage is not Temperature
+        return super().takes(stage) and stage is not Temperature
 
     def own_stages(self) -> list[Stage]:
         return [Temperature(temperature=self.second_temperature)]

@@ -14,7 +14,7 @@ from decodecli.records.output import Token
 from decodecli.render import parts
 from decodecli.render.explain_view import REMOVED, candidate_table, chance_bar, final_chance, is_gone
 from decodecli.render.safe import inline, token_label
-from decodecli.render.token_table import term_cell, term_title
+from decodecli.render.token_table import terms_line
 
 _RANK = 6
 _TOKEN = 17
@@ -22,7 +22,6 @@ _VERDICT = 14
 _WIDE_CELL = 17  # A percentage and its bar.
 _NARROW_CELL = 8
 _FEWEST_BESIDE_CANDIDATES = 14  # The rows that must be left for a search's candidates to get a table of their own.
-_HIDDEN_TERMS = ("resembles", "resembles_context", "resembles_text", "mass_before")
 
 
 class _Row(NamedTuple):
@@ -111,10 +110,10 @@ class StepPanel(Menu):
         terms = token.terms if marked == token.id else {}
         if found and (candidate := _candidates(found).get(marked)):
             terms = candidate.terms
-        said = [f"{term_title(name)} {term_cell(name, value)}" for name, value in terms.items() if _shows(name, value)]
+        said = [terms_line(terms)]
         if "resembles_text" in terms:
             said.append(f"most like {terms['resembles_context']}[{terms['resembles_text']}]")
-        remarks = [Text(inline(" · ".join(said)))] if said or token.terms else []
+        remarks = [Text(inline(" · ".join(said)))] if any(said) or token.terms else []
         if line.trouble:
             remarks.append(Text(inline(f"cannot explain it: {line.trouble}"), REMOVED))
         elif found is None:
@@ -128,10 +127,6 @@ class StepPanel(Menu):
         table = candidate_table(explanation.candidates, width)
         lines = console.render_lines(table, console.options.update(width=width, height=None), pad=False)
         return [Text.assemble(*((segment.text, segment.style or "") for segment in line)) for line in lines]
-
-
-def _shows(name: str, value: object) -> bool:
-    return name not in _HIDDEN_TERMS and value is not None
 
 
 def _title(line: Line, token: Token) -> Text:

@@ -48,6 +48,7 @@ class ModelShape:
     source_window: int | None = None
     token_bytes: int = 0  # Of cache, for each token.
     pair_bytes: int = 0  # For each pair of a prompt's tokens, where attention is held whole and no window bounds it.
+    tied: bool = False  # Whether the head is the table of embeddings.
 
 
 # Attention keeps a state after every token. A recurrent model has one only where a feed ends.
@@ -64,4 +65,8 @@ class Runner(Protocol):
 
     def forward(self, feeds: Sequence[Feed]) -> list[Reading]:
         """One reading for each feed. A call that raises leaves the runner, and every earlier state, usable."""
+        ...
+
+    def head(self, states: Floats) -> Floats:
+        """The model's last matrix alone, with no norm before it: [rows, width] to [rows, vocabulary], float32."""
         ...

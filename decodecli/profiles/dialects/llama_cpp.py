@@ -29,6 +29,8 @@ _SAMPLERS = {
     "xtc": _Sampler("x", ["xtc_probability"]),
     "temperature": _Sampler("t", ["temperature", "dynatemp_high"]),
 }
+_DEFAULT_SAMPLERS = list(_SAMPLERS)
+_SAMPLERS["adaptive_p"] = _Sampler("a", [])  # It runs last wherever it is named, as ours does.
 _ALIASES = {"typical_p": "typ_p", "typical": "typ_p", "typ": "typ_p", "temp": "temperature", "nucleus": "top_p"}
 # Its command line's spellings, with those of a request.
 _FLAGS = {"temp": "temperature", "typical": "typical_p"}
@@ -47,6 +49,8 @@ def differences(profile: Profile) -> Iterator[str]:
         breakers = profile.settings["dry_sequence_breakers"]
         if long := [repr(breaker) for breaker in breakers if len(breaker) > 1]:
             yield f"its DRY finds {', '.join(long)} across tokens; here a breaker counts only within one token"
+    if "thinking_budget" in settings:
+        yield "its thinking budget holds only in a chat, with the tags of the model's template"
     reshapes = any(stage.sampling and stage.key != "temperature" for stage in profile.active_stages)
     if reshapes and settings.keys() & {"json_schema", "grammar"}:
         yield "it filters before it asks the constraint, and here the constraint comes first, so the chances differ"
@@ -64,13 +68,15 @@ def to_profile(ledger: Ledger) -> None:
     ledger.result["num_return_sequences"] = ledger.take_first("n_cmpl", "n", default=1)
     ledger.result["grammar"] = gbnf.respell(ledger.take("grammar", "")) or None
     ledger.carry(json_schema=None)
+    if (budget := ledger.take("thinking_budget_tokens", -1)) >= 0:
+        ledger.result["thinking_budget"] = budget
 
     # Its server writes on from the assistant's last message without being asked.
     continues = ledger.take("continue_final_message", False)
     chat.read_prompt(ledger, continues=True)
     ledger.drop(_INERT)
     ledger.drop_neutral(add_generation_prompt=not continues)
-    ledger.drop_neutral(min_keep=0, n_indent=0, t_max_predict_ms=0, lora=[], adaptive_target=-1)
+    ledger.drop_neutral(min_keep=0, n_indent=0, t_max_predict_ms=0, lora=[])
     ledger.drop_neutral(min_keep=1)
 
 
@@ -86,6 +92,7 @@ def _read_samplers(ledger: Ledger) -> None:
         "min_p": {"min_p": max(ledger.take("min_p", 0.05), 0)},
         "xtc": ledger.take_each(XTC),
         "temperature": _temperature_keys(ledger, temperature),
+        "adaptive_p": _adaptive_keys(ledger),
     }
     names = _sampler_names(ledger)
     mirostat_version = ledger.take("mirostat", 0)
@@ -98,6 +105,11 @@ def _read_samplers(ledger: Ledger) -> None:
     ledger.result.update(strategy="sample", order=_stages_of(names))
     for name in names:
         ledger.result |= keys_of[name]
+
+
+def _adaptive_keys(ledger: Ledger) -> dict[str, Any]:
+    keys = ledger.take_each({"adaptive_target": -1, "adaptive_decay": shared.ADAPTIVE_DECAY})
+    return keys if keys["adaptive_target"] >= 0 else {}
 
 
 def _penalty_keys(ledger: Ledger) -> dict[str, Any]:
@@ -141,7 +153,7 @@ def _temperature_keys(ledger: Ledger, temperature: float) -> dict[str, Any]:
 
 def _sampler_names(ledger: Ledger) -> list[str]:
     """A list of names, or a string with a letter for each. A sampler that is not named is off."""
-    given = ledger.take("samplers", list(_SAMPLERS), list, str)
+    given = ledger.take("samplers", _DEFAULT_SAMPLERS, list, str)
     if isinstance(given, str):
         names = _names_of_letters(ledger, given)
     else:
@@ -224,6 +236,7 @@ def from_profile(ledger: Ledger, profile: Profile) -> None:
     _write_ending(ledger)
     _write_biases(ledger)
     shared.write_seed(ledger, _NO_SEED)
+    ledger.carry_if_set("thinking_budget", "thinking_budget_tokens")
     if gbnf.is_gbnf(ledger.unread.get("grammar", "")):
         ledger.carry(grammar="")
     if "json_schema" in ledger.unread:
@@ -245,6 +258,9 @@ def _write_samplers(ledger: Ledger, profile: Profile) -> None:
     used = [name_of[key] for key in stage_order(profile) if key in name_of]
     # Greedy decoding is a temperature of 0, so that sampler is always named.
     names = list(dict.fromkeys([*used, "temperature"]))
+    if "adaptive_target" in ledger.unread:
+        ledger.carry(adaptive_target=-1, adaptive_decay=shared.ADAPTIVE_DECAY)
+        names.append("adaptive_p")
     ledger.result["samplers"] = names
     check_order(ledger, profile, [*_BEFORE_ALL, *_stages_of(names)])
 

@@ -11,6 +11,7 @@ ENDLESS = 1_000_000  # stands for "no limit": the model's window ends the text f
 DRY = {"dry_multiplier": 0, "dry_base": 1.75, "dry_allowed_length": 2}
 DRY_BREAKERS = ["\n", ":", '"', "*"]
 XTC = {"xtc_probability": 0, "xtc_threshold": 0.1}
+ADAPTIVE_DECAY = 0.9
 MIROSTAT = {"mirostat_tau": 5, "mirostat_eta": 0.1}
 COUNTING = {"frequency_penalty": 0.0, "presence_penalty": 0.0}
 

@@ -11,6 +11,7 @@ from decodecli.errors import DecodeError
 from decodecli.profiles.dialects.ledger import Ledger
 from decodecli.profiles.dialects.order import stage_order, stages_before
 from decodecli.profiles.dialects.shared import (
+    ADAPTIVE_DECAY,
     DRY,
     DRY_BREAKERS,
     MIROSTAT,
@@ -30,22 +31,27 @@ _CUTOFF_UNITS = 10_000  # in a probability of 1
 _OWN_FILTERS = {"tfs": 1, "top_a": 0, "top_n_sigma": 0}
 _DYNAMIC = {"dynatemp_low": 1, "dynatemp_high": 1, "dynatemp_exponent": 1}
 
-_TEMPERATURES = ["temperature", "dynamic_temperature"]
+_SMOOTHING = {"smoothing_factor": 0, "smoothing_curve": 1}
+
+_TEMPERATURES = ["temperature", "dynamic_temperature", "quadratic_sampling"]
 _DEFAULT_PRIORITY = [
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "dry", "top_n_sigma", *_TEMPERATURES),
-    *("top_k", "top_p", "typical_p", *_CUTOFFS, "tfs", "top_a", "min_p", "mirostat", "xtc", "no_repeat_ngram"),
+    *("top_k", "top_p", "typical_p", *_CUTOFFS, "tfs", "top_a", "min_p", "adaptive_p", "mirostat", "xtc"),
+    "no_repeat_ngram",
 ]
 # Samplers that a priority leaves out run first, in the order in which it makes them.
 _ORDER_MADE = [
     *("no_repeat_ngram", *_BORROWED_FILTERS, *_CUTOFFS, "dry", "repetition_penalty", "presence_penalty"),
-    *("frequency_penalty", *_OWN_FILTERS, "xtc", "dynamic_temperature", "mirostat"),
+    *("frequency_penalty", *_OWN_FILTERS, "xtc", "dynamic_temperature", "quadratic_sampling", "adaptive_p", "mirostat"),
 ]
-_WITHOUT_STAGE = ("quadratic_sampling", "encoder_repetition_penalty", "adaptive_p")
+_WITHOUT_STAGE = ("encoder_repetition_penalty",)
 _KEY_OF = {name: name for name in _DEFAULT_PRIORITY} | {
     "no_repeat_ngram": "no_repeat_ngram_size",
     "dry": "dry_multiplier",
     "dynamic_temperature": "dynatemp_high",
     "xtc": "xtc_probability",
+    "quadratic_sampling": "smoothing_factor",
+    "adaptive_p": "adaptive_target",
 }
 
 
@@ -55,7 +61,7 @@ def differences(profile: Profile) -> Iterator[str]:
         yield "its DRY breaks at a breaker's own last token; here at any token that holds the whole breaker"
     if "xtc_probability" in order:
         yield "its XTC sits out a step where it would remove EOS or a newline"
-    keep_every_token = {*PENALTY_WINDOWS, "dry_multiplier", "temperature", "dynatemp_high"}
+    keep_every_token = {*PENALTY_WINDOWS, "dry_multiplier", "temperature", "dynatemp_high", "smoothing_factor"}
     if cuts := [key for key in stages_before("tfs", profile) if key not in keep_every_token]:
         yield f"its tfs counts removed tokens as zeros, so after {', '.join(cuts)} it can keep more than ours does"
 
@@ -81,16 +87,18 @@ def to_profile(ledger: Ledger) -> None:
     elif samples:
         ledger.result["strategy"] = "sample"
         _read_own_filters(ledger)
+        _read_adaptive_p(ledger, order)
     else:
         _read_search(ledger)
         order.remove("temperature")
         order.append("temperature")  # Taking the best token is the last thing that it does.
-    ledger.result["order"] = [key for key in order if key != "mirostat"]
+    ledger.result["order"] = [key for key in order if key not in ("mirostat", "adaptive_target")]
+    _read_methods(ledger)
 
     # It ignores what is left of these too.
     ledger.drop([*_BORROWED_FILTERS, *_CUTOFFS, *_OWN_FILTERS, *XTC, *_DYNAMIC, *MIROSTAT])
-    ledger.drop(["penalty_alpha", "dynamic_temperature", "smoothing_curve", "adaptive_decay"])
-    ledger.drop_neutral(smoothing_factor=0, guidance_scale=1, encoder_repetition_penalty=1, adaptive_target=0)
+    ledger.drop(["penalty_alpha", "dynamic_temperature", *_SMOOTHING, "adaptive_decay"])
+    ledger.drop_neutral(encoder_repetition_penalty=1, adaptive_target=0)
 
 
 def _read_priority(ledger: Ledger) -> list[str]:
@@ -131,20 +139,41 @@ def _parse_breakers(text: str, origin: str) -> Any:
 
 
 def _read_own_filters(ledger: Ledger) -> None:
-    ledger.carry(**_OWN_FILTERS, **XTC)
+    ledger.carry(**_OWN_FILTERS, **XTC, **_SMOOTHING)
     if ledger.take("dynamic_temperature", False):
         ledger.carry(**_DYNAMIC)
+
+
+def _read_adaptive_p(ledger: Ledger, order: list[str]) -> None:
+    if ledger.unread.get("adaptive_target"):
+        ledger.carry(adaptive_target=0, adaptive_decay=ADAPTIVE_DECAY)
+        _end_chain_at("adaptive_target", ledger, order)
+
+
+def _end_chain_at(last: str, ledger: Ledger, order: list[str]) -> None:
+    """That sampler draws the token there and then, so later ones have nothing to choose from."""
+    later = order[order.index(last) + 1 :]
+    if ledger.result["no_repeat_ngram_size"] and "no_repeat_ngram_size" in later:
+        ledger.lose("no_repeat_ngram_size", "there it runs after the token is drawn; move it up in sampler_priority")
+    for key in later:
+        ledger.result.pop(key, None)
+
+
+def _read_methods(ledger: Ledger) -> None:
+    ledger.carry(guidance_scale=1)
+    ledger.result["negative_prompt"] = ledger.take("negative_prompt", "") or None
+    lookup = ledger.take("prompt_lookup_num_tokens", 0)
+    if ledger.result["strategy"] != "contrastive":
+        ledger.result["prompt_lookup_num_tokens"] = lookup
+    if ledger.result["negative_prompt"] and ledger.result["guidance_scale"] != 1:
+        ledger.note("it reads negative_prompt as it stands; here it goes through the chat template if the prompt does")
 
 
 def _read_mirostat(ledger: Ledger, order: list[str]) -> None:
     ledger.result["strategy"] = "mirostat"
     ledger.carry(**MIROSTAT)
     _read_own_filters(ledger)
-    if ledger.result["no_repeat_ngram_size"] and order.index("no_repeat_ngram_size") > order.index("mirostat"):
-        ledger.lose("no_repeat_ngram_size", "there it runs after Mirostat has drawn; move it up in sampler_priority")
-    # Mirostat draws the token there and then, so later stages have nothing to choose from.
-    for key in order[order.index("mirostat") + 1 :]:
-        ledger.result.pop(key, None)
+    _end_chain_at("mirostat", ledger, order)
 
 
 def _read_search(ledger: Ledger) -> None:
@@ -169,6 +198,10 @@ def from_profile(ledger: Ledger, profile: Profile) -> None:
     result["do_sample"] = strategy in ("sample", "mirostat")
     _write_penalties(ledger)
     _write_filters(ledger)
+    if "amateur_model" not in ledger.unread:
+        ledger.carry_if_set("guidance_scale")
+        if ledger.unread.get("negative_prompt"):  # There an empty one is none.
+            ledger.carry_if_set("negative_prompt")
     if strategy == "contrastive":
         ledger.carry(penalty_alpha=0.6)
     if strategy == "mirostat":
@@ -180,7 +213,8 @@ def from_profile(ledger: Ledger, profile: Profile) -> None:
     name_of = {key: name for name, key in _KEY_OF.items()}
     used = [name_of[key] for key in stage_order(profile) if key in name_of]
     result["temperature_last"] = False
-    result["sampler_priority"] = "\n".join(dict.fromkeys([*used, *_DEFAULT_PRIORITY]))
+    unused = [name for name in _DEFAULT_PRIORITY if name != "adaptive_p"]  # Older releases do not know that name.
+    result["sampler_priority"] = "\n".join(dict.fromkeys([*used, *unused]))
     ledger.note(f"a preset holds no length; set max_new_tokens to {ledger.take('max_new_tokens', 64)} there")
 
 
@@ -194,6 +228,10 @@ def _write_penalties(ledger: Ledger) -> None:
 def _write_filters(ledger: Ledger) -> None:
     ledger.carry(**_BORROWED_FILTERS, **_OWN_FILTERS, **XTC)
     ledger.result |= {key: round(ledger.take(key, 0) * _CUTOFF_UNITS, 9) for key in _CUTOFFS}
+    if "smoothing_factor" in ledger.unread:
+        ledger.carry(**_SMOOTHING)
+    if ledger.unread.get("adaptive_target"):  # There 0 is off.
+        ledger.carry(adaptive_target=0, adaptive_decay=ADAPTIVE_DECAY)
     if "dynatemp_high" in ledger.unread:
         ledger.result["dynamic_temperature"] = True
         ledger.carry(**_DYNAMIC | {"dynatemp_low": 0})

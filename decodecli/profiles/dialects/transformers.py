@@ -1,5 +1,7 @@
 """transformers' generation_config.json, or the keywords of `generate`."""
 
+from collections.abc import Iterator
+
 from decodecli.decoding.stages.logit_bias import as_id_or_text
 from decodecli.errors import DecodeError
 from decodecli.profiles.dialects.ledger import Ledger
@@ -26,15 +28,25 @@ _INERT = [
     *("cache_config", "max_cache_len", "compile_config", "disable_compile", "low_memory", "prefill_chunk_size"),
     *("output_attentions", "output_hidden_states", "output_scores", "output_logits", "return_dict_in_generate"),
     *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold", "is_assistant"),
-    *("assistant_lookbehind", "target_lookbehind", "prompt_lookup_num_tokens", "remove_invalid_values"),
+    *("assistant_lookbehind", "target_lookbehind", "max_matching_ngram_size", "remove_invalid_values"),
 ]
 _BAN = -1e30  # the strongest bias that a profile holds
+
+
+def differences(profile: Profile) -> Iterator[str]:
+    settings = profile.changed
+    if "token_healing" in settings:
+        yield "its healing completes one token greedily, as part of the prompt; here the strategy chooses it"
+    if "dola_layers" in settings:
+        yield "after version 4.55, DoLa needs custom_generate, which runs code from the Hub"
 
 
 def to_profile(ledger: Ledger) -> None:
     _read_strategy(ledger)
     ledger.carry(**_PENALTIES, num_return_sequences=1)
     ledger.carry(suppress_tokens=None, forced_eos_token_id=None, stop_strings=None)
+    ledger.carry(guidance_scale=1.0, token_healing=False)
+    _read_methods(ledger)
     _read_bad_words(ledger)
     _read_biases(ledger)
     _read_lengths(ledger)
@@ -43,7 +55,7 @@ def to_profile(ledger: Ledger) -> None:
         cure = "where the model's own differ, use stop_token_ids or prefix"
         ledger.note(f"token ids come from the model, so {', '.join(ids)} are not written; {cure}")
     ledger.drop([*_TOKEN_IDS, *_INERT])
-    ledger.drop_neutral(renormalize_logits=False, token_healing=False, guidance_scale=1, begin_suppress_tokens=[])
+    ledger.drop_neutral(renormalize_logits=False, begin_suppress_tokens=[])
     ledger.drop_neutral(encoder_repetition_penalty=1, encoder_no_repeat_ngram_size=0)
 
 
@@ -74,6 +86,13 @@ def _read_strategy(ledger: Ledger) -> None:
         ledger.drop(["renormalize_logits"])
     # It ignores what is left of these too.
     ledger.drop([*_FILTERS, "length_penalty", "early_stopping", "diversity_penalty"])
+
+
+def _read_methods(ledger: Ledger) -> None:
+    """It runs these only on one path, and otherwise ignores them."""
+    keys = ledger.take_each({"dola_layers": None, "prompt_lookup_num_tokens": 0})
+    if ledger.result["strategy"] in ("greedy", "sample"):
+        ledger.result |= keys
 
 
 def _read_bad_words(ledger: Ledger) -> None:
@@ -134,6 +153,7 @@ def from_profile(ledger: Ledger, profile: Profile) -> None:
     ledger.carry(**_PENALTIES, num_return_sequences=1, forced_eos_token_id=None, stop_strings=None)
     if ledger.result["stop_strings"]:
         ledger.note("it keeps a stop string in the output, and needs generate(tokenizer=...) to find it")
+    _write_methods(ledger, profile)
     _write_lengths(ledger)
     _check_minimum(ledger)
     _write_tokens(ledger)
@@ -152,6 +172,16 @@ def _write_strategy(ledger: Ledger) -> None:
         _note_removal(ledger, "contrastive search", last_release="4.55")
     elif strategy not in ("greedy", "sample", "top_k", "top_p"):
         ledger.lose("strategy", f"it has no {strategy}")
+
+
+def _write_methods(ledger: Ledger, profile: Profile) -> None:
+    ledger.carry_if_set("token_healing")
+    if "amateur_model" not in ledger.unread:  # Without it, the scale would mean another method there.
+        ledger.carry_if_set("guidance_scale")
+    if profile.strategy.follows_one_path:
+        ledger.carry_if_set("dola_layers")
+    if "dola_layers" not in ledger.result:  # There drafts would take DoLa's place.
+        ledger.carry_if_set("prompt_lookup_num_tokens")
 
 
 def _write_beam(ledger: Ledger) -> None:

@@ -34,12 +34,14 @@ _WRITERS: dict[Target, Callable[[Ledger, Profile], None]] = {
 }
 # Where an engine's stage is not quite ours, which is said in both directions.
 _DIFFERENCES: dict[Target, Callable[[Profile], Iterable[str]]] = {
+    "transformers": transformers.differences,
     "llama.cpp": llama_cpp.differences,
     "textgen": textgen.differences,
 }
 # What an engine can do, but not through the file that we write.
 _SET_ELSEWHERE: dict[Target, dict[str, str]] = {
     "transformers": {
+        "negative_prompt": "there it is generate's argument negative_prompt_ids",
         "system": "there it is a message for apply_chat_template",
         "tools": "there it is an argument of apply_chat_template",
         "chat_template_kwargs": "there these are arguments of apply_chat_template",
@@ -50,6 +52,7 @@ _SET_ELSEWHERE: dict[Target, dict[str, str]] = {
     "llama.cpp": {"skip_special_tokens": "there it is the server's flag --special"},
     "textgen": {"skip_special_tokens": "there it is a setting outside the preset"},
 }
+_SPECULATION = ("draft_model", "num_draft_tokens", "prompt_lookup_num_tokens")
 _CAN_REMOVE_THE_LIKELIEST = {"typical_p", "xtc_probability"}
 
 
@@ -130,7 +133,9 @@ def from_profile(profile: Profile, target: Target) -> Ledger:
     if profile.about.template is not None:
         ledger.note("the template is not applied there; build each prompt with it yourself")
     _note_differences(ledger, profile, target)
-    ledger.drop(["order", "seed", "chat"])
+    if drafting := [key for key in _SPECULATION if key in ledger.unread]:
+        ledger.note(f"{', '.join(drafting)}: drafts change no output, and are left out; set them up there")
+    ledger.drop(["order", "seed", "chat", *_SPECULATION])
     for key, place in _SET_ELSEWHERE.get(target, {}).items():
         if key in ledger.unread:
             ledger.lose(key, place)

@@ -23,6 +23,7 @@ def to_profile(ledger: Ledger) -> None:
     ledger.result["stop_strings"] = ledger.take("stop", None, str, list)
     if (seed := ledger.take("seed", -1)) != -1:
         ledger.result["seed"] = seed
+    ledger.carry_if_set("thinking_token_budget", "thinking_budget")
     _read_lengths(ledger)
     _read_constraint(ledger)
 
@@ -94,6 +95,9 @@ def from_profile(ledger: Ledger, profile: Profile) -> None:
         ledger.note(_RAISED)
 
     ledger.carry_if_set("skip_special_tokens")
+    if "thinking_budget" in ledger.unread:
+        ledger.carry_if_set("thinking_budget", "thinking_token_budget")
+        ledger.note("its server needs a reasoning configuration for a thinking budget, which also names the tags")
     openai.write_biases(ledger)
     _write_bad_words(ledger)
     _write_stop_ids(ledger)

@@ -50,7 +50,9 @@ def probability_style(logprob: float) -> str:
 
 def token_style(token: Token, scale: str = "probability") -> str:
     style = _STYLES[SCALES[scale].band_of(token)]
-    return f"{style} italic" if token.forced else style
+    if token.forced:
+        return f"{style} italic"
+    return f"{style} bold" if token.terms.get("drafted") else style
 
 
 def has_colour(console: Console) -> bool:

@@ -31,6 +31,10 @@ def output_facts(output: Output) -> list[str]:
     ]
     if output.score is not None:
         found.append(f"score {number(output.score, 3)}")
+    if output.extra.get("drafts"):
+        found.append(f"{output.extra.get('drafts_stood')} of {output.extra['drafts']} drafts stood (in bold)")
+    if "thinking_tokens" in output.extra:
+        found.append(f"thought for {output.extra['thinking_tokens']}")
     return found
 
 

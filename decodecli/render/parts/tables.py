@@ -25,11 +25,11 @@ def add_row(target: Table, *cells: str | Text) -> None:
 
 
 def table_of(first: str, rows: Mapping[str, Mapping[str, str]]) -> Table:
-    """A row for each name, from its cells by title. `first` is the title above the names."""
-    titles = next(iter(rows.values()))
+    """A row for each name, from its cells by title. `first` is the title above the names. Cells may be missing."""
+    titles = max((list(cells) for cells in rows.values()), key=len)
     built = table(first, *titles)
     for name, cells in rows.items():
-        add_row(built, name, *cells.values())
+        add_row(built, name, *(cells.get(title, "") for title in titles))
     return built
 
 

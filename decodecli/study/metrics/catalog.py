@@ -16,6 +16,8 @@ GRADED = ("accuracy", "answered", "majority_at_", "pass_at_")  # how the names o
 
 _TITLES = {
     "finish_length": "cut off %",
+    "loops": "loops %",
+    "drafts_stood": "drafts stood %",
     "bleu": "BLEU",
     "chrf": "chrF",
     "rouge_l": "ROUGE-L",
@@ -26,9 +28,9 @@ _TITLES = {
 }
 _ORDER = (
     *GRADED,
-    *("length", "words", "finish_", "rep_", "diversity"),
+    *("length", "words", "finish_", "loops", "rep_", "diversity"),
     *("distinct_", "mean_logprob", "perplexity", "coherence", *OVERLAP_METRICS),
-    *("tokens_per_second", "tokens_per_prompt", "rows_per_prompt"),
+    *("drafts_stood", "tokens_per_second", "tokens_per_prompt", "rows_per_prompt"),
 )
 _TWO_DECIMALS = ("mean_logprob", "coherence", "perplexity", "rep_2", "rep_3", "rep_4", "diversity")
 

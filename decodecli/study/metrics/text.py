@@ -21,6 +21,7 @@ def text_metrics(finish_reasons: Iterable[str], split: Split) -> list[Metric]:
         Metric("length", per_output(lambda sample: sample.tokens), ratio(), needs=("tokens",)),
         Metric("words", per_output(lambda sample: len(split(sample.text))), ratio()),
         *map(_finish, sorted(finish_reasons)),
+        proportion("loops", per_output(lambda sample: sample.loops), "lower", "loops", with_failures=False),
         *(Metric(f"rep_{size}", repetition, _repeated_percent(size), "lower") for size in _SIZES),
         Metric("diversity", repetition, _diversity, "higher"),
         *(Metric(f"distinct_{size}", _distinct(size, split), ratio(100), "higher") for size in (1, 2)),
@@ -35,10 +36,15 @@ def cost_metrics() -> list[Metric]:
     tokens = per_prompt(lambda samples: sum(sample.spent_tokens for sample in samples))
     rows = per_prompt(lambda samples: sum(sample.rows for sample in samples))
     return [
+        Metric("drafts_stood", _drafts, ratio(100), "higher", ("drafts",)),
         Metric("tokens_per_second", seconds, lambda sums: 1 / ratio()(sums), "higher", ("seconds", "tokens")),
         Metric("tokens_per_prompt", tokens, ratio(), "lower", ("spent_tokens",), with_failures=True),
         Metric("rows_per_prompt", rows, ratio(), "lower", ("rows",), with_failures=True),
     ]
+
+
+def _drafts(samples: Sequence[Sample]) -> tuple[int, int]:
+    return sum(sample.drafts_stood for sample in samples), sum(sample.drafts or 0 for sample in samples)
 
 
 def _finish(reason: str) -> Metric:

@@ -41,9 +41,9 @@ class Gpt2:
             return weights.linear({name: outputs}, inputs, bias=True, transposed=True)
 
         self.ops = weights.ops
-        self.shape = ModelShape(vocabulary, layers, window)
         self.head_width = width // self.kv_heads
         tied = config.get("tie_word_embeddings", True)
+        self.shape = ModelShape(vocabulary, layers, window, tied=tied)
         self.tokens, self.head = weights.embedding_and_head("wte.weight", vocabulary, width, tied=tied)
         self.positions = self.ops.matrix(weights.read("wpe.weight", window, width))
         self.blocks = [

@@ -51,7 +51,8 @@ class Llama:
         self.ops = weights.ops
         self.heads = heads
         self.rope = Rope(config, self.head_width)
-        self.shape = ModelShape(vocabulary, layers, stretched_window(config, window))
+        tied = config.get("tie_word_embeddings", False)
+        self.shape = ModelShape(vocabulary, layers, stretched_window(config, window), tied=tied)
         self.windows = _windows(config, layers)
 
         epsilon = config.get("rms_norm_eps", 1e-6)
@@ -74,7 +75,6 @@ class Llama:
                 weights.linear({f"{mlp}.down_proj": width}, inner, bias=mlp_bias),
             )
 
-        tied = config.get("tie_word_embeddings", False)
         self.tokens, self.head = weights.embedding_and_head("embed_tokens.weight", vocabulary, width, tied=tied)
         self.blocks = [block(f"layers.{layer}") for layer in range(layers)]
         self.final_norm = weights.norm("norm", width, epsilon, bias=False)

@@ -51,6 +51,9 @@ class FastRunner:
             logits = logits[len(feed.logits_at) :]
         return readings
 
+    def head(self, states: Floats) -> Floats:
+        return self.ops.to_host(self.model.head(self.ops.tensor(states)))
+
     def _hidden_states(self, rows: Rows, layers: Iterable[int]) -> dict[int, list[Tensor]]:
         """For each of `layers`, its states in parts, each [tokens, width]."""
         parts: dict[int, list[Tensor]] = {layer: [] for layer in layers}

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import torch
 
+from decodecli.models.arrays import Floats
 from decodecli.models.quiet import quiet_transformers
 from decodecli.models.runners.contract import Feed, ModelShape, Reading, Resumes
 from decodecli.models.runners.generic.wrapper import Wrapped
@@ -28,6 +29,12 @@ class GenericRunner:
             for group in self.calls(feeds):
                 readings.update(zip(group, self.run(group), strict=True))
         return [readings[feed] for feed in feeds]
+
+    def head(self, states: Floats) -> Floats:
+        model = self.model.model
+        with torch.inference_mode():
+            logits: torch.Tensor = model.get_output_embeddings()(torch.tensor(states).to(model.device, model.dtype))
+        return logits.float().cpu().numpy()
 
     def calls(self, feeds: Sequence[Feed]) -> Iterator[list[Feed]]:
         groups: dict[Hashable, list[Feed]] = {}

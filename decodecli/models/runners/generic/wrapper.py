@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -36,17 +37,17 @@ class Wrapped:
             output = self.call(self.tensor([[0]]), [Feed((0,), layers=frozenset([0]))], *source)
         states = self._hidden_states(output) or [output.logits[..., :0]]
         layers = len(states) - 1
+        tied = bool(getattr(self.model.config, "tie_word_embeddings", False))
+        shape = ModelShape(output.logits.shape[-1], layers, window, self.encoder_decoder, window, tied=tied)
         heads = getattr(self.config, "num_attention_heads", 0)
         if type(heads) is not int or not heads:
-            return ModelShape(output.logits.shape[-1], layers, window, self.encoder_decoder, window)
+            return shape
         kv_heads = getattr(self.config, "num_key_value_heads", None) or heads
         head_width = getattr(self.config, "head_dim", None) or states[0].shape[-1] // heads
         token_bytes = 2 * layers * kv_heads * head_width * states[0].element_size()
         # The scores, their bias and their softmax are each a float for every head.
         pair_bytes = 12 * heads if window is None else 0
-        return ModelShape(
-            output.logits.shape[-1], layers, window, self.encoder_decoder, window, token_bytes, pair_bytes
-        )
+        return replace(shape, token_bytes=token_bytes, pair_bytes=pair_bytes)
 
     def tensor(self, values: Any) -> torch.Tensor:
         return torch.as_tensor(values, dtype=torch.long, device=self.model.device)

@@ -1,0 +1,44 @@
+"""Adaptive-p: it favours tokens whose probability is near a target, and steers so that their mean stays there."""
+
+import math
+
+import numpy as np
+from pydantic import Field
+
+from decodecli.decoding.branch import Branch
+from decodecli.decoding.method import Method
+from decodecli.decoding.options import Options
+
+_WIDTH = 0.3
+_PEAK = 5
+_SHARPNESS = 10
+
+
+class AdaptiveP(Method):
+    key = "adaptive_target"
+    order = 300
+    sampling = True
+    only_for = ("sample", "top_k", "top_p")
+
+    adaptive_target: float | None = Field(
+        None, ge=0, le=1, description="Favours tokens of about this probability. It is always the last filter."
+    )
+    adaptive_decay: float = Field(0.9, ge=0, le=0.99, description="How long earlier draws count in its steering.")
+
+    def apply(self, options: Options, branch: Branch) -> Options:
+        target = self.adaptive_target or 0.0
+        first = target / (1 - self.adaptive_decay), 1 / (1 - self.adaptive_decay)
+        total, weight = branch.fold(self.key, lambda: first, self._after_draw)
+        aim = min(max(2 * target - total / weight, 0.0), 1.0)
+        present = options.present()
+        distance = np.abs(np.exp(present.logprobs().astype(np.float64)) - aim) / _WIDTH
+        values = _PEAK - _SHARPNESS * distance**2 / (1 + distance)
+        return present.with_values(values, adaptive_aim=aim, adaptive_p=lambda token: math.exp(present.logprob(token)))
+
+    def _after_draw(self, sums: tuple[float, float], child: Branch) -> tuple[float, float]:
+        """A forced token, or a scored one that the stages had removed, teaches it nothing."""
+        choice = child.choice
+        if choice.forced or choice.final_logprob == -math.inf:
+            return sums
+        total, weight = sums
+        return choice.terms["adaptive_p"] + self.adaptive_decay * total, 1 + self.adaptive_decay * weight

@@ -1,0 +1,55 @@
+"""The other models that a workbench's profiles name, such as amateurs and drafts. Each is loaded once."""
+
+from decodecli.errors import DecodeError
+from decodecli.models.model import Model, load_model
+from decodecli.records.identity import is_named
+
+
+class Companions:
+    def __init__(self, main: Model, runner: str, trust_remote_code: bool) -> None:
+        self.loaded: dict[str, Model] = {}
+        self._main = main
+        self._runner = "generic" if runner == "generic" else "auto"
+        self._trust_remote_code = trust_remote_code
+
+    def get(self, key: str, name: str) -> Model:
+        """It runs where and as the main model does, and must be able to read its tokens. `key` is for messages."""
+        main = self._main
+        is_plain = not main.runtime.get("adapter") and not main.runtime.get("in_memory")
+        if is_plain and is_named(main.runtime, name):
+            return main
+        if name not in self.loaded:
+            try:
+                self.loaded[name] = self._checked(name, self._load(name))
+            except DecodeError as error:
+                raise type(error)(f"{key}: {error}") from None
+        return self.loaded[name]
+
+    def _load(self, name: str) -> Model:
+        runner = self._main.runner
+        return load_model(
+            name,
+            device=runner.device,
+            dtype=runner.dtype,
+            runner=self._runner,
+            revision=None,
+            trust_remote_code=self._trust_remote_code,
+        )
+
+    def _checked(self, name: str, model: Model) -> Model:
+        main = self._main
+        own = main.runtime["model"]
+        if model.spellings != main.spellings:
+            pairs = enumerate(zip(model.spellings, main.spellings, strict=False))
+            difference = next(
+                (
+                    f"token {token} is {theirs!r} there and {ours!r} here"
+                    for token, (theirs, ours) in pairs
+                    if theirs != ours
+                ),
+                f"{len(model.spellings):,} tokens against {len(main.spellings):,}",
+            )
+            raise DecodeError(f"{name} has another vocabulary than {own} ({difference}); choose one of its family")
+        if model.runner.shape.encoder_decoder != main.runner.shape.encoder_decoder:
+            raise DecodeError(f"only one of {name} and {own} is an encoder-decoder; choose two of a kind")
+        return model
