@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -15,7 +16,6 @@ from benchmarks.workload import MODELS, NEW_TOKENS
 _SMOL_360 = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _LARGE = "openai-community/gpt2-large"
 _DRAFT = "distilbert/distilgpt2"
-_PROMPTS_A_ROUND = 3
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,9 @@ class _Transformers:
         import torch
         import transformers
 
-        self.load = lambda name: transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        self.model = self.load(model)
-        self.draft = self.load(_DRAFT) if model == _LARGE else None
+        load = partial(transformers.AutoModelForCausalLM.from_pretrained, dtype=torch.float32)
+        self.model = load(model)
+        self.draft = load(_DRAFT) if model == _LARGE else None
 
     def run(self, ids: list[int], keys: dict[str, Any]) -> Measures:
         import torch
@@ -92,12 +92,12 @@ class _Transformers:
 
 def speeds(prompts_file: Path | None, rounds: int) -> None:
     """The file has a `prompt` on each line of JSON. Without one, the texts are made up."""
-    count = rounds * _PROMPTS_A_ROUND
+    count = rounds + 2
     texts = [workload.passage(seed, 3) for seed in range(count)]
     if prompts_file:
         texts = [json.loads(line)["prompt"] for line in prompts_file.read_text("utf-8").splitlines()[:count]]
     copies = [f"Repeat this text exactly:\n\n{workload.passage(seed, 6)}" for seed in range(count)]
-    rows = [_row(case, copies if case.prompts == "copy" else texts) for case in _CASES]
+    rows = (_row(case, copies if case.prompts == "copy" else texts) for case in _CASES)
     print("### Speculation and guidance\n")
     table(["", "plain", "with it", "as fast", "drafts that stood", "transformers, plain and with it"], rows)
 
@@ -105,7 +105,6 @@ def speeds(prompts_file: Path | None, rounds: int) -> None:
 def _row(case: _Case, prompts: list[str]) -> list[str]:
     ours = Worker(_Ours, case.model)
     chat = case.prompts == "copy"
-    ours.call("run", "Once", chat, case.keys, case.spoiled)
     plain = []
     changed = []
     for prompt in prompts:
@@ -117,14 +116,13 @@ def _row(case: _Case, prompts: list[str]) -> list[str]:
     drafts = sum(one["drafts"] for one in changed)
     stood = f"{sum(one['drafts_stood'] for one in changed) / drafts:.0%}" if drafts else ""
     times = [f"{middle(runs, 'decoding'):.2f} s" for runs in (plain, changed)]
-    theirs = "" if case.spoiled else _in_transformers(case, [one["ids"] for one in plain[:_PROMPTS_A_ROUND]])
+    theirs = "" if case.spoiled else _in_transformers(case, plain[0]["ids"])
     return [case.title, *times, f"{ratio(plain, changed, 'decoding'):.2f}x", stood, theirs]
 
 
-def _in_transformers(case: _Case, prompts: list[list[int]]) -> str:
+def _in_transformers(case: _Case, ids: list[int]) -> str:
+    """On one prompt, since it takes minutes."""
     worker = Worker(_Transformers, case.model)
-    pairs = [[worker.call("run", ids, keys) for keys in ({}, case.keys)] for ids in prompts]
+    plain, changed = (worker.call("run", ids, keys)["decoding"] for keys in ({}, case.keys))
     worker.close()
-    plain, changed = zip(*pairs, strict=True)
-    times = ", ".join(f"{middle(runs, 'decoding'):.2f} s" for runs in (plain, changed))
-    return f"{times} ({ratio(plain, changed, 'decoding'):.2f}x)"
+    return f"{plain:.2f} s, {changed:.2f} s ({plain / changed:.2f}x)"

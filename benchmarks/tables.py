@@ -1,14 +1,15 @@
 """Rounds of measures to Markdown."""
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from statistics import median
 
 from benchmarks.engines import Measures
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(row)} |")
+    for row in chain([header, ["---"] * len(header)], rows):
+        print(f"| {' | '.join(row)} |", flush=True)
     print(flush=True)
 
 
