@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmarks import exploring, growth, methods, peers, reuse
+from benchmarks import exploring, growth, methods, peers, reuse, serving
 from benchmarks.workload import MODELS
 from decodecli.models.kernel import CPU_BACKEND, default_threads
 
@@ -22,6 +22,7 @@ def parts(prompts: Path | None) -> dict[str, Callable[[int], None]]:
         "reuse": reuse.reuse,
         "explorer": exploring.answers,
         "methods": partial(methods.speeds, prompts),
+        "server": serving.clients,
         "growth": growth.time_by_length,
         "memory": growth.memory_by_prompts,
     }

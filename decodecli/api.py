@@ -10,10 +10,12 @@ from decodecli.records.usage import Usage
 from decodecli.study.report import Report
 from decodecli.study.study import report
 from decodecli.version import VERSION as __version__
+from decodecli.workbench.call import Call
 from decodecli.workbench.partial import Partial
 from decodecli.workbench.workbench import Workbench
 
 __all__ = [
+    "Call",
     "DecodeError",
     "Explanation",
     "Output",

@@ -20,7 +20,8 @@ def flags(command=None, path="decode"):
 
 def python_names():
     yield from (f"python {name}" for name in decodecli.__all__)
-    for owner in (decodecli.Workbench, decodecli.Output, decodecli.Explanation, decodecli.Usage, decodecli.Partial):
+    for title in ("Workbench", "Output", "Explanation", "Usage", "Partial", "Call"):
+        owner = getattr(decodecli, title)
         for name in sorted({*vars(owner), *getattr(owner, "__annotations__", ())}):
             if not name.startswith("_") or (owner, name) == (decodecli.Workbench, "__init__"):
                 member = getattr(owner, name, None)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from decodecli.cli import compare, explain, explore, guard, profile, report, run, score, show, sweep, tune
+from decodecli.cli import compare, explain, explore, guard, profile, report, run, score, serve, show, sweep, tune
 from decodecli.cli.command import App
 from decodecli.cli.options.jobs import with_ray_address
 from decodecli.cli.signals import Terminated
@@ -30,6 +30,7 @@ app.command()(show.show)
 app.command()(sweep.sweep)
 app.command()(tune.tune)
 app.command()(report.report)
+app.command()(serve.serve)
 app.add_typer(profile.app, name="profile")
 
 

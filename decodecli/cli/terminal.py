@@ -63,4 +63,4 @@ def say(message: str, kind: str = "note") -> None:
 
 class NoteHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage())
+        say(record.getMessage(), "error" if record.levelno >= logging.ERROR else "note")

@@ -24,6 +24,16 @@ def settled_text(branch: Branch) -> str:
     return text[: len(text) - undecided]
 
 
+def settled_pieces(branch: Branch) -> list[str]:
+    """The texts of as many of its first tokens as will read the same in the finished output."""
+    found, _ = _read(branch)
+    excess = sum(map(len, found)) - len(settled_text(branch))
+    while branch.parent and branch.spelled and (excess > 0 or branch.spelled[1].pending):
+        excess -= len(found.pop())
+        branch = branch.parent
+    return found
+
+
 def _read(branch: Branch) -> tuple[list[str], str]:
     """Each token's text, and what is held back as part of a character. A token is decoded only once."""
     found = []

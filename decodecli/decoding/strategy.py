@@ -36,6 +36,11 @@ class Strategy(Keys):
         """Whether it weighs no rivals, and goes on from whichever branch `job.extend` returns."""
         return not self.ranks_outputs and not self.hidden_layers and self.rows(1) == 1
 
+    @property
+    def keeps_its_choices(self) -> bool:
+        """Whether a token that it has gone on from is sure to be in its output."""
+        return self.follows_one_path
+
     def rows(self, outputs: int) -> int:
         """The most branches that one `yield` names."""
         return 1

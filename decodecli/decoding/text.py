@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import groupby
+from typing import NamedTuple
 
 from decodecli.errors import DecodeError
 from decodecli.models.vocabulary import Codec, Vocabulary
@@ -66,6 +67,23 @@ class Cursor:
     def _stands_alone(self, token: int) -> bool:
         """Tells a token that really spells U+FFFD from one that holds part of a character."""
         return self.codec.encode(self.codec.decode([token]))[-1:] == [token]
+
+
+class Piece(NamedTuple):
+    id: int
+    text: str  # Joined, these are the whole text.
+    label: str  # How it reads alone.
+
+
+def split(codec: Codec, tokens: Sequence[int]) -> list[Piece]:
+    found = []
+    cursor = Cursor(codec)
+    for token in tokens:
+        text, cursor = cursor.advance(token)
+        found.append(Piece(token, text, label(codec, token)))
+    if cursor.pending:
+        found[-1] = found[-1]._replace(text=found[-1].text + cursor.flush())
+    return found
 
 
 def _context(codec: Codec, tokens: Sequence[int]) -> tuple[int, ...]:

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 
 from decodecli.decoding.job import Job
-from decodecli.decoding.spelling import settled_text
-from decodecli.records.output import Output
-from decodecli.workbench.request import Request
+from decodecli.decoding.spelling import settled_pieces, settled_text
+from decodecli.records.output import Output, Token
+from decodecli.workbench.request import Request, as_tokens
 
 
 class Partial:
@@ -29,6 +29,19 @@ class Partial:
     def text(self) -> str:
         """Less whatever a stop could still cut, or a ban take back. A search may yet prefer another hypothesis."""
         return settled_text(self._branch if self.ended else self._job.settled(self._branch))
+
+    def sure_tokens(self, start: int = 0) -> list[Token]:
+        """From position `start` on, the tokens that the finished output will hold just as they are.
+
+        A search that ranks its outputs has none until it ends.
+        """
+        profile = self._request.plan.profile
+        if profile.selection.select or not profile.strategy.keeps_its_choices:
+            return []
+        branch = self._job.settled(self._branch)
+        texts = settled_pieces(branch)[start:]
+        choices = [step.choice for step in branch.ancestor(start + len(texts)).lineage(len(texts))]
+        return as_tokens(choices, texts, self._job.rules.cursor.codec)
 
     @property
     def output(self) -> Output:

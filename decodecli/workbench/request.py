@@ -1,16 +1,17 @@
 """One profile on one prompt: the jobs whose records go out together, and those records."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from decodecli.decoding.branch import Branch
+from decodecli.decoding.branch import Branch, Choice
 from decodecli.decoding.driver import ticket_for
 from decodecli.decoding.job import Job
 from decodecli.decoding.spelling import pieces
 from decodecli.decoding.text import label, spelled_out
 from decodecli.engine.ticket import Ticket
+from decodecli.models.vocabulary import Codec
 from decodecli.prompts.prompt import Prompt
 from decodecli.records.output import Alternative, DeadEnd, Output, Timing, Token
 from decodecli.workbench.encoding import Encoded
@@ -159,7 +160,10 @@ def _summaries(job: Job, branch: Branch) -> dict[str, Any]:
 
 
 def tokens_of(branch: Branch) -> list[Token]:
-    codec = branch.job.rules.cursor.codec
+    return as_tokens(branch.choices(), pieces(branch), branch.job.rules.cursor.codec)
+
+
+def as_tokens(choices: Sequence[Choice], texts: Sequence[str], codec: Codec) -> list[Token]:
     return [
         Token(
             id=choice.token,
@@ -174,5 +178,5 @@ def tokens_of(branch: Branch) -> list[Token]:
             alternatives=[Alternative(token, label(codec, token), logprob) for token, logprob in choice.alternatives],
             terms=choice.terms,
         )
-        for choice, piece in zip(branch.choices(), pieces(branch), strict=True)
+        for choice, piece in zip(choices, texts, strict=True)
     ]

@@ -29,6 +29,7 @@ class Stream:
         self._watch = watch
         self._submitted: deque[Request] = deque()
         self._failure: Exception | None = None
+        engine.budget.measure()
 
     def outputs(self) -> Generator[Output]:
         """Closing the generator cancels the work that is left, and nothing else."""
@@ -46,34 +47,58 @@ class Stream:
                     yield from request.outputs()
             raise
         finally:
-            self._cancel()
+            self.cancel()
 
     def finish(self) -> None:
         """Run every request to its end, for a caller that holds on to them."""
         try:
             deque(self.requests(), maxlen=0)
         finally:
-            self._cancel()
+            self.cancel()
 
     def requests(self) -> Iterator[Request]:
         """Each, in order, once it has ended."""
-        self._engine.budget.measure()
         if self._submit_more():
             self._show()
         while self._submit_more():
             self._engine.step()
             self._show()
-            while self._submitted and self._submitted[0].ended:
-                request = self._submitted.popleft()
-                if crash := _crash_of(request):
-                    raise crash
-                yield request
+            yield from self._ended()
         if self._failure:
             raise self._failure
 
+    def poll(self) -> list[Output]:
+        """The outputs that are ready. It submits what it can, and leaves the stepping to its caller."""
+        outputs = []
+        while self._submit_more() and self._submitted[0].ended:
+            outputs += [output for request in self._ended() for output in request.outputs()]
+        if self._failure and not outputs and not self._submitted:
+            raise self._failure
+        return outputs
+
+    @property
+    def ended(self) -> bool:
+        return self._groups is None and not self._submitted and not self._failure
+
+    def partials(self) -> Iterator[Partial]:
+        return (Partial(request, job) for request in self._submitted for job in request.tickets)
+
+    def cancel(self) -> None:
+        self._engine.cancel([ticket for request in self._submitted for ticket in request.tickets.values()])
+        self._submitted.clear()
+        self._groups = None
+        self._group = iter(())
+
+    def _ended(self) -> Iterator[Request]:
+        while self._submitted and self._submitted[0].ended:
+            request = self._submitted.popleft()
+            if crash := _crash_of(request):
+                raise crash
+            yield request
+
     def _show(self) -> None:
         if self._watch:
-            self._watch(Partial(request, job) for request in self._submitted for job in request.tickets)
+            self._watch(self.partials())
 
     def _submit_more(self) -> bool:
         """False once there is nothing left to wait for."""
@@ -104,10 +129,6 @@ class Stream:
             self._groups = None
             self._failure = error
         return self._groups is not None
-
-    def _cancel(self) -> None:
-        self._engine.cancel([ticket for request in self._submitted for ticket in request.tickets.values()])
-        self._submitted.clear()
 
 
 def _crash_of(request: Request) -> Exception | None:

@@ -2,26 +2,31 @@
 
 import logging
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, get_args
 
+from decodecli.decoding.text import Piece as Piece
+from decodecli.decoding.text import split
 from decodecli.engine.budget import Budget, available_on_host
 from decodecli.engine.engine import Engine
 from decodecli.errors import DecodeError
 from decodecli.models.arrays import Floats
 from decodecli.models.devices import available_on_device
 from decodecli.models.model import Model, load_model
+from decodecli.profiles.common import Common
 from decodecli.profiles.files import Setting, Settings
 from decodecli.profiles.resolve import ProfileSpec, from_mapping, resolve
 from decodecli.prompts.last_message import LastMessage, with_last_message
 from decodecli.prompts.layout import Layout
-from decodecli.prompts.prompt import PromptSpec, Truncation, each, numbered
+from decodecli.prompts.prompt import PromptSpec, Truncation, each, numbered, to_prompt
 from decodecli.records.explanation import Explanation
 from decodecli.records.output import Output
 from decodecli.records.usage import Usage
 from decodecli.workbench import explaining
+from decodecli.workbench.call import Call
 from decodecli.workbench.companions import Companions
+from decodecli.workbench.encoding import encode
 from decodecli.workbench.generating import Generating
 from decodecli.workbench.partial import Watcher as Watcher
 from decodecli.workbench.plan import Plan
@@ -100,6 +105,10 @@ class Workbench:
         return self._model.runtime
 
     @property
+    def is_encoder_decoder(self) -> bool:
+        return self._model.runner.shape.encoder_decoder
+
+    @property
     def usage(self) -> Usage:
         """What it has done since it was made, and what it holds now."""
         reader = self._engine.reader
@@ -128,7 +137,7 @@ class Workbench:
         watch: Watcher | None = None,
         dead_ends: bool = False,
         **overrides: Any,
-    ) -> Generator[Output]:
+    ) -> Call:
         """Yield outputs by prompt, then profile, then index. Prompts are read lazily, and `close()` cancels the rest.
 
         A prompt is text, token ids, chat messages, or a record as in a prompt file. A profile is a name, a path or
@@ -144,7 +153,7 @@ class Workbench:
         read = (with_last_message(prompt, last_message) for prompt in numbered(specs, _layouts(plans)))
         groups = Generating(plans, self._engine.budget, truncate, isolate, dead_ends).groups(read)
         ready = (lambda: False) if isolate else _readiness(specs)
-        return Stream(self._engine, groups, ready, watch).outputs()
+        return Call(Stream(self._engine, groups, ready, watch))
 
     def score(
         self,
@@ -158,7 +167,7 @@ class Workbench:
         stride: int | None = None,
         judge: bool | None = None,
         **overrides: Any,
-    ) -> Generator[Output]:
+    ) -> Call:
         """Teacher-force each prompt's `reference`, as in `{"prompt": "A", "reference": " cat"}`.
 
         With profiles, each token also says which stage would have removed it, unless `judge` is false.
@@ -174,7 +183,16 @@ class Workbench:
         specs = each(prompts)
         read = (with_last_message(prompt, last_message, scoring=True) for prompt in numbered(specs, _layouts(plans)))
         groups = Scoring(plans, self._engine.budget, truncate, eos, stride, judge).groups(read)
-        return Stream(self._engine, groups, _readiness(specs)).outputs()
+        return Call(Stream(self._engine, groups, _readiness(specs)))
+
+    def step(self) -> None:
+        """Run the model once for all calls, for a program that polls them."""
+        self._engine.step()
+
+    def tokenize(self, prompt: str | Sequence[int]) -> list[Piece]:
+        """A plain prompt's tokens, as the model is fed them."""
+        encoded = encode(self._model, to_prompt(prompt, 1), Common.model_validate({"chat": False}))
+        return split(self._model.tokenizer, encoded.ids)
 
     def explain(
         self, output: Output, step: int, *, alternatives: int = EXPLAINED_ALTERNATIVES, tokens: Iterable[str] = ()

@@ -33,6 +33,10 @@ class Contrastive(Strategy):
         return self.top_k
 
     @property
+    def keeps_its_choices(self) -> bool:
+        return True
+
+    @property
     def hidden_layers(self) -> frozenset[int]:
         return frozenset([self.hidden_layer])
 

@@ -1,0 +1,1 @@
+"""`decode serve`: OpenAI's API over the public one. Only `app` and `guard` know of HTTP."""

@@ -1,0 +1,87 @@
+"""Who may use the server. A page in a browser can reach a loopback port, so being local is not enough."""
+
+import ipaddress
+import json
+import secrets
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from fastapi import Request
+
+from decodecli.files.rows import parse_json
+from decodecli.server.limits import MOST_BODY_BYTES, Refusal
+
+_DEEPEST = 64
+
+
+def is_loopback(host: str) -> bool:
+    address = _address(host)
+    return host == "localhost" if address is None else address.is_loopback
+
+
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Guard:
+    host: str  # That it listens on.
+    api_key: str | None = None
+    other_hosts: Sequence[str] = ()
+    origins: Sequence[str] = ()
+
+    async def __call__(self, request: Request) -> None:
+        headers = request.headers
+        if not self._is_own_name(headers.get("host", "")):
+            raise Refusal("the Host header names another server; start this one with --allow-host NAME", status=403)
+        origin = headers.get("origin")
+        if origin is not None and not {origin, "*"} & set(self.origins):
+            raise Refusal("web pages may not use this server; start it with --cors ORIGIN", status=403)
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        if self.api_key and not (
+            scheme.lower() == "bearer" and secrets.compare_digest(key.encode(), self.api_key.encode())
+        ):
+            raise Refusal("send the server's key as `Authorization: Bearer KEY`", status=401, code="invalid_api_key")
+
+    def _is_own_name(self, header: str) -> bool:
+        """A page's own name can be made to point here, but a bare address cannot be a stranger's name."""
+        try:
+            name = urlsplit(f"//{header}").hostname or ""
+        except ValueError:
+            return False
+        if is_loopback(name) or name in map(str.lower, (self.host, *self.other_hosts)):
+            return "@" not in header
+        return not is_loopback(self.host) and (_address(name) is not None or name == socket.gethostname().lower())
+
+
+async def json_body(request: Request) -> object:
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise Refusal("send the body as `Content-Type: application/json`", status=415)
+    too_large = Refusal(f"the body is larger than {MOST_BODY_BYTES:,} bytes", status=413)
+    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > MOST_BODY_BYTES:
+            raise too_large
+    try:
+        value = parse_json(body.decode("utf-8-sig"))
+        _check_depth(value)
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # Half a surrogate pair is no text.
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"the body is not valid JSON: {error}") from None
+    return value
+
+
+def _check_depth(value: object, depth: int = 0) -> None:
+    if depth > _DEEPEST:
+        raise ValueError(f"it is nested more than {_DEEPEST} deep")
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, depth + 1)

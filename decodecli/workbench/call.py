@@ -1,0 +1,43 @@
+"""What `generate` and `score` return."""
+
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from decodecli.records.output import Output
+from decodecli.workbench.partial import Partial
+from decodecli.workbench.stream import Stream
+
+
+class Call(Generator[Output, None, None]):
+    """A generator of outputs, which runs the model as it is read.
+
+    A program that serves many at once can instead `poll` each, and call `Workbench.step` itself.
+    """
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._outputs = stream.outputs()
+
+    def send(self, value: None) -> Output:
+        return self._outputs.send(value)
+
+    def throw(self, *error: Any) -> Output:
+        return self._outputs.throw(*error)
+
+    def close(self) -> None:
+        """Cancel what is left of it. Other calls go on."""
+        self._outputs.close()
+        self._stream.cancel()
+
+    def poll(self) -> list[Output]:
+        """The outputs that have become ready, in order. It never runs the model."""
+        return self._stream.poll()
+
+    def partials(self) -> Iterator[Partial]:
+        """The outputs that have been begun, and not yet given out."""
+        return self._stream.partials()
+
+    @property
+    def ended(self) -> bool:
+        """Whether `poll` has given out everything."""
+        return self._stream.ended
