@@ -87,7 +87,7 @@ class Checkpoint:
 
 def bare_name(tensor: str) -> str:
     """A checkpoint may be saved with or without the name that its body has inside the model."""
-    return tensor.removeprefix("transformer.").removeprefix("model.")
+    return tensor.removeprefix("transformer.").removeprefix("model.").removeprefix("gpt_neox.")
 
 
 def _layers(tensors: Iterable[str]) -> set[tuple[str, int]]:

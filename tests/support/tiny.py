@@ -22,6 +22,14 @@ _LLAMA = {
     **{"hidden_size": 48, "intermediate_size": 70, "num_hidden_layers": 2, "max_position_embeddings": 128},
     **{"num_attention_heads": 4, "num_key_value_heads": 2},
 }
+_NEOX = {**{key: value for key, value in _LLAMA.items() if key != "num_key_value_heads"}, "rotary_pct": 0.5}
+_CAPS = {"attn_logit_softcapping": 0.7, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 5}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.4,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+}
 _GPT2 = {"n_embd": 36, "n_head": 3, "n_layer": 2, "n_positions": 128}
 _SLIDING = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
@@ -43,11 +51,17 @@ FAMILIES = {
     "qwen3": ("qwen3", {**_LLAMA, "head_dim": 20}),
     "gemma2": ("gemma2", {**_LLAMA, **_SLIDING, "head_dim": 12}),
     "gemma3": ("gemma3_text", {**_LLAMA, **_SLIDING, "head_dim": 12}),
+    "gemma2-capped": ("gemma2", {**_LLAMA, "head_dim": 12, "sliding_window": 4, **_CAPS}),
+    "smollm3": ("smollm3", {**_LLAMA, "no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 4}),
+    "olmo2": ("olmo2", _LLAMA),
+    "granite": ("granite", {**_LLAMA, **_MULTIPLIERS}),
+    "phi3": ("phi3", {**_LLAMA, "sliding_window": 5, "partial_rotary_factor": 0.5}),
+    "gpt_neox-serial": ("gpt_neox", {**_NEOX, "use_parallel_residual": False, "attention_bias": False}),
     "bloom": ("bloom", {"hidden_size": 32, "n_head": 4, "n_layer": 2}),
     "mamba": ("mamba", {"hidden_size": 32, "state_size": 4, "num_hidden_layers": 2}),
     "rwkv": ("rwkv", {"hidden_size": 32, "num_hidden_layers": 2}),
     "opt": ("opt", {"hidden_size": 32, "ffn_dim": 40, "num_hidden_layers": 2, "num_attention_heads": 4}),
-    "gpt_neox": ("gpt_neox", {key: value for key, value in _LLAMA.items() if key != "num_key_value_heads"}),
+    "gpt_neox": ("gpt_neox", _NEOX),
     "phi3-longrope": (
         "phi3",
         {
@@ -59,7 +73,10 @@ FAMILIES = {
     "t5": ("t5", {"d_model": 32, "d_kv": 8, "d_ff": 40, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0}),
     "bart": ("bart", {"d_model": 32, "max_position_embeddings": 128, **_BART}),
 }
-FAST = ["gpt2", "llama", "llama-tied", "llama3", "mistral", "qwen2", "qwen3"]
+FAST = [
+    *("gpt2", "llama", "llama-tied", "llama3", "mistral", "qwen2", "qwen3", "smollm3", "olmo2", "granite", "phi3"),
+    *("gemma2", "gemma2-capped", "gemma3", "gpt_neox", "gpt_neox-serial"),
+]
 
 _ROOT = Path(tempfile.mkdtemp(prefix="tiny-models-"))
 atexit.register(shutil.rmtree, _ROOT)

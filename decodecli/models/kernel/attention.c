@@ -8,7 +8,8 @@
 #define CHAINS (HEAD_STEP / LANES)
 
 /* Scores are padded with -inf to whole vectors. Returns the largest. */
-INLINE float score(const float *query, const float *keys, const int32_t *path, long count, long padded, float *scores) {
+INLINE float score(const float *query, const float *keys, const int32_t *path, long count, long padded, float cap,
+                   float *scores) {
     for (long at = 0; at < count; at += LANES) {
         const float *key[LANES];
         vec dots[LANES];
@@ -19,7 +20,9 @@ INLINE float score(const float *query, const float *keys, const int32_t *path, l
         for (long d = 0; d < padded; d += LANES) {
             UNROLL for (int j = 0; j < LANES; j++) dots[j] = fused(load(query + d), load(key[j] + d), dots[j]);
         }
-        store(scores + at, sum_each(dots));
+        vec found = sum_each(dots);
+        if (cap) found = cap - 2 * cap / (exponential(found * (2 / cap)) + 1);
+        store(scores + at, found);
     }
     for (long at = count; at % LANES; at++) scores[at] = -INFINITY;
     vec peak = splat(-INFINITY);
@@ -43,7 +46,7 @@ INLINE void mix(float *mixed, float fade, const float *weights, const float *val
 INLINE void attend_head(const Attention *job, long row, long head) {
     const long width = job->width, padded = job->padded, end = job->spans[2 * row + 1];
     const long cached = head / (job->heads / job->kv_heads) * job->slots * padded;
-    const float *given = job->qkv + (row * (job->heads + 2 * job->kv_heads) + head) * width, scale = 1 / sqrtf(width);
+    const float *given = job->qkv + (row * (job->heads + 2 * job->kv_heads) + head) * width, scale = job->scale;
     float query[MAX_HEAD], mixed[MAX_HEAD], scores[CHUNK], peak = -INFINITY, total = 0;
     for (long d = 0; d < padded; d += LANES) {
         store(query + d, d < width ? load_some(given + d, width - d, 0) * scale : splat(0));
@@ -54,7 +57,7 @@ INLINE void attend_head(const Attention *job, long row, long head) {
     if (job->window && end - start > job->window) start = end - job->window;
     for (; start < end; start += CHUNK) {
         const long count = end - start < CHUNK ? end - start : CHUNK;
-        const float best = score(query, job->keys + cached, job->paths + start, count, padded, scores);
+        const float best = score(query, job->keys + cached, job->paths + start, count, padded, job->cap, scores);
         const float fade = best > peak ? exponential(splat(peak - best))[0] : 1;
         peak = best > peak ? best : peak;
         vec added = splat(0);

@@ -10,12 +10,14 @@
 #define MAX_HEAD 512
 #define MAX_THREADS 256
 
+typedef enum { FLOAT32, BFLOAT16, FLOAT16 } Stored; /* Narrow weights are widened in registers, which is exact. */
+
 typedef struct {
     const char *source; /* [outputs, inputs] with these strides, in bytes */
     long output_stride, input_stride;
     char *packed; /* [panels, inputs, PANEL]; in bfloat16, columns j and j + 8 share a 32-bit word */
     long outputs, inputs;
-    int bfloat16;
+    Stored stored;
 } Pack;
 
 typedef struct {
@@ -25,7 +27,7 @@ typedef struct {
     const float *residual; /* [rows, outputs], or NULL */
     float *out;            /* [rows, outputs] */
     long rows, inputs, outputs;
-    int bfloat16;
+    Stored stored;
 } Linear;
 
 typedef struct {
@@ -35,6 +37,7 @@ typedef struct {
     const int32_t *spans;   /* [rows, 2]: the part of `paths` that each row sees; the last of it is its own slot */
     float *out;             /* [rows, heads, width] */
     long rows, heads, kv_heads, width, padded, slots, window; /* a window of 0 is none */
+    float scale, cap; /* a score is cap * tanh(scale * dot / cap); a cap of 0 is none */
 } Attention;
 
 void pack(const Pack *job);
@@ -44,11 +47,14 @@ void attend(const Attention *job);
 /* x and out [rows, groups, width]; weight [normed, width]. Further groups are copied. A bias makes it LayerNorm. */
 void norm(const float *x, const float *weight, const float *bias, float *out, long rows, long groups, long normed,
           long width, float epsilon);
-/* In place, on the first `rotated` heads of x [rows, heads, width]. turns is [rows, 2, width / 2]: cosines, sines. */
-void rotate(float *x, const float *turns, long rows, long heads, long rotated, long width);
+/* In place, on the first `rotated` heads of x [rows, heads, width]. turns is [rows, 2, half]: cosines, sines.
+ * Only the first 2 * half numbers of a head turn. */
+void rotate(float *x, const float *turns, long rows, long heads, long rotated, long width, long half);
 void gelu(const float *x, float *out, long count);
+void exact_gelu(const float *x, float *out, long count);
 /* x [rows, 2, width] holds the gate, then what it scales. */
 void swiglu(const float *x, float *out, long rows, long width);
+void geglu(const float *x, float *out, long rows, long width);
 /* out: the largest value; the log of the sum of e^(value - largest); the softmax's entropy. */
 void moments(const float *values, long count, double out[3]);
 

@@ -11,13 +11,14 @@ static long panels_of(long outputs) { return (outputs + PANEL - 1) / PANEL; }
 
 static void pack_panel(const void *shared, long panel, long panels) {
     const Pack job = *(const Pack *)shared;
-    const long size = job.bfloat16 ? 2 : 4, left = job.outputs - panel * PANEL, columns = left < PANEL ? left : PANEL;
+    const long size = job.stored == FLOAT32 ? 4 : 2, left = job.outputs - panel * PANEL, columns = left < PANEL ? left : PANEL;
     char *to = job.packed + panel * job.inputs * PANEL * size;
     if (columns < PANEL) memset(to, 0, job.inputs * PANEL * size);
     for (long input = 0; input < job.inputs; input++, to += PANEL * size) {
         const char *from = job.source + panel * PANEL * job.output_stride + input * job.input_stride;
         for (long column = 0; column < columns; column++, from += job.output_stride) {
-            if (job.bfloat16) memcpy(to + column % 8 * 4 + column / 8 * 2, from, 2);
+            if (job.stored == BFLOAT16) memcpy(to + column % 8 * 4 + column / 8 * 2, from, 2);
+            else if (job.stored == FLOAT16) memcpy(to + column * 2, from, 2);
             else memcpy(to + column * 4, from, 4);
         }
     }
@@ -25,10 +26,10 @@ static void pack_panel(const void *shared, long panel, long panels) {
 
 void pack(const Pack *job) { in_parallel(pack_panel, job, panels_of(job->outputs)); }
 
-/* `rows` and `bfloat16` are constants at every call, so the loops unroll and the sums live in registers. */
+/* `rows` and `stored` are constants at every call, so the loops unroll and the sums live in registers. */
 INLINE void tile(const Linear *job, long panel, long row, const char *ahead, long pace, const int rows,
-                 const int bfloat16) {
-    const long inputs = job->inputs, step = PANEL * (bfloat16 ? 2 : 4);
+                 const Stored stored) {
+    const long inputs = job->inputs, step = PANEL * (stored == FLOAT32 ? 4 : 2);
     const char *weights = job->packed + panel * inputs * step;
     const float *x = job->x + row * inputs;
     vec sums[TILE][VECTORS], w[VECTORS];
@@ -37,7 +38,8 @@ INLINE void tile(const Linear *job, long panel, long row, const char *ahead, lon
     for (long input = 0; input < inputs; input++, weights += step, ahead += pace) {
         __builtin_prefetch(ahead, 0, 2);
         UNROLL for (int v = 0; v < VECTORS; v++) {
-            if (!bfloat16) w[v] = load(weights + v * sizeof(vec));
+            if (stored == FLOAT32) w[v] = load(weights + v * sizeof(vec));
+            else if (stored == FLOAT16) w[v] = load_float16(weights + v * sizeof(vec) / 2);
             else if (v < VECTORS / 2) w[v] = (vec)((bits)load(weights + v * sizeof(vec)) << 16);
             else w[v] = (vec)((bits)load(weights + (v - VECTORS / 2) * sizeof(vec)) & 0xFFFF0000);
         }
@@ -58,15 +60,16 @@ INLINE void tile(const Linear *job, long panel, long row, const char *ahead, lon
     }
 }
 
-#define TILE_OF(rows)                                             \
-    case rows:                                                    \
-        if (job->bfloat16) tile(job, panel, row, ahead, pace, rows, 1); \
-        else tile(job, panel, row, ahead, pace, rows, 0);         \
+#define TILE_OF(rows)                                                                 \
+    case rows:                                                                        \
+        if (job->stored == FLOAT32) tile(job, panel, row, ahead, pace, rows, FLOAT32); \
+        else if (job->stored == FLOAT16) tile(job, panel, row, ahead, pace, rows, FLOAT16); \
+        else tile(job, panel, row, ahead, pace, rows, BFLOAT16);                      \
         break;
 
 VECTORISED static void linear_part(const void *shared, long part, long parts) {
     const Linear *job = shared;
-    const long panels = panels_of(job->outputs), step = PANEL * (job->bfloat16 ? 2 : 4);
+    const long panels = panels_of(job->outputs), step = PANEL * (job->stored == FLOAT32 ? 4 : 2);
     const long blocks = (job->rows + BLOCK - 1) / BLOCK;
     for (long block = 0; block < blocks; block++) {
         const long first = job->rows * block / blocks, count = job->rows * (block + 1) / blocks - first;

@@ -1,6 +1,7 @@
 /* The Python binding. Every shape and index is checked here, so no argument can make the kernel leave its arrays. */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
+#include <math.h>
 #include <string.h>
 
 #include "kernel.h"
@@ -12,11 +13,11 @@ typedef struct {
 
 enum { READ = PyBUF_C_CONTIGUOUS, WRITE = PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE, STRIDED = PyBUF_STRIDES };
 
-/* An array with `dimensions` axes whose type is one of `types` (f float32, H bfloat16's bits, i int32).
+/* An array with `dimensions` axes whose type is one of `types` (f float32, e float16, H bfloat16's bits, i int32).
  * After an error it gives an empty one, so that a caller may take them all and then check once. */
 static const Py_buffer *take(Held *held, PyObject *array, int dimensions, const char *types, int access) {
     static Py_ssize_t zeros[3];
-    static const Py_buffer nothing = {.shape = zeros, .strides = zeros};
+    static const Py_buffer nothing = {.format = "f", .shape = zeros, .strides = zeros};
     Py_buffer *view = &held->views[held->count];
     if (!array || PyErr_Occurred() || PyObject_GetBuffer(array, view, access | PyBUF_FORMAT)) return &nothing;
     held->count++;
@@ -44,6 +45,11 @@ static int holds(int condition) {
         PyEval_RestoreThread(saved);               \
     }
 
+static Stored stored_as(const Py_buffer *weights) {
+    if (weights->format[0] == 'H') return BFLOAT16;
+    return weights->format[0] == 'e' ? FLOAT16 : FLOAT32;
+}
+
 static int is_packing_of(const Py_buffer *packed, long outputs, long inputs) {
     return packed->shape[0] == (outputs + PANEL - 1) / PANEL && packed->shape[1] == inputs && packed->shape[2] == PANEL;
 }
@@ -52,9 +58,9 @@ static PyObject *py_pack(PyObject *module, PyObject *args) {
     PyObject *a, *b;
     Held held = {.count = 0};
     if (!PyArg_ParseTuple(args, "OO", &a, &b)) return NULL;
-    const Py_buffer *from = take(&held, a, 2, "fH", STRIDED), *to = take(&held, b, 3, "fH", WRITE);
-    Pack job = {from->buf, from->strides[0], from->strides[1], to->buf, from->shape[0], from->shape[1], to->itemsize == 2};
-    RUN(from->itemsize == to->itemsize && is_packing_of(to, job.outputs, job.inputs), pack(&job))
+    const Py_buffer *from = take(&held, a, 2, "feH", STRIDED), *to = take(&held, b, 3, "feH", WRITE);
+    Pack job = {from->buf, from->strides[0], from->strides[1], to->buf, from->shape[0], from->shape[1], stored_as(to)};
+    RUN(stored_as(from) == job.stored && is_packing_of(to, job.outputs, job.inputs), pack(&job))
     return release(&held);
 }
 
@@ -62,11 +68,11 @@ static PyObject *py_linear(PyObject *module, PyObject *args) {
     PyObject *a, *b, *c, *d, *e;
     Held held = {.count = 0};
     if (!PyArg_ParseTuple(args, "OOOOO", &a, &b, &c, &d, &e)) return NULL;
-    const Py_buffer *x = take(&held, a, 2, "f", READ), *packed = take(&held, b, 3, "fH", READ);
+    const Py_buffer *x = take(&held, a, 2, "f", READ), *packed = take(&held, b, 3, "feH", READ);
     const Py_buffer *bias = take(&held, unless_none(c), 1, "f", READ), *residual = take(&held, unless_none(d), 2, "f", READ);
     const Py_buffer *out = take(&held, e, 2, "f", WRITE);
     Linear job = {x->buf, packed->buf, bias->buf, residual->buf, out->buf,
-                  x->shape[0], x->shape[1], out->shape[1], packed->itemsize == 2};
+                  x->shape[0], x->shape[1], out->shape[1], stored_as(packed)};
     RUN(is_packing_of(packed, job.outputs, job.inputs) && out->shape[0] == job.rows &&
             (!job.bias || bias->shape[0] == job.outputs) && (!job.residual || residual->len == out->len),
         linear(&job))
@@ -86,14 +92,15 @@ static int paths_fit(const Attention *job, long length) {
 static PyObject *py_attend(PyObject *module, PyObject *args) {
     PyObject *a, *b, *c, *d, *e, *f;
     long window;
+    float scale = 0, cap = 0;
     Held held = {.count = 0};
-    if (!PyArg_ParseTuple(args, "OOOOOlO", &a, &b, &c, &d, &e, &window, &f)) return NULL;
+    if (!PyArg_ParseTuple(args, "OOOOOlO|ff", &a, &b, &c, &d, &e, &window, &f, &scale, &cap)) return NULL;
     const Py_buffer *qkv = take(&held, a, 3, "f", READ), *keys = take(&held, b, 3, "f", WRITE);
     const Py_buffer *values = take(&held, c, 3, "f", WRITE), *paths = take(&held, d, 1, "i", READ);
     const Py_buffer *spans = take(&held, e, 2, "i", READ), *out = take(&held, f, 2, "f", WRITE);
     Attention job = {qkv->buf, keys->buf, values->buf, paths->buf, spans->buf, out->buf,
                      qkv->shape[0], qkv->shape[1] - 2 * keys->shape[0], keys->shape[0], qkv->shape[2],
-                     keys->shape[2], keys->shape[1], window};
+                     keys->shape[2], keys->shape[1], window, scale ? scale : 1 / sqrtf(qkv->shape[2]), cap};
     RUN(job.kv_heads > 0 && job.heads > 0 && job.heads % job.kv_heads == 0 && job.width <= job.padded &&
             job.padded <= MAX_HEAD && job.padded % HEAD_STEP == 0 && values->len == keys->len && window >= 0 &&
             spans->shape[0] == job.rows && spans->shape[1] == 2 && out->shape[0] == job.rows &&
@@ -120,28 +127,33 @@ static PyObject *py_rotate(PyObject *module, PyObject *args) {
     Held held = {.count = 0};
     if (!PyArg_ParseTuple(args, "OOl", &a, &b, &rotated)) return NULL;
     const Py_buffer *x = take(&held, a, 3, "f", WRITE), *turns = take(&held, b, 3, "f", READ);
-    RUN(rotated <= x->shape[1] && turns->shape[0] == x->shape[0] && turns->shape[1] == 2 && 2 * turns->shape[2] == x->shape[2],
-        rotate(x->buf, turns->buf, x->shape[0], x->shape[1], rotated, x->shape[2]))
+    RUN(rotated <= x->shape[1] && turns->shape[0] == x->shape[0] && turns->shape[1] == 2 && 2 * turns->shape[2] <= x->shape[2],
+        rotate(x->buf, turns->buf, x->shape[0], x->shape[1], rotated, x->shape[2], turns->shape[2]))
     return release(&held);
 }
 
-static PyObject *py_gelu(PyObject *module, PyObject *args) {
+static PyObject *activate(PyObject *args, void (*function)(const float *, float *, long)) {
     PyObject *a, *b;
     Held held = {.count = 0};
     if (!PyArg_ParseTuple(args, "OO", &a, &b)) return NULL;
     const Py_buffer *x = take(&held, a, 2, "f", READ), *out = take(&held, b, 2, "f", WRITE);
-    RUN(out->len == x->len, gelu(x->buf, out->buf, x->len / 4))
+    RUN(out->len == x->len, function(x->buf, out->buf, x->len / 4))
     return release(&held);
 }
 
-static PyObject *py_swiglu(PyObject *module, PyObject *args) {
+static PyObject *gate(PyObject *args, void (*function)(const float *, float *, long, long)) {
     PyObject *a, *b;
     Held held = {.count = 0};
     if (!PyArg_ParseTuple(args, "OO", &a, &b)) return NULL;
     const Py_buffer *x = take(&held, a, 2, "f", READ), *out = take(&held, b, 2, "f", WRITE);
-    RUN(x->shape[0] == out->shape[0] && x->shape[1] == 2 * out->shape[1], swiglu(x->buf, out->buf, out->shape[0], out->shape[1]))
+    RUN(x->shape[0] == out->shape[0] && x->shape[1] == 2 * out->shape[1], function(x->buf, out->buf, out->shape[0], out->shape[1]))
     return release(&held);
 }
+
+static PyObject *py_gelu(PyObject *module, PyObject *args) { return activate(args, gelu); }
+static PyObject *py_exact_gelu(PyObject *module, PyObject *args) { return activate(args, exact_gelu); }
+static PyObject *py_swiglu(PyObject *module, PyObject *args) { return gate(args, swiglu); }
+static PyObject *py_geglu(PyObject *module, PyObject *args) { return gate(args, geglu); }
 
 static PyObject *py_moments(PyObject *module, PyObject *array) {
     double out[3] = {0};
@@ -163,6 +175,7 @@ static PyMethodDef methods[] = {
     {"pack", py_pack, METH_VARARGS},     {"linear", py_linear, METH_VARARGS}, {"attend", py_attend, METH_VARARGS},
     {"norm", py_norm, METH_VARARGS},     {"rotate", py_rotate, METH_VARARGS}, {"gelu", py_gelu, METH_VARARGS},
     {"swiglu", py_swiglu, METH_VARARGS}, {"moments", py_moments, METH_O},     {"set_threads", py_set_threads, METH_VARARGS},
+    {"geglu", py_geglu, METH_VARARGS},   {"exact_gelu", py_exact_gelu, METH_VARARGS},
     {NULL},
 };
 

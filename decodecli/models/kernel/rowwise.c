@@ -26,9 +26,8 @@ VECTORISED void norm(const float *x, const float *weight, const float *bias, flo
     }
 }
 
-VECTORISED void rotate(float *x, const float *turns, long rows, long heads, long rotated, long width) {
-    const long half = width / 2;
-    for (long row = 0; row < rows; row++, turns += width) {
+VECTORISED void rotate(float *x, const float *turns, long rows, long heads, long rotated, long width, long half) {
+    for (long row = 0; row < rows; row++, turns += 2 * half) {
         for (long head = 0; head < rotated; head++) {
             float *first = x + (row * heads + head) * width, *second = first + half;
             for (long i = 0; i < half; i += LANES) {
@@ -45,10 +44,31 @@ VECTORISED void rotate(float *x, const float *turns, long rows, long heads, long
 INLINE vec gated(vec x, vec gate) { return x / (1 + exponential(-larger(splat(-40), gate))); }
 
 /* GPT-2's tanh form, since (1 + tanh(u)) / 2 = sigmoid(2u). */
+INLINE vec tanh_gelu(vec v) { return gated(v, 1.5957691216f * (v + 0.044715f * v * v * v)); }
+
 VECTORISED void gelu(const float *x, float *out, long count) {
+    for (long i = 0; i < count; i += LANES) store_some(out + i, tanh_gelu(load_some(x + i, count - i, 0)), count - i);
+}
+
+/* max(x, 0) - |x| erfc(|x| / sqrt 2) / 2, with erfc to 1.5e-7 from Abramowitz and Stegun's formula 7.1.26. */
+VECTORISED void exact_gelu(const float *x, float *out, long count) {
+    static const float series[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
     for (long i = 0; i < count; i += LANES) {
-        vec v = load_some(x + i, count - i, 0);
-        store_some(out + i, gated(v, 1.5957691216f * (v + 0.044715f * v * v * v)), count - i);
+        const vec v = load_some(x + i, count - i, 0), size = larger(-v, v), z = size * 0.70710678f;
+        const vec t = 1 / fused(z, splat(0.3275911f), splat(1));
+        vec tail = splat(1.061405429f);
+        UNROLL for (int term = 0; term < 4; term++) tail = fused(tail, t, splat(series[term]));
+        tail *= t * exponential(larger(splat(-40), -z * z));
+        store_some(out + i, larger(splat(0), v) - 0.5f * size * tail, count - i);
+    }
+}
+
+VECTORISED void geglu(const float *x, float *out, long rows, long width) {
+    for (long row = 0; row < rows; row++, x += 2 * width, out += width) {
+        for (long i = 0; i < width; i += LANES) {
+            vec gate = tanh_gelu(load_some(x + i, width - i, 0));
+            store_some(out + i, gate * load_some(x + width + i, width - i, 0), width - i);
+        }
     }
 }
 

@@ -6,7 +6,7 @@
 #include <immintrin.h>
 #define LANES 8
 /* Only functions marked so use AVX2, so the module can load anywhere and then ask the processor. */
-#define VECTORISED __attribute__((target("avx2,fma")))
+#define VECTORISED __attribute__((target("avx2,fma,f16c")))
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #define LANES 4
@@ -25,6 +25,7 @@ typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
 INLINE vec splat(float x) { return _mm256_set1_ps(x); }
 INLINE vec fused(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); } /* a NaN in b survives */
+INLINE vec load_float16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE vec sum_each(const vec v[LANES]) {
     vec low = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
     vec high = _mm256_hadd_ps(_mm256_hadd_ps(v[4], v[5]), _mm256_hadd_ps(v[6], v[7]));
@@ -34,6 +35,7 @@ INLINE vec sum_each(const vec v[LANES]) {
 INLINE vec splat(float x) { return vdupq_n_f32(x); }
 INLINE vec fused(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
 INLINE vec larger(vec a, vec b) { return vmaxq_f32(a, b); }
+INLINE vec load_float16(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
 INLINE vec sum_each(const vec v[LANES]) { return vpaddq_f32(vpaddq_f32(v[0], v[1]), vpaddq_f32(v[2], v[3])); }
 #endif
 

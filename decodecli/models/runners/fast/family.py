@@ -12,7 +12,7 @@ _INERT = {
     *("architectures", "model_type", "dtype", "torch_dtype", "transformers_version", "transformers.js_config"),
     *("initializer_range", "use_cache", "task_specific_params", "id2label", "label2id", "gradient_checkpointing"),
     *("output_past", "return_dict", "do_sample", "max_length", "attention_dropout", "problem_type", "num_labels"),
-    *("output_hidden_states", "output_attentions"),
+    *("output_hidden_states", "output_attentions", "cache_implementation", "hidden_dropout", "classifier_dropout"),
 }
 
 
@@ -24,6 +24,10 @@ class Family(Protocol):
 
     def hidden_states(self, rows: Rows, caches: Sequence[Tensor]) -> Iterator[Tensor]:
         """As transformers lists them: the input of each layer, then the final norm's output. Each is [rows, width]."""
+        ...
+
+    def logits(self, x: Tensor) -> Tensor:
+        """The head, and whatever the family does after it."""
         ...
 
 

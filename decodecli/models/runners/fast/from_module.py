@@ -49,8 +49,13 @@ class ModuleTensors:
         tensor = self._tensors.get(name)
         if tensor is None or tensor.shape != shape or not tensor.is_floating_point():
             raise Unsupported(f"its {name} is not as its config says")
-        # Weights that were widened from bfloat16 lose nothing by going back, and are then read twice as fast.
-        narrow = tensor.to(torch.bfloat16)
-        if torch.equal(narrow.to(tensor.dtype), tensor):
-            return np.array(narrow.cpu().view(torch.int16).numpy(), order="C").view(np.uint16)
-        return np.array(tensor.float().cpu().numpy(), order="C")
+        return narrowest(tensor)
+
+
+def narrowest(tensor: torch.Tensor) -> Stored:
+    """A copy. Weights that were widened from 16 bits lose nothing by going back, and are then read twice as fast."""
+    for dtype, view in ((torch.bfloat16, np.uint16), (torch.float16, np.float16)):
+        # Most tensors that do not fit show it in their first row.
+        if all(torch.equal(part.to(dtype).to(part.dtype), part) for part in (tensor[:1], tensor)):
+            return np.array(tensor.to(dtype).cpu().view(torch.int16).numpy(), order="C").view(view)
+    return np.array(tensor.float().cpu().numpy(), order="C")

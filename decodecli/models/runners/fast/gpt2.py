@@ -69,3 +69,6 @@ class Gpt2:
             x = block.attention_out(ops.attend(qkv, cache, visibility), residual=x)
             x = block.down(ops.gelu(block.up(block.mlp_norm(x))), residual=x)
         yield self.final_norm(x)
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self.head(x)

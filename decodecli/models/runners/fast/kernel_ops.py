@@ -1,7 +1,7 @@
 """The ops on the CPU kernel: float32 arithmetic on NumPy arrays, with no torch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from decodecli.models.runners.fast.ops import Rows, Stored, widen
 
 
 class Packed(NamedTuple):
-    panels: Stored  # [panels, inputs, PANEL]: float32, or bfloat16's bits
+    panels: Stored  # [panels, inputs, PANEL]: float32, float16, or bfloat16's bits
     outputs: int
 
 
@@ -23,7 +23,7 @@ class KernelOps:
         native.set_threads(default_threads())
 
     def matrix(self, weight: Stored) -> Packed:
-        source = weight if weight.dtype == np.uint16 else weight.astype(np.float32, copy=False)
+        source = weight if weight.dtype in (np.uint16, np.float16) else weight.astype(np.float32, copy=False)
         panels = _aligned_zeros((-(-len(weight) // native.PANEL), weight.shape[1], native.PANEL), source.dtype)
         native.pack(source, panels)
         return Packed(panels, len(weight))
@@ -55,15 +55,23 @@ class KernelOps:
         native.norm(groups, weight, bias, epsilon, out)
         return out.reshape(x.shape)
 
+    def join(self, parts: Sequence[Floats]) -> Floats:
+        return np.concatenate(parts, axis=1)
+
+    def tanh(self, x: Floats) -> Floats:
+        return np.tanh(x)
+
     def gelu(self, x: Floats) -> Floats:
-        out = np.empty_like(x)
-        native.gelu(x, out)
-        return out
+        return _activated(native.gelu, x, x.shape[1])
+
+    def exact_gelu(self, x: Floats) -> Floats:
+        return _activated(native.exact_gelu, x, x.shape[1])
 
     def swiglu(self, x: Floats) -> Floats:
-        out = np.empty((len(x), x.shape[1] // 2), np.float32)
-        native.swiglu(x, out)
-        return out
+        return _activated(native.swiglu, x, x.shape[1] // 2)
+
+    def geglu(self, x: Floats) -> Floats:
+        return _activated(native.geglu, x, x.shape[1] // 2)
 
     def rotate(self, qkv: Floats, turns: Floats, heads: int) -> None:
         native.rotate(qkv, turns, heads)
@@ -77,11 +85,24 @@ class KernelOps:
     def visibility(self, rows: Rows, window: int | None) -> tuple[Ints, Ints, int]:
         return rows.paths, rows.spans, window or 0
 
-    def attend(self, qkv: Floats, cache: Floats, visibility: tuple[Ints, Ints, int]) -> Floats:
+    def attend(
+        self,
+        qkv: Floats,
+        cache: Floats,
+        visibility: tuple[Ints, Ints, int],
+        scale: float | None = None,
+        cap: float | None = None,
+    ) -> Floats:
         rows, heads, width = qkv.shape
         out = np.empty((rows, (heads - 2 * cache.shape[1]) * width), np.float32)
-        native.attend(qkv, cache[0], cache[1], *visibility, out)
+        native.attend(qkv, cache[0], cache[1], *visibility, out, scale or 0, cap or 0)
         return out
+
+
+def _activated(function: Callable[[Floats, Floats], None], x: Floats, width: int) -> Floats:
+    out = np.empty((len(x), width), np.float32)
+    function(x, out)
+    return out
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Stored:

@@ -54,13 +54,27 @@ class Ops(Protocol):
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
         """LayerNorm with a bias, RMSNorm without. `weight` [groups, width] covers each row's first groups."""
 
-    def gelu(self, x: Tensor) -> Tensor: ...
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """Each [rows, width], side by side."""
+
+    def tanh(self, x: Tensor) -> Tensor: ...
+
+    def gelu(self, x: Tensor) -> Tensor:
+        """In its tanh form."""
+
+    def exact_gelu(self, x: Tensor) -> Tensor: ...
+
+    def geglu(self, x: Tensor) -> Tensor:
+        """gelu(first half) * second half."""
 
     def swiglu(self, x: Tensor) -> Tensor:
         """silu(first half) * second half."""
 
     def rotate(self, qkv: Tensor, turns: Tensor, heads: int) -> None:
-        """In place, on the first heads of [rows, heads, width]. `turns` is [rows, 2, width / 2]: cosines, sines."""
+        """In place, on the first heads of [rows, heads, width].
+
+        `turns` is [rows, 2, half]: cosines, sines. Only the first 2 * half numbers of a head turn.
+        """
 
     def new_cache(self, kv_heads: int, slots: int, width: int, old: Tensor | None) -> Tensor:
         """One layer's keys and values, [2, kv_heads, slots, at least width], starting with those of `old`."""
@@ -68,5 +82,10 @@ class Ops(Protocol):
     def visibility(self, rows: Rows, window: int | None) -> Any:
         """Which slots each row attends to. Made once for all layers."""
 
-    def attend(self, qkv: Tensor, cache: Tensor, visibility: Any) -> Tensor:
-        """Caches keys and values, then attends. [rows, heads + 2 kv_heads, width] to [rows, heads * width]."""
+    def attend(
+        self, qkv: Tensor, cache: Tensor, visibility: Any, scale: float | None = None, cap: float | None = None
+    ) -> Tensor:
+        """Caches keys and values, then attends. [rows, heads + 2 kv_heads, width] to [rows, heads * width].
+
+        A score is cap * tanh(scale * dot / cap). By default there is no cap, and the scale is 1 / sqrt(width).
+        """

@@ -16,11 +16,13 @@ _KEYS = {
 
 
 class Rope:
-    def __init__(self, config: Mapping[str, Any], width: int) -> None:
-        given = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
-        theta = given.pop("rope_theta", config.get("rope_theta", 10000.0))
+    def __init__(self, parameters: Mapping[str, Any], head_width: int) -> None:
+        """`parameters` are as transformers' `rope_parameters`."""
+        given = dict(parameters)
+        theta = given.pop("rope_theta")
+        width = int(head_width * given.pop("partial_rotary_factor", 1))
         kind = given.pop("rope_type", given.pop("type", "default"))
-        if _KEYS.get(kind) != set(given) or width % 2:
+        if _KEYS.get(kind) != set(given) or width % 2 or not 0 < width <= head_width:
             raise Unsupported(f"its rotary positions are of an unrecognised kind ({kind})")
 
         exponents = np.arange(0, width, 2, dtype=np.float32) / width

@@ -67,7 +67,7 @@ class FastRunner:
     def _logits(self, final: Sequence[Tensor], rows: Sequence[int]) -> Floats:
         if not rows:
             return np.zeros((0, self.shape.vocabulary), np.float32)
-        return self.ops.to_host(self.model.head(self.ops.take(final, np.array(rows))))
+        return self.ops.to_host(self.model.logits(self.ops.take(final, np.array(rows))))
 
     def _make_room(self, slots: int) -> None:
         for layer, cache in enumerate(self._caches):

@@ -57,14 +57,28 @@ class TorchOps:
     def gelu(self, x: Tensor) -> Tensor:
         return functional.gelu(x, approximate="tanh")
 
+    def exact_gelu(self, x: Tensor) -> Tensor:
+        return functional.gelu(x)
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), dim=1)
+
+    def tanh(self, x: Tensor) -> Tensor:
+        return x.tanh()
+
+    def geglu(self, x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, dim=-1)
+        return self.gelu(gate) * up
+
     def swiglu(self, x: Tensor) -> Tensor:
         gate, up = x.chunk(2, dim=-1)
         return functional.silu(gate) * up
 
     def rotate(self, qkv: Tensor, turns: Tensor, heads: int) -> None:
-        first, second = qkv[:, :heads].chunk(2, dim=-1)
+        turning = qkv[:, :heads, : 2 * turns.shape[2]]
+        first, second = turning.chunk(2, dim=-1)
         cosine, sine = turns[:, :1], turns[:, 1:]
-        qkv[:, :heads] = torch.cat([first * cosine - second * sine, second * cosine + first * sine], dim=-1)
+        turning[:] = torch.cat([first * cosine - second * sine, second * cosine + first * sine], dim=-1)
 
     def new_cache(self, kv_heads: int, slots: int, width: int, old: Tensor | None) -> Tensor:
         cache = torch.zeros(2, kv_heads, slots, width, dtype=self._dtype, device=self._device)
@@ -80,17 +94,32 @@ class TorchOps:
         own = rows.paths[rows.spans[:, 1] - 1]
         return Visibility(self._indices(own), self._indices(seen), torch.from_numpy(mask).to(self._device))
 
-    def attend(self, qkv: Tensor, cache: Tensor, visibility: Visibility) -> Tensor:
+    def attend(
+        self, qkv: Tensor, cache: Tensor, visibility: Visibility, scale: float | None = None, cap: float | None = None
+    ) -> Tensor:
         """All rows form one masked attention, so a slot is read once however many of them share it."""
         kv_heads = cache.shape[1]
         queries, fresh = qkv[:, : -2 * kv_heads], qkv[:, -2 * kv_heads :]
         # A masked NaN would still reach other rows, as 0 * NaN. So it is kept out of the cache, and marks its own row.
         cache[:, :, visibility.own] = fresh.nan_to_num(0, 0, 0).unflatten(1, (2, kv_heads)).permute(1, 2, 0, 3)
         keys, values = cache.index_select(2, visibility.seen)[:, None]  # each [1, kv_heads, seen, width]
-        out = functional.scaled_dot_product_attention(
-            queries.transpose(0, 1)[None], keys, values, visibility.mask, enable_gqa=True
-        )
+        queries = queries.transpose(0, 1)[None]  # [1, heads, rows, width]
+        if cap:
+            out = _capped_attention(queries, keys, values, visibility.mask, scale or qkv.shape[2] ** -0.5, cap)
+        else:
+            out = functional.scaled_dot_product_attention(
+                queries, keys, values, visibility.mask, scale=scale, enable_gqa=True
+            )
         return out[0].transpose(0, 1).flatten(1) + (fresh * 0).sum((1, 2))[:, None]
 
     def _indices(self, values: Ints) -> Tensor:
         return torch.from_numpy(values.astype(np.int64)).to(self._device)
+
+
+def _capped_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, cap: float) -> Tensor:
+    """torch's fused attention has no cap."""
+    groups = queries.unflatten(1, (keys.shape[1], -1))  # [1, kv_heads, heads in a group, rows, width]
+    scores = (groups @ keys[:, :, None].mT * (scale / cap)).tanh() * cap
+    weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(values.dtype)
+    out: Tensor = weights @ values[:, :, None]
+    return out.flatten(1, 2)

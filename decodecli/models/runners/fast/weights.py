@@ -100,13 +100,19 @@ class Weights:
         biases = [self.read(f"{name}.bias", size) for name, size in outputs.items()]
         return Linear(self.ops, matrix, self.ops.tensor(_join(biases)))
 
-    def norm(self, name: str, width: int, epsilon: float, *, bias: bool) -> Norm:
-        weight = self.ops.tensor(self.read(f"{name}.weight", width)[None])
+    def qkv_by_head(self, name: str, heads: int, width: int, *, bias: bool) -> Linear:
+        """A layer that gives each head's query, key and value in turn, reordered to give all queries first."""
+        order = np.arange(3 * width).reshape(heads, 3, -1).transpose(1, 0, 2).flatten()
+        matrix = self.ops.matrix(self.read(f"{name}.weight", 3 * width, width)[order])
+        return Linear(self.ops, matrix, self.ops.tensor(self.read(f"{name}.bias", 3 * width)[order]) if bias else None)
+
+    def norm(self, name: str, width: int, epsilon: float, *, bias: bool, offset: float = 0) -> Norm:
+        weight = self.ops.tensor(widen(self.read(f"{name}.weight", width))[None] + offset)
         shift = self.ops.tensor(self.read(f"{name}.bias", width)[None]) if bias else None
         return Norm(self.ops, weight, shift, float(epsilon))
 
     def embedding_and_head(self, name: str, size: int, width: int, *, tied: bool) -> tuple[Tensor, Linear]:
-        head = "lm_head.weight"
+        head = "embed_out.weight" if "embed_out.weight" in self._tensors else "lm_head.weight"
         # A tied pair may be saved under either name. If both are there and differ, transformers unties them.
         if tied and name not in self._tensors and head in self._tensors:
             name = head

@@ -1,6 +1,7 @@
 """What the ways of caching share: sorting feeds into calls of the model."""
 
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import ClassVar
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from decodecli.models.arrays import Floats
 from decodecli.models.quiet import quiet_transformers
 from decodecli.models.runners.contract import Feed, ModelShape, Reading, Resumes
+from decodecli.models.runners.generic.on_kernel import is_on_kernel, torch_aside
 from decodecli.models.runners.generic.wrapper import Wrapped
 
 
@@ -19,13 +21,16 @@ class GenericRunner:
     def __init__(self, model: Wrapped, shape: ModelShape) -> None:
         self.model = model
         self.shape = shape
-        self.backend = f"transformers, {self.caching}"
+        self._is_on_kernel = is_on_kernel(model.model)
+        self.backend = f"transformers{' on the kernel' if self._is_on_kernel else ''}, {self.caching}"
         self.device = str(model.model.device)
         self.dtype = str(model.model.dtype).removeprefix("torch.")
 
     def forward(self, feeds: Sequence[Feed]) -> list[Reading]:
         readings: dict[Feed, Reading] = {}
-        with torch.inference_mode(), quiet_transformers():
+        tokens = max(len(feed.tokens) + len(feed.source) for feed in feeds)
+        threads = torch_aside(tokens) if self._is_on_kernel else nullcontext()
+        with torch.inference_mode(), quiet_transformers(), threads:
             for group in self.calls(feeds):
                 readings.update(zip(group, self.run(group), strict=True))
         return [readings[feed] for feed in feeds]

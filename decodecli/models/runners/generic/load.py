@@ -19,7 +19,11 @@ from decodecli.models.window import stretched_window
 
 def load_generic(checkpoint: Checkpoint, device: str, dtype: str) -> Runner:
     with quiet_transformers():
-        return generic_from_module(checkpoint.name, load_module(checkpoint, device, dtype))
+        from decodecli.models.runners.generic.on_kernel import move_to_kernel
+
+        model = load_module(checkpoint, device, dtype)
+        move_to_kernel(model)
+        return generic_from_module(checkpoint.name, model)
 
 
 def load_module(checkpoint: Checkpoint, device: str, dtype: str) -> Any:
