@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmarks import exploring, growth, methods, peers, reuse, serving
+from benchmarks import exploring, families, growth, methods, peers, reuse, serving
 from benchmarks.workload import MODELS
 from decodecli.models.kernel import CPU_BACKEND, default_threads
 
@@ -18,6 +18,8 @@ def parts(prompts: Path | None) -> dict[str, Callable[[int], None]]:
     return {
         **{name: partial(peers.decoding, model) for name, model in MODELS.items()},
         "t5": peers.translation,
+        "pythia": families.pythia,
+        "torch": families.torch_scaling,
         "start-up": peers.start_up,
         "reuse": reuse.reuse,
         "explorer": exploring.answers,

@@ -142,7 +142,8 @@ class CTranslate2:
             converter.start()
             converter.join()
             threads = int(os.environ["OMP_NUM_THREADS"])
-            self.generator = ctranslate2.Generator(folder, compute_type="float32", intra_threads=threads)
+            kind = ctranslate2.Translator if "t5" in model else ctranslate2.Generator
+            self.generator = kind(folder, compute_type="float32", intra_threads=threads)
         self.tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
 
     def run(self, case: str, ids: list[int]) -> Measures:
@@ -160,6 +161,12 @@ class CTranslate2:
             **cases[case],
         )
         return {"tokens": result.sequences_ids}
+
+    def translate(self, sentences: list[str]) -> Measures:
+        sources = [self.tokenizer.encode(sentence).tokens for sentence in sentences]
+        results = self.generator.translate_batch(sources, beam_size=BEAMS, max_decoding_length=96, return_scores=True)
+        ids = [[self.tokenizer.token_to_id(token) for token in result.hypotheses[0]] for result in results]
+        return {"texts": self.tokenizer.decode_batch(ids)}
 
 
 def _convert(model: str, folder: str) -> None:

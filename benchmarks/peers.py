@@ -75,17 +75,20 @@ def weight_bytes(model: str) -> int:
 
 
 def translation(rounds: int) -> None:
-    workers = [Worker(engine, "google-t5/t5-small") for engine in (Ours, Transformers)]
-    results = [
-        [worker.call("translate", workload.translations(seed)) for worker in workers] for seed in range(rounds + 1)
-    ]
-    ours, theirs = zip(*results[1:], strict=True)  # the first round warms up
-    same = [a == b for one, other in results[1:] for a, b in zip(one["texts"], other["texts"], strict=True)]
-    print("### t5-small, 32 sentences, beam 4\n")
-    table(
-        ["decode", "transformers", "same text"],
-        [[f"{middle(ours):.2f} s", against(theirs, ours), f"{sum(same)} of {len(same)}"]],
-    )
+    workers = [Worker(engine, "google-t5/t5-small") for engine in (Ours, CTranslate2, Transformers)]
+    for worker in workers:
+        worker.call("translate", workload.translations(-1)[:1])
+    rows = []
+    for count in (1, 32):
+        sentences = [workload.translations(seed)[:count] for seed in range(rounds)]
+        results = [[worker.call("translate", some) for worker in workers] for some in sentences]
+        ours, ctranslate, transformers = zip(*results, strict=True)
+        pairs = zip(ours, transformers, strict=True)
+        same = [a == b for one, other in pairs for a, b in zip(one["texts"], other["texts"], strict=True)]
+        times = [f"{middle(ours):.2f} s", against(ctranslate, ours), against(transformers, ours)]
+        rows.append([str(count), *times, f"{sum(same)} of {len(same)}"])
+    print("### t5-small, beam 4\n")
+    table(["sentences", "decode", "CTranslate2", "transformers", "transformers' text"], rows)
     for worker in workers:
         worker.close()
 

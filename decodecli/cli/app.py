@@ -7,7 +7,21 @@ from typing import Annotated, Any
 
 import typer
 
-from decodecli.cli import compare, explain, explore, guard, profile, report, run, score, serve, show, sweep, tune
+from decodecli.cli import (
+    compare,
+    doctor,
+    explain,
+    explore,
+    guard,
+    profile,
+    report,
+    run,
+    score,
+    serve,
+    show,
+    sweep,
+    tune,
+)
 from decodecli.cli.command import App
 from decodecli.cli.options.jobs import with_ray_address
 from decodecli.cli.signals import Terminated
@@ -31,6 +45,7 @@ app.command()(sweep.sweep)
 app.command()(tune.tune)
 app.command()(report.report)
 app.command()(serve.serve)
+app.command()(doctor.doctor)
 app.add_typer(profile.app, name="profile")
 
 

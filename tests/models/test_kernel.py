@@ -54,7 +54,7 @@ def _affine(ops, weight, x, bias, residual):
 
 @pytest.mark.parametrize("stored", [np.float32, bfloat16])
 def test_embed(stored):
-    agree(lambda ops: ops.embed(ops.matrix(stored(noise(37, 5))), np.arange(37)[::-1]), tolerance=0)
+    agree(lambda ops: ops.embed(ops.matrix(stored(noise(37, 5))), np.arange(36, -1, -1)), tolerance=0)
 
 
 def test_bfloat16_weights_stay_narrow():
@@ -91,18 +91,18 @@ def test_rotate(half):
 @pytest.mark.parametrize("scale", [1, 6])
 def test_attention_over_a_tree(heads, kv_heads, width, window, scale):
     slots = np.random.default_rng(0).permutation(400).astype(np.int32)
-    prompt = Rows(np.zeros(270), slots[:270], np.array([(0, end) for end in range(1, 271)], np.int32))
+    prompt = Rows(np.zeros(270, int), slots[:270], np.array([(0, end) for end in range(1, 271)], np.int32))
     forks = [[*slots[:length], slots[300 + at]] for at, length in enumerate([0, 1, 127, 128, 270, 270, 270])]
     ends = np.cumsum(list(map(len, forks)))
     spans = np.stack([ends - list(map(len, forks)), ends], axis=1).astype(np.int32)
-    step = Rows(np.zeros(7), np.concatenate(forks).astype(np.int32), spans)
+    step = Rows(np.zeros(7, int), np.concatenate(forks).astype(np.int32), spans)
 
     def attended(ops):
         cache, found = ops.new_cache(kv_heads, 400, width, None), []
         for rows in (prompt, step):
             qkv = ops.tensor(noise(len(rows.tokens), heads + 2 * kv_heads, width, scale=scale))
-            found.append(ops.attend(qkv, cache, ops.visibility(rows, window)))
-        return ops.take(found, np.arange(277))
+            found.append(ops.attend(qkv, cache, ops.visibility(ops.send(rows), window)))
+        return ops.stack(found)
 
     agree(attended, tolerance=1e-4)
 

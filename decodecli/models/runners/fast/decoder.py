@@ -8,7 +8,7 @@ import numpy as np
 from decodecli.models.runners.contract import ModelShape
 from decodecli.models.runners.fast.families import TRAITS, is_rotated, rope_parameters
 from decodecli.models.runners.fast.family import check_config, sizes
-from decodecli.models.runners.fast.ops import Rows, Tensor, widen
+from decodecli.models.runners.fast.ops import Sent, Tensor, widen
 from decodecli.models.runners.fast.rope import Rope
 from decodecli.models.runners.fast.weights import Linear, Norm, Weights
 from decodecli.models.window import stretched_window
@@ -64,9 +64,9 @@ class Decoder:
         self.blocks = [self._block(weights, layer) for layer in range(layers)]
         self.final_norm = self._norm(weights, traits.names.final_norm, self._width)
 
-    def hidden_states(self, rows: Rows, caches: Sequence[Tensor]) -> Iterator[Tensor]:
+    def hidden_states(self, rows: Sent, caches: Sequence[Tensor]) -> Iterator[Tensor]:
         ops = self.ops
-        turns = {rope: ops.tensor(rope.turns(rows.positions)) for rope in self._ropes.values()}
+        turns = {rope: ops.turns(rope.turns, rows) for rope in self._ropes.values()}
         visibility = {window: ops.visibility(rows, window) for window in {block.window for block in self.blocks}}
         x = ops.embed(self.tokens, rows.tokens)
         if self._embedding_scale is not None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from decodecli.models.runners.contract import ModelShape
-from decodecli.models.runners.fast.ops import Rows, Tensor
+from decodecli.models.runners.fast.ops import Sent, Tensor
 from decodecli.models.runners.fast.weights import Linear, Unsupported
 
 # Keys that say nothing about the forward pass at inference.
@@ -22,7 +22,7 @@ class Family(Protocol):
     head_width: int
     head: Linear
 
-    def hidden_states(self, rows: Rows, caches: Sequence[Tensor]) -> Iterator[Tensor]:
+    def hidden_states(self, rows: Sent, caches: Sequence[Tensor]) -> Iterator[Tensor]:
         """As transformers lists them: the input of each layer, then the final norm's output. Each is [rows, width]."""
         ...
 

@@ -3,7 +3,7 @@ from typing import Any, NamedTuple
 
 from decodecli.models.runners.contract import ModelShape
 from decodecli.models.runners.fast.family import check_config, sizes
-from decodecli.models.runners.fast.ops import Rows, Tensor
+from decodecli.models.runners.fast.ops import Sent, Tensor
 from decodecli.models.runners.fast.weights import Linear, Norm, Weights
 
 _SIZES = ("vocab_size", "n_positions", "n_embd", "n_head", "n_layer")
@@ -59,7 +59,7 @@ class Gpt2:
         ]
         self.final_norm = norm("ln_f")
 
-    def hidden_states(self, rows: Rows, caches: Sequence[Tensor]) -> Iterator[Tensor]:
+    def hidden_states(self, rows: Sent, caches: Sequence[Tensor]) -> Iterator[Tensor]:
         ops = self.ops
         visibility = ops.visibility(rows, None)
         x = ops.embed(self.tokens, rows.tokens) + ops.embed(self.positions, rows.positions)

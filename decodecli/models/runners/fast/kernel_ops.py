@@ -8,7 +8,7 @@ import numpy as np
 
 from decodecli.models.arrays import Floats, Ints
 from decodecli.models.kernel import CPU_BACKEND, default_threads, native
-from decodecli.models.runners.fast.ops import Rows, Stored, widen
+from decodecli.models.runners.fast.ops import Rows, Sent, Stored, widen
 
 
 class Packed(NamedTuple):
@@ -34,9 +34,14 @@ class KernelOps:
     def to_host(self, x: Floats) -> Floats:
         return x
 
-    def take(self, parts: Sequence[Floats], rows: Ints) -> Floats:
-        taken: Floats = np.concatenate(parts)[rows]
-        return taken
+    def send(self, rows: Rows) -> Sent:
+        return Sent(rows, rows.tokens, rows.positions, rows.scored)
+
+    def stack(self, parts: Sequence[Floats]) -> Floats:
+        return np.concatenate(parts)
+
+    def turns(self, of: Callable[[Ints], Floats], sent: Sent) -> Floats:
+        return of(sent.positions)
 
     def embed(self, table: Packed, ids: Ints) -> Floats:
         """Read from the packed form, so that tied embeddings are held once."""
@@ -82,8 +87,8 @@ class KernelOps:
             cache[:, :, : old.shape[2]] = old
         return cache
 
-    def visibility(self, rows: Rows, window: int | None) -> tuple[Ints, Ints, int]:
-        return rows.paths, rows.spans, window or 0
+    def visibility(self, sent: Sent, window: int | None) -> tuple[Ints, Ints, int]:
+        return sent.rows.paths, sent.rows.spans, window or 0
 
     def attend(
         self,

@@ -1,8 +1,8 @@
 """The operations that a forward pass is written in. Tensors are the back end's own."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,10 +26,21 @@ class Rows:
     tokens: Ints  # [rows]
     paths: NDArray[np.int32]  # the slots of every path in the pass, one path after another
     spans: NDArray[np.int32]  # [rows, 2]: the part of `paths` that each row sees, ending with its own slot
+    scored: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # the rows whose logits are wanted
 
     @property
     def positions(self) -> Ints:
         return self.spans[:, 1] - self.spans[:, 0] - 1
+
+
+class Sent(NamedTuple):
+    """A pass's rows, where the back end computes."""
+
+    rows: Rows  # As the host has them.
+    tokens: Tensor
+    positions: Tensor
+    scored: Tensor
+    layout: Any = None  # Whatever the back end's attention needs.
 
 
 class Ops(Protocol):
@@ -42,10 +53,16 @@ class Ops(Protocol):
 
     def to_host(self, x: Tensor) -> Floats: ...
 
-    def take(self, parts: Sequence[Tensor], rows: Ints) -> Tensor:
-        """Those rows of the parts, laid end to end."""
+    def send(self, rows: Rows) -> Sent:
+        """All that a pass needs from the host, at once."""
 
-    def embed(self, table: Tensor, ids: Ints) -> Tensor: ...
+    def stack(self, parts: Sequence[Tensor]) -> Tensor:
+        """Each [rows, width], end to end."""
+
+    def turns(self, of: Callable[[Ints], Floats], sent: Sent) -> Tensor:
+        """What that function gives for each row's position."""
+
+    def embed(self, table: Tensor, ids: Tensor) -> Tensor: ...
 
     def linear(
         self, x: Tensor, matrix: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
@@ -79,7 +96,7 @@ class Ops(Protocol):
     def new_cache(self, kv_heads: int, slots: int, width: int, old: Tensor | None) -> Tensor:
         """One layer's keys and values, [2, kv_heads, slots, at least width], starting with those of `old`."""
 
-    def visibility(self, rows: Rows, window: int | None) -> Any:
+    def visibility(self, sent: Sent, window: int | None) -> Any:
         """Which slots each row attends to. Made once for all layers."""
 
     def attend(

@@ -37,11 +37,13 @@ class FastRunner:
 
         depth = self.shape.layers + 1
         layers = {layer % depth for feed in feeds for layer in feed.layers}
-        parts = self._hidden_states(_flatten(feeds, paths), {*layers, depth - 1})
-        hidden = {layer: np.concatenate([self.ops.to_host(part) for part in parts[layer]]) for layer in layers}
         ends = list(accumulate(len(feed.tokens) for feed in feeds))
         scored = [end + offset for feed, end in zip(feeds, ends, strict=True) for offset in feed.logits_at]
-        logits = self._logits(parts[depth - 1], scored)  # [scored rows, vocabulary]
+        final, parts = self._hidden_states(_flatten(feeds, paths, scored), layers)
+        logits: Floats = np.zeros((0, self.shape.vocabulary), np.float32)
+        if scored:
+            logits = self.ops.to_host(self.model.logits(final))  # [scored rows, vocabulary]
+        hidden = {layer: self.ops.to_host(self.ops.stack(parts[layer])) for layer in layers}
 
         readings = []
         for feed, own, end in zip(feeds, slots, ends, strict=True):
@@ -54,20 +56,17 @@ class FastRunner:
     def head(self, states: Floats) -> Floats:
         return self.ops.to_host(self.model.head(self.ops.tensor(states)))
 
-    def _hidden_states(self, rows: Rows, layers: Iterable[int]) -> dict[int, list[Tensor]]:
-        """For each of `layers`, its states in parts, each [tokens, width]."""
+    def _hidden_states(self, rows: Rows, layers: Iterable[int]) -> tuple[Tensor, dict[int, list[Tensor]]]:
+        """The last states of the scored rows, and for each of `layers` its states in parts, each [tokens, width]."""
+        final = []
         parts: dict[int, list[Tensor]] = {layer: [] for layer in layers}
         for start in range(0, len(rows.tokens), _MOST_TOKENS):
-            some = _part(rows, start, start + _MOST_TOKENS)
-            for layer, states in enumerate(self.model.hidden_states(some, self._caches)):
+            sent = self.ops.send(_part(rows, start, start + _MOST_TOKENS))
+            for layer, states in enumerate(self.model.hidden_states(sent, self._caches)):
                 if layer in parts:
                     parts[layer].append(states)
-        return parts
-
-    def _logits(self, final: Sequence[Tensor], rows: Sequence[int]) -> Floats:
-        if not rows:
-            return np.zeros((0, self.shape.vocabulary), np.float32)
-        return self.ops.to_host(self.model.logits(self.ops.take(final, np.array(rows))))
+            final.append(states[sent.scored])
+        return self.ops.stack(final), parts
 
     def _make_room(self, slots: int) -> None:
         for layer, cache in enumerate(self._caches):
@@ -76,7 +75,7 @@ class FastRunner:
                 self._caches[layer] = self.ops.new_cache(self.model.kv_heads, capacity, self.model.head_width, cache)
 
 
-def _flatten(feeds: Sequence[Feed], paths: Sequence[Path]) -> Rows:
+def _flatten(feeds: Sequence[Feed], paths: Sequence[Path], scored: Sequence[int]) -> Rows:
     spans = []
     start = 0
     for feed, path in zip(feeds, paths, strict=True):
@@ -84,9 +83,10 @@ def _flatten(feeds: Sequence[Feed], paths: Sequence[Path]) -> Rows:
         spans += [(start, own + 1) for own in range(end - len(feed.tokens), end)]
         start = end
     tokens = np.array([token for feed in feeds for token in feed.tokens])
-    return Rows(tokens, np.concatenate(paths), np.array(spans, np.int32))
+    return Rows(tokens, np.concatenate(paths), np.array(spans, np.int32), np.array(scored, np.int64))
 
 
 def _part(rows: Rows, start: int, end: int) -> Rows:
     spans = rows.spans[start:end]
-    return Rows(rows.tokens[start:end], rows.paths[spans[0, 0] : spans[-1, 1]], spans - spans[0, 0])
+    scored = rows.scored[(start <= rows.scored) & (rows.scored < end)] - start
+    return Rows(rows.tokens[start:end], rows.paths[spans[0, 0] : spans[-1, 1]], spans - spans[0, 0], scored)

@@ -1,6 +1,6 @@
 """The ops on torch: cuda, mps, and any CPU without the kernel. Only `to_host` waits for the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,13 +9,20 @@ from torch import Tensor
 from torch.nn import functional
 
 from decodecli.models.arrays import Floats, Ints
-from decodecli.models.runners.fast.ops import Rows, Stored
+from decodecli.models.runners.fast.bundles import bundles
+from decodecli.models.runners.fast.ops import Rows, Sent, Stored
+from decodecli.models.runners.slots import capacity_for
+
+
+class Layout(NamedTuple):
+    own: Tensor  # [rows]: the slot that each row fills
+    places: Tensor  # [rows]: where each is among the bundles' rows
+    bundles: list[tuple[Tensor, Tensor]]  # The rows and the slots of each.
 
 
 class Visibility(NamedTuple):
-    own: Tensor  # [rows]: the slot that each row fills
-    seen: Tensor  # [seen]: the slots that any row sees
-    mask: Tensor  # [rows, seen]
+    layout: Layout
+    masks: list[Tensor]  # For each bundle: [feeds, rows, slots]
 
 
 class TorchOps:
@@ -24,6 +31,7 @@ class TorchOps:
     def __init__(self, device: str, dtype: str) -> None:
         self._device = torch.device(device)
         self._dtype: torch.dtype = getattr(torch, dtype)
+        self._turns: dict[object, Tensor] = {}  # For each kind, a table by position.
 
     def matrix(self, weight: Stored) -> Tensor:
         return self.tensor(weight)
@@ -36,11 +44,26 @@ class TorchOps:
     def to_host(self, x: Tensor) -> Floats:
         return x.float().cpu().numpy()
 
-    def take(self, parts: Sequence[Tensor], rows: Ints) -> Tensor:
-        return torch.cat(list(parts))[self._indices(rows)]
+    def send(self, rows: Rows) -> Sent:
+        found, places = bundles(rows)
+        own = rows.paths[rows.spans[:, 1] - 1]
+        arrays = [rows.tokens, rows.positions, rows.scored, own, places, *(array for one in found for array in one)]
+        parts = self._upload(np.concatenate(arrays, axis=None, dtype=np.int64)).split([one.size for one in arrays])
+        tokens, positions, scored, *rest = (part.view(one.shape) for part, one in zip(parts, arrays, strict=True))
+        layout = Layout(rest[0], rest[1], list(zip(rest[2::2], rest[3::2], strict=True)))
+        return Sent(rows, tokens, positions, scored, layout)
 
-    def embed(self, table: Tensor, ids: Ints) -> Tensor:
-        return table[self._indices(ids)]
+    def stack(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts))
+
+    def turns(self, of: Callable[[Ints], Floats], sent: Sent) -> Tensor:
+        needed = int(sent.rows.positions.max()) + 1
+        if len(self._turns.get(of, ())) < needed:
+            self._turns[of] = self.tensor(of(np.arange(capacity_for(needed))))
+        return self._turns[of][sent.positions]
+
+    def embed(self, table: Tensor, ids: Tensor) -> Tensor:
+        return table[ids]
 
     def linear(self, x: Tensor, matrix: Tensor, bias: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
         out = functional.linear(x, matrix, bias)
@@ -86,40 +109,43 @@ class TorchOps:
             cache[:, :, : old.shape[2]] = old
         return cache
 
-    def visibility(self, rows: Rows, window: int | None) -> Visibility:
-        seen, columns = np.unique(rows.paths, return_inverse=True)
-        mask = np.zeros((len(rows.spans), len(seen)), np.bool_)
-        for row, (start, end) in zip(mask, rows.spans.tolist(), strict=True):
-            row[columns[max(start, end - (window or end)) : end]] = True
-        own = rows.paths[rows.spans[:, 1] - 1]
-        return Visibility(self._indices(own), self._indices(seen), torch.from_numpy(mask).to(self._device))
+    def visibility(self, sent: Sent, window: int | None) -> Visibility:
+        masks = []
+        for rows, slots in sent.layout.bundles:
+            behind = sent.positions[rows][:, :, None] - torch.arange(slots.shape[1], device=self._device)
+            masks.append((behind >= 0) & (behind < window) if window else behind >= 0)
+        return Visibility(sent.layout, masks)
 
     def attend(
         self, qkv: Tensor, cache: Tensor, visibility: Visibility, scale: float | None = None, cap: float | None = None
     ) -> Tensor:
-        """All rows form one masked attention, so a slot is read once however many of them share it."""
+        layout = visibility.layout
         kv_heads = cache.shape[1]
-        queries, fresh = qkv[:, : -2 * kv_heads], qkv[:, -2 * kv_heads :]
-        # A masked NaN would still reach other rows, as 0 * NaN. So it is kept out of the cache, and marks its own row.
-        cache[:, :, visibility.own] = fresh.nan_to_num(0, 0, 0).unflatten(1, (2, kv_heads)).permute(1, 2, 0, 3)
-        keys, values = cache.index_select(2, visibility.seen)[:, None]  # each [1, kv_heads, seen, width]
-        queries = queries.transpose(0, 1)[None]  # [1, heads, rows, width]
-        if cap:
-            out = _capped_attention(queries, keys, values, visibility.mask, scale or qkv.shape[2] ** -0.5, cap)
-        else:
-            out = functional.scaled_dot_product_attention(
-                queries, keys, values, visibility.mask, scale=scale, enable_gqa=True
-            )
-        return out[0].transpose(0, 1).flatten(1) + (fresh * 0).sum((1, 2))[:, None]
+        queries = qkv[:, : -2 * kv_heads].unflatten(1, (kv_heads, -1))  # [rows, kv_heads, group, width]
+        fresh = qkv[:, -2 * kv_heads :]
+        # A masked NaN would still reach earlier rows, as 0 * NaN. So it stays out of the cache, and marks its own row.
+        cache[:, :, layout.own] = fresh.nan_to_num(0, 0, 0).unflatten(1, (2, kv_heads)).permute(1, 2, 0, 3)
+        outs = []
+        for (rows, slots), mask in zip(layout.bundles, visibility.masks, strict=True):
+            gathered = cache.index_select(2, slots.flatten()).unflatten(2, slots.shape)
+            keys, values = gathered.transpose(1, 2)  # Each is [feeds, kv_heads, slots, width].
+            # A group's heads become rows of their own, since a mask with grouped heads rules out CUDA's fast kernels.
+            folded = queries[rows].transpose(1, 2).flatten(2, 3)  # [feeds, kv_heads, rows * group, width]
+            seen = mask[:, :, None].expand(-1, -1, queries.shape[2], -1).flatten(1, 2)[:, None]
+            out = _attention(folded, keys, values, seen, scale or qkv.shape[2] ** -0.5, cap)
+            outs.append(out.unflatten(2, (rows.shape[1], -1)).transpose(1, 2).flatten(2).flatten(0, 1))
+        return torch.cat(outs)[layout.places] + (fresh * 0).sum((1, 2))[:, None]
 
-    def _indices(self, values: Ints) -> Tensor:
-        return torch.from_numpy(values.astype(np.int64)).to(self._device)
+    def _upload(self, values: Ints) -> Tensor:
+        host = torch.from_numpy(values)
+        if self._device.type == "cuda":  # From pinned memory, the host need not wait for the copy.
+            return host.pin_memory().to(self._device, non_blocking=True)
+        return host.to(self._device)
 
 
-def _capped_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, cap: float) -> Tensor:
-    """torch's fused attention has no cap."""
-    groups = queries.unflatten(1, (keys.shape[1], -1))  # [1, kv_heads, heads in a group, rows, width]
-    scores = (groups @ keys[:, :, None].mT * (scale / cap)).tanh() * cap
-    weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(values.dtype)
-    out: Tensor = weights @ values[:, :, None]
-    return out.flatten(1, 2)
+def _attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, cap: float | None) -> Tensor:
+    if not cap:
+        return functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+    scores = (queries @ keys.mT * (scale / cap)).tanh() * cap  # torch's fused attention has no cap.
+    out: Tensor = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(values.dtype) @ values
+    return out

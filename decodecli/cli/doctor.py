@@ -1,0 +1,84 @@
+import importlib.metadata
+import platform
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from decodecli import Workbench, __version__
+from decodecli.errors import first_line
+from decodecli.models.devices import choose_device
+from decodecli.models.kernel import CPU_BACKEND, default_threads
+from decodecli.profiles.files import MAIN_FILES
+
+if TYPE_CHECKING:
+    from decodecli.models.specimens import Specimen
+
+# How far a log-probability may lie from the CPU's in float32. A wrong mask or position moves it by several times more.
+_TOLERANCES = {"float32": 0.005, "float16": 0.05, "bfloat16": 0.25}
+_PROMPTS = [list(range(5, 12)), list(range(40, 75))]  # Of unequal lengths, so that padding is tried.
+_TOKENS = 16
+_COLUMNS = ("model", "runner", "dtype", "back end", "largest error", "tokens/s", "result")
+
+
+def doctor(
+    device: Annotated[str, typer.Option(help="auto (cuda, then mps, then cpu), cpu, cuda, cuda:N or mps.")] = "auto",
+) -> int:
+    """Check a device: the six strategies on each runner and dtype, against the CPU. It downloads nothing.
+
+    Examples:
+        decode doctor
+        decode doctor --device mps > report.md
+    """
+    device = choose_device(device)
+    from decodecli.models import specimens
+
+    libraries = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers", "numpy"))
+    print(f"- decode {__version__}, Python {platform.python_version()}, {libraries}")
+    print(f"- {platform.platform()}; {CPU_BACKEND}, {default_threads()} threads")
+    print(f"- device: {specimens.device_name(device)}\n")
+    _print_row(*_COLUMNS)
+    _print_row(*["---"] * len(_COLUMNS))
+    failures = 0
+    for family in specimens.SIZES:
+        with tempfile.TemporaryDirectory() as folder:
+            for row in _checks(specimens.Specimen(family, Path(folder)), folder, device):
+                _print_row(family, *row)
+                failures += row[-1] != "ok"
+    print(f"\n{failures} of the checks failed." if failures else "\nEvery check passed.")
+    return 1 if failures else 0
+
+
+def _checks(specimen: "Specimen", folder: str, device: str) -> Iterator[tuple[str, ...]]:
+    for runner in ("generic",) if specimen.is_encoder_decoder else ("fast", "generic"):
+        for dtype, tolerance in _TOLERANCES.items():
+            try:
+                bench = Workbench(folder, device=device, dtype=dtype, runner=runner, cache_size=0)
+                yield runner, dtype, bench.runtime["backend"], *_measured(bench, specimen, tolerance)
+            except Exception as error:  # Whatever a device does wrong belongs in the report.
+                yield runner, dtype, "", "", "", f"failed: {first_line(error)}"
+
+
+def _measured(bench: Workbench, specimen: "Specimen", tolerance: float) -> tuple[str, str, str]:
+    """Each output's own tokens are scored on the CPU, so a near tie that falls the other way is no failure."""
+    list(bench.generate(_PROMPTS, MAIN_FILES, max_new_tokens=2))  # A device's first pass is slow.
+    started = perf_counter()
+    outputs = list(bench.generate(_PROMPTS, MAIN_FILES, seed=0, min_new_tokens=_TOKENS, max_new_tokens=_TOKENS))
+    speed = len(outputs) * _TOKENS / (perf_counter() - started)
+
+    errors: dict[str, float] = {}
+    for output in outputs:
+        if output.error:
+            return "", "", f"failed: {output.profile}: {output.error}"
+        expected = specimen.logprobs(output.prompt_ids, output.token_ids)
+        error = max(abs(token.logprob - own) for token, own in zip(output.tokens, expected, strict=True))
+        errors[output.profile] = max(error, errors.get(output.profile, 0))
+    wrong = [profile for profile, error in errors.items() if error > tolerance]
+    return f"{max(errors.values()):.1e}", f"{speed:,.0f}", f"wrong: {', '.join(wrong)}" if wrong else "ok"
+
+
+def _print_row(*cells: str) -> None:
+    print("|", " | ".join(cell.replace("|", "/") for cell in cells), "|", flush=True)

@@ -1,0 +1,58 @@
+"""Small random models, saved as a user's folder would be, for checking a device with no download."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+import transformers
+
+from decodecli.models.quiet import quiet_transformers
+
+VOCABULARY = 2048
+_SPECIAL = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
+_LLAMA = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3, "num_attention_heads": 4}
+SIZES: dict[str, dict[str, int]] = {
+    "gpt2": {"n_embd": 128, "n_head": 4, "n_layer": 3},
+    "llama": _LLAMA | {"num_key_value_heads": 2},
+    "t5": {"d_model": 128, "d_kv": 32, "d_ff": 256, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0},
+}
+
+
+class Specimen:
+    def __init__(self, family: str, folder: Path) -> None:
+        ids = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
+        config = transformers.AutoConfig.for_model(family, **ids, **SIZES[family])
+        self.is_encoder_decoder = bool(config.is_encoder_decoder)
+        kind = transformers.AutoModelForSeq2SeqLM if self.is_encoder_decoder else transformers.AutoModelForCausalLM
+        with torch.random.fork_rng(devices=[]), quiet_transformers():
+            torch.manual_seed(0)
+            self._model = kind.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+            # Fresh weights are so small that a wrong mask or position would hardly show.
+            for parameter in self._model.parameters():
+                parameter += torch.randn_like(parameter) * 0.04
+            self._model.save_pretrained(folder)
+            _tokenizer().save_pretrained(folder)
+
+    def logprobs(self, prompt: Sequence[int], output: Sequence[int]) -> list[float]:
+        """Of each token of the output, from one plain, uncached pass on the CPU in float32."""
+        inputs = {"input_ids": [*prompt, *output[:-1]]}
+        if self.is_encoder_decoder:
+            inputs = {"input_ids": list(prompt), "decoder_input_ids": [0, *output[:-1]]}
+        with torch.inference_mode():
+            logits = self._model(**{name: torch.tensor([ids]) for name, ids in inputs.items()}).logits[0]
+        return list(logits[-len(output) :].log_softmax(-1)[range(len(output)), list(output)].tolist())
+
+
+def _tokenizer() -> Any:
+    words = [*_SPECIAL.values(), *(f"w{number}" for number in range(len(_SPECIAL), VOCABULARY))]
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, "<unk>"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **_SPECIAL)
+
+
+def device_name(device: str) -> str:
+    if device.startswith("cuda"):
+        return f"{device}, {torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda}"
+    return device

@@ -1,0 +1,25 @@
+import pytest
+
+from decodecli.cli import doctor
+from decodecli.models import specimens
+from decodecli.models.runners.fast import torch_ops
+from tests.support.command import decode
+
+
+@pytest.mark.slow
+def test_a_sound_device_passes():
+    result = decode("doctor", "--device", "cpu")
+    assert (result.status, result.out.count("| ok |"), "torch 2." in result.out) == (0, 15, True)
+
+
+def test_attention_that_sees_the_future_is_caught_in_the_narrowest_type(monkeypatch):
+    sound = torch_ops._attention
+    monkeypatch.setattr(torch_ops, "_attention", lambda q, k, v, mask, *rest: sound(q, k, v, mask | True, *rest))
+    monkeypatch.setattr(specimens, "SIZES", {"llama": specimens.SIZES["llama"]})
+    monkeypatch.setattr(doctor, "_TOLERANCES", {"bfloat16": doctor._TOLERANCES["bfloat16"]})
+    result = decode("doctor", "--device", "cpu")
+    assert (result.status, result.out.count("| wrong: "), result.out.count("| ok |")) == (1, 1, 1)
+
+
+def test_a_device_that_is_not_there_is_refused():
+    decode("doctor", "--device", "cuda:99").refused("not available")
