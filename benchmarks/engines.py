@@ -165,7 +165,8 @@ class CTranslate2:
     def translate(self, sentences: list[str]) -> Measures:
         sources = [self.tokenizer.encode(sentence).tokens for sentence in sentences]
         results = self.generator.translate_batch(sources, beam_size=BEAMS, max_decoding_length=96, return_scores=True)
-        ids = [[self.tokenizer.token_to_id(token) for token in result.hypotheses[0]] for result in results]
+        vocabulary = self.tokenizer.get_vocab()
+        ids = [[vocabulary[token] for token in result.hypotheses[0]] for result in results]
         return {"texts": self.tokenizer.decode_batch(ids)}
 
 

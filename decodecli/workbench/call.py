@@ -1,5 +1,6 @@
 """What `generate` and `score` return."""
 
+import weakref
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -15,7 +16,8 @@ class Call(Generator[Output, None, None]):
     """
 
     def __init__(self, stream: Stream) -> None:
-        self._stream = stream
+        # The generator alone owns the stream, so a call that is over keeps no model in memory.
+        self._stream = weakref.ref(stream)
         self._outputs = stream.outputs()
 
     def send(self, value: None) -> Output:
@@ -26,18 +28,23 @@ class Call(Generator[Output, None, None]):
 
     def close(self) -> None:
         """Cancel what is left of it. Other calls go on."""
+        stream = self._stream()
         self._outputs.close()
-        self._stream.cancel()
+        if stream is not None:
+            stream.cancel()
 
     def poll(self) -> list[Output]:
         """The outputs that have become ready, in order. It never runs the model."""
-        return self._stream.poll()
+        stream = self._stream()
+        return [] if stream is None else stream.poll()
 
     def partials(self) -> Iterator[Partial]:
         """The outputs that have been begun, and not yet given out."""
-        return self._stream.partials()
+        stream = self._stream()
+        return iter(()) if stream is None else stream.partials()
 
     @property
     def ended(self) -> bool:
         """Whether `poll` has given out everything."""
-        return self._stream.ended
+        stream = self._stream()
+        return stream is None or stream.ended
