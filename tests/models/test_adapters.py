@@ -43,7 +43,7 @@ def test_an_adapter_gives_pefts_tokens_as_a_folder_and_in_memory(tmp_path, runne
     assert_same_tokens(Workbench(model, runner=runner, tokenizer=tokenizer()), model)
 
 
-@pytest.mark.parametrize("family", ["t5", "gpt_neox"])
+@pytest.mark.parametrize("family", ["t5", "bloom"])
 def test_other_families_take_adapters_on_the_generic_runner(tmp_path, family):
     model = adapted(family)
     assert assert_same_tokens(Workbench(saved(model, tmp_path)), model)["runner"] == "generic"

@@ -102,7 +102,7 @@ def test_a_workbench_with_weights_of_its_own_says_that_the_model_has_moved_on(to
 
 
 def test_a_workbench_that_shares_the_weights_refuses_once_they_change(tokenizer):
-    model = fresh("gemma2")
+    model = fresh("bloom")
     made = bench(model, tokenizer)
     train_on(model)
     with pytest.raises(DecodeError, match="make a new one"):

@@ -28,7 +28,7 @@ class GenericRunner:
 
     def forward(self, feeds: Sequence[Feed]) -> list[Reading]:
         readings: dict[Feed, Reading] = {}
-        tokens = max(len(feed.tokens) + len(feed.source) for feed in feeds)
+        tokens = max((len(feed.tokens) + len(feed.source) for feed in feeds), default=0)
         threads = torch_aside(tokens) if self._is_on_kernel else nullcontext()
         with torch.inference_mode(), quiet_transformers(), threads:
             for group in self.calls(feeds):

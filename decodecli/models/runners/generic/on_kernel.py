@@ -59,10 +59,11 @@ class _Product:
     def __init__(self, weight: PackedWeight, bias: torch.Tensor | None) -> None:
         self._ops = weight.ops
         self._packed = weight.packed
-        self._bias = None if bias is None else bias.detach().numpy()
+        # It is copied because a tensor that is mapped from its file may be unaligned.
+        self._bias = None if bias is None else bias.detach().numpy().copy()
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        rows = np.ascontiguousarray(x.detach().numpy()).reshape(-1, x.shape[-1])
+        rows = np.require(x.detach().numpy(), requirements=["C", "ALIGNED"]).reshape(-1, x.shape[-1])
         out = self._ops.linear(rows, self._packed, self._bias)
         return torch.from_numpy(out.reshape(*x.shape[:-1], self._packed.outputs))
 
