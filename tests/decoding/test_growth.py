@@ -41,6 +41,7 @@ def lines_run(length, keys):
 
 
 @pytest.mark.parametrize("keys", SETTINGS, ids=lambda keys: "-".join(keys))
+@pytest.mark.slow
 def test_each_token_takes_as_many_lines_as_the_one_before(keys):
     lines_run(2, keys)  # Caches and imports are paid for here.
     short, middle, long = (lines_run(length, keys) for length in (50, 100, 250))

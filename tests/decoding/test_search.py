@@ -72,6 +72,7 @@ def test_beam_draws_differ_from_step_to_step():
     assert len(set(output.token_ids)) > 5
 
 
+@pytest.mark.slow
 def test_beam_sampling_draws_without_replacement_then_ranks():
     p, bench = [0.4, 0.3, 0.2, 0.1], table(log([0.4, 0.3, 0.2, 0.1]))
     expected, counts = [0.0] * 4, [0] * 4

@@ -28,6 +28,7 @@ def tallied(found):
     return [counts[tokens] for tokens in CHANCES]
 
 
+@pytest.mark.slow
 def test_stochastic_beam_samples_without_replacement():
     found = runs("stochastic_beam", 2, 1500)
     assert all(first != second for first, second in found)
@@ -41,6 +42,7 @@ def test_a_wider_stochastic_beam_only_adds_outputs():
     assert (sorted(every), every[:3]) == (sorted(CHANCES), few)
 
 
+@pytest.mark.slow
 def test_each_arithmetic_sample_is_an_ordinary_one():
     found = runs("arithmetic", 3, 700)
     for place in range(3):

@@ -52,6 +52,7 @@ def essence(found):
     st.sampled_from([0, None]),
     st.integers(0, 99),
 )
+@pytest.mark.slow
 def test_outputs_and_scores_are_bit_identical(strategy, extras, source, cache_size, seed):
     profile = strategy | {key: EXTRAS[key] for key in extras} | {"seed": seed, "max_new_tokens": 24}
     source = {key: str(tiny.folder(value)) if key == "draft_model" else value for key, value in source.items()}

@@ -14,6 +14,8 @@ from tests.support import tiny
 from tests.support.command import decode
 from tests.support.explorer import SEED, exploring, piloted
 
+pytestmark = pytest.mark.slow
+
 SHORT = {"max_new_tokens": 12, "min_new_tokens": 12}
 PROMPT = "w4 w5"
 

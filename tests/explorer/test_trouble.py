@@ -15,6 +15,8 @@ from tests.support import table
 from tests.support.command import decode, on_terminal
 from tests.support.explorer import exploring, piloted
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("key", "value", "words"),

@@ -63,6 +63,7 @@ def but_for_name_and_time(records):
 
 
 @needs_exact_batching
+@pytest.mark.slow
 def test_two_models_give_the_records_of_each_alone(two, room):
     command = "compare", "--prompts", "p.jsonl", *PROFILES, *JSONL
     both = decode(*command, *two).records
@@ -118,6 +119,7 @@ def test_a_bad_cell_is_refused_before_any_work(two, flags, words):
     assert not Path("r.jsonl").exists()
 
 
+@pytest.mark.slow
 def test_a_job_resumes_and_shards(two, write, room):
     command = "sweep", "--prompts", "p.jsonl", *PROFILES, *two, "--template", "{prompt}", "--template", "w8 {prompt}"
     assert decode(*command, "-o", "r.jsonl").status == 0
@@ -188,6 +190,7 @@ def departures(record):
     return [token["kl"] for token in record["tokens"]], [token["same_top"] for token in record["tokens"]]
 
 
+@pytest.mark.slow
 def test_kl_equals_a_plain_computation(two, room):
     records = decode("score", "--prompts", "p.jsonl", *two, "--eos", *JSONL).records
     assert [record["profile"] for record in records] == ["score,model=gpt2", "score,model=llama"] * 5

@@ -35,6 +35,7 @@ def tokenizer():
 
 @both_runners
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow
 def test_an_adapter_gives_pefts_tokens_as_a_folder_and_in_memory(tmp_path, runner, variant):
     family, keys = VARIANTS[variant]
     model = adapted(family, **keys)

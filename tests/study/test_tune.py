@@ -7,6 +7,8 @@ import decodecli
 from decodecli.profiles.resolve import resolve
 from tests.support.command import decode
 
+pytestmark = pytest.mark.slow
+
 BEST = "sample,temperature=0.001"
 
 

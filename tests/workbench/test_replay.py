@@ -41,6 +41,7 @@ def branched(step, text, *arguments):
 
 
 @pytest.mark.parametrize("profile", PROFILES)
+@pytest.mark.slow
 def test_explain_and_an_unchanged_branch_agree_with_the_record_at_every_step(save, profile):
     record = save("-p", profile)[-1]
     which = "--index", record["index"]
