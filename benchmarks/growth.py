@@ -23,6 +23,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "DRY": {"dry_multiplier": 0.8},
     "bad words and a stop string": {"bad_words": ["cat"], "stop_strings": "The end."},
     "regex": {"regex": "[a-z ]+"},
+    "plain sampling, 2 outputs": {"num_return_sequences": 2},
     "stochastic_beam, 2 outputs": {"strategy": "stochastic_beam", "num_return_sequences": 2},
 }
 
