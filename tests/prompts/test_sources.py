@@ -60,7 +60,9 @@ def test_gzip(write, name, text):
     assert texts(PromptSource(write(name, gzip.compress(text.encode())))) == [("1", "é")]
 
 
-@pytest.mark.parametrize("content", [gzip.compress("é\n".encode()), "é\n".encode("utf-16"), "é".encode("utf-8-sig")])
+@pytest.mark.parametrize(
+    "content", [gzip.compress("é\n".encode(), mtime=0), "é\n".encode("utf-16"), "é".encode("utf-8-sig")]
+)
 def test_a_pipe_may_be_packed_or_marked(pipe, content):
     assert texts(PromptSource(pipe(content))) == [("1", "é")]
 
