@@ -52,13 +52,13 @@ class Ours:
     def score_seconds(self, ids: list[int]) -> Measures:
         """What one row's scores cost: log-probability, entropy, rank, tokens kept and alternatives."""
         from decodecli.decoding.options import Options
-        from decodecli.engine.node import Logits
+        from decodecli.models.logits import Logits
         from decodecli.models.runners.contract import Feed
 
         [reading] = self.runner.forward([Feed(tuple(ids))])
         started = perf_counter()
         for _ in range(200):
-            logits = Logits(reading.logits[0])
+            logits = Logits(reading.logits[0].values)
             raw = Options.of(logits)
             _ = logits.likeliest(3), raw.rank(0), raw.kept, raw.remove([0]).logprob(1)
         return {"each": (perf_counter() - started) / 200}

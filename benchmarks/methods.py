@@ -61,7 +61,8 @@ class _Ours:
         def forward(feeds: Any) -> Any:
             readings = type(runner).forward(runner, feeds)
             for reading in readings:
-                reading.logits[:] *= -1
+                for logits in reading.logits:
+                    logits.values[:] *= -1
             return readings
 
         vars(runner)["forward"] = forward

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 OUT_OF_MEMORY = "out of memory; lower --batch-size, --cache-size or max_new_tokens"
+POOL_IS_FULL = "the cache's pool is full; raise --pool-size, or lower max_new_tokens"
 
 
 class DecodeError(Exception):
@@ -18,6 +19,10 @@ class RunError(DecodeError):
 
 class StepError(DecodeError):
     """One output cannot go on. Its neighbours are unaffected."""
+
+
+class PoolFull(MemoryError):
+    """A pass needs more cache slots than a fixed pool has free."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

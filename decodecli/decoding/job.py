@@ -11,6 +11,7 @@ from decodecli.decoding.draws import Draws
 from decodecli.decoding.method import Method
 from decodecli.decoding.options import Options
 from decodecli.decoding.rules import Rules
+from decodecli.decoding.sketch import raw_options
 from decodecli.decoding.stage import Stage
 from decodecli.decoding.stops import StopScan
 from decodecli.decoding.trace import Fate, Staged, Trace
@@ -59,11 +60,11 @@ class Job:
 
     def trail(self, branch: Branch, *first: Stage) -> list[Staged]:
         """The model's prediction, and what each stage made of it."""
-        options = Options.of(branch.prediction.logits)
+        options = raw_options(branch.prediction.logits)
         if not math.isfinite(options.moments.peak):
             self.fail(branch, "the model gave NaN or infinite logits")
         if self.rules.on_logprobs:
-            options = options.with_values(options.logprobs())
+            options = options.normalised()
         trail = [Staged("raw", options)]
         forced = self._forced_after(branch)
         if forced is None:
@@ -80,7 +81,7 @@ class Job:
         On a single path, a stage may take that token back, and more. An ancestor is returned then.
         """
         logits = branch.prediction.logits
-        raw = Options.of(logits)
+        raw = raw_options(logits)
         options = options.whole or options
         choice = Choice(
             token=token,

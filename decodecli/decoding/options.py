@@ -1,13 +1,14 @@
 """The tokens that a step may choose from."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
 import numpy as np
 
-from decodecli.engine.node import Logits
 from decodecli.models.arrays import Floats, Ints, Mask, Moments, largest, moments
+from decodecli.models.logits import Logits
 
 # A value that is at a filter's edge on paper may miss it by this share in float32, and then counts as at the edge.
 ROUNDING = 1e-6
@@ -23,7 +24,7 @@ def count_to_reach(probabilities: Floats, total: float) -> int:
 
 
 @cache
-def _all_ids(size: int) -> Ints:
+def all_ids(size: int) -> Ints:
     return np.arange(size)
 
 
@@ -38,7 +39,7 @@ class Options:
 
     @staticmethod
     def dense(values: Floats) -> "Options":
-        return Options(_all_ids(len(values)), values)
+        return Options(all_ids(len(values)), values)
 
     @staticmethod
     def of(logits: Logits) -> "Options":
@@ -128,6 +129,23 @@ class Options:
     def present(self) -> "Options":
         """Without the tokens at -inf."""
         return self if self.kept == len(self.ids) else self.keep(self.values > -np.inf)
+
+    def normalised(self) -> "Options":
+        """With log-probabilities as its values."""
+        return self.with_values(self.logprobs())
+
+    def divided_by(self, divisor: float) -> "Options":
+        return self.with_values(self.values / divisor)
+
+    def top(self, count: int) -> "Options":
+        """Only the `count` likeliest tokens."""
+        return self if count >= self.kept else self.keep(largest(self.values, count))
+
+    def holding(self, share: float) -> "Options":
+        """The likeliest tokens, in some number that holds more than this share of the probability."""
+        # Tokens below (1 - share) / n hold less than 1 - share between them.
+        floor = self.log_total + math.log((1 - share) / len(self.ids))
+        return self.keep(self.values >= min(floor, self.moments.peak))
 
     def at_least(self, floor: float) -> "Options":
         """The tokens whose value reaches `floor`, or else the best one."""

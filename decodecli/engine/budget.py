@@ -3,10 +3,14 @@
 import contextlib
 import logging
 import resource
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
+
+from decodecli.engine.tree import SPARE_SHARE
+from decodecli.models.runners.contract import Runner
 
 log = logging.getLogger("decodecli")
 
@@ -23,28 +27,54 @@ _CGROUPS = (
 )
 
 
+class Need(NamedTuple):
+    """Something that work will hold. All the work that has the same need shares its bytes."""
+
+    owner: Hashable
+    pool: Runner | None = None  # The runner whose fixed pool it lies in. With none, it is in the host's memory.
+
+
 class Budget:
-    def __init__(self, cache_size: int | None, available: Callable[[], float]) -> None:
-        """`available` gives the bytes that could still be allocated. Other processes change it at any time."""
+    def __init__(self, cache_size: int | None, available: Callable[[], float], pool_bytes: int | None = None) -> None:
+        """`available` gives the bytes that the host could still allocate. Other processes change it at any time.
+
+        `pool_bytes` is the size of the main model's pool, if that is fixed.
+        """
         self._asked = DEFAULT_CACHE_SIZE if cache_size is None else cache_size
         self._available = available
+        self._pool_bytes = pool_bytes
         self._largest_tree = 0
-        self.free = 0.0  # For all caches and logits, in use or not.
+        self.free = 0.0  # On the host, for caches and logits, in use or not.
         self.measure()
         if cache_size is not None and self.cache_size < cache_size:
-            log.warning("memory is short, so the cache is held to %.0f MiB", self.cache_size / 2**20)
+            short = "memory is short" if pool_bytes is None else "it may take half of --pool-size"
+            log.warning("%s, so the cache is held to %.0f MiB", short, self.cache_size / 2**20)
 
     @property
     def cache_size(self) -> float:
         """The bytes that the tree is trimmed to."""
-        return min(self._asked, self.free * _MOST_FOR_REUSE)
+        if self._pool_bytes is None:
+            return min(self._asked, self.free * _MOST_FOR_REUSE)
+        # Of all that the tree holds, only its logits can still burden the host.
+        return min(self._asked, self._pool_bytes * _MOST_FOR_REUSE, self.free * _MOST_FOR_REUSE / SPARE_SHARE)
+
+    def room_in(self, pool: Runner | None) -> float:
+        return self.free if pool is None else pool.shape.pool_bytes or 0
+
+    def overdrawn(self, needs: Mapping[Need, float]) -> dict[Runner | None, float]:
+        """The places that cannot hold what is needed of them, each with that total."""
+        totals: dict[Runner | None, float] = {}
+        for need, size in needs.items():
+            totals[need.pool] = totals.get(need.pool, 0) + size
+        return {pool: total for pool, total in totals.items() if total > self.room_in(pool)}
 
     def measure(self) -> None:
         # Runners keep the memory of evicted slots, so the most that the tree has ever held is still ours.
         self.free = _HEADROOM * self._available() + self._largest_tree
 
     def note_size(self, tree_size: int) -> None:
-        self._largest_tree = max(self._largest_tree, tree_size)
+        if self._pool_bytes is None:
+            self._largest_tree = max(self._largest_tree, tree_size)
 
 
 def available_on_host() -> float:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from decodecli.engine.node import Logits, Node, Origin
+from decodecli.engine.node import Node, Origin
 from decodecli.engine.tree import Tree
 from decodecli.models.arrays import Floats
+from decodecli.models.logits import Logits
 
 
 @dataclass(frozen=True, slots=True)

@@ -85,8 +85,7 @@ class Engine:
             return True
         if sum(one.rows for one in together) > self._batch_size:
             return False
-        sizes = {key: size for one in together for key, size in one.sizes.items()}
-        return sum(sizes.values()) <= self.budget.free
+        return not self.budget.overdrawn({need: size for one in together for need, size in one.sizes.items()})
 
     def _evaluate(self) -> None:
         """Run the model on what the running work waits for."""

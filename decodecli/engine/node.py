@@ -2,9 +2,9 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from functools import cached_property
 
-from decodecli.models.arrays import Floats, Moments, largest, moments
+from decodecli.models.arrays import Floats
+from decodecli.models.logits import Logits
 from decodecli.models.runners.contract import Runner, State
 
 _BOOKKEEPING_BYTES = 700  # The Python objects of one node, which outweigh a tiny model's cache.
@@ -18,26 +18,6 @@ class Origin:
     runner: Runner
     source: tuple[int, ...] = ()  # What the encoder reads, if there is one.
     scope: Hashable = None  # Work that must reuse nothing has a scope of its own.
-
-
-class Logits:
-    """The model's prediction of the next token, summarised once for all who ask."""
-
-    def __init__(self, values: Floats) -> None:
-        self.values = values  # [vocabulary], float32
-        self._likeliest: dict[int, list[tuple[int, float]]] = {}
-
-    @cached_property
-    def moments(self) -> Moments:
-        return moments(self.values)
-
-    def likeliest(self, count: int) -> list[tuple[int, float]]:
-        """Tokens and their log-probabilities, best first."""
-        if count not in self._likeliest:
-            peak, log_sum, _ = self.moments
-            tokens = largest(self.values, count).tolist() if count else []
-            self._likeliest[count] = [(token, float(self.values[token]) - peak - log_sum) for token in tokens]
-        return self._likeliest[count]
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -75,7 +55,7 @@ class Node:
     @property
     def spare_size(self) -> int:
         """The bytes that it can give up while paths through it live on."""
-        size = 0 if self.logits is None else _ARRAY_BYTES + self.logits.values.nbytes
+        size = 0 if self.logits is None else _ARRAY_BYTES + 4 * self.logits.size
         if self.state is not None and self.state_is_spare:
             size += self.state.size
         return size

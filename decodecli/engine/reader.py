@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from decodecli.engine.edges import Demand
-from decodecli.engine.node import Logits, Node
+from decodecli.engine.node import Node
 from decodecli.engine.stretches import Stretch, next_pass
 from decodecli.engine.tree import Tree
-from decodecli.errors import OUT_OF_MEMORY, first_line
+from decodecli.errors import OUT_OF_MEMORY, POOL_IS_FULL, PoolFull, first_line
 from decodecli.models.runners.contract import Reading, Runner
 
 
@@ -52,7 +52,7 @@ class Reader:
 
     def _read(self, runner: Runner, stretches: Sequence[Stretch], demands: Sequence[Demand], fresh: Fresh) -> None:
         failure = self._try(runner, stretches, fresh)
-        if failure == OUT_OF_MEMORY and self._free_memory():
+        if failure in (OUT_OF_MEMORY, POOL_IS_FULL) and self._free_memory():
             failure = self._try(runner, stretches, fresh)
         if failure is None:
             return
@@ -70,6 +70,8 @@ class Reader:
             readings = runner.forward([stretch.feed for stretch in stretches])
             for stretch, reading in zip(stretches, readings, strict=True):
                 self._store(stretch, reading, fresh)
+        except PoolFull:
+            return POOL_IS_FULL
         except MemoryError:
             return OUT_OF_MEMORY
         except (RuntimeError, IndexError) as error:
@@ -83,10 +85,10 @@ class Reader:
         if stretch.feed.source and root is not None:
             self._tree.keep(root, reading.encoded, None, {})
             fresh.read[root] += 1
-        # Rows are copied, or one that is kept would hold on to its whole pass's array.
         scored = [stretch.nodes[offset] for offset in stretch.feed.logits_at]
-        logits = {node: Logits(row.copy()) for node, row in zip(scored, reading.logits, strict=True)}
+        logits = dict(zip(scored, reading.logits, strict=True))
         for position, node in enumerate(stretch.nodes):
+            # These are copied, or one that is kept would hold on to its whole pass's array.
             hidden = {layer: states[position].copy() for layer, states in reading.hidden.items()}
             self._tree.keep(node, reading.states[position], logits.get(node), hidden)
         fresh.read.update(stretch.nodes)

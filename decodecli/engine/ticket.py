@@ -1,9 +1,10 @@
 """A piece of work, as the engine sees it."""
 
-from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 
+from decodecli.engine.budget import Need
 from decodecli.engine.edges import Demand, Edge, Prediction
 
 # Work yields edges and is sent a prediction for each. If the model fails on one, a `StepError` is thrown in.
@@ -32,7 +33,7 @@ class Ticket:
     start: Callable[[], Steps]  # It may be called again, and must then do the same from the beginning.
     prompts: Sequence[Edge]  # The edges that it will start with.
     rows: int  # The most edges that it asks for at once.
-    sizes: Mapping[Hashable, float]  # The bytes that it may come to hold. Tickets that share a key share those.
+    sizes: Mapping[Need, float]  # The bytes that it may come to hold.
     clock: Clock = field(default_factory=Clock)
     spare_rows: int = 0  # Its share of the rows that a pass has left, which it may use to read ahead.
     steps: Steps | None = None

@@ -3,12 +3,13 @@
 from collections import OrderedDict
 from collections.abc import Callable, Container, Iterable, Mapping
 
-from decodecli.engine.node import Logits, Node, Origin
+from decodecli.engine.node import Node, Origin
 from decodecli.models.arrays import Floats
+from decodecli.models.logits import Logits
 from decodecli.models.runners.contract import State
 
 # Logits outweigh a token's cache several times over and cost one row to read again, so they get this much at most.
-_SPARE_SHARE = 1 / 4
+SPARE_SHARE = 1 / 4
 
 _Queue = OrderedDict[Node, None]  # Least recently used first.
 
@@ -50,7 +51,7 @@ class Tree:
 
     def trim(self, limit: float, pinned: Container[Node]) -> None:
         """Evict until the tree fits in `limit` bytes, or only the paths to the `pinned` nodes are left."""
-        _drain(self._with_spares, self._drop_spares, pinned, lambda: self.spare_size > limit * _SPARE_SHARE)
+        _drain(self._with_spares, self._drop_spares, pinned, lambda: self.spare_size > limit * SPARE_SHARE)
         _drain(self._ends, self._drop_end, pinned, lambda: self.size > limit)
 
     def _find(self, start: Node | Origin) -> Node:

@@ -1,4 +1,4 @@
-"""Array types, and the two reductions that every step needs."""
+"""Array types, and the reductions that every step needs."""
 
 import math
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ Ints = NDArray[np.integer[Any]]
 Mask = NDArray[np.bool_]
 
 _COLUMNS = 512
-_NEGLIGIBLE = -80.0  # below this, exp() adds nothing to a sum and would be a slow subnormal
+NEGLIGIBLE = -80.0  # Below this, exp() adds nothing to a sum and would be a slow subnormal.
 
 
 class Moments(NamedTuple):
@@ -31,11 +31,26 @@ def moments(values: Floats) -> Moments:
     peak = float(values.max(initial=-np.inf))
     if not math.isfinite(peak):
         return Moments(peak, math.nan, math.nan)
-    shifted = np.maximum(values - peak, _NEGLIGIBLE)
+    shifted = np.maximum(values - peak, NEGLIGIBLE)
     weights = np.exp(shifted)
     total = float(weights.sum())
     # Not np.dot: BLAS would start threads, and its rounding depends on their number.
     return Moments(peak, math.log(total), math.log(total) - float((weights * shifted).sum()) / total)
+
+
+def joined(first: Moments, second: Moments) -> Moments:
+    """Of two sets of values taken as one."""
+    parts = [part for part in (first, second) if part.peak != -math.inf]
+    if len(parts) < 2:
+        return parts[0] if parts else first
+    if not math.isfinite(first.peak + second.peak):
+        return Moments(math.nan, math.nan, math.nan)
+    peak = max(first.peak, second.peak)
+    log_sums = [part.peak - peak + part.log_sum for part in parts]
+    log_sum = math.log(sum(map(math.exp, log_sums)))
+    log_shares = [own - log_sum for own in log_sums]
+    entropy = sum(math.exp(share) * (part.entropy - share) for part, share in zip(parts, log_shares, strict=True))
+    return Moments(peak, log_sum, entropy)
 
 
 def largest(values: Floats, count: int) -> Ints:

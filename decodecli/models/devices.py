@@ -6,6 +6,8 @@ import re
 import sys
 from typing import Literal, get_args
 
+import psutil
+
 from decodecli.errors import DecodeError
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
@@ -40,13 +42,17 @@ def choose_dtype(asked: str, device: str, stored: object) -> str:
 
 
 def available_on_device(device: str) -> float:
-    """In bytes. It is infinite for a device that uses the host's memory."""
-    if not device.startswith("cuda"):
+    """In bytes, counting what torch holds but does not use. It is infinite for the CPU, whose memory is the host's."""
+    if device == "cpu":
         return math.inf
     import torch
 
+    if device.startswith("mps"):
+        # The host has the same memory, and its other programs take from it too.
+        unused = torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+        return max(min(unused, psutil.virtual_memory().available), 0)
     free, _ = torch.cuda.mem_get_info(device)
-    return float(free)
+    return float(free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device))
 
 
 def _torch_is_cpu_only() -> bool:

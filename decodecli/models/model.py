@@ -13,6 +13,7 @@ from decodecli.models.devices import choose_device, choose_dtype
 from decodecli.models.languages import Languages
 from decodecli.models.markers import closing_token
 from decodecli.models.provenance import Provenance
+from decodecli.models.room import give_pool
 from decodecli.models.runners.choose import Chosen, runner_for_files, runner_for_module
 from decodecli.models.runners.contract import Runner
 from decodecli.models.tokenizer import Tokenizer, TransformersTokenizer, load_tokenizer
@@ -80,6 +81,7 @@ def load_model(
     trust_remote_code: bool,
     adapter: str | os.PathLike[str] | None = None,
     tokenizer: Any = None,
+    pool_size: int | None = None,
 ) -> Model:
     """`name` is a Hub name, a folder, or a transformers or peft model. `tokenizer` is a transformers tokenizer."""
     started = perf_counter()
@@ -99,6 +101,7 @@ def load_model(
         raise DecodeError("revision and adapter are for a model given by name; apply them when you load yours")
     else:
         model = _from_memory(name, tokenizer, runner, device, dtype)
+    give_pool(model.runner, pool_size)
     return replace(model, load_seconds=perf_counter() - started)
 
 
@@ -157,6 +160,8 @@ def _assemble(chosen: Chosen, tokenizer: Tokenizer, ids: TokenIds, runtime: dict
     # An EOS id that the model has no logit for can never be chosen, so it ends nothing.
     eos_ids = tuple(token for token in ids["eos"] if 0 <= token < size)
     vocabulary = Vocabulary(tokenizer, size, eos_ids, tuple(sorted(set(range(size)) - tokenizer.ids())))
+    ends = {token for token in (*eos_ids, tokenizer.eos) if token is not None and token < size}
+    runner.watch(sorted({*ends, *vocabulary.unknown_ids}))
 
     bos = next(iter(ids["bos"]), None)
     decoder_start = next(iter(ids["decoder_start"]), bos)

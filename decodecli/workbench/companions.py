@@ -6,11 +6,12 @@ from decodecli.records.identity import is_named
 
 
 class Companions:
-    def __init__(self, main: Model, runner: str, trust_remote_code: bool) -> None:
+    def __init__(self, main: Model, runner: str, trust_remote_code: bool, pool_size: int | None) -> None:
         self.loaded: dict[str, Model] = {}
         self._main = main
         self._runner = "generic" if runner == "generic" else "auto"
         self._trust_remote_code = trust_remote_code
+        self._pool_size = pool_size
 
     def get(self, key: str, name: str) -> Model:
         """It runs where and as the main model does, and must be able to read its tokens. `key` is for messages."""
@@ -34,6 +35,7 @@ class Companions:
             runner=self._runner,
             revision=None,
             trust_remote_code=self._trust_remote_code,
+            pool_size=self._pool_size,
         )
 
     def _checked(self, name: str, model: Model) -> Model:

@@ -51,7 +51,7 @@ class Generating:
                     blank.encoded = healed(plan.model, blank.encoded)
                 blank.plan = plan.for_prompt(prompt, blank.encoded)
                 rules = blank.plan.rules(blank.encoded, blank.prefix, seed, layers, scope)
-                check_fits(rules, plan.rows, self.budget.free)
+                check_fits(rules, plan.rows, self.budget)
             except DecodeError as error:
                 yield replace(blank, error=str(error))
                 continue

@@ -58,7 +58,7 @@ class Replay:
         if len(self.tokens) > self._rules.room and "stride" not in record.extra:
             window = plan.model.runner.shape.window
             raise DecodeError(f"the record is longer than this model's window of {window} tokens")
-        check_fits(self._rules, plan.rows, engine.budget.free)
+        check_fits(self._rules, plan.rows, engine.budget)
 
     def again(self, trace: Trace | None = None) -> Branch:
         """The same search, or for scored text the same tokens."""

@@ -67,7 +67,7 @@ class Scoring:
             cure = "shorten it, since guidance cannot slide its windows"
             raise DecodeError(f"the text has {len(given)} tokens, but there is room for {rules.room}; {cure}")
         rules = scoring_rules(rules, given, self.stride)
-        check_fits(rules, 1, self.budget.free)
+        check_fits(rules, 1, self.budget)
 
         job = Job(rules, request.plan.stages)
         search = partial(follow, judge=request.plan.profile.strategy if self.judged else None)

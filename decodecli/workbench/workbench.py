@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any, get_args
 
 from decodecli.decoding.text import Piece as Piece
@@ -68,6 +67,7 @@ class Workbench:
         runner: str = "auto",
         batch_size: int | None = None,
         cache_size: int | None = None,
+        pool_size: int | None = None,
         revision: str | None = None,
         trust_remote_code: bool = False,
     ) -> None:
@@ -75,11 +75,15 @@ class Workbench:
 
         A name or folder may be a PEFT adapter's, or may be given an `adapter`. A model in memory is never modified.
         `cache_size` bounds, in bytes, what is kept for reuse: by default 1 GiB, or less where memory is short.
+        `pool_size` fixes, in bytes, a model's whole cache, in use or kept. A GPU's is always fixed, by default at up
+        to half of its free memory.
         """
         if batch_size is not None:
             _check_count("batch_size", batch_size, 1)
         if cache_size is not None:
             _check_count("cache_size", cache_size, 0)
+        if pool_size is not None:
+            _check_count("pool_size", pool_size, 1)
         if not isinstance(model, Model):
             model = load_model(
                 model,
@@ -90,13 +94,14 @@ class Workbench:
                 runner=runner,
                 revision=revision,
                 trust_remote_code=trust_remote_code,
+                pool_size=pool_size,
             )
         self._model = model
-        self._companions = Companions(model, runner, trust_remote_code)
+        self._companions = Companions(model, runner, trust_remote_code, pool_size)
         if batch_size is None:
             # The kernel is at full speed by 32 rows; torch's products go on gaining.
             batch_size = 32 if model.runner.backend.startswith("kernel") else 128
-        budget = Budget(cache_size, partial(_free_memory, model.runner.device))
+        budget = Budget(cache_size, available_on_host, model.runner.shape.pool_bytes)
         self._engine = Engine(batch_size, budget)
 
     @property
@@ -118,7 +123,7 @@ class Workbench:
     @property
     def free_memory(self) -> float:
         """The bytes that could still be allocated, on the host and on its device alike."""
-        return _free_memory(self._model.runner.device)
+        return min(available_on_host(), available_on_device(self._model.runner.device))
 
     @property
     def vocabulary(self) -> tuple[str | None, ...]:
@@ -281,10 +286,6 @@ def _as_flags(overrides: Mapping[str, Any]) -> Settings:
     flags = {key: value for key, value in overrides.items() if isinstance(value, Setting)}
     plain = {key: value for key, value in overrides.items() if key not in flags}
     return flags | from_mapping(plain, "overrides")
-
-
-def _free_memory(device: str) -> float:
-    return min(available_on_host(), available_on_device(device))
 
 
 def _layouts(plans: Sequence[Plan]) -> list[Layout]:

@@ -41,7 +41,7 @@ def test_an_older_config_means_what_it_does_to_transformers(tmp_path, family, ol
     loaded = tiny.load(folder).runner
     assert loaded.name == runner
     [reading] = loaded.forward([Feed(TOKENS)])
-    np.testing.assert_allclose(reading.logits[0], tiny.plain_forward(theirs, TOKENS)[0][-1], atol=5e-4)
+    np.testing.assert_allclose(reading.logits[0].values, tiny.plain_forward(theirs, TOKENS)[0][-1], atol=5e-4)
 
 
 @needs_kernel

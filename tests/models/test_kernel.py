@@ -8,7 +8,7 @@ from decodecli import Workbench
 from decodecli.models import kernel
 from decodecli.models.arrays import moments
 from decodecli.models.runners.fast.kernel_ops import KernelOps
-from decodecli.models.runners.fast.ops import Rows
+from decodecli.models.runners.fast.ops import SCRATCH, Rows
 from decodecli.models.runners.fast.torch_ops import TorchOps
 from tests.support.table import EVERY_STRATEGY
 from tests.support.tiny import folder, load, tiny_bench
@@ -34,7 +34,7 @@ def bfloat16(values):
 
 def agree(compute, tolerance=2e-5):
     """`compute` runs once on each back end."""
-    ours, theirs = (ops.to_host(compute(ops)) for ops in (KernelOps(), TorchOps("cpu", "float32")))
+    ours, theirs = (ops.to_host([compute(ops)])[0] for ops in (KernelOps(), TorchOps("cpu", "float32")))
     np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance * max(1, np.abs(theirs).max()))
 
 
@@ -90,7 +90,7 @@ def test_rotate(half):
 @pytest.mark.parametrize("window", [None, 1, 130])
 @pytest.mark.parametrize("scale", [1, 6])
 def test_attention_over_a_tree(heads, kv_heads, width, window, scale):
-    slots = np.random.default_rng(0).permutation(400).astype(np.int32)
+    slots = np.random.default_rng(0).permutation(400).astype(np.int32) + SCRATCH + 1
     prompt = Rows(np.zeros(270, int), slots[:270], np.array([(0, end) for end in range(1, 271)], np.int32))
     forks = [[*slots[:length], slots[300 + at]] for at, length in enumerate([0, 1, 127, 128, 270, 270, 270])]
     ends = np.cumsum(list(map(len, forks)))
@@ -98,10 +98,12 @@ def test_attention_over_a_tree(heads, kv_heads, width, window, scale):
     step = Rows(np.zeros(7, int), np.concatenate(forks).astype(np.int32), spans)
 
     def attended(ops):
-        cache, found = ops.new_cache(kv_heads, 400, width, None), []
+        cache, found = ops.new_cache(kv_heads, 401, width, None), []
         for rows in (prompt, step):
-            qkv = ops.tensor(noise(len(rows.tokens), heads + 2 * kv_heads, width, scale=scale))
-            found.append(ops.attend(qkv, cache, ops.visibility(ops.send(rows), window)))
+            sent = ops.send(rows)
+            qkv = noise(len(rows.tokens), heads + 2 * kv_heads, width, scale=scale)
+            padded = ops.tensor(np.resize(qkv, (len(sent.tokens), *qkv.shape[1:])))
+            found.append(ops.attend(padded, cache, ops.visibility(sent, window))[: len(qkv)])
         return ops.stack(found)
 
     agree(attended, tolerance=1e-4)

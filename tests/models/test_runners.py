@@ -1,10 +1,12 @@
 """The contract that every runner meets: any tree of feeds gives the logits of a plain, uncached forward pass."""
 
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from decodecli import Workbench
 from decodecli.models import kernel
@@ -68,8 +70,9 @@ def expected(model, tokens, source):
 
 def check_reading(reading, feed, plain, tolerance):
     logits, hidden = plain
-    assert reading.logits.dtype == np.float32
-    np.testing.assert_allclose(reading.logits, logits[list(feed.logits_at)], atol=tolerance * float(logits.abs().max()))
+    for row, offset in zip(reading.logits, feed.logits_at, strict=True):
+        assert row.values.dtype == np.float32
+        np.testing.assert_allclose(row.values, logits[offset], atol=tolerance * float(logits.abs().max()))
     for layer in feed.layers:
         states = hidden[layer][-len(feed.tokens) :]
         np.testing.assert_allclose(reading.hidden[layer], states, atol=tolerance * float(states.abs().max()))
@@ -118,6 +121,22 @@ def test_generic_runner(family):
     check_and_free(tiny.load(tiny.folder(family), "generic").runner, family)
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma3", "mamba", "rwkv", "phi3-longrope", "t5", "bart"])
+def test_generic_runner_as_on_a_device(family, monkeypatch):
+    monkeypatch.setattr(kernel, "native", None)
+    runner = tiny.load(tiny.folder(family), "generic").runner
+    runner.device = "elsewhere"
+    runner.watch([tiny.EOS])
+    check_and_free(runner, family)
+
+
+def test_the_generic_runner_loads_straight_to_its_device():
+    loader = transformers.AutoModelForCausalLM
+    with mock.patch.object(loader, "from_pretrained", wraps=loader.from_pretrained) as loading:
+        tiny.load(tiny.folder("llama"), "generic")
+    assert loading.call_args.kwargs["device_map"] == "cpu"
+
+
 def test_every_family_that_skips_the_trial_at_loading_is_tested_here():
     assert set(_TESTED) <= {kind for kind, _ in tiny.FAMILIES.values()}
 
@@ -148,9 +167,10 @@ def test_narrow_arithmetic(runner, dtype, tolerance):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("family", "runner"), [("gpt2", "fast"), ("qwen3", "fast"), ("t5", "generic")])
-def test_devices(device, family, runner):
-    model = tiny.load(tiny.folder(family), runner, device, "float32")
-    check_and_free(model.runner, family, tolerance=2e-3)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-3), ("float16", 0.02), ("bfloat16", 0.1)])
+def test_devices(device, family, runner, dtype, tolerance):
+    model = tiny.load(tiny.folder(family), runner, device, dtype, pool_size=1 << 26)
+    check_and_free(model.runner, family, tolerance=tolerance)
     assert not any(output.error for output in Workbench(model).generate("w4 w5", EVERY_STRATEGY.values()))
 
 

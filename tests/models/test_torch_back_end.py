@@ -2,52 +2,131 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from decodecli import Workbench
 from decodecli.models import kernel
+from decodecli.models.runners import transfer
 from decodecli.models.runners.contract import Feed
+from decodecli.models.runners.fast.padding import rung
+from decodecli.models.specimens import VOCABULARY, Specimen
+from decodecli.profiles.files import MAIN_SIX
 from tests.support import tiny
+from tests.support.table import essence
 
 _WAITS = ("_local_scalar_dense", "nonzero", "unique", "masked_select")  # Each needs a result on the host.
+_SUMMARY_BYTES = 4 * (4 + 2 * transfer.LISTED + 1)  # Four moments, ids with values, and the EOS's value.
 
 
-class Counter(TorchDispatchMode):
-    def __init__(self):
+class Traffic(TorchDispatchMode):
+    """On a device, each tensor that is made from the host's data is an upload, and each `.cpu()` is a wait."""
+
+    def __init__(self, monkeypatch):
         super().__init__()
-        self.waits = 0
+        self.uploads = 0
+        self.hidden_waits = 0
+        self.fetched = []  # The bytes of each wait.
         self.gathered = 0
+        monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: self.fetched.append(tensor.nbytes) or tensor)
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        result = operation(*args, **kwargs or {})
-        self.waits += any(name in str(operation) for name in _WAITS)
-        if operation is torch.ops.aten.index_select.default:
+        self.uploads += operation is torch.ops.aten.lift_fresh.default and args[0].ndim > 0
+        self.hidden_waits += any(name in str(operation) for name in _WAITS)
+        if operation is torch.ops.aten.index_select.default and args[0].ndim == 4:
             self.gathered += len(args[2])
-        return result
+        return operation(*args, **kwargs or {})
 
 
-@pytest.fixture
-def load(monkeypatch):
+@pytest.fixture(autouse=True)
+def no_kernel(monkeypatch):
     monkeypatch.setattr(kernel, "native", None)
-    return lambda family: tiny.load(tiny.folder(family)).runner
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """A model with far more tokens than a summary lists."""
+    folder = tmp_path_factory.mktemp("wide")
+    Specimen("llama", folder)
+    return folder
+
+
+def states_after(runner, *lengths):
+    return [reading.states[-1] for reading in runner.forward([Feed((4,) * length) for length in lengths])]
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma3", "gemma2-capped"])
-def test_a_step_has_one_upload_and_one_wait(load, monkeypatch, family):
-    runner = load(family)
-    states = [reading.states[-1] for reading in runner.forward([Feed((4,) * length) for length in (3, 9, 40)])]
-    uploads = []
-    fetched = []
-    from_numpy, to_host = torch.from_numpy, runner.ops.to_host
-    monkeypatch.setattr(torch, "from_numpy", lambda array: uploads.append(array) or from_numpy(array))
-    monkeypatch.setattr(runner.ops, "to_host", lambda x: fetched.append(x.nbytes) or to_host(x))
-    with Counter() as counter:
+def test_a_pass_has_one_upload_and_one_wait(monkeypatch, family):
+    runner = tiny.load(tiny.folder(family)).runner
+    states = states_after(runner, 3, 9, 40)
+    with Traffic(monkeypatch) as traffic:
         runner.forward([*(Feed((5,), state) for state in states), Feed((6, 7, 8))])
-    assert (len(uploads), counter.waits, fetched) == (1, 0, [4 * runner.shape.vocabulary * 4])
+    assert (traffic.uploads, traffic.hidden_waits, traffic.fetched) == (1, 0, [4 * _SUMMARY_BYTES])
 
 
-def test_a_row_reads_its_own_path_alone(load):
-    runner = load("llama")
-    states = [reading.states[-1] for reading in runner.forward([Feed((token,) * 50) for token in range(4, 24)])]
-    with Counter() as counter:
+@pytest.mark.parametrize("kind", ["fast", "generic"])
+def test_hidden_states_cross_in_that_wait_and_only_for_the_rows_that_want_them(monkeypatch, kind):
+    runner = tiny.load(tiny.folder("llama"), kind).runner
+    runner.device = "elsewhere"  # On a CPU the generic runner makes no summaries.
+    runner.watch([tiny.EOS])
+    first, *others = states_after(runner, 3, 9, 40)
+    with Traffic(monkeypatch) as traffic:
+        runner.forward([Feed((5,), first, layers=frozenset([-1])), *(Feed((5,), state) for state in others)])
+    assert (traffic.uploads, traffic.fetched) == (1, [3 * _SUMMARY_BYTES + 4 * 48])
+
+
+@pytest.mark.parametrize(
+    ("profile", "whole_rows"),
+    [
+        ("greedy", 0),
+        ("beam", 0),
+        ("contrastive", 0),
+        ("top_k,temperature=0.7", 0),
+        ("sample,top_p=0.02", 0),
+        ("sample", 5),
+        ("greedy,repetition_penalty=1.2", 5),
+    ],
+)
+def test_a_whole_row_crosses_only_when_a_stage_needs_it(monkeypatch, wide, profile, whole_rows):
+    bench = Workbench(wide)
+    with Traffic(monkeypatch) as traffic:
+        [output] = bench.generate("w4 w5", profile, min_new_tokens=5, max_new_tokens=5, seed=0)
+    assert len(output.tokens) == 5
+    assert traffic.fetched.count(4 * VOCABULARY) == whole_rows
+    assert len(traffic.fetched) == bench.usage.passes + whole_rows
+
+
+def test_a_row_reads_its_own_path_alone(monkeypatch):
+    runner = tiny.load(tiny.folder("llama")).runner
+    states = states_after(runner, *[79] * 20)
+    with Traffic(monkeypatch) as traffic:
         runner.forward([Feed((5,), state) for state in states[:3]])
-    assert counter.gathered == runner.shape.layers * 3 * 51
+    assert traffic.gathered == runner.shape.layers * 3 * 80
+
+
+def test_padding_adds_less_than_a_quarter_and_leaves_few_shapes():
+    assert all(size <= rung(size) < 1.25 * size for size in range(1, 5000))
+    assert len({rung(size) for size in range(1, 129)}) == 24
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen3", "gemma2-capped"])
+def test_a_step_is_one_graph_that_later_steps_can_replay(family):
+    """As in a CUDA graph, all but the inputs' values is fixed when it is traced, the cache's address too."""
+    plain, captured = (Workbench(tiny.folder(family), pool_size=1 << 20) for _ in range(2))
+    runner = captured._model.runner
+    step = runner.step
+    graphs = {}
+
+    def replay(sent, layers):
+        tensors, layout = pytree.tree_flatten(sent)
+        shapes = (*layers, *(tensor.shape for tensor in tensors))
+        if shapes not in graphs:
+            graphs[shapes] = make_fx(lambda given: step(pytree.tree_unflatten(given, layout), layers))(tensors)
+        return graphs[shapes](tensors)
+
+    runner.step = replay
+    keys = {"min_new_tokens": 40, "max_new_tokens": 40, "seed": 0}
+    found, expected = (essence(bench.generate("w4 w5 w6", MAIN_SIX, **keys)) for bench in (captured, plain))
+    assert found == expected
+    assert len(graphs) <= 8 < 40 <= captured.usage.passes

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Annotated, Any
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
@@ -15,14 +16,14 @@ from decodecli.workbench.workbench import DEFAULT_MODEL
 _MODEL_HELP = f"Hub name or folder, of a model or a PEFT adapter. Default: the profile's, else {DEFAULT_MODEL}."
 
 
-def byte_size(text: str) -> int:
+def byte_size(flag: str, text: str) -> int:
     try:
         # The library would take the start of "1,5GB" and pass over the rest.
         if re.fullmatch(r"[0-9]*\.?[0-9]+ ?([kmgt]i?)?b?", text, re.IGNORECASE):
             return int(TypeAdapter(ByteSize).validate_python(text if text[-1] in "bB" else f"{text}B"))
     except ValidationError:
         pass
-    raise DecodeError(f"--cache-size {text}: expected a size such as 0, 500MB or 2GiB")
+    raise DecodeError(f"{flag} {text}: expected a size such as 0, 500MB or 2GiB")
 
 
 @dataclass
@@ -54,7 +55,16 @@ class LoadingOptions:
         option(
             "Model",
             "Memory for reusing what was read, such as 500MB or 2GiB; 0 keeps nothing. Default: 1GiB.",
-            parser=byte_size,
+            parser=partial(byte_size, "--cache-size"),
+            metavar="SIZE",
+        ),
+    ] = None
+    pool_size: Annotated[
+        int | None,
+        option(
+            "Model",
+            "Memory for a model's whole cache, taken at once. Default: up to half of a GPU's; as needed on a CPU.",
+            parser=partial(byte_size, "--pool-size"),
             metavar="SIZE",
         ),
     ] = None

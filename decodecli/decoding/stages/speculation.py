@@ -14,9 +14,9 @@ from decodecli.decoding.job import Job
 from decodecli.decoding.method import Context, Guess, Method
 from decodecli.decoding.stages.repeats import followers
 from decodecli.engine.edges import Edge
-from decodecli.engine.node import Logits
 from decodecli.errors import StepError
 from decodecli.models.arrays import resized
+from decodecli.models.logits import Logits
 
 _MOST_DRAFTS = 64
 _LONGEST_NGRAM = 8

@@ -23,7 +23,7 @@ class Temperature(Stage):
         if self.temperature == 0:
             return options.keep(np.array([options.values.argmax()]))
         if 1e-3 <= self.temperature <= 1e3:
-            return options.with_values(options.values / self.temperature)
+            return options.divided_by(self.temperature)
         # float32 would overflow or flush to zero. Past these bounds the distribution no longer changes,
         # and two temperatures in a row still fit in float64.
         return options.with_values(options.values.astype(np.float64) / min(max(self.temperature, 1e-55), 1e55))

@@ -3,7 +3,6 @@ from pydantic import Field
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.options import Options
 from decodecli.decoding.stage import Stage
-from decodecli.models.arrays import largest
 
 
 class TopK(Stage):
@@ -16,4 +15,4 @@ class TopK(Stage):
     top_k: int = Field(0, ge=0, description="Keeps exactly the k likeliest tokens; 0 is off.")
 
     def apply(self, options: Options, branch: Branch) -> Options:
-        return options if self.top_k >= options.kept else options.keep(largest(options.values, self.top_k))
+        return options.top(self.top_k)

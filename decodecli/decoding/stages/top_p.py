@@ -1,5 +1,3 @@
-import math
-
 import numpy as np
 from pydantic import Field
 
@@ -20,9 +18,7 @@ class TopP(Stage):
     )
 
     def apply(self, options: Options, branch: Branch) -> Options:
-        # Tokens below (1 - p) / n hold less than 1 - p between them, so the nucleus lies above and only that is sorted.
-        floor = options.log_total + math.log((1 - self.top_p) / len(options.ids))
-        head = options.keep(options.values >= min(floor, options.moments.peak))
+        head = options.holding(self.top_p)  # The nucleus lies within it, so only this is sorted.
         descending = np.sort(head.values)[::-1]
         logprobs = descending.astype(np.float64) - options.moments.peak - options.moments.log_sum
         size = count_to_reach(np.exp(logprobs), self.top_p)

@@ -9,7 +9,7 @@
 
 /* Scores are padded with -inf to whole vectors. Returns the largest. */
 INLINE float score(const float *query, const float *keys, const int32_t *path, long count, long padded, float cap,
-                   float *scores) {
+                   const float *bias, float *scores) {
     for (long at = 0; at < count; at += LANES) {
         const float *key[LANES];
         vec dots[LANES];
@@ -22,6 +22,8 @@ INLINE float score(const float *query, const float *keys, const int32_t *path, l
         }
         vec found = sum_each(dots);
         if (cap) found = cap - 2 * cap / (exponential(found * (2 / cap)) + 1);
+        /* A masked score stays finite, so that a chunk with no other gives no NaN. */
+        if (bias) found += larger(splat(-1e38f), load_some(bias + at, count - at, 0));
         store(scores + at, found);
     }
     for (long at = count; at % LANES; at++) scores[at] = -INFINITY;
@@ -44,20 +46,25 @@ INLINE void mix(float *mixed, float fade, const float *weights, const float *val
 }
 
 INLINE void attend_head(const Attention *job, long row, long head) {
-    const long width = job->width, padded = job->padded, end = job->spans[2 * row + 1];
+    const long width = job->width, padded = job->padded, group = job->spans ? 0 : row / job->group;
+    const long first = job->spans ? job->spans[2 * row] : group * job->columns;
+    const long end = job->spans ? job->spans[2 * row + 1] : first + job->columns;
+    const float *bias = job->bias;
+    if (bias) bias += group * job->group_stride + head * job->head_stride + row % job->group * job->row_stride;
     const long cached = head / (job->heads / job->kv_heads) * job->slots * padded;
-    const float *given = job->qkv + (row * (job->heads + 2 * job->kv_heads) + head) * width, scale = job->scale;
+    const float *given = job->qkv + (row * job->given + head) * width, scale = job->scale;
     float query[MAX_HEAD], mixed[MAX_HEAD], scores[CHUNK], peak = -INFINITY, total = 0;
     for (long d = 0; d < padded; d += LANES) {
         store(query + d, d < width ? load_some(given + d, width - d, 0) * scale : splat(0));
         store(mixed + d, splat(0));
     }
 
-    long start = job->spans[2 * row];
+    long start = first;
     if (job->window && end - start > job->window) start = end - job->window;
     for (; start < end; start += CHUNK) {
         const long count = end - start < CHUNK ? end - start : CHUNK;
-        const float best = score(query, job->keys + cached, job->paths + start, count, padded, job->cap, scores);
+        const float best = score(query, job->keys + cached, job->paths + start, count, padded, job->cap,
+                                 bias ? bias + (start - first) : 0, scores);
         const float fade = best > peak ? exponential(splat(peak - best))[0] : 1;
         peak = best > peak ? best : peak;
         vec added = splat(0);
@@ -83,17 +90,19 @@ VECTORISED static void attend_part(const void *shared, long part, long parts) {
     }
 }
 
-void attend(const Attention *job) {
-    /* All rows are cached first, because a prompt's tokens see each other. */
+void keep(const Attention *job) {
     const long width = job->width, kv_heads = job->kv_heads;
     for (long row = 0; row < job->rows; row++) {
-        const float *key = job->qkv + (row * (job->heads + 2 * kv_heads) + job->heads) * width;
+        const float *key = job->qkv + (row * job->given + job->heads) * width;
         for (long head = 0; head < kv_heads; head++, key += width) {
             const long at = (head * job->slots + job->paths[job->spans[2 * row + 1] - 1]) * job->padded;
             memcpy(job->keys + at, key, width * sizeof(float));
             memcpy(job->values + at, key + kv_heads * width, width * sizeof(float));
         }
     }
+}
+
+void attend(const Attention *job) {
     const long pairs = job->heads * job->rows, parts = thread_count() * (job->rows > 16 ? 8 : job->rows > 1 ? 2 : 1);
     in_parallel(attend_part, job, parts < pairs ? parts : pairs);
 }

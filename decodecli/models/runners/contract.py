@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from decodecli.models.arrays import Floats
+from decodecli.models.logits import Logits
 
 
 class State(Protocol):
@@ -34,7 +35,7 @@ class Reading:
     """What the model made of a feed. The numbers at a position depend on the tokens up to it, and on nothing else."""
 
     states: Sequence[State | None]  # One after each token; None where the runner could not go on from there.
-    logits: Floats  # [len(logits_at), vocabulary], float32
+    logits: Sequence[Logits]  # One for each of `logits_at`.
     hidden: Mapping[int, Floats]  # By layer: [tokens, width], float32
     encoded: State | None = None  # The state before the first token, where the feed had a source to encode.
 
@@ -49,6 +50,7 @@ class ModelShape:
     token_bytes: int = 0  # Of cache, for each token.
     pair_bytes: int = 0  # For each pair of a prompt's tokens, where attention is held whole and no window bounds it.
     tied: bool = False  # Whether the head is the table of embeddings.
+    pool_bytes: int | None = None  # The cache's own budget. With none, it grows in the host's memory.
 
 
 # Attention keeps a state after every token. A recurrent model has one only where a feed ends.
@@ -69,4 +71,12 @@ class Runner(Protocol):
 
     def head(self, states: Floats) -> Floats:
         """The model's last matrix alone, with no norm before it: [rows, width] to [rows, vocabulary], float32."""
+        ...
+
+    def watch(self, tokens: Sequence[int]) -> None:
+        """Summaries of logits will list these however unlikely they are, so that stages can remove them."""
+        ...
+
+    def fix_pool(self, size: int) -> None:
+        """Give the cache a budget of its own, in bytes, before any state is kept."""
         ...

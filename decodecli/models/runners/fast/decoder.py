@@ -9,7 +9,7 @@ from decodecli.models.runners.contract import ModelShape
 from decodecli.models.runners.fast.families import TRAITS, is_rotated, rope_parameters
 from decodecli.models.runners.fast.family import check_config, sizes
 from decodecli.models.runners.fast.ops import Sent, Tensor, widen
-from decodecli.models.runners.fast.rope import Rope
+from decodecli.models.runners.fast.rope import rope_frequencies
 from decodecli.models.runners.fast.weights import Linear, Norm, Weights
 from decodecli.models.window import stretched_window
 
@@ -31,7 +31,7 @@ class _Block(NamedTuple):
     mlp_out: Linear
     after_mlp: Layer | None
     window: int | None
-    rope: Rope | None
+    rope: Layer | None  # From positions to turns.
 
 
 class Decoder:
@@ -60,13 +60,13 @@ class Decoder:
         self.shape = ModelShape(vocabulary, layers, stretched_window(config, window), tied=tied)
         table = f"{traits.names.embedding}.weight"
         self.tokens, self.head = weights.embedding_and_head(table, vocabulary, self._width, tied=tied)
-        self._ropes: dict[str, Rope] = {}  # Layers with the same parameters share one.
+        self._ropes: dict[str, Layer] = {}  # Layers with the same parameters share one.
         self.blocks = [self._block(weights, layer) for layer in range(layers)]
         self.final_norm = self._norm(weights, traits.names.final_norm, self._width)
 
     def hidden_states(self, rows: Sent, caches: Sequence[Tensor]) -> Iterator[Tensor]:
         ops = self.ops
-        turns = {rope: ops.turns(rope.turns, rows) for rope in self._ropes.values()}
+        turns = {rope: rope(rows.positions) for rope in self._ropes.values()}
         visibility = {window: ops.visibility(rows, window) for window in {block.window for block in self.blocks}}
         x = ops.embed(self.tokens, rows.tokens)
         if self._embedding_scale is not None:
@@ -109,8 +109,7 @@ class Decoder:
             return None if name is None else self._norm(weights, start + name, self._width)
 
         is_gated = self._traits.activation.endswith("glu")
-        # A family whose norms have a bias has one in its MLP too.
-        mlp_bias = bool(self._own("mlp_bias") or self._own("layer_norm_eps"))
+        mlp_bias = bool(self._traits.mlp_bias or self._own("mlp_bias"))
         inner = (2 * self._inner if is_gated else self._inner) // len(names.mlp_in)
         attended = self.heads * self.head_width
         slides = self._traits.slides(self._config, layer)
@@ -162,9 +161,12 @@ class Decoder:
             return weights.norm(name, width, epsilon, bias=True)
         return weights.norm(name, width, self._config["rms_norm_eps"], bias=False, offset=self._traits.norm_offset)
 
-    def _rope(self, slides: bool) -> Rope:
+    def _rope(self, slides: bool) -> Layer:
         parameters = rope_parameters(self._config, slides=slides)
-        return self._ropes.setdefault(repr(parameters), Rope(parameters, self.head_width))
+        kind = repr(parameters)
+        if kind not in self._ropes:
+            self._ropes[kind] = self.ops.rotary(rope_frequencies(parameters, self.head_width))
+        return self._ropes[kind]
 
 
 def _unchanged(x: Tensor) -> Tensor:

@@ -70,6 +70,7 @@ class Traits:
     must_state: tuple[str, ...] = ()  # Sizes whose defaults do not follow from the others.
     qk_norm: Literal["each head", "all heads"] | None = None
     qkv_bias: bool = False  # Whatever `attention_bias` says.
+    mlp_bias: bool = False  # Whatever the key of that name says.
     qkv_by_head: bool = False
     norm_offset: float = 0  # Added to a norm's weights.
     scales_embeddings: bool = False
@@ -177,6 +178,7 @@ TRAITS = {
             mlp_out="mlp.dense_4h_to_h",
         ),
         "exact_gelu",
+        mlp_bias=True,
         qkv_by_head=True,
     ),
 }

@@ -32,7 +32,7 @@ def fast_from_module(model: Any, device: str, dtype: str) -> FastRunner:
         raise Unsupported(f"a second copy of its weights does not fit ({first_line(error)})") from None
     tokens = probe_tokens(model)
     [reading] = runner.forward([Feed(tokens, logits_at=tuple(range(-len(tokens), 0)))])
-    if not agree(reading.logits, probe_logits(model, tokens), dtype):
+    if not agree(np.stack([row.values for row in reading.logits]), probe_logits(model, tokens), dtype):
         raise Unsupported("it computes something other than its config says")
     return runner
 

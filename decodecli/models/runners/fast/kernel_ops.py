@@ -8,6 +8,7 @@ import numpy as np
 
 from decodecli.models.arrays import Floats, Ints
 from decodecli.models.kernel import CPU_BACKEND, default_threads, native
+from decodecli.models.logits import Logits, rows_of
 from decodecli.models.runners.fast.ops import Rows, Sent, Stored, widen
 
 
@@ -31,17 +32,31 @@ class KernelOps:
     def tensor(self, values: Stored) -> Floats:
         return widen(values)
 
-    def to_host(self, x: Floats) -> Floats:
-        return x
-
     def send(self, rows: Rows) -> Sent:
-        return Sent(rows, rows.tokens, rows.positions, rows.scored)
+        return Sent(rows.tokens, rows.positions, rows.scored, rows.inspected, rows)
+
+    def to_host(self, tensors: Sequence[Floats]) -> list[Floats]:
+        return list(tensors)
+
+    def watch(self, tokens: Sequence[int]) -> None:
+        """Every token's logit is on the host already."""
+
+    def summarise(self, logits: Floats) -> Floats:
+        return logits
+
+    def rows_of(self, logits: Floats, summaries: Floats) -> list[Logits]:
+        return rows_of(logits)
 
     def stack(self, parts: Sequence[Floats]) -> Floats:
-        return np.concatenate(parts)
+        return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
-    def turns(self, of: Callable[[Ints], Floats], sent: Sent) -> Floats:
-        return of(sent.positions)
+    def rotary(self, frequencies: Floats) -> Callable[[Ints], Floats]:
+        def turns(positions: Ints) -> Floats:
+            # The angles are rounded as transformers rounds them.
+            angles = (positions.astype(np.float32)[:, None] * frequencies).astype(np.float64)
+            return np.stack([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
+
+        return turns
 
     def embed(self, table: Packed, ids: Ints) -> Floats:
         """Read from the packed form, so that tied embeddings are held once."""
@@ -88,7 +103,7 @@ class KernelOps:
         return cache
 
     def visibility(self, sent: Sent, window: int | None) -> tuple[Ints, Ints, int]:
-        return sent.rows.paths, sent.rows.spans, window or 0
+        return sent.layout.paths, sent.layout.spans, window or 0
 
     def attend(
         self,

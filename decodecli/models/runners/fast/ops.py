@@ -8,6 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from decodecli.models.arrays import Floats, Ints
+from decodecli.models.logits import Logits
+
+SCRATCH = 0  # The slot that padding writes to. Nothing reads it.
 
 Tensor = Any
 Stored = NDArray[Any]  # weights as the checkpoint has them: float32, float16, or bfloat16's bits as uint16
@@ -19,14 +22,19 @@ def widen(values: Stored) -> Floats:
     return np.ascontiguousarray(values, np.float32)
 
 
+def _no_rows() -> Ints:
+    return np.zeros(0, np.int64)
+
+
 @dataclass(frozen=True)
 class Rows:
-    """The tokens of one pass. Nothing is padded: a prompt is just one row for each of its tokens."""
+    """The tokens of one step. Nothing is padded: a prompt is just one row for each of its tokens."""
 
     tokens: Ints  # [rows]
-    paths: NDArray[np.int32]  # the slots of every path in the pass, one path after another
-    spans: NDArray[np.int32]  # [rows, 2]: the part of `paths` that each row sees, ending with its own slot
-    scored: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # the rows whose logits are wanted
+    paths: NDArray[np.int32]  # The slots of every path in the step, one path after another.
+    spans: NDArray[np.int32]  # [rows, 2]: the part of `paths` that each row sees, ending with its own slot.
+    scored: Ints = field(default_factory=_no_rows)  # The rows whose logits are wanted.
+    inspected: Ints = field(default_factory=_no_rows)  # The rows whose hidden states are wanted.
 
     @property
     def positions(self) -> Ints:
@@ -34,13 +42,13 @@ class Rows:
 
 
 class Sent(NamedTuple):
-    """A pass's rows, where the back end computes."""
+    """A step's rows, where the back end computes. It may pad each of these at its end."""
 
-    rows: Rows  # As the host has them.
     tokens: Tensor
     positions: Tensor
     scored: Tensor
-    layout: Any = None  # Whatever the back end's attention needs.
+    inspected: Tensor
+    layout: Any  # Whatever the back end's attention needs.
 
 
 class Ops(Protocol):
@@ -51,16 +59,24 @@ class Ops(Protocol):
 
     def tensor(self, values: Stored) -> Tensor: ...
 
-    def to_host(self, x: Tensor) -> Floats: ...
-
     def send(self, rows: Rows) -> Sent:
-        """All that a pass needs from the host, at once."""
+        """All that a step needs from the host, at once."""
+
+    def to_host(self, tensors: Sequence[Tensor]) -> list[Floats]:
+        """All at once. No other op waits for the device."""
+
+    def watch(self, tokens: Sequence[int]) -> None: ...
+
+    def summarise(self, logits: Tensor) -> Tensor:
+        """What the host should get of each row."""
+
+    def rows_of(self, logits: Tensor, summaries: Floats) -> list[Logits]: ...
 
     def stack(self, parts: Sequence[Tensor]) -> Tensor:
         """Each [rows, width], end to end."""
 
-    def turns(self, of: Callable[[Ints], Floats], sent: Sent) -> Tensor:
-        """What that function gives for each row's position."""
+    def rotary(self, frequencies: Floats) -> Callable[[Tensor], Tensor]:
+        """A function from positions to what `rotate` takes."""
 
     def embed(self, table: Tensor, ids: Tensor) -> Tensor: ...
 

@@ -1,4 +1,7 @@
-"""The ops on torch: cuda, mps, and any CPU without the kernel. Only `to_host` waits for the device."""
+"""The ops on torch: cuda, mps, and any CPU without the kernel.
+
+Between `send` and `to_host` nothing waits for the device or depends on the host, and shapes are those of `padding.py`.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -8,15 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from decodecli.models.arrays import Floats, Ints
-from decodecli.models.runners.fast.bundles import bundles
-from decodecli.models.runners.fast.ops import Rows, Sent, Stored
-from decodecli.models.runners.slots import capacity_for
+from decodecli.models.arrays import Floats
+from decodecli.models.logits import Logits
+from decodecli.models.runners import transfer
+from decodecli.models.runners.fast.ops import SCRATCH, Rows, Sent, Stored
+from decodecli.models.runners.fast.padding import bundles, padded
 
 
 class Layout(NamedTuple):
-    own: Tensor  # [rows]: the slot that each row fills
-    places: Tensor  # [rows]: where each is among the bundles' rows
+    places: Tensor  # [rows]: where each is among the bundles' rows.
+    own: Tensor  # [rows]: the slot that each fills.
     bundles: list[tuple[Tensor, Tensor]]  # The rows and the slots of each.
 
 
@@ -31,7 +35,7 @@ class TorchOps:
     def __init__(self, device: str, dtype: str) -> None:
         self._device = torch.device(device)
         self._dtype: torch.dtype = getattr(torch, dtype)
-        self._turns: dict[object, Tensor] = {}  # For each kind, a table by position.
+        self.watch(())
 
     def matrix(self, weight: Stored) -> Tensor:
         return self.tensor(weight)
@@ -41,26 +45,39 @@ class TorchOps:
         host = torch.from_numpy(np.ascontiguousarray(values.view(np.int16) if is_bfloat16 else values))
         return (host.view(torch.bfloat16) if is_bfloat16 else host).to(self._dtype).to(self._device)
 
-    def to_host(self, x: Tensor) -> Floats:
-        return x.float().cpu().numpy()
-
     def send(self, rows: Rows) -> Sent:
         found, places = bundles(rows)
-        own = rows.paths[rows.spans[:, 1] - 1]
-        arrays = [rows.tokens, rows.positions, rows.scored, own, places, *(array for one in found for array in one)]
-        parts = self._upload(np.concatenate(arrays, axis=None, dtype=np.int64)).split([one.size for one in arrays])
-        tokens, positions, scored, *rest = (part.view(one.shape) for part, one in zip(parts, arrays, strict=True))
+        own = padded(rows.paths[rows.spans[:, 1] - 1])
+        own[len(rows.tokens) :] = SCRATCH
+        by_row = map(padded, (rows.tokens, rows.positions, rows.scored, rows.inspected, places))
+        arrays = [*by_row, own, *(array for bundle in found for array in bundle)]
+        tokens, positions, scored, inspected, *rest = transfer.upload(arrays, self._device)
         layout = Layout(rest[0], rest[1], list(zip(rest[2::2], rest[3::2], strict=True)))
-        return Sent(rows, tokens, positions, scored, layout)
+        return Sent(tokens, positions, scored, inspected, layout)
+
+    def to_host(self, tensors: Sequence[Tensor]) -> list[Floats]:
+        return transfer.download(tensors)
+
+    def watch(self, tokens: Sequence[int]) -> None:
+        self._summariser = transfer.Summariser(tokens, self._device)
+
+    def summarise(self, logits: Tensor) -> Tensor:
+        return self._summariser.summarise(logits)
+
+    def rows_of(self, logits: Tensor, summaries: Floats) -> list[Logits]:
+        return self._summariser.rows_of(logits, summaries)
 
     def stack(self, parts: Sequence[Tensor]) -> Tensor:
-        return torch.cat(list(parts))
+        return torch.cat(list(parts)) if len(parts) > 1 else parts[0]
 
-    def turns(self, of: Callable[[Ints], Floats], sent: Sent) -> Tensor:
-        needed = int(sent.rows.positions.max()) + 1
-        if len(self._turns.get(of, ())) < needed:
-            self._turns[of] = self.tensor(of(np.arange(capacity_for(needed))))
-        return self._turns[of][sent.positions]
+    def rotary(self, frequencies: Floats) -> Callable[[Tensor], Tensor]:
+        on_device = torch.tensor(frequencies, dtype=torch.float32, device=self._device)
+
+        def turns(positions: Tensor) -> Tensor:
+            angles = positions[:, None].float() * on_device
+            return torch.stack([angles.cos(), angles.sin()], dim=1).to(self._dtype)
+
+        return turns
 
     def embed(self, table: Tensor, ids: Tensor) -> Tensor:
         return table[ids]
@@ -135,12 +152,6 @@ class TorchOps:
             out = _attention(folded, keys, values, seen, scale or qkv.shape[2] ** -0.5, cap)
             outs.append(out.unflatten(2, (rows.shape[1], -1)).transpose(1, 2).flatten(2).flatten(0, 1))
         return torch.cat(outs)[layout.places] + (fresh * 0).sum((1, 2))[:, None]
-
-    def _upload(self, values: Ints) -> Tensor:
-        host = torch.from_numpy(values)
-        if self._device.type == "cuda":  # From pinned memory, the host need not wait for the copy.
-            return host.pin_memory().to(self._device, non_blocking=True)
-        return host.to(self._device)
 
 
 def _attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, cap: float | None) -> Tensor:

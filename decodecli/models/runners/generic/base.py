@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import ClassVar
 
 import torch
@@ -11,6 +12,7 @@ from decodecli.models.quiet import quiet_transformers
 from decodecli.models.runners.contract import Feed, ModelShape, Reading, Resumes
 from decodecli.models.runners.generic.on_kernel import is_on_kernel, torch_aside
 from decodecli.models.runners.generic.wrapper import Wrapped
+from decodecli.models.runners.transfer import Summariser, download
 
 
 class GenericRunner:
@@ -28,7 +30,7 @@ class GenericRunner:
 
     def forward(self, feeds: Sequence[Feed]) -> list[Reading]:
         readings: dict[Feed, Reading] = {}
-        tokens = max((len(feed.tokens) + len(feed.source) for feed in feeds), default=0)
+        tokens = max(len(feed.tokens) + len(feed.source) for feed in feeds)
         threads = torch_aside(tokens) if self._is_on_kernel else nullcontext()
         with torch.inference_mode(), quiet_transformers(), threads:
             for group in self.calls(feeds):
@@ -39,12 +41,22 @@ class GenericRunner:
         model = self.model.model
         with torch.inference_mode():
             logits: torch.Tensor = model.get_output_embeddings()(torch.tensor(states).to(model.device, model.dtype))
-        return logits.float().cpu().numpy()
+        return download([logits])[0]
+
+    def watch(self, tokens: Sequence[int]) -> None:
+        if self.device != "cpu":
+            self.model.summariser = Summariser(tokens, self.model.model.device)
+
+    def fix_pool(self, size: int) -> None:
+        """The engine keeps to it. The tensors are the model's to shape, so they still grow as needed."""
+        self.shape = replace(self.shape, pool_bytes=size)
 
     def calls(self, feeds: Sequence[Feed]) -> Iterator[list[Feed]]:
         groups: dict[Hashable, list[Feed]] = {}
         for feed in feeds:
-            groups.setdefault(self.kind(feed), []).append(feed)
+            # A model keeps the states of every layer and row or of none, and those of long feeds are large.
+            keeps_states = bool(feed.layers) and len(feed.tokens) > 1
+            groups.setdefault((self.kind(feed), keeps_states), []).append(feed)
         yield from groups.values()
 
     def kind(self, feed: Feed) -> Hashable:

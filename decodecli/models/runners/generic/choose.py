@@ -90,7 +90,7 @@ def _trial(runner: GenericRunner) -> Floats:
         feeds = [_feed(before, tokens) for before, tokens in edges]
         extended = []
         for (before, tokens), reading in zip(edges, runner.forward(feeds), strict=True):
-            logits.append(reading.logits)
+            logits.extend(row.values for row in reading.logits)
             extended.append(_Sequence(before.tokens + tokens, before.source, reading.states[-1]))
         return extended
 
@@ -100,7 +100,7 @@ def _trial(runner: GenericRunner) -> Floats:
         prompts = extend((_Sequence(()), short), (_Sequence(()), long))
     forks = extend(*((prompt, (token,)) for prompt in prompts for token in short))
     extend((forks[3], long[:1]), (prompts[0], long[:3]), (forks[0], long[:2]))
-    return np.concatenate(logits)
+    return np.stack(logits)
 
 
 def _feed(before: _Sequence, tokens: tuple[int, ...]) -> Feed:

@@ -28,7 +28,7 @@ def load_generic(checkpoint: Checkpoint, device: str, dtype: str) -> Runner:
 
 def load_module(checkpoint: Checkpoint, device: str, dtype: str) -> Any:
     try:
-        return _load(checkpoint, dtype).to(device)
+        return _load(checkpoint, device, dtype)
     except DecodeError:
         raise
     except (MemoryError, torch.OutOfMemoryError):
@@ -56,7 +56,7 @@ def generic_from_module(name: str, model: Any) -> Runner:
     return runner
 
 
-def _load(checkpoint: Checkpoint, dtype: str) -> Any:
+def _load(checkpoint: Checkpoint, device: str, dtype: str) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
     config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=checkpoint.trust_remote_code)
@@ -70,6 +70,7 @@ def _load(checkpoint: Checkpoint, dtype: str) -> Any:
         model, report = kind.from_pretrained(
             folder,
             dtype=getattr(torch, dtype),
+            device_map=device,  # Each tensor goes straight there, so the host need not hold the whole model.
             trust_remote_code=checkpoint.trust_remote_code,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that the report names them

@@ -25,7 +25,7 @@ class LongRopeRunner(SlottedRunner):
 
     def forward(self, feeds: Sequence[Feed]) -> list[Reading]:
         plain = [feed for feed in feeds if not self._crosses(feed)]
-        readings = dict(zip(plain, super().forward(plain), strict=True))
+        readings = dict(zip(plain, super().forward(plain), strict=True)) if plain else {}
         return [readings.get(feed) or self._across(feed) for feed in feeds]
 
     def _crosses(self, feed: Feed) -> bool:
@@ -44,7 +44,7 @@ class LongRopeRunner(SlottedRunner):
 
         return Reading(
             [*early.states, *whole.states[-late:]],
-            np.concatenate([early.logits, whole.logits]),
+            [*early.logits, *whole.logits],
             {
                 layer: np.concatenate([early.hidden.get(layer, states[:0]), states[-late:]])
                 for layer, states in whole.hidden.items()
@@ -56,5 +56,5 @@ class LongRopeRunner(SlottedRunner):
         tokens = feed.tokens[:-late]
         logits_at = tuple(offset + late for offset in feed.logits_at if offset < -late)
         if not tokens or not (logits_at or feed.layers):
-            return Reading([None] * len(tokens), np.zeros((0, self.shape.vocabulary), np.float32), {})
+            return Reading([None] * len(tokens), [], {})
         return super().forward([Feed(tokens, feed.state, layers=feed.layers, logits_at=logits_at)])[0]

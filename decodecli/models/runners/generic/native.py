@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from decodecli.models.logits import Logits
 from decodecli.models.runners.contract import Feed, ModelShape, Reading
 from decodecli.models.runners.generic.base import GenericRunner
 from decodecli.models.runners.generic.wrapper import Wrapped
@@ -67,16 +68,16 @@ class NativeRunner(GenericRunner):
 
     def _token_by_token(self, feed: Feed) -> Reading:
         state = feed.state
-        logits = []
+        logits: list[Logits] = []
         hidden = []
         for offset, token in enumerate(feed.tokens, -len(feed.tokens)):
             logits_at = (-1,) if offset in feed.logits_at else ()
             [reading] = self.run([Feed((token,), state, layers=feed.layers, logits_at=logits_at)])
             state = reading.states[0]
-            logits.append(reading.logits)
+            logits += reading.logits
             hidden.append(reading.hidden)
         joined = {layer: np.concatenate([one[layer] for one in hidden]) for layer in feed.layers}
-        return Reading([*[None] * (len(feed.tokens) - 1), state], np.concatenate(logits), joined)
+        return Reading([*[None] * (len(feed.tokens) - 1), state], logits, joined)
 
 
 def _bytes_in(value: Any, seen: set[int]) -> int:

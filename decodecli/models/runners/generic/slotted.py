@@ -1,22 +1,32 @@
-"""For attention models: keys and values live in shared slots, and each call gathers the ones that its rows see."""
+"""For attention models: keys and values live in shared slots, and each call shows its rows the ones that they see."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from transformers import DynamicCache, EncoderDecoderCache
 
 from decodecli.models.arrays import Ints
 from decodecli.models.runners.contract import Feed, ModelShape, Reading
 from decodecli.models.runners.generic.base import GenericRunner
-from decodecli.models.runners.generic.sources import Source, SourceBatch, keep_sources
-from decodecli.models.runners.generic.store import BLANK, DISCARD, RESERVED, SlotStore
+from decodecli.models.runners.generic.in_place import Seen
+from decodecli.models.runners.generic.store import BLANK, DISCARD, RESERVED, Access, SlotStore
 from decodecli.models.runners.generic.wrapper import Wrapped
 from decodecli.models.runners.slots import Path, Slot, SlotPool
+from decodecli.models.runners.transfer import upload
 
 _MOST_TOKENS = 2048  # In one call, padding included. It bounds the memory of activations.
 _MOST_PADDING = 128
+
+
+class Source(NamedTuple):
+    """What an encoder-decoder's rows cross-attend to. It is computed once for each prompt, into slots of its own."""
+
+    last: Slot  # It keeps the others taken.
+    path: Path
+    size: int
 
 
 class SlottedRunner(GenericRunner):
@@ -27,8 +37,10 @@ class SlottedRunner(GenericRunner):
         super().__init__(model, shape)
         self.pads = pads  # Whether rows of different lengths may share a call.
         self.pool = SlotPool(shape.token_bytes, RESERVED)
-        self._store = SlotStore(len(DynamicCache(config=model.model.config).layers))
-        self._sources = SourceBatch()
+        self._layers = len(DynamicCache(config=model.model.config).layers)
+        self._store = SlotStore()
+        self._source_pool = SlotPool(shape.token_bytes, RESERVED)
+        self._source_store = SlotStore()
 
     def kind(self, feed: Feed) -> Hashable:
         if self.pads:
@@ -40,55 +52,66 @@ class SlottedRunner(GenericRunner):
             yield from _of_like_length(group)
 
     def run(self, feeds: Sequence[Feed]) -> list[Reading]:
-        sources = [_source_of(feed) for feed in feeds]
+        sources = [self._source_of(feed) for feed in feeds]
         slots, paths = zip(*map(self._extend, feeds, sources), strict=True)
         # Each path is aligned at its end, with no gap inside it, so that distances between tokens stay true.
         read = _pad_left(paths, BLANK)  # [rows, past + new]
         # A row with fewer new tokens is padded over its ancestors' columns, whose slots it must not write.
         write = _pad_left([[slot.index for slot in own] for own in slots], DISCARD)  # [rows, new]
-        cache: Any = self._store.view(self.model.tensor(read), self.model.tensor(write), int(read.max()) + 1)
-
-        encodes = self.model.encoder_decoder and feeds[0].state is None
-        encoded = source_mask = None
-        if encodes:
-            encoded, source_mask = self.model.encode([feed.source for feed in feeds])
-            cache = EncoderDecoderCache(cache, DynamicCache())
-        elif self.model.encoder_decoder:
-            encoded, source_mask, cross = self._sources.gather(sources)
-            cache = EncoderDecoderCache(cache, cross)
-
         real = read != BLANK
-        positions = np.maximum(real.cumsum(axis=1) - 1, 0)
-        output = self.model.call(
-            self.model.tensor(_pad_left([feed.tokens for feed in feeds], 0)),
-            feeds,
-            encoded,
-            source_mask,
-            cache=cache,
-            use_cache=True,
-            mask=self.model.tensor(real),
-            positions=self.model.tensor(positions[:, -write.shape[1] :]),
-        )
+        arrays = {
+            "ids": _pad_left([feed.tokens for feed in feeds], 0),
+            "read": read,
+            "write": write,
+            "mask": real,
+            "positions": np.maximum(real.cumsum(axis=1) - 1, 0)[:, -write.shape[1] :],
+        }
+        if self.model.encoder_decoder:
+            arrays["sources"] = _pad_right([source.path for source in sources], BLANK)  # [rows, longest]
+        sent = dict(zip(arrays, upload(list(arrays.values()), self.model.model.device), strict=True))
+
+        cache = self._store.as_cache(self._layers, Access(Seen(sent["read"]), sent["write"], int(read.max()) + 1))
+        encoded = source_mask = None
+        if self.model.encoder_decoder:
+            encoded, source_mask, cross = self._cross(feeds, sent["sources"], int(arrays["sources"].max()) + 1)
+            cache = EncoderDecoderCache(cache, cross)
+        known = {"mask": sent["mask"], "positions": sent["positions"]}
+        output = self.model.call(sent["ids"], feeds, encoded, source_mask, cache=cache, use_cache=True, **known)
         readings = self.model.readings(output, feeds, slots)
-        if not encodes:
+        if not feeds[0].source:
             return readings
-        keep_sources(sources, [len(feed.source) for feed in feeds], encoded, cache.cross_attention_cache)
         return [replace(reading, encoded=source) for reading, source in zip(readings, sources, strict=True)]
+
+    def _source_of(self, feed: Feed) -> Any:
+        """A feed's state is a slot, or else the source itself, before the decoder's first token."""
+        if isinstance(feed.state, Slot):
+            return feed.state.shared
+        if not feed.source:
+            return feed.state
+        slots, path = self._source_pool.extend(None, feed.source)
+        # The encoder's output is about as large as one layer's keys.
+        return Source(slots[-1], path, int(len(path) * self.shape.token_bytes * (1 + 0.5 / self._layers)))
 
     def _extend(self, feed: Feed, source: Source | None) -> tuple[list[Slot], Path]:
         parent = feed.state if isinstance(feed.state, Slot) else None
         return self.pool.extend(parent, feed.tokens, source)
 
+    def _cross(self, feeds: Sequence[Feed], slots: torch.Tensor, size: int) -> tuple[torch.Tensor, torch.Tensor, Any]:
+        """The encoder's output [rows, longest, width], its mask [rows, longest], and the cross-attention cache."""
+        store = self._source_store
+        if feeds[0].source:
+            access = Access(Seen(slots), slots.masked_fill(slots == BLANK, DISCARD), size)
+            encoded, mask = self.model.encode([feed.source for feed in feeds])
+            store.write("encoded", encoded[:, None], access)
+        else:
+            access = Access(Seen(slots), slots[:, :0], size)
+            encoded = store.read("encoded", access)[:, 0]
+            mask = (slots != BLANK).long()
+        return encoded, mask, store.as_cache(self._layers, access)
+
 
 def length_before(feed: Feed) -> int:
     return feed.state.length if isinstance(feed.state, Slot) else 0
-
-
-def _source_of(feed: Feed) -> Any:
-    """A feed's state is a slot, or else the source itself, before the decoder's first token."""
-    if isinstance(feed.state, Slot):
-        return feed.state.shared
-    return Source() if feed.source else feed.state
 
 
 def _of_like_length(feeds: list[Feed]) -> Iterator[list[Feed]]:
@@ -116,3 +139,7 @@ def _pad_left(rows: Sequence[Any], filler: int) -> Ints:
     for target, row in zip(padded, rows, strict=True):
         target[-len(row) :] = row
     return padded
+
+
+def _pad_right(rows: Sequence[Any], filler: int) -> Ints:
+    return _pad_left([row[::-1] for row in rows], filler)[:, ::-1]

@@ -3,11 +3,14 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
 
+from decodecli.models.logits import rows_of
 from decodecli.models.runners.contract import Feed, ModelShape, Reading, State
+from decodecli.models.runners.transfer import Summariser, download
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _WINDOW_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len")
@@ -25,6 +28,7 @@ class Wrapped:
         self.cache_name = next((name for name in _CACHE_NAMES if name in self.parameters), None)
         self.positions_name = self.decoder_name("position_ids")
         self.takes_positions = self.positions_name in self.parameters
+        self.summariser: Summariser | None = None  # On a CPU there is no crossing for one to save.
 
     def decoder_name(self, name: str) -> str:
         return f"decoder_{name}" if self.encoder_decoder else name
@@ -85,23 +89,22 @@ class Wrapped:
         return self.model(**inputs, output_hidden_states=any(feed.layers for feed in feeds), return_dict=True)
 
     def readings(self, output: Any, feeds: Sequence[Feed], states: Sequence[Sequence[State | None]]) -> list[Reading]:
-        """Rows are aligned at their ends. Each tensor crosses to the host once, whatever the number of rows."""
-        columns = _scored_columns(feeds)
-        logits = output.logits  # [rows, columns, vocabulary], unless the model scored every position
-        if logits.shape[1] != len(columns):
-            logits = logits[:, columns]
-        logits = logits.float().cpu().numpy()
-        hidden = {
-            layer: self._hidden_states(output)[layer].float().cpu().numpy()
-            for layer in frozenset().union(*(feed.layers for feed in feeds))
-        }
+        """Rows are aligned at their ends. What the feeds want of them crosses to the host at once."""
+        logits = _wanted_logits(output.logits, feeds)
+        wanted = [(row, layer) for row, feed in enumerate(feeds) for layer in feed.layers]
+        tensors = [self._hidden_states(output)[layer][row, -len(feeds[row].tokens) :] for row, layer in wanted]
+        if self.summariser is None:
+            rows = iter(rows_of(*download([logits])))
+            hidden = download(tensors) if tensors else []
+        else:
+            summaries, *hidden = download([self.summariser.summarise(logits), *tensors])
+            rows = iter(self.summariser.rows_of(logits, summaries))
+
+        found = dict(zip(wanted, hidden, strict=True))
         readings = []
         for row, feed in enumerate(feeds):
-            own_logits = logits[row]
-            if len(feed.logits_at) < len(columns):
-                own_logits = own_logits[[columns.index(offset) for offset in feed.logits_at]]
-            own_hidden = {layer: hidden[layer][row, -len(feed.tokens) :] for layer in feed.layers}
-            readings.append(Reading(states[row], own_logits, own_hidden))
+            own_hidden = {layer: found[row, layer] for layer in feed.layers}
+            readings.append(Reading(states[row], list(islice(rows, len(feed.logits_at))), own_hidden))
         return readings
 
     def _logits_to_keep(self, columns: Sequence[int]) -> int | torch.Tensor:
@@ -118,6 +121,18 @@ class Wrapped:
         from transformers.modeling_outputs import BaseModelOutput, MoEModelOutput
 
         return (MoEModelOutput if hasattr(self.config, "num_experts") else BaseModelOutput)(last_hidden_state=encoded)
+
+
+def _wanted_logits(logits: torch.Tensor, feeds: Sequence[Feed]) -> torch.Tensor:
+    """[rows, columns, vocabulary] to those that the feeds ask for, one after another."""
+    columns = _scored_columns(feeds)
+    if logits.shape[1] != len(columns):  # The model scored every position.
+        columns = list(range(-logits.shape[1], 0))
+    if all(len(feed.logits_at) == len(columns) for feed in feeds):
+        return logits.flatten(0, 1)
+    places = {offset: place for place, offset in enumerate(columns)}
+    wanted = [row * len(columns) + places[offset] for row, feed in enumerate(feeds) for offset in feed.logits_at]
+    return logits.flatten(0, 1)[wanted]
 
 
 def _scored_columns(feeds: Sequence[Feed]) -> list[int]:

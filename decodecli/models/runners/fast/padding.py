@@ -1,4 +1,7 @@
-"""A pass's rows as padded batches for attention, in each of which a row sees its own path and nothing else."""
+"""A step's rows in shapes that seldom change, so that a device can capture the step and run it again.
+
+For attention they are bundled into batches, in each of which a row sees its own path and nothing else.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,13 +12,25 @@ from decodecli.models.arrays import Ints
 from decodecli.models.runners.fast.ops import Rows
 
 _MOST_SLOTS = 1 << 16  # Gathered at once. It bounds the memory of attention.
+_SHORTEST_PATH = 64
 
 
 class Bundle(NamedTuple):
-    """Feeds of about the same size. A feed is padded with copies of its last row and its last slot."""
+    """Feeds of about the same size. Padding repeats the last feed, and a feed's last row and last slot."""
 
     rows: Ints  # [feeds, most rows]
     slots: Ints  # [feeds, longest path]
+
+
+def rung(size: int) -> int:
+    """The next size on the ladder 1 to 8, 10, 12, 14, 16, 20, 24 and so on. It adds less than a quarter."""
+    step = 1 << max((size - 1).bit_length() - 3, 0)
+    return -(-size // step) * step
+
+
+def padded(values: Ints) -> Ints:
+    """With its last value repeated, up to a rung."""
+    return values[np.minimum(np.arange(rung(len(values))), len(values) - 1)]
 
 
 def bundles(rows: Rows) -> tuple[list[Bundle], Ints]:
@@ -28,10 +43,12 @@ def bundles(rows: Rows) -> tuple[list[Bundle], Ints]:
     found = []
     places = np.empty(len(rows.spans), np.int64)
     taken = 0
-    for feeds in _alike(counts, lengths):
-        own_rows = _padded(firsts[feeds], counts[feeds])
-        found.append(Bundle(own_rows, rows.paths[_padded(starts[feeds], lengths[feeds])]))
+    for alike in _alike(counts, lengths):
+        feeds = padded(alike)
+        own_rows = _ranges(firsts[feeds], counts[feeds])
+        found.append(Bundle(own_rows, rows.paths[_ranges(starts[feeds], lengths[feeds], _SHORTEST_PATH)]))
         is_real = np.arange(own_rows.shape[1]) < counts[feeds, None]
+        is_real[len(alike) :] = False
         places[own_rows[is_real]] = taken + np.flatnonzero(is_real)
         taken += own_rows.size
     return found, places
@@ -46,6 +63,7 @@ def _alike(counts: Ints, lengths: Ints) -> Iterator[Ints]:
         yield from (feeds[start : start + at_once] for start in range(0, len(feeds), at_once))
 
 
-def _padded(starts: Ints, sizes: Ints) -> Ints:
-    indices: Ints = starts[:, None] + np.minimum(np.arange(sizes.max()), sizes[:, None] - 1)
+def _ranges(starts: Ints, sizes: Ints, least: int = 1) -> Ints:
+    width = rung(max(int(sizes.max()), least))
+    indices: Ints = starts[:, None] + np.minimum(np.arange(width), sizes[:, None] - 1)
     return indices

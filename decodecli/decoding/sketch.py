@@ -1,0 +1,105 @@
+"""Options whose row is still on a device. They answer from its summary, and fetch the row if that cannot tell."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+
+import numpy as np
+
+from decodecli.decoding.options import ROUNDING, Options, all_ids
+from decodecli.models.arrays import Floats, Ints, Moments, moments
+from decodecli.models.logits import Logits, SummarisedLogits, Summary
+
+_MARGIN = 1e-4  # Of probability. It is far above the rounding of a sum over the listed tokens.
+
+
+def raw_options(logits: Logits) -> Options:
+    if isinstance(logits, SummarisedLogits):
+        return Sketch(logits.size, logits.summary, lambda: logits.values)
+    return Options.of(logits)
+
+
+class Sketch(Options):
+    """Any method that is not redefined here reads `values`, and so works on the whole row.
+
+    An answer comes from the summary even once the row is here, so that it never depends on what other jobs asked.
+    """
+
+    def __init__(self, size: int, summary: Summary, fetch: Callable[[], Floats]) -> None:
+        vars(self).update(ids=all_ids(size), terms={})  # `Options` is frozen.
+        self._summary = summary
+        self._listed = Options(summary.ids, summary.values)
+        self._fetch = fetch
+
+    @cached_property
+    def values(self) -> Floats:
+        with np.errstate(over="ignore"):  # As when the stages run.
+            return self._fetch()
+
+    @cached_property
+    def moments(self) -> Moments:
+        return self._summary.moments or moments(self.values)
+
+    @cached_property
+    def kept(self) -> int:
+        return self._listed.kept + self._summary.others
+
+    def value(self, token: int) -> float:
+        return self._listed.value(token) if self._lists([token]) else super().value(token)
+
+    def rank(self, token: int) -> int:
+        is_leader = self._listed.value(token) > self._summary.ceiling
+        return self._listed.rank(token) if is_leader else super().rank(token)
+
+    def best(self) -> int:
+        return self._listed.best() if len(self._summary.leaders) else super().best()
+
+    def head(self, count: int) -> list[int]:
+        return self._listed.head(count) if self._summary.settles(count) else super().head(count)
+
+    def ranked(self, expected: int) -> Iterator[tuple[int, float]]:
+        leaders = self._summary.leaders
+        yield from zip(self._listed.ids[leaders].tolist(), self._listed.values[leaders].tolist(), strict=True)
+        if len(leaders) < self.kept:
+            yield from islice(super().ranked(len(leaders) + expected), len(leaders), None)
+
+    def top(self, count: int) -> Options:
+        return self._listed.top(count) if self._summary.settles(count) else super().top(count)
+
+    def holding(self, share: float) -> Options:
+        leaders = self._listed.keep(self._summary.leaders)
+        held = np.exp(leaders.values.astype(np.float64) - self.log_total).sum()
+        return leaders if held > share + _MARGIN else super().holding(share)
+
+    def at_least(self, floor: float) -> Options:
+        # The comparison is in float32, as that of the values will be.
+        if len(self._summary.leaders) and np.float32(floor - ROUNDING) > self._summary.ceiling:
+            return self._listed.at_least(floor)
+        return super().at_least(floor)
+
+    def remove(self, tokens: Sequence[int] | Ints) -> Options:
+        if not self._lists(tokens):
+            return super().remove(tokens)
+        summary = replace(self._summary, values=self._listed.remove(tokens).values)
+        return Sketch(len(self.ids), summary, lambda: Options.remove(self, tokens).values)
+
+    def normalised(self) -> Options:
+        peak, log_sum, _ = self.moments
+        of_others = self._summary.of_others
+        if of_others is not None:
+            of_others = of_others._replace(peak=of_others.peak - peak - log_sum)
+        return self._mapped(lambda values: values - peak - log_sum, of_others)
+
+    def divided_by(self, divisor: float) -> Options:
+        return self._mapped(lambda values: values / divisor, None) if divisor > 0 else super().divided_by(divisor)
+
+    def _lists(self, tokens: Sequence[int] | Ints) -> bool:
+        return len(self._listed.positions(tokens)) == len(tokens)
+
+    def _mapped(self, rising: Callable[[Floats], Floats], of_others: Moments | None) -> "Sketch":
+        """`rising` keeps the order of values, so it takes the ceiling to the new ceiling."""
+        summary = self._summary
+        [ceiling] = rising(np.array([summary.ceiling], np.float32)).tolist()
+        mapped = replace(summary, values=rising(summary.values), ceiling=ceiling, of_others=of_others)
+        return Sketch(len(self.ids), mapped, lambda: rising(self.values))
