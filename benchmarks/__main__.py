@@ -17,6 +17,7 @@ def parts(prompts: Path | None) -> dict[str, Callable[[int], None]]:
     """Each takes the number of rounds."""
     return {
         **{name: partial(peers.decoding, model) for name, model in MODELS.items()},
+        "llama.cpp": peers.greedy_against_llama_cpp,
         "t5": peers.translation,
         "pythia": families.pythia,
         "torch": families.torch_scaling,
@@ -39,9 +40,8 @@ def main() -> None:
     os.environ.update(
         OMP_NUM_THREADS=str(default_threads()), TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1"
     )
-    versions = ", ".join(
-        f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers", "ctranslate2")
-    )
+    libraries = ("torch", "transformers", "ctranslate2", "llama-cpp-python")
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in libraries)
     print(f"{platform.machine()}, {default_threads()} threads, {CPU_BACKEND}, {versions}; {options.rounds} rounds.\n")
     for part in options.only or parts(None):
         parts(options.prompts)[part](options.rounds)

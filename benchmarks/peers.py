@@ -4,6 +4,7 @@ from tokenizers import Tokenizer
 
 from benchmarks import workload
 from benchmarks.engines import CTranslate2, Measures, Ours, Transformers
+from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.tables import against, middle, ratio, table
 from benchmarks.worker import Worker, whole_process
 from benchmarks.workload import MODELS
@@ -64,6 +65,21 @@ def decoding(model: str, rounds: int) -> None:
     slots = workers["Ours"].call("slots_held", prompt(1, 900))["slots"]
     print(f"- 16 samples of a 900-token prompt hold at most {slots:,} cache slots; unshared, 15,408.\n", flush=True)
     for worker in workers.values():
+        worker.close()
+
+
+def greedy_against_llama_cpp(rounds: int) -> None:
+    model = MODELS["smollm2"]
+    tokenizer = Tokenizer.from_file(str(Checkpoint.find(model).folder / "tokenizer.json"))
+    prompts = [tokenizer.encode(workload.passage(seed)).ids[: workload.PROMPT_TOKENS] for seed in range(rounds + 1)]
+    workers = [Worker(engine, model) for engine in (Ours, LlamaCpp)]
+    _warm_up, *results = ([worker.call("run", "greedy", prompt) for worker in workers] for prompt in prompts)
+    ours, theirs = zip(*results, strict=True)
+    same = sum(one["tokens"] == other["tokens"] for one, other in results)
+    print(f"### {model}, greedy\n")
+    row = [f"{middle(ours):.2f} s", f"{middle(theirs):.2f} s", f"{ratio(theirs, ours):.2f}", f"{same} of {rounds}"]
+    table(["decode", "llama.cpp", "as fast", "the same tokens"], [row])
+    for worker in workers:
         worker.close()
 
 

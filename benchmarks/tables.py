@@ -23,4 +23,4 @@ def ratio(theirs: Sequence[Measures], ours: Sequence[Measures], measure: str = "
 
 
 def against(theirs: Sequence[Measures] | None, ours: Sequence[Measures]) -> str:
-    return f"{middle(theirs):.2f} s ({ratio(theirs, ours):.1f}x)" if theirs else ""
+    return f"{middle(theirs):.2f} s ({ratio(theirs, ours):.2f}x)" if theirs else ""

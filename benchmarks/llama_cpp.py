@@ -1,0 +1,78 @@
+"""llama.cpp as an engine under test, on a Llama checkpoint that is converted to float16."""
+
+import json
+import os
+import tempfile
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.engines import Measures
+from benchmarks.workload import NEW_TOKENS, PROMPT_TOKENS
+from decodecli.models.arrays import Floats
+from decodecli.models.checkpoint import Checkpoint
+from decodecli.models.fingerprint import read_header
+from decodecli.models.runners.fast.ops import widen
+from decodecli.models.runners.fast.weights import FileTensors
+
+
+class LlamaCpp:
+    def __init__(self, model: str) -> None:
+        from llama_cpp import Llama
+
+        threads = int(os.environ["OMP_NUM_THREADS"])
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "model.gguf")
+            _convert(Checkpoint.find(model), path)
+            context = PROMPT_TOKENS + NEW_TOKENS
+            self.llama = Llama(
+                str(path), n_ctx=context, n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False
+            )
+
+    def run(self, case: str, ids: list[int]) -> Measures:
+        """It takes the likeliest token even if that is an EOS, and computes no scores."""
+        assert case == "greedy"
+        self.llama.reset()
+        return {"tokens": [list(islice(self.llama.generate(ids, temp=0), NEW_TOKENS))]}
+
+
+def _convert(checkpoint: Checkpoint, path: Path) -> None:
+    import gguf
+
+    config = checkpoint.config
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+
+    vocabulary = json.loads((checkpoint.folder / "tokenizer.json").read_text())["model"]["vocab"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
+    gguf.SpecialVocab(checkpoint.folder, load_merges=True).add_to_gguf(writer, quiet=True)
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    tensors = FileTensors(checkpoint)
+    head_width = config["hidden_size"] // config["num_attention_heads"]
+    for name, entry in read_header(checkpoint.folder / "model.safetensors")[1].items():
+        values = widen(tensors.read(name.removeprefix("model."), *entry["shape"]))
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            values = _in_pairs(values, head_width)
+        theirs = str(names.get_name(name, try_suffixes=[".weight"]))
+        writer.add_tensor(theirs, values.astype(np.float16) if values.ndim == 2 else values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _in_pairs(weight: Floats, head_width: int) -> Floats:
+    """transformers turns a head's first half with its second, and llama.cpp turns neighbours."""
+    halves = weight.reshape(-1, 2, head_width // 2, weight.shape[1])
+    return halves.transpose(0, 2, 1, 3).reshape(weight.shape)
