@@ -53,8 +53,10 @@ def doctor(
 
 
 def _checks(specimen: "Specimen", folder: str, device: str) -> Iterator[tuple[str, ...]]:
-    for runner in ("generic",) if specimen.is_encoder_decoder else ("fast", "generic"):
+    for runner in ("fast", "generic"):
         for dtype, tolerance in _TOLERANCES.items():
+            if specimen.is_encoder_decoder and (runner, dtype) == ("fast", "float16"):
+                continue  # T5 in float16 is left to the generic runner.
             try:
                 bench = Workbench(folder, device=device, dtype=dtype, runner=runner, cache_size=0)
                 yield runner, dtype, bench.runtime["backend"], *_measured(bench, specimen, tolerance)

@@ -2,19 +2,19 @@ import pytest
 
 from decodecli.cli import doctor
 from decodecli.models import specimens
-from decodecli.models.runners.fast import torch_ops
+from decodecli.models.runners.fast import torch_attention
 from tests.support.command import decode
 
 
 @pytest.mark.slow
 def test_a_sound_device_passes():
     result = decode("doctor", "--device", "cpu")
-    assert (result.status, result.out.count("| ok |"), "torch 2." in result.out) == (0, 15, True)
+    assert (result.status, result.out.count("| ok |"), "torch 2." in result.out) == (0, 17, True)
 
 
 def test_attention_that_sees_the_future_is_caught_in_the_narrowest_type(monkeypatch):
-    sound = torch_ops._attention
-    monkeypatch.setattr(torch_ops, "_attention", lambda q, k, v, mask, *rest: sound(q, k, v, mask | True, *rest))
+    sound = torch_attention._attention
+    monkeypatch.setattr(torch_attention, "_attention", lambda q, k, v, mask, *rest: sound(q, k, v, mask | True, *rest))
     monkeypatch.setattr(specimens, "SIZES", {"llama": specimens.SIZES["llama"]})
     monkeypatch.setattr(doctor, "_TOLERANCES", {"bfloat16": doctor._TOLERANCES["bfloat16"]})
     result = decode("doctor", "--device", "cpu")

@@ -19,6 +19,7 @@ both_runners = pytest.mark.parametrize("runner", ["fast", "generic"])
 VARIANTS = {
     "llama": ("llama", {}),
     "gpt2": ("gpt2", {}),
+    "t5": ("t5", {}),
     "dora": ("qwen3", {"use_dora": True}),
     "patterns": ("llama", {"use_rslora": True, "rank_pattern": {"q_proj": 4}, "alpha_pattern": {"up_proj": 3}}),
     "biases": ("llama-tied", {"bias": "all", "lora_bias": True}),
@@ -44,7 +45,7 @@ def test_an_adapter_gives_pefts_tokens_as_a_folder_and_in_memory(tmp_path, runne
     assert_same_tokens(Workbench(model, runner=runner, tokenizer=tokenizer()), model)
 
 
-@pytest.mark.parametrize("family", ["t5", "bloom"])
+@pytest.mark.parametrize("family", ["bart", "bloom"])
 def test_other_families_take_adapters_on_the_generic_runner(tmp_path, family):
     model = adapted(family)
     assert assert_same_tokens(Workbench(saved(model, tmp_path)), model)["runner"] == "generic"

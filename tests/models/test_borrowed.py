@@ -31,7 +31,7 @@ def state(model):
     }
 
 
-@pytest.mark.parametrize("family", [*tiny.FAST, "gemma2", "t5"])
+@pytest.mark.parametrize("family", [*tiny.FAST, "bloom", "bart"])
 def test_a_model_in_memory_gives_its_own_tokens_on_the_fast_runner_where_it_can(family, tokenizer):
     model = fresh(family)
     runtime = assert_same_tokens(bench(model, tokenizer), model)

@@ -7,8 +7,9 @@ import torch
 from decodecli import Workbench
 from decodecli.models import kernel
 from decodecli.models.arrays import moments
-from decodecli.models.runners.fast.kernel_ops import KernelOps
-from decodecli.models.runners.fast.ops import SCRATCH, Rows
+from decodecli.models.runners.fast.kernel_ops import KernelOps, Visibility
+from decodecli.models.runners.fast.ops import SCRATCH
+from decodecli.models.runners.fast.rows import Rows, Sight
 from decodecli.models.runners.fast.torch_ops import TorchOps
 from tests.support.table import EVERY_STRATEGY
 from tests.support.tiny import folder, load, tiny_bench
@@ -86,16 +87,21 @@ def test_rotate(half):
     agree(rotated)
 
 
+def causal(paths, spans):
+    sight = Sight(paths, spans)
+    return Rows(np.zeros(len(spans), int), sight.lengths - 1, sight)
+
+
 @pytest.mark.parametrize(("heads", "kv_heads", "width"), [(1, 1, 1), (3, 3, 7), (6, 2, 40), (9, 3, 64), (4, 1, 130)])
 @pytest.mark.parametrize("window", [None, 1, 130])
 @pytest.mark.parametrize("scale", [1, 6])
 def test_attention_over_a_tree(heads, kv_heads, width, window, scale):
     slots = np.random.default_rng(0).permutation(400).astype(np.int32) + SCRATCH + 1
-    prompt = Rows(np.zeros(270, int), slots[:270], np.array([(0, end) for end in range(1, 271)], np.int32))
+    prompt = causal(slots[:270], np.array([(0, end) for end in range(1, 271)], np.int32))
     forks = [[*slots[:length], slots[300 + at]] for at, length in enumerate([0, 1, 127, 128, 270, 270, 270])]
     ends = np.cumsum(list(map(len, forks)))
     spans = np.stack([ends - list(map(len, forks)), ends], axis=1).astype(np.int32)
-    step = Rows(np.zeros(7, int), np.concatenate(forks).astype(np.int32), spans)
+    step = causal(np.concatenate(forks).astype(np.int32), spans)
 
     def attended(ops):
         cache, found = ops.new_cache(kv_heads, 401, width, None), []
@@ -127,12 +133,20 @@ def test_arrays_that_do_not_fit_are_refused():
         ops.linear(noise(2, 5), ops.matrix(noise(3, 4)))
     with pytest.raises(TypeError, match="expected an array"):
         ops.gelu(np.zeros((2, 2)))
-    outside = np.array([9], np.int32), np.array([[0, 1]], np.int32), 0
-    with pytest.raises(ValueError, match="do not fit"):
-        ops.attend(noise(1, 3, 4), ops.new_cache(1, 9, 4, None), outside)
+    inside, outside = np.array([[8], [9]], np.int32)
+    span = np.array([[0, 1]], np.int32)
+    for visibility in [
+        Visibility(outside, span, inside),
+        Visibility(inside, span, outside),
+        Visibility(inside, span + 1, inside),
+        Visibility(inside, span, inside, bias=noise(1, 2, 1)),
+        Visibility(inside.repeat(2), span * 2, inside, bias=noise(1, 1, 1)),
+    ]:
+        with pytest.raises(ValueError, match="do not fit"):
+            ops.attend(noise(1, 3, 4), ops.new_cache(1, 9, 4, None), visibility)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen3", "mistral"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen3", "mistral", "t5"])
 def test_records_are_bit_identical_whatever_the_batch_and_threads(family):
     prompts = ["w4", "w5 w6 w7 " * 30, "w8 w9", "w10 " * 17]
 

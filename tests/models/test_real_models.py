@@ -64,7 +64,7 @@ def test_every_beam_scores_as_teacher_forcing_does():
     found = list(real_bench(T5).generate(prompts, "beam", num_return_sequences=4))
     assert len(found) == 12
     for output in found:
-        expected = teacher_forced(real_model(T5, "auto").runner.model.model, output.prompt_ids, output.token_ids)
+        expected = teacher_forced(real_model(T5, "generic").runner.model.model, output.prompt_ids, output.token_ids)
         assert [token.logprob for token in output.tokens] == pytest.approx(expected, abs=1e-3)
 
 

@@ -166,7 +166,7 @@ def test_narrow_arithmetic(runner, dtype, tolerance):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("family", "runner"), [("gpt2", "fast"), ("qwen3", "fast"), ("t5", "generic")])
+@pytest.mark.parametrize(("family", "runner"), [("gpt2", "fast"), ("qwen3", "fast"), ("t5", "auto"), ("t5", "generic")])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-3), ("float16", 0.02), ("bfloat16", 0.1)])
 def test_devices(device, family, runner, dtype, tolerance):
     model = tiny.load(tiny.folder(family), runner, device, dtype, pool_size=1 << 26)

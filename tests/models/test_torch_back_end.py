@@ -110,7 +110,7 @@ def test_padding_adds_less_than_a_quarter_and_leaves_few_shapes():
     assert len({rung(size) for size in range(1, 129)}) == 24
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen3", "gemma2-capped"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen3", "gemma2-capped", "t5"])
 def test_a_step_is_one_graph_that_later_steps_can_replay(family):
     """As in a CUDA graph, all but the inputs' values is fixed when it is traced, the cache's address too."""
     plain, captured = (Workbench(tiny.folder(family), pool_size=1 << 20) for _ in range(2))
@@ -119,7 +119,7 @@ def test_a_step_is_one_graph_that_later_steps_can_replay(family):
     graphs = {}
 
     def replay(sent, layers):
-        tensors, layout = pytree.tree_flatten(sent)
+        tensors, layout = pytree.tree_flatten(sent._replace(source=sent.source or ()))
         shapes = (*layers, *(tensor.shape for tensor in tensors))
         if shapes not in graphs:
             graphs[shapes] = make_fx(lambda given: step(pytree.tree_unflatten(given, layout), layers))(tensors)

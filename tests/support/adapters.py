@@ -45,7 +45,12 @@ def assert_same_tokens(bench, model):
     [output] = bench.generate([PROMPT], max_new_tokens=6)
     ids = torch.tensor([PROMPT])
     own = model.generate(
-        input_ids=ids, max_new_tokens=6, do_sample=False, output_logits=True, return_dict_in_generate=True
+        input_ids=ids,
+        max_new_tokens=6,
+        do_sample=False,
+        forced_eos_token_id=None,
+        output_logits=True,
+        return_dict_in_generate=True,
     )
     assert output.token_ids == own.sequences[0, -len(own.logits) :].tolist()
     expected = [logits[0].log_softmax(-1).max().item() for logits in own.logits]

@@ -34,6 +34,8 @@ _GPT2 = {"n_embd": 36, "n_head": 3, "n_layer": 2, "n_positions": 128}
 _SLIDING = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
 _LONGROPE = {"short_factor": [1.0] * 6, "long_factor": [4.0] * 6, "original_max_position_embeddings": 12}
+_T5 = {"d_model": 32, "d_kv": 8, "d_ff": 40, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0}
+_GATED = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
 _BART = {
     f"{side}_{size}": value
     for side in ("encoder", "decoder")
@@ -70,12 +72,14 @@ FAMILIES = {
             "rope_parameters": {"rope_type": "longrope", "rope_theta": 10000.0, **_LONGROPE},
         },
     ),
-    "t5": ("t5", {"d_model": 32, "d_kv": 8, "d_ff": 40, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0}),
+    "t5": ("t5", _T5),
+    "t5-gated": ("t5", {**_T5, **_GATED, "num_layers": 3, "num_decoder_layers": 2}),
+    "t5-deep": ("t5", {**_T5, "num_decoder_layers": 3}),
     "bart": ("bart", {"d_model": 32, "max_position_embeddings": 128, **_BART}),
 }
 FAST = [
     *("gpt2", "llama", "llama-tied", "llama3", "mistral", "qwen2", "qwen3", "smollm3", "olmo2", "granite", "phi3"),
-    *("gemma2", "gemma2-capped", "gemma3", "gpt_neox", "gpt_neox-serial"),
+    *("gemma2", "gemma2-capped", "gemma3", "gpt_neox", "gpt_neox-serial", "t5", "t5-gated"),
 ]
 
 _ROOT = Path(tempfile.mkdtemp(prefix="tiny-models-"))

@@ -46,11 +46,8 @@ INLINE void mix(float *mixed, float fade, const float *weights, const float *val
 }
 
 INLINE void attend_head(const Attention *job, long row, long head) {
-    const long width = job->width, padded = job->padded, group = job->spans ? 0 : row / job->group;
-    const long first = job->spans ? job->spans[2 * row] : group * job->columns;
-    const long end = job->spans ? job->spans[2 * row + 1] : first + job->columns;
-    const float *bias = job->bias;
-    if (bias) bias += group * job->group_stride + head * job->head_stride + row % job->group * job->row_stride;
+    const long width = job->width, padded = job->padded, first = job->spans[2 * row], end = job->spans[2 * row + 1];
+    const float *bias = job->bias ? job->bias + row * job->row_stride + head * job->head_stride : 0;
     const long cached = head / (job->heads / job->kv_heads) * job->slots * padded;
     const float *given = job->qkv + (row * job->given + head) * width, scale = job->scale;
     float query[MAX_HEAD], mixed[MAX_HEAD], scores[CHUNK], peak = -INFINITY, total = 0;
@@ -90,12 +87,12 @@ VECTORISED static void attend_part(const void *shared, long part, long parts) {
     }
 }
 
-void keep(const Attention *job) {
+static void keep(const Attention *job) {
     const long width = job->width, kv_heads = job->kv_heads;
     for (long row = 0; row < job->rows; row++) {
         const float *key = job->qkv + (row * job->given + job->heads) * width;
         for (long head = 0; head < kv_heads; head++, key += width) {
-            const long at = (head * job->slots + job->paths[job->spans[2 * row + 1] - 1]) * job->padded;
+            const long at = (head * job->slots + job->own[row]) * job->padded;
             memcpy(job->keys + at, key, width * sizeof(float));
             memcpy(job->values + at, key + kv_heads * width, width * sizeof(float));
         }
@@ -103,6 +100,7 @@ void keep(const Attention *job) {
 }
 
 void attend(const Attention *job) {
+    if (job->own) keep(job); /* All rows are cached first, because a prompt's tokens see each other. */
     const long pairs = job->heads * job->rows, parts = thread_count() * (job->rows > 16 ? 8 : job->rows > 1 ? 2 : 1);
     in_parallel(attend_part, job, parts < pairs ? parts : pairs);
 }

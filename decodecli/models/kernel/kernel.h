@@ -31,23 +31,20 @@ typedef struct {
 } Linear;
 
 typedef struct {
-    const float *qkv;       /* [rows, given, width]: the queries' heads first */
-    float *keys, *values;   /* [kv_heads, slots, padded width] */
-    const int32_t *paths;   /* slots */
-    const int32_t *spans;   /* [rows, 2]: the part of `paths` that each row sees */
-    float *out;             /* [rows, heads, width] */
-    long rows, given, heads, kv_heads, width, padded, slots, window; /* a window of 0 is none */
+    const float *qkv;     /* [rows, given, width]: queries, and with `own` then keys and values */
+    float *keys, *values; /* [kv_heads, slots, padded width] */
+    const int32_t *paths; /* slots */
+    const int32_t *spans; /* [rows, 2]: the part of `paths` that each row sees */
+    const int32_t *own;   /* [rows]: the slot that each row fills first; or NULL */
+    const float *bias;    /* [rows, heads, longest span] with the strides below, in floats; or NULL */
+    float *out;           /* [rows, heads, width] */
+    long rows, given, heads, kv_heads, width, padded, slots, row_stride, head_stride;
+    long window;      /* 0 is none */
     float scale, cap; /* a score is cap * tanh(scale * dot / cap) + bias; a cap of 0 is none */
-    /* Without spans, rows come in groups, and each group sees the next `columns` of `paths`. */
-    long group, columns;
-    const float *bias; /* [groups, heads, group, columns] with these strides, in floats; or NULL */
-    long group_stride, head_stride, row_stride;
 } Attention;
 
 void pack(const Pack *job);
 void linear(const Linear *job);
-/* Each row's keys and values follow its queries in `qkv`, and go to the last slot of its span. */
-void keep(const Attention *job);
 void attend(const Attention *job);
 
 /* x and out [rows, groups, width]; weight [normed, width]. Further groups are copied. A bias makes it LayerNorm. */

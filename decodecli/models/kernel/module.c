@@ -7,7 +7,7 @@
 #include "kernel.h"
 
 typedef struct {
-    Py_buffer views[6];
+    Py_buffer views[8];
     int count;
 } Held;
 
@@ -16,7 +16,7 @@ enum { READ = PyBUF_C_CONTIGUOUS, WRITE = PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE, S
 /* An array with `dimensions` axes whose type is one of `types` (f float32, e float16, H bfloat16's bits, i int32).
  * After an error it gives an empty one, so that a caller may take them all and then check once. */
 static const Py_buffer *take(Held *held, PyObject *array, int dimensions, const char *types, int access) {
-    static Py_ssize_t zeros[4];
+    static Py_ssize_t zeros[3];
     static const Py_buffer nothing = {.format = "f", .shape = zeros, .strides = zeros};
     Py_buffer *view = &held->views[held->count];
     if (!array || PyErr_Occurred() || PyObject_GetBuffer(array, view, access | PyBUF_FORMAT)) return &nothing;
@@ -79,71 +79,51 @@ static PyObject *py_linear(PyObject *module, PyObject *args) {
     return release(&held);
 }
 
-static int spans_fit(const Attention *job, long length) {
-    for (long row = 0; row < job->rows; row++) {
-        const int32_t *span = job->spans + 2 * row;
-        if (span[0] < 0 || span[0] >= span[1] || span[1] > length) return 0;
+static int are_below(const Py_buffer *indices, long end) {
+    const int32_t *values = indices->buf;
+    int outside = 0;
+    for (long at = 0; at < indices->shape[0]; at++) outside |= (uint32_t)values[at] >= (uint32_t)end;
+    return !outside;
+}
+
+static int spans_fit(const Py_buffer *spans, long rows, long length, long longest) {
+    if (spans->shape[0] != rows || spans->shape[1] != 2) return 0;
+    for (const int32_t *span = spans->buf; rows--; span += 2) {
+        if (span[0] < 0 || span[0] >= span[1] || span[1] > length || span[1] - span[0] > longest) return 0;
     }
     return 1;
 }
 
-static int cache_fits(const Attention *job, const Py_buffer *keys, const Py_buffer *values, const Py_buffer *paths) {
-    int outside = 0;
-    for (long at = 0; at < paths->len / 4; at++) outside |= (uint32_t)job->paths[at] >= (uint32_t)job->slots;
-    return !outside && job->kv_heads > 0 && job->heads > 0 && job->heads % job->kv_heads == 0 &&
-           job->width <= job->padded && job->padded <= MAX_HEAD && job->padded % HEAD_STEP == 0 && values->len == keys->len;
+static int bias_fits(const Py_buffer *bias, const Attention *job) {
+    const Py_ssize_t *shape = bias->shape, *strides = bias->strides;
+    return shape[0] == job->rows && shape[1] == job->heads && (strides[2] == 4 || shape[2] == 1) &&
+           (strides[0] | strides[1]) % 4 == 0;
 }
 
-static Attention over_cache(const Py_buffer *keys, const Py_buffer *values, const Py_buffer *paths) {
-    return (Attention){.keys = keys->buf, .values = values->buf, .paths = paths->buf,
-                       .kv_heads = keys->shape[0], .slots = keys->shape[1], .padded = keys->shape[2]};
-}
-
-/* All rows are cached first, because a prompt's tokens see each other. */
 static PyObject *py_attend(PyObject *module, PyObject *args) {
-    PyObject *a, *b, *c, *d, *e, *f;
+    PyObject *a, *b, *c, *d, *e, *f, *g, *h;
     long window;
-    float scale = 0, cap = 0;
+    float scale, cap;
     Held held = {.count = 0};
-    if (!PyArg_ParseTuple(args, "OOOOOlO|ff", &a, &b, &c, &d, &e, &window, &f, &scale, &cap)) return NULL;
+    if (!PyArg_ParseTuple(args, "OOOOOOOlOff", &a, &b, &c, &d, &e, &f, &g, &window, &h, &scale, &cap)) return NULL;
     const Py_buffer *qkv = take(&held, a, 3, "f", READ), *keys = take(&held, b, 3, "f", WRITE);
     const Py_buffer *values = take(&held, c, 3, "f", WRITE), *paths = take(&held, d, 1, "i", READ);
-    const Py_buffer *spans = take(&held, e, 2, "i", READ), *out = take(&held, f, 2, "f", WRITE);
-    Attention job = over_cache(keys, values, paths);
-    job.qkv = qkv->buf, job.spans = spans->buf, job.out = out->buf;
-    job.rows = qkv->shape[0], job.given = qkv->shape[1], job.width = qkv->shape[2];
-    job.heads = job.given - 2 * job.kv_heads;
-    job.window = window, job.cap = cap, job.scale = scale ? scale : 1 / sqrtf(job.width);
-    RUN(cache_fits(&job, keys, values, paths) && window >= 0 && spans->shape[0] == job.rows && spans->shape[1] == 2 &&
-            out->shape[0] == job.rows && out->shape[1] == job.heads * job.width && spans_fit(&job, paths->shape[0]),
-        (keep(&job), attend(&job)))
-    return release(&held);
-}
-
-static int bias_fits(const Attention *job, const Py_buffer *bias, long groups) {
-    const Py_ssize_t *shape = bias->shape, *strides = bias->strides;
-    return shape[0] == groups && shape[1] == job->heads && shape[2] == job->group && shape[3] == job->columns &&
-           (strides[3] == 4 || shape[3] == 1) && (strides[0] | strides[1] | strides[2]) % 4 == 0;
-}
-
-/* Queries and out are [groups, group, heads, width], and paths [groups, columns]. Nothing is cached. */
-static PyObject *py_attend_masked(PyObject *module, PyObject *args) {
-    PyObject *a, *b, *c, *d, *e, *f;
-    float scale;
-    Held held = {.count = 0};
-    if (!PyArg_ParseTuple(args, "OOOOOOf", &a, &b, &c, &d, &e, &f, &scale)) return NULL;
-    const Py_buffer *queries = take(&held, a, 4, "f", READ), *keys = take(&held, b, 3, "f", READ);
-    const Py_buffer *values = take(&held, c, 3, "f", READ), *paths = take(&held, d, 2, "i", READ);
-    const Py_buffer *bias = take(&held, unless_none(e), 4, "f", STRIDED), *out = take(&held, f, 4, "f", WRITE);
-    const long groups = queries->shape[0];
-    Attention job = over_cache(keys, values, paths);
-    job.qkv = queries->buf, job.out = out->buf, job.scale = scale;
-    job.group = queries->shape[1], job.rows = groups * job.group, job.columns = paths->shape[1];
-    job.given = job.heads = queries->shape[2], job.width = queries->shape[3];
-    job.bias = bias->buf;
-    job.group_stride = bias->strides[0] / 4, job.head_stride = bias->strides[1] / 4, job.row_stride = bias->strides[2] / 4;
-    RUN(cache_fits(&job, keys, values, paths) && paths->shape[0] == groups && job.columns > 0 &&
-            out->len == queries->len && (!job.bias || bias_fits(&job, bias, groups)),
+    const Py_buffer *spans = take(&held, e, 2, "i", READ), *own = take(&held, unless_none(f), 1, "i", READ);
+    const Py_buffer *bias = take(&held, unless_none(g), 3, "f", STRIDED), *out = take(&held, h, 2, "f", WRITE);
+    const Attention job = {
+        .qkv = qkv->buf, .rows = qkv->shape[0], .given = qkv->shape[1], .width = qkv->shape[2],
+        .heads = qkv->shape[1] - (own->buf ? 2 * keys->shape[0] : 0),
+        .keys = keys->buf, .values = values->buf,
+        .kv_heads = keys->shape[0], .slots = keys->shape[1], .padded = keys->shape[2],
+        .paths = paths->buf, .spans = spans->buf, .own = own->buf, .window = window,
+        .bias = bias->buf, .row_stride = bias->strides[0] / 4, .head_stride = bias->strides[1] / 4,
+        .scale = scale ? scale : 1 / sqrtf(qkv->shape[2]), .cap = cap, .out = out->buf,
+    };
+    RUN(job.kv_heads > 0 && job.heads > 0 && job.heads % job.kv_heads == 0 && job.width <= job.padded &&
+            job.padded <= MAX_HEAD && job.padded % HEAD_STEP == 0 && values->len == keys->len && window >= 0 &&
+            out->shape[0] == job.rows && out->shape[1] == job.heads * job.width && are_below(paths, job.slots) &&
+            spans_fit(spans, job.rows, paths->shape[0], job.bias ? bias->shape[2] : paths->shape[0]) &&
+            (!job.own || (own->shape[0] == job.rows && are_below(own, job.slots))) && (!job.bias || bias_fits(bias, &job)),
         attend(&job))
     return release(&held);
 }
@@ -215,7 +195,6 @@ static PyMethodDef methods[] = {
     {"norm", py_norm, METH_VARARGS},     {"rotate", py_rotate, METH_VARARGS}, {"gelu", py_gelu, METH_VARARGS},
     {"swiglu", py_swiglu, METH_VARARGS}, {"moments", py_moments, METH_O},     {"set_threads", py_set_threads, METH_VARARGS},
     {"geglu", py_geglu, METH_VARARGS},   {"exact_gelu", py_exact_gelu, METH_VARARGS},
-    {"attend_masked", py_attend_masked, METH_VARARGS},
     {NULL},
 };
 

@@ -3,10 +3,12 @@
 import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from decodecli.models.runners.contract import Feed
 
 Path = NDArray[np.int32]  # The indices of a slot's ancestors and of itself, in order.
 
@@ -21,7 +23,7 @@ class Slot:
     token: int
     length: int  # Of the sequence, this token included.
     parent: "Slot | None" = field(repr=False)
-    shared: Any  # What the whole sequence has in common, such as an encoder's output.
+    source: "Source | None"
     size: int
     free: list[int] = field(repr=False)
 
@@ -34,6 +36,18 @@ class Slot:
         while slots[-1].parent is not None:
             slots.append(slots[-1].parent)
         return slots[::-1]
+
+
+class Source(NamedTuple):
+    """What an encoder-decoder's rows cross-attend to, and the state before the decoder's first token."""
+
+    tokens: Sequence[int]
+    path: Path
+    last: Slot  # It keeps the slots taken.
+
+    @property
+    def size(self) -> int:
+        return self.last.size * len(self.path)
 
 
 class SlotPool:
@@ -55,12 +69,23 @@ class SlotPool:
     def in_use(self) -> int:
         return self._end - self._reserved - len(self._free)
 
-    def extend(self, parent: Slot | None, tokens: Sequence[int], shared: Any = None) -> tuple[list[Slot], Path]:
+    def source_of(self, feed: Feed) -> Source | None:
+        """A feed that brings a source takes slots for it."""
+        if feed.source:
+            slots, path = self._chain(None, feed.source, None)
+            return Source(feed.source, path, slots[-1])
+        source: Source | None = feed.state.source if isinstance(feed.state, Slot) else feed.state
+        return source
+
+    def extend(self, feed: Feed, source: Source | None) -> tuple[list[Slot], Path]:
         """A new slot for each token, and the path to the last of them."""
+        return self._chain(feed.state if isinstance(feed.state, Slot) else None, feed.tokens, source)
+
+    def _chain(self, parent: Slot | None, tokens: Sequence[int], source: Source | None) -> tuple[list[Slot], Path]:
         before = self._path_to(parent)
         slots = []
         for length, token in enumerate(tokens, len(before) + 1):
-            parent = Slot(self._take(), token, length, parent, shared, self._slot_bytes, self._free)
+            parent = Slot(self._take(), token, length, parent, source, self._slot_bytes, self._free)
             slots.append(parent)
         own = np.array([slot.index for slot in slots], np.int32)
         path = np.concatenate([before, own])

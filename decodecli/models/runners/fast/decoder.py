@@ -7,7 +7,7 @@ import numpy as np
 
 from decodecli.models.runners.contract import ModelShape
 from decodecli.models.runners.fast.families import TRAITS, is_rotated, rope_parameters
-from decodecli.models.runners.fast.family import check_config, sizes
+from decodecli.models.runners.fast.family import Family, check_config, sizes
 from decodecli.models.runners.fast.ops import Sent, Tensor, widen
 from decodecli.models.runners.fast.rope import rope_frequencies
 from decodecli.models.runners.fast.weights import Linear, Norm, Weights
@@ -34,7 +34,7 @@ class _Block(NamedTuple):
     rope: Layer | None  # From positions to turns.
 
 
-class Decoder:
+class Decoder(Family):
     def __init__(self, stated: Mapping[str, Any], weights: Weights) -> None:
         traits = self._traits = TRAITS[stated["model_type"]]
         check_config(stated, (*_SHARED, *_IDLE, *traits.keys), traits.only)

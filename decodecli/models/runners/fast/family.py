@@ -26,6 +26,10 @@ class Family(Protocol):
         """As transformers lists them: the input of each layer, then the final norm's output. Each is [rows, width]."""
         ...
 
+    def encode(self, rows: Sent, caches: Sequence[Tensor]) -> None:
+        """Fill the slots of whole sources with the keys and values that each layer will cross-attend to."""
+        raise NotImplementedError("this model has no encoder")
+
     def logits(self, x: Tensor) -> Tensor:
         """The head, and whatever the family does after it."""
         ...

@@ -31,7 +31,8 @@ def fast_from_module(model: Any, device: str, dtype: str) -> FastRunner:
     except (MemoryError, RuntimeError) as error:
         raise Unsupported(f"a second copy of its weights does not fit ({first_line(error)})") from None
     tokens = probe_tokens(model)
-    [reading] = runner.forward([Feed(tokens, logits_at=tuple(range(-len(tokens), 0)))])
+    source = tokens if runner.shape.encoder_decoder else ()
+    [reading] = runner.forward([Feed(tokens, source=source, logits_at=tuple(range(-len(tokens), 0)))])
     if not agree(np.stack([row.values for row in reading.logits]), probe_logits(model, tokens), dtype):
         raise Unsupported("it computes something other than its config says")
     return runner

@@ -2,7 +2,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from decodecli.models.runners.contract import ModelShape
-from decodecli.models.runners.fast.family import check_config, sizes
+from decodecli.models.runners.fast.family import Family, check_config, sizes
 from decodecli.models.runners.fast.ops import Sent, Tensor
 from decodecli.models.runners.fast.weights import Linear, Norm, Weights
 
@@ -28,7 +28,7 @@ class _Block(NamedTuple):
     down: Linear
 
 
-class Gpt2:
+class Gpt2(Family):
     def __init__(self, config: Mapping[str, Any], weights: Weights) -> None:
         check_config(config, _READ, _ONLY)
         vocabulary, window, width, self.kv_heads, layers = sizes(config, *_SIZES)
@@ -61,7 +61,7 @@ class Gpt2:
 
     def hidden_states(self, rows: Sent, caches: Sequence[Tensor]) -> Iterator[Tensor]:
         ops = self.ops
-        visibility = ops.visibility(rows, None)
+        visibility = ops.visibility(rows)
         x = ops.embed(self.tokens, rows.tokens) + ops.embed(self.positions, rows.positions)
         for block, cache in zip(self.blocks, caches, strict=True):
             yield x

@@ -9,12 +9,21 @@ import numpy as np
 from decodecli.models.arrays import Floats, Ints
 from decodecli.models.kernel import CPU_BACKEND, default_threads, native
 from decodecli.models.logits import Logits, rows_of
-from decodecli.models.runners.fast.ops import Rows, Sent, Stored, widen
+from decodecli.models.runners.fast.ops import Sent, Stored, widen
+from decodecli.models.runners.fast.rows import Rows
 
 
 class Packed(NamedTuple):
     panels: Stored  # [panels, inputs, PANEL]: float32, float16, or bfloat16's bits
     outputs: int
+
+
+class Visibility(NamedTuple):
+    paths: Ints
+    spans: Ints
+    own: Ints | None = None  # The slots to fill first.
+    bias: Floats | None = None  # [rows, heads, longest span]
+    window: int = 0
 
 
 class KernelOps:
@@ -33,7 +42,7 @@ class KernelOps:
         return widen(values)
 
     def send(self, rows: Rows) -> Sent:
-        return Sent(rows.tokens, rows.positions, rows.scored, rows.inspected, rows)
+        return Sent(rows.tokens, rows.positions, rows.own, rows.scored, rows.inspected, rows.sight, rows.source)
 
     def to_host(self, tensors: Sequence[Floats]) -> list[Floats]:
         return list(tensors)
@@ -81,6 +90,9 @@ class KernelOps:
     def tanh(self, x: Floats) -> Floats:
         return np.tanh(x)
 
+    def relu(self, x: Floats) -> Floats:
+        return np.maximum(x, 0)
+
     def gelu(self, x: Floats) -> Floats:
         return _activated(native.gelu, x, x.shape[1])
 
@@ -102,19 +114,27 @@ class KernelOps:
             cache[:, :, : old.shape[2]] = old
         return cache
 
-    def visibility(self, sent: Sent, window: int | None) -> tuple[Ints, Ints, int]:
-        return sent.layout.paths, sent.layout.spans, window or 0
+    def keep(self, kv: Floats, cache: Floats, slots: Ints) -> None:
+        rows, _, width = kv.shape
+        cache[:, :, slots, :width] = kv.reshape(rows, 2, -1, width).transpose(1, 2, 0, 3)
+
+    def visibility(self, sent: Sent, window: int | None = None, relative: Floats | None = None) -> Visibility:
+        bias = None
+        if relative is not None:
+            ahead = np.arange(sent.sight.lengths.max()) - sent.positions[:, None]  # [rows, longest span]
+            bias = relative.take(ahead + relative.shape[1] // 2, axis=1, mode="clip").transpose(1, 0, 2)
+        return Visibility(sent.sight.paths, sent.sight.spans, sent.own, bias, window or 0)
+
+    def cross_visibility(self, sent: Sent) -> Visibility:
+        return Visibility(sent.source.paths, sent.source.spans)
 
     def attend(
-        self,
-        qkv: Floats,
-        cache: Floats,
-        visibility: tuple[Ints, Ints, int],
-        scale: float | None = None,
-        cap: float | None = None,
+        self, qkv: Floats, cache: Floats, visibility: Visibility, scale: float | None = None, cap: float | None = None
     ) -> Floats:
         rows, heads, width = qkv.shape
-        out = np.empty((rows, (heads - 2 * cache.shape[1]) * width), np.float32)
+        if visibility.own is not None:
+            heads -= 2 * cache.shape[1]
+        out = np.empty((rows, heads * width), np.float32)
         native.attend(qkv, cache[0], cache[1], *visibility, out, scale or 0, cap or 0)
         return out
 

@@ -14,10 +14,12 @@ from decodecli.models.runners.fast.gpt2 import Gpt2
 from decodecli.models.runners.fast.kernel_ops import KernelOps
 from decodecli.models.runners.fast.ops import Ops
 from decodecli.models.runners.fast.runner import FastRunner
+from decodecli.models.runners.fast.t5 import T5
 from decodecli.models.runners.fast.weights import FileTensors, Tensors, Unsupported, Weights
 
 FAMILIES: dict[str, Callable[[Mapping[str, Any], Weights], Family]] = {
     "gpt2": Gpt2,
+    "t5": T5,
     **dict.fromkeys(TRAITS, Decoder),
 }
 
@@ -47,6 +49,8 @@ def check_family(config: Mapping[str, Any]) -> None:
 
 
 def build_fast(config: Mapping[str, Any], tensors: Tensors, device: str, dtype: str) -> FastRunner:
+    if (config["model_type"], dtype) == ("t5", "float16"):
+        raise Unsupported("T5 overflows in float16, unless a part of it is kept in float32")
     ops = _choose_ops(device, dtype)
     try:
         family = FAMILIES[config["model_type"]](config, Weights(tensors, ops))

@@ -1,14 +1,14 @@
 """The operations that a forward pass is written in. Tensors are the back end's own."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from decodecli.models.arrays import Floats, Ints
+from decodecli.models.arrays import Floats
 from decodecli.models.logits import Logits
+from decodecli.models.runners.fast.rows import Rows
 
 SCRATCH = 0  # The slot that padding writes to. Nothing reads it.
 
@@ -22,33 +22,16 @@ def widen(values: Stored) -> Floats:
     return np.ascontiguousarray(values, np.float32)
 
 
-def _no_rows() -> Ints:
-    return np.zeros(0, np.int64)
-
-
-@dataclass(frozen=True)
-class Rows:
-    """The tokens of one step. Nothing is padded: a prompt is just one row for each of its tokens."""
-
-    tokens: Ints  # [rows]
-    paths: NDArray[np.int32]  # The slots of every path in the step, one path after another.
-    spans: NDArray[np.int32]  # [rows, 2]: the part of `paths` that each row sees, ending with its own slot.
-    scored: Ints = field(default_factory=_no_rows)  # The rows whose logits are wanted.
-    inspected: Ints = field(default_factory=_no_rows)  # The rows whose hidden states are wanted.
-
-    @property
-    def positions(self) -> Ints:
-        return self.spans[:, 1] - self.spans[:, 0] - 1
-
-
 class Sent(NamedTuple):
-    """A step's rows, where the back end computes. It may pad each of these at its end."""
+    """A step's `Rows`, where the back end computes. It may pad each of these at its end."""
 
     tokens: Tensor
     positions: Tensor
+    own: Tensor
     scored: Tensor
     inspected: Tensor
-    layout: Any  # Whatever the back end's attention needs.
+    sight: Any  # In the form that the back end's attention needs.
+    source: Any
 
 
 class Ops(Protocol):
@@ -92,6 +75,8 @@ class Ops(Protocol):
 
     def tanh(self, x: Tensor) -> Tensor: ...
 
+    def relu(self, x: Tensor) -> Tensor: ...
+
     def gelu(self, x: Tensor) -> Tensor:
         """In its tanh form."""
 
@@ -112,13 +97,23 @@ class Ops(Protocol):
     def new_cache(self, kv_heads: int, slots: int, width: int, old: Tensor | None) -> Tensor:
         """One layer's keys and values, [2, kv_heads, slots, at least width], starting with those of `old`."""
 
-    def visibility(self, sent: Sent, window: int | None) -> Any:
-        """Which slots each row attends to. Made once for all layers."""
+    def keep(self, kv: Tensor, cache: Tensor, slots: Tensor) -> None:
+        """Caches keys and values, [rows, 2 kv_heads, width]."""
+
+    def visibility(self, sent: Sent, window: int | None = None, relative: Tensor | None = None) -> Any:
+        """How rows attend to their own paths. Made once for all layers.
+
+        `relative` [heads, 2 reach + 1] is a bias by a key's position less the query's, held within the reach.
+        """
+
+    def cross_visibility(self, sent: Sent) -> Any:
+        """How rows attend to their sources."""
 
     def attend(
         self, qkv: Tensor, cache: Tensor, visibility: Any, scale: float | None = None, cap: float | None = None
     ) -> Tensor:
         """Caches keys and values, then attends. [rows, heads + 2 kv_heads, width] to [rows, heads * width].
 
+        Cross-attention is given queries alone.
         A score is cap * tanh(scale * dot / cap). By default there is no cap, and the scale is 1 / sqrt(width).
         """

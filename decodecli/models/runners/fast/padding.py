@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from decodecli.models.arrays import Ints
-from decodecli.models.runners.fast.ops import Rows
+from decodecli.models.runners.fast.rows import Sight
 
 _MOST_SLOTS = 1 << 16  # Gathered at once. It bounds the memory of attention.
 _SHORTEST_PATH = 64
@@ -33,20 +33,20 @@ def padded(values: Ints) -> Ints:
     return values[np.minimum(np.arange(rung(len(values))), len(values) - 1)]
 
 
-def bundles(rows: Rows) -> tuple[list[Bundle], Ints]:
+def bundles(sight: Sight) -> tuple[list[Bundle], Ints]:
     """And for each row, its place among the bundles' padded rows, laid end to end."""
-    firsts = np.flatnonzero(np.diff(rows.spans[:, 0], prepend=-1))  # A feed's rows share the start of their span.
-    counts = np.diff(firsts, append=len(rows.spans))
-    starts = rows.spans[firsts, 0]
-    lengths = rows.spans[firsts + counts - 1, 1] - starts
+    firsts = np.flatnonzero(np.diff(sight.spans[:, 0], prepend=-1))  # A feed's rows share the start of their span.
+    counts = np.diff(firsts, append=len(sight.spans))
+    starts = sight.spans[firsts, 0]
+    lengths = sight.spans[firsts + counts - 1, 1] - starts
 
     found = []
-    places = np.empty(len(rows.spans), np.int64)
+    places = np.empty(len(sight.spans), np.int64)
     taken = 0
     for alike in _alike(counts, lengths):
         feeds = padded(alike)
         own_rows = _ranges(firsts[feeds], counts[feeds])
-        found.append(Bundle(own_rows, rows.paths[_ranges(starts[feeds], lengths[feeds], _SHORTEST_PATH)]))
+        found.append(Bundle(own_rows, sight.paths[_ranges(starts[feeds], lengths[feeds], _SHORTEST_PATH)]))
         is_real = np.arange(own_rows.shape[1]) < counts[feeds, None]
         is_real[len(alike) :] = False
         places[own_rows[is_real]] = taken + np.flatnonzero(is_real)

@@ -1,21 +1,17 @@
-"""Feeds to one flat list of rows, and back."""
+"""Our own forward pass as a runner: it holds the cache, and takes feeds through the model in steps."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
-import numpy as np
-
 from decodecli.errors import PoolFull
-from decodecli.models.arrays import Floats, Ints
+from decodecli.models.arrays import Floats
 from decodecli.models.runners.contract import Feed, Reading, Resumes
 from decodecli.models.runners.fast.family import Family
-from decodecli.models.runners.fast.ops import SCRATCH, Ops, Rows, Sent, Tensor
-from decodecli.models.runners.slots import Path, SlotPool, capacity_for
-
-# Reading only this many tokens at once bounds the memory of activations, and lets Ctrl-C in.
-_MOST_TOKENS = 384
+from decodecli.models.runners.fast.ops import SCRATCH, Ops, Sent, Tensor
+from decodecli.models.runners.fast.rows import Rows, decoder_steps, encoder_steps
+from decodecli.models.runners.slots import SlotPool, capacity_for
 
 
 class Results(NamedTuple):
@@ -40,23 +36,29 @@ class FastRunner:
         self._caches: list[Tensor] = [None] * self.shape.layers
 
     def forward(self, feeds: Sequence[Feed]) -> list[Reading]:
-        slots, paths = zip(*(self.pool.extend(feed.state, feed.tokens) for feed in feeds), strict=True)
+        sources = [self.pool.source_of(feed) for feed in feeds]
+        unread = [source for feed, source in zip(feeds, sources, strict=True) if source and feed.source]
+        slots, paths = zip(*map(self.pool.extend, feeds, sources), strict=True)
+        # Slots go out from low to high, and the sources took theirs first.
         self._make_room(1 + max(slot.index for own in slots for slot in own))
         depth = self.shape.layers + 1
         layers = sorted({layer % depth for feed in feeds for layer in feed.layers})
 
-        results = self._in_steps(_flatten(feeds, paths), layers)
+        for rows in encoder_steps(unread):
+            self.model.encode(self.ops.send(rows), self._caches)
+        results = self._in_steps(decoder_steps(feeds, paths, sources), layers)
         summaries, *hidden = self.ops.to_host([results.summaries, *results.hidden])
         logits = iter(self.ops.rows_of(results.logits, summaries))
 
         readings = []
         inspected = 0
-        for feed, own in zip(feeds, slots, strict=True):
-            rows = slice(inspected, inspected + len(feed.tokens))
-            own_hidden = {layer: hidden[layers.index(layer % depth)][rows] for layer in feed.layers}
-            readings.append(Reading(own, list(islice(logits, len(feed.logits_at))), own_hidden))
+        for feed, own, source in zip(feeds, slots, sources, strict=True):
+            own_rows = slice(inspected, inspected + len(feed.tokens))
+            own_hidden = {layer: hidden[layers.index(layer % depth)][own_rows] for layer in feed.layers}
+            own_logits = list(islice(logits, len(feed.logits_at)))
+            readings.append(Reading(own, own_logits, own_hidden, source if feed.source else None))
             if feed.layers:
-                inspected = rows.stop
+                inspected = own_rows.stop
         return readings
 
     def step(self, sent: Sent, layers: Sequence[int]) -> Results:
@@ -80,9 +82,9 @@ class FastRunner:
         self._caches = [self._new_cache(slots, None) for _ in self._caches]
         self.shape = replace(self.shape, pool_bytes=size)
 
-    def _in_steps(self, rows: Rows, layers: Sequence[int]) -> Results:
+    def _in_steps(self, steps: Iterator[Rows], layers: Sequence[int]) -> Results:
         parts = []
-        for part in _parts(rows):
+        for part in steps:
             logits, summaries, hidden = self.step(self.ops.send(part), layers)
             scored = slice(len(part.scored))  # What follows is padding.
             parts.append([logits[scored], summaries[scored], *(states[: len(part.inspected)] for states in hidden)])
@@ -98,38 +100,3 @@ class FastRunner:
 
     def _new_cache(self, slots: int, old: Tensor | None) -> Tensor:
         return self.ops.new_cache(self.model.kv_heads, slots, self.model.head_width, old)
-
-
-def _flatten(feeds: Sequence[Feed], paths: Sequence[Path]) -> Rows:
-    spans: list[tuple[int, int]] = []
-    scored: list[int] = []
-    inspected: list[int] = []
-    start = 0
-    for feed, path in zip(feeds, paths, strict=True):
-        end = start + len(path)
-        spans += [(start, own + 1) for own in range(end - len(feed.tokens), end)]
-        scored += [len(spans) + offset for offset in feed.logits_at]
-        if feed.layers:
-            inspected += range(len(spans) - len(feed.tokens), len(spans))
-        start = end
-    tokens = np.array([token for feed in feeds for token in feed.tokens])
-    wanted = (np.array(rows, np.int64) for rows in (scored, inspected))
-    return Rows(tokens, np.concatenate(paths), np.array(spans, np.int32), *wanted)
-
-
-def _parts(rows: Rows) -> Iterator[Rows]:
-    if len(rows.tokens) <= _MOST_TOKENS:
-        yield rows
-        return
-    for start in range(0, len(rows.tokens), _MOST_TOKENS):
-        own = slice(start, start + _MOST_TOKENS)
-        spans = rows.spans[own]
-        paths = rows.paths[spans[0, 0] : spans[-1, 1]]
-        yield Rows(
-            rows.tokens[own], paths, spans - spans[0, 0], _within(rows.scored, own), _within(rows.inspected, own)
-        )
-
-
-def _within(rows: Ints, part: slice) -> Ints:
-    inside: Ints = rows[(part.start <= rows) & (rows < part.stop)] - part.start
-    return inside

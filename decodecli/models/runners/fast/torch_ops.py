@@ -4,7 +4,6 @@ Between `send` and `to_host` nothing waits for the device or depends on the host
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,19 +13,11 @@ from torch.nn import functional
 from decodecli.models.arrays import Floats
 from decodecli.models.logits import Logits
 from decodecli.models.runners import transfer
-from decodecli.models.runners.fast.ops import SCRATCH, Rows, Sent, Stored
-from decodecli.models.runners.fast.padding import bundles, padded
-
-
-class Layout(NamedTuple):
-    places: Tensor  # [rows]: where each is among the bundles' rows.
-    own: Tensor  # [rows]: the slot that each fills.
-    bundles: list[tuple[Tensor, Tensor]]  # The rows and the slots of each.
-
-
-class Visibility(NamedTuple):
-    layout: Layout
-    masks: list[Tensor]  # For each bundle: [feeds, rows, slots]
+from decodecli.models.runners.fast import torch_attention as attention
+from decodecli.models.runners.fast.ops import SCRATCH, Sent, Stored
+from decodecli.models.runners.fast.padding import padded
+from decodecli.models.runners.fast.rows import Rows
+from decodecli.models.runners.fast.torch_attention import Layout, Visibility
 
 
 class TorchOps:
@@ -46,14 +37,14 @@ class TorchOps:
         return (host.view(torch.bfloat16) if is_bfloat16 else host).to(self._dtype).to(self._device)
 
     def send(self, rows: Rows) -> Sent:
-        found, places = bundles(rows)
-        own = padded(rows.paths[rows.spans[:, 1] - 1])
+        own = padded(rows.own)
         own[len(rows.tokens) :] = SCRATCH
-        by_row = map(padded, (rows.tokens, rows.positions, rows.scored, rows.inspected, places))
-        arrays = [*by_row, own, *(array for bundle in found for array in bundle)]
-        tokens, positions, scored, inspected, *rest = transfer.upload(arrays, self._device)
-        layout = Layout(rest[0], rest[1], list(zip(rest[2::2], rest[3::2], strict=True)))
-        return Sent(tokens, positions, scored, inspected, layout)
+        by_row = [padded(rows.tokens), padded(rows.positions), own, padded(rows.scored), padded(rows.inspected)]
+        sight = Layout.arrays(rows.sight)
+        source = Layout.arrays(rows.source) if rows.source else []
+        tokens, positions, slots, scored, inspected, *rest = transfer.upload([*by_row, *sight, *source], self._device)
+        crossed = Layout.of(rest[len(sight) :]) if source else None
+        return Sent(tokens, positions, slots, scored, inspected, Layout.of(rest[: len(sight)]), crossed)
 
     def to_host(self, tensors: Sequence[Tensor]) -> list[Floats]:
         return transfer.download(tensors)
@@ -94,6 +85,9 @@ class TorchOps:
         out = functional.rms_norm(groups[:, :normed].float(), (width,), eps=epsilon).to(x.dtype) * weight
         return (out if normed == groups.shape[1] else torch.cat([out, groups[:, normed:]], 1)).reshape(x.shape)
 
+    def relu(self, x: Tensor) -> Tensor:
+        return x.relu()
+
     def gelu(self, x: Tensor) -> Tensor:
         return functional.gelu(x, approximate="tanh")
 
@@ -126,37 +120,20 @@ class TorchOps:
             cache[:, :, : old.shape[2]] = old
         return cache
 
-    def visibility(self, sent: Sent, window: int | None) -> Visibility:
-        masks = []
-        for rows, slots in sent.layout.bundles:
-            behind = sent.positions[rows][:, :, None] - torch.arange(slots.shape[1], device=self._device)
-            masks.append((behind >= 0) & (behind < window) if window else behind >= 0)
-        return Visibility(sent.layout, masks)
+    def keep(self, kv: Tensor, cache: Tensor, slots: Tensor) -> None:
+        attention.keep(kv, cache, slots)
+
+    def visibility(self, sent: Sent, window: int | None = None, relative: Tensor | None = None) -> Visibility:
+        masks = list(attention.masks(sent.sight, window))
+        if relative is not None:
+            biases = attention.biases(sent.sight, sent.positions, relative)
+            masks = [bias.where(mask, -torch.inf).contiguous() for bias, mask in zip(biases, masks, strict=True)]
+        return Visibility(sent.sight, masks, sent.own)
+
+    def cross_visibility(self, sent: Sent) -> Visibility:
+        return Visibility(sent.source, list(attention.masks(sent.source)))
 
     def attend(
         self, qkv: Tensor, cache: Tensor, visibility: Visibility, scale: float | None = None, cap: float | None = None
     ) -> Tensor:
-        layout = visibility.layout
-        kv_heads = cache.shape[1]
-        queries = qkv[:, : -2 * kv_heads].unflatten(1, (kv_heads, -1))  # [rows, kv_heads, group, width]
-        fresh = qkv[:, -2 * kv_heads :]
-        # A masked NaN would still reach earlier rows, as 0 * NaN. So it stays out of the cache, and marks its own row.
-        cache[:, :, layout.own] = fresh.nan_to_num(0, 0, 0).unflatten(1, (2, kv_heads)).permute(1, 2, 0, 3)
-        outs = []
-        for (rows, slots), mask in zip(layout.bundles, visibility.masks, strict=True):
-            gathered = cache.index_select(2, slots.flatten()).unflatten(2, slots.shape)
-            keys, values = gathered.transpose(1, 2)  # Each is [feeds, kv_heads, slots, width].
-            # A group's heads become rows of their own, since a mask with grouped heads rules out CUDA's fast kernels.
-            folded = queries[rows].transpose(1, 2).flatten(2, 3)  # [feeds, kv_heads, rows * group, width]
-            seen = mask[:, :, None].expand(-1, -1, queries.shape[2], -1).flatten(1, 2)[:, None]
-            out = _attention(folded, keys, values, seen, scale or qkv.shape[2] ** -0.5, cap)
-            outs.append(out.unflatten(2, (rows.shape[1], -1)).transpose(1, 2).flatten(2).flatten(0, 1))
-        return torch.cat(outs)[layout.places] + (fresh * 0).sum((1, 2))[:, None]
-
-
-def _attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, cap: float | None) -> Tensor:
-    if not cap:
-        return functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
-    scores = (queries @ keys.mT * (scale / cap)).tanh() * cap  # torch's fused attention has no cap.
-    out: Tensor = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(values.dtype) @ values
-    return out
+        return attention.attend(qkv, cache, visibility, scale or qkv.shape[2] ** -0.5, cap)

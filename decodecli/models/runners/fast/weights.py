@@ -1,6 +1,7 @@
 """Reading a checkpoint's tensors, one at a time, into a back end."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -110,6 +111,13 @@ class Weights:
         weight = self.ops.tensor(widen(self.read(f"{name}.weight", width))[None] + offset)
         shift = self.ops.tensor(self.read(f"{name}.bias", width)[None]) if bias else None
         return Norm(self.ops, weight, shift, float(epsilon))
+
+    def are_copies(self, name: str, others: Sequence[str], *shape: int) -> bool:
+        """Whether it is there, and equals each of the others that is there too."""
+        present = [other for other in others if other in self._tensors]
+        if name not in self._tensors:
+            return False
+        return all(np.array_equal(self.read(name, *shape), self.read(other, *shape)) for other in present)
 
     def embedding_and_head(self, name: str, size: int, width: int, *, tied: bool) -> tuple[Tensor, Linear]:
         head = "embed_out.weight" if "embed_out.weight" in self._tensors else "lm_head.weight"

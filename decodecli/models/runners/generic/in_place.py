@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch.utils._pytree import tree_map_only
 
 from decodecli.models import kernel
+from decodecli.models.arrays import Floats
 
 # With more queries to a row, one copy of its keys serves them all, and torch's matrix products are quicker.
 _MOST_QUERIES = 8
@@ -40,7 +41,12 @@ class Seen:
 
     @cached_property
     def paths(self) -> NDArray[np.int32]:
-        return self.slots.numpy().astype(np.int32)
+        return self.slots.numpy().astype(np.int32).ravel()
+
+    @cached_property
+    def spans(self) -> NDArray[np.int32]:
+        rows, columns = self.slots.shape
+        return (np.arange(rows, dtype=np.int32)[:, None] + np.array([0, 1], np.int32)) * np.int32(columns)
 
 
 class InSlots(torch.Tensor):
@@ -86,19 +92,31 @@ def _attend(
     """As `scaled_dot_product_attention`. None where the kernel does not suit."""
     if not isinstance(key, InSlots) or not isinstance(value, InSlots) or type(query) is not torch.Tensor:
         return None
-    if dropout_p or is_causal or query.ndim != 4 or key.seen is not value.seen or key.shape != value.shape:
+    if (
+        dropout_p
+        or is_causal
+        or scale == 0
+        or query.ndim != 4
+        or key.seen is not value.seen
+        or key.shape != value.shape
+    ):
         return None
     rows, heads, queries, width = query.shape
     if queries > _MOST_QUERIES or rows != key.shape[0] or width > kernel.native.MAX_HEAD or not _suits_kernel(query):
         return None
 
-    bias = None
-    if attn_mask is not None:
-        mask = attn_mask.numpy()
-        added = np.where(mask, np.float32(0), -np.inf) if mask.dtype == np.bool_ else np.ascontiguousarray(mask)
-        bias = np.broadcast_to(added, (rows, heads, queries, key.shape[2]))
-    out = np.empty((rows, queries, heads, width), np.float32)
-    by_query = np.ascontiguousarray(query.numpy().transpose(0, 2, 1, 3))
-    scale = width**-0.5 if scale is None else scale
-    kernel.native.attend_masked(by_query, key.stored.numpy(), value.stored.numpy(), key.seen.paths, bias, out, scale)
-    return torch.from_numpy(out.transpose(0, 2, 1, 3))
+    # To the kernel, each query is a row of its own.
+    by_query = np.ascontiguousarray(query.numpy().transpose(0, 2, 1, 3)).reshape(-1, heads, width)
+    spans = key.seen.spans.repeat(queries, axis=0)
+    bias = None if attn_mask is None else _bias(attn_mask.numpy(), rows, heads, queries, key.shape[2])
+    out = np.empty((rows * queries, heads * width), np.float32)
+    stored = key.stored.numpy(), value.stored.numpy()
+    kernel.native.attend(by_query, *stored, key.seen.paths, spans, None, bias, 0, out, scale or 0, 0)
+    return torch.from_numpy(out.reshape(rows, queries, heads, width).transpose(0, 2, 1, 3))
+
+
+def _bias(mask: NDArray[Any], rows: int, heads: int, queries: int, columns: int) -> Floats:
+    """[rows * queries, heads, columns]"""
+    added = np.where(mask, np.float32(0), -np.inf) if mask.dtype == np.bool_ else mask
+    by_query = np.broadcast_to(added, (rows, heads, queries, columns)).transpose(0, 2, 1, 3)
+    return np.ascontiguousarray(by_query).reshape(-1, heads, columns)

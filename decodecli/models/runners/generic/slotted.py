@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,19 +14,11 @@ from decodecli.models.runners.generic.base import GenericRunner
 from decodecli.models.runners.generic.in_place import Seen
 from decodecli.models.runners.generic.store import BLANK, DISCARD, RESERVED, Access, SlotStore
 from decodecli.models.runners.generic.wrapper import Wrapped
-from decodecli.models.runners.slots import Path, Slot, SlotPool
+from decodecli.models.runners.slots import Slot, SlotPool
 from decodecli.models.runners.transfer import upload
 
 _MOST_TOKENS = 2048  # In one call, padding included. It bounds the memory of activations.
 _MOST_PADDING = 128
-
-
-class Source(NamedTuple):
-    """What an encoder-decoder's rows cross-attend to. It is computed once for each prompt, into slots of its own."""
-
-    last: Slot  # It keeps the others taken.
-    path: Path
-    size: int
 
 
 class SlottedRunner(GenericRunner):
@@ -37,9 +29,11 @@ class SlottedRunner(GenericRunner):
         super().__init__(model, shape)
         self.pads = pads  # Whether rows of different lengths may share a call.
         self.pool = SlotPool(shape.token_bytes, RESERVED)
-        self._layers = len(DynamicCache(config=model.model.config).layers)
+        # An encoder-decoder's config may give the encoder's depth as the model's.
+        self._layers = shape.layers if shape.encoder_decoder else len(DynamicCache(config=model.model.config).layers)
         self._store = SlotStore()
-        self._source_pool = SlotPool(shape.token_bytes, RESERVED)
+        # A source's token also holds the encoder's output, which is about as large as one layer's keys.
+        self._source_pool = SlotPool(shape.token_bytes + shape.token_bytes // (2 * self._layers), RESERVED)
         self._source_store = SlotStore()
 
     def kind(self, feed: Feed) -> Hashable:
@@ -52,8 +46,8 @@ class SlottedRunner(GenericRunner):
             yield from _of_like_length(group)
 
     def run(self, feeds: Sequence[Feed]) -> list[Reading]:
-        sources = [self._source_of(feed) for feed in feeds]
-        slots, paths = zip(*map(self._extend, feeds, sources), strict=True)
+        sources = [self._source_pool.source_of(feed) for feed in feeds]
+        slots, paths = zip(*map(self.pool.extend, feeds, sources), strict=True)
         # Each path is aligned at its end, with no gap inside it, so that distances between tokens stay true.
         read = _pad_left(paths, BLANK)  # [rows, past + new]
         # A row with fewer new tokens is padded over its ancestors' columns, whose slots it must not write.
@@ -67,7 +61,7 @@ class SlottedRunner(GenericRunner):
             "positions": np.maximum(real.cumsum(axis=1) - 1, 0)[:, -write.shape[1] :],
         }
         if self.model.encoder_decoder:
-            arrays["sources"] = _pad_right([source.path for source in sources], BLANK)  # [rows, longest]
+            arrays["sources"] = _pad_right([source.path for source in sources if source], BLANK)  # [rows, longest]
         sent = dict(zip(arrays, upload(list(arrays.values()), self.model.model.device), strict=True))
 
         cache = self._store.as_cache(self._layers, Access(Seen(sent["read"]), sent["write"], int(read.max()) + 1))
@@ -81,20 +75,6 @@ class SlottedRunner(GenericRunner):
         if not feeds[0].source:
             return readings
         return [replace(reading, encoded=source) for reading, source in zip(readings, sources, strict=True)]
-
-    def _source_of(self, feed: Feed) -> Any:
-        """A feed's state is a slot, or else the source itself, before the decoder's first token."""
-        if isinstance(feed.state, Slot):
-            return feed.state.shared
-        if not feed.source:
-            return feed.state
-        slots, path = self._source_pool.extend(None, feed.source)
-        # The encoder's output is about as large as one layer's keys.
-        return Source(slots[-1], path, int(len(path) * self.shape.token_bytes * (1 + 0.5 / self._layers)))
-
-    def _extend(self, feed: Feed, source: Source | None) -> tuple[list[Slot], Path]:
-        parent = feed.state if isinstance(feed.state, Slot) else None
-        return self.pool.extend(parent, feed.tokens, source)
 
     def _cross(self, feeds: Sequence[Feed], slots: torch.Tensor, size: int) -> tuple[torch.Tensor, torch.Tensor, Any]:
         """The encoder's output [rows, longest, width], its mask [rows, longest], and the cross-attention cache."""
