@@ -83,15 +83,17 @@ class Job:
         logits = branch.prediction.logits
         raw = raw_options(logits)
         options = options.whole or options
+        alternatives = logits.likeliest(self.rules.alternatives)
+        leaders = [leader for leader, _ in alternatives]
         choice = Choice(
             token=token,
             logprob=raw.logprob(token),
             final_logprob=options.logprob(token),
-            rank=raw.rank(token),
+            rank=1 + leaders.index(token) if token in leaders else raw.rank(token),
             entropy=raw.moments.entropy,
             kept=options.kept,
             forced=self._forced_after(branch) is not None,
-            alternatives=logits.likeliest(self.rules.alternatives),
+            alternatives=alternatives,
             terms={name: term(token) if callable(term) else term for name, term in options.terms.items()} | terms,
         )
         child = Branch(self, branch, branch.length + 1, choice)
@@ -140,10 +142,10 @@ class Job:
         # Extreme settings push values to -inf, as they should.
         with np.errstate(over="ignore", divide="ignore"):
             for stage in stages:
-                if not options.kept:
-                    break
                 options = stage.apply(options, branch)
                 trail.append(Staged(stage.name, options))
+                if not options.kept:
+                    break
         return trail
 
     def _scan(self, branch: Branch, token: int) -> StopScan | None:

@@ -12,6 +12,7 @@ Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
 Mask = NDArray[np.bool_]
 
+_FEW = 64  # The kernel sorts by insertion, which suits only so many.
 _COLUMNS = 512
 NEGLIGIBLE = -80.0  # Below this, exp() adds nothing to a sum and would be a slow subnormal.
 
@@ -26,7 +27,7 @@ class Moments(NamedTuple):
 
 def moments(values: Floats) -> Moments:
     """The peak is not finite if a value is NaN or +inf, or if all are -inf."""
-    if kernel.native and values.dtype == np.float32 and values.flags.c_contiguous:
+    if _suits_kernel(values):
         return Moments(*kernel.native.moments(values))
     peak = float(values.max(initial=-np.inf))
     if not math.isfinite(peak):
@@ -55,6 +56,9 @@ def joined(first: Moments, second: Moments) -> Moments:
 
 def largest(values: Floats, count: int) -> Ints:
     """Positions of the `count` largest values above -inf: best first, ties to the lowest position."""
+    if count <= _FEW and _suits_kernel(values):
+        found = np.empty(count, np.int32)
+        return found[: kernel.native.leaders(values, found)].astype(np.intp)
     floor = -np.inf
     if count <= _COLUMNS // 2 and len(values) >= 4 * _COLUMNS:
         # The k-th largest column maximum is at most the k-th largest value, and far cheaper to find.
@@ -71,3 +75,7 @@ def resized(logits: Floats, size: int) -> Floats:
     if len(logits) >= size:
         return logits[:size]
     return np.pad(logits, (0, size - len(logits)), constant_values=-np.inf)
+
+
+def _suits_kernel(values: Floats) -> bool:
+    return bool(kernel.native) and values.dtype == np.float32 and values.flags.c_contiguous

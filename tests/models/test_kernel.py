@@ -6,7 +6,7 @@ import torch
 
 from decodecli import Workbench
 from decodecli.models import kernel
-from decodecli.models.arrays import moments
+from decodecli.models.arrays import largest, moments
 from decodecli.models.runners.fast.kernel_ops import KernelOps, Visibility
 from decodecli.models.runners.fast.ops import SCRATCH
 from decodecli.models.runners.fast.rows import Rows, Sight
@@ -73,6 +73,7 @@ def test_norms(width):
 @pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize("scale", [1, 200])
 def test_activations(width, scale):
+    agree(lambda ops: ops.relu(ops.tensor(noise(3, width, scale=scale))))
     agree(lambda ops: ops.gelu(ops.tensor(noise(3, width, scale=scale))))
     agree(lambda ops: ops.swiglu(ops.tensor(noise(3, 2 * width, scale=scale))))
 
@@ -125,6 +126,16 @@ def test_moments(count):
     assert entropy == pytest.approx(float(exact.entropy()), abs=1e-5)
     for at in {0, count // 2, count - 1}:
         assert not np.isfinite(moments(np.where(np.arange(count) == at, np.nan, values)).peak)
+
+
+@pytest.mark.parametrize("size", [0, 1, 7, 65, 5003])
+@pytest.mark.parametrize("count", [0, 1, 3, 64])
+def test_largest(size, count):
+    tied = np.round(noise(size, scale=3))
+    holed = np.where(np.arange(size) % 9, -np.inf, noise(size))
+    for values in (noise(size), tied, holed, np.sort(tied), np.full(size, -np.inf, np.float32)):
+        expected = [at for at in np.argsort(-values, kind="stable")[:count] if values[at] > -np.inf]
+        assert largest(values, count).tolist() == expected
 
 
 def test_arrays_that_do_not_fit_are_refused():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.real import DISTILGPT2, GPT2, SMOL, real_bench
+from tests.support.real import DISTILGPT2, GPT2, SMOL, T5, real_bench
 
 FILES = sorted((Path(__file__).parents[1] / "cases").glob("*.jsonl"))
 CASES = [json.loads(line) for path in FILES for line in path.read_text("utf-8").splitlines()]
@@ -29,7 +29,7 @@ def test_generic_runner(case):
 
 
 @pytest.mark.parametrize(
-    "case", [case for case in CASES if case["model"] in (GPT2, DISTILGPT2, SMOL)], ids=lambda case: case["name"]
+    "case", [case for case in CASES if case["model"] in (GPT2, DISTILGPT2, SMOL, T5)], ids=lambda case: case["name"]
 )
 def test_fast_runner(case):
     outputs = list(real_bench(case["model"], "fast").generate(case["prompt"], case["profile"]))

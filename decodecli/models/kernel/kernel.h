@@ -53,6 +53,7 @@ void norm(const float *x, const float *weight, const float *bias, float *out, lo
 /* In place, on the first `rotated` heads of x [rows, heads, width]. turns is [rows, 2, half]: cosines, sines.
  * Only the first 2 * half numbers of a head turn. */
 void rotate(float *x, const float *turns, long rows, long heads, long rotated, long width, long half);
+void relu(const float *x, float *out, long count);
 void gelu(const float *x, float *out, long count);
 void exact_gelu(const float *x, float *out, long count);
 /* x [rows, 2, width] holds the gate, then what it scales. */
@@ -60,6 +61,8 @@ void swiglu(const float *x, float *out, long rows, long width);
 void geglu(const float *x, float *out, long rows, long width);
 /* out: the largest value; the log of the sum of e^(value - largest); the softmax's entropy. */
 void moments(const float *values, long count, double out[3]);
+/* The positions of at most `wanted` largest values above -inf: best first, ties to the lowest. Returns how many. */
+long leaders(const float *values, long count, int32_t *out, long wanted);
 
 void set_threads(int count);
 int thread_count(void);

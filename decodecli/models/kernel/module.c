@@ -169,6 +169,7 @@ static PyObject *gate(PyObject *args, void (*function)(const float *, float *, l
     return release(&held);
 }
 
+static PyObject *py_relu(PyObject *module, PyObject *args) { return activate(args, relu); }
 static PyObject *py_gelu(PyObject *module, PyObject *args) { return activate(args, gelu); }
 static PyObject *py_exact_gelu(PyObject *module, PyObject *args) { return activate(args, exact_gelu); }
 static PyObject *py_swiglu(PyObject *module, PyObject *args) { return gate(args, swiglu); }
@@ -183,6 +184,17 @@ static PyObject *py_moments(PyObject *module, PyObject *array) {
     return PyErr_Occurred() ? NULL : Py_BuildValue("ddd", out[0], out[1], out[2]);
 }
 
+static PyObject *py_leaders(PyObject *module, PyObject *args) {
+    PyObject *a, *b;
+    long found = 0;
+    Held held = {.count = 0};
+    if (!PyArg_ParseTuple(args, "OO", &a, &b)) return NULL;
+    const Py_buffer *values = take(&held, a, 1, "f", READ), *out = take(&held, b, 1, "i", WRITE);
+    RUN(values->shape[0] <= INT32_MAX, found = leaders(values->buf, values->shape[0], out->buf, out->shape[0]))
+    Py_XDECREF(release(&held));
+    return PyErr_Occurred() ? NULL : PyLong_FromLong(found);
+}
+
 static PyObject *py_set_threads(PyObject *module, PyObject *args) {
     int count;
     if (!PyArg_ParseTuple(args, "i", &count)) return NULL;
@@ -195,6 +207,7 @@ static PyMethodDef methods[] = {
     {"norm", py_norm, METH_VARARGS},     {"rotate", py_rotate, METH_VARARGS}, {"gelu", py_gelu, METH_VARARGS},
     {"swiglu", py_swiglu, METH_VARARGS}, {"moments", py_moments, METH_O},     {"set_threads", py_set_threads, METH_VARARGS},
     {"geglu", py_geglu, METH_VARARGS},   {"exact_gelu", py_exact_gelu, METH_VARARGS},
+    {"relu", py_relu, METH_VARARGS},     {"leaders", py_leaders, METH_VARARGS},
     {NULL},
 };
 

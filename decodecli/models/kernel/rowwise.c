@@ -40,6 +40,10 @@ VECTORISED void rotate(float *x, const float *turns, long rows, long heads, long
     }
 }
 
+VECTORISED void relu(const float *x, float *out, long count) {
+    for (long i = 0; i < count; i += LANES) store_some(out + i, larger(splat(0), load_some(x + i, count - i, 0)), count - i);
+}
+
 /* x * sigmoid(gate). The floor keeps later products clear of subnormals, and is far below rounding. */
 INLINE vec gated(vec x, vec gate) { return x / (1 + exponential(-larger(splat(-40), gate))); }
 
@@ -99,4 +103,26 @@ VECTORISED void moments(const float *values, long count, double out[3]) {
     out[0] = isfinite(peak) && isnan(total) ? NAN : peak;
     out[1] = log(total);
     out[2] = log(total) - weighted / total;
+}
+
+/* Once a few are known, nearly every run of values lies below them all, and is passed over whole. */
+VECTORISED long leaders(const float *values, long count, int32_t *out, long wanted) {
+    const long run = 8 * LANES;
+    float bar = -INFINITY;
+    long found = 0;
+    for (long start = 0; start < count && wanted; start += run) {
+        vec peaks = splat(bar);
+        UNROLL for (long i = start; i < start + run; i += LANES) {
+            if (i < count) peaks = larger(load_some(values + i, count - i, bar), peaks);
+        }
+        if (largest(peaks) <= bar) continue;
+        for (long i = start; i < start + run && i < count; i++) {
+            if (!(values[i] > bar)) continue;
+            long place = found < wanted ? found++ : wanted - 1;
+            for (; place && values[out[place - 1]] < values[i]; place--) out[place] = out[place - 1];
+            out[place] = i;
+            if (found == wanted) bar = values[out[wanted - 1]];
+        }
+    }
+    return found;
 }

@@ -91,7 +91,7 @@ class KernelOps:
         return np.tanh(x)
 
     def relu(self, x: Floats) -> Floats:
-        return np.maximum(x, 0)
+        return _activated(native.relu, x, x.shape[1])
 
     def gelu(self, x: Floats) -> Floats:
         return _activated(native.gelu, x, x.shape[1])
