@@ -1,5 +1,6 @@
 """What a GPU would pay for a pass, counted on a CPU."""
 
+import numpy as np
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -8,8 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from decodecli import Workbench
 from decodecli.models import kernel
+from decodecli.models.checkpoint import Checkpoint
 from decodecli.models.runners import transfer
 from decodecli.models.runners.contract import Feed
+from decodecli.models.runners.fast.load import load_fast
 from decodecli.models.runners.fast.padding import rung
 from decodecli.models.specimens import VOCABULARY, Specimen
 from decodecli.profiles.files import MAIN_SIX
@@ -130,3 +133,31 @@ def test_a_step_is_one_graph_that_later_steps_can_replay(family):
     found, expected = (essence(bench.generate("w4 w5 w6", MAIN_SIX, **keys)) for bench in (captured, plain))
     assert found == expected
     assert len(graphs) <= 8 < 40 <= captured.usage.passes
+
+
+@pytest.mark.parametrize("family", tiny.FAST)
+def test_a_step_leaves_no_tensor_on_the_host(monkeypatch, family):
+    """The meta device holds no values, so anything that reads one fails too."""
+    devices = set()
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = operation(*args, **kwargs or {})
+            devices.update(one.device.type for one in pytree.tree_leaves((args, result)) if torch.is_tensor(one))
+            return result
+
+    def spied(function):
+        def call(*given):
+            with Spy():
+                return function(*given)
+
+        return call
+
+    runner = load_fast(Checkpoint.find(str(tiny.folder(family))), "meta", "bfloat16")
+    runner.watch([tiny.EOS])
+    runner.step = spied(runner.step)
+    runner.model.encode = spied(runner.model.encode)
+    monkeypatch.setattr(transfer, "download", lambda tensors: [np.zeros(one.shape, np.float32) for one in tensors])
+    source = (7, 8) if runner.shape.encoder_decoder else ()
+    runner.forward([Feed((4,) * 9, source=source, layers=frozenset([0])), Feed((5,), source=source)])
+    assert devices == {"meta"}
