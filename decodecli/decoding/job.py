@@ -144,7 +144,7 @@ class Job:
             for stage in stages:
                 options = stage.apply(options, branch)
                 trail.append(Staged(stage.name, options))
-                if not options.kept:
+                if options.is_empty:
                     break
         return trail
 

@@ -61,6 +61,10 @@ class Options:
         return int(np.count_nonzero(self.values > -np.inf))
 
     @property
+    def is_empty(self) -> bool:
+        return not self.kept
+
+    @property
     def log_total(self) -> float:
         return self.moments.peak + self.moments.log_sum
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,11 @@ class Sketch(Options):
     An answer comes from the summary even once the row is here, so that it never depends on what other jobs asked.
     """
 
-    def __init__(self, size: int, summary: Summary, fetch: Callable[[], Floats]) -> None:
+    def __new__(cls, *parts: Any, **fields: Any) -> Any:
+        # `dataclasses.replace` calls the class with the fields of `Options`, the whole row among them.
+        return Options(**fields) if fields else super().__new__(cls)
+
+    def __init__(self, size: int, summary: Summary, fetch: Callable[[], Floats], /) -> None:
         vars(self).update(ids=all_ids(size), terms={})  # `Options` is frozen.
         self._summary = summary
         self._listed = Options(summary.ids, summary.values)
@@ -43,7 +48,13 @@ class Sketch(Options):
 
     @cached_property
     def kept(self) -> int:
+        if self._summary.of_others is None:  # A temperature may have pushed some of the others to -inf.
+            return int(np.count_nonzero(self.values > -np.inf))
         return self._listed.kept + self._summary.others
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._listed.kept and not self.kept
 
     def value(self, token: int) -> float:
         return self._listed.value(token) if self._lists([token]) else super().value(token)

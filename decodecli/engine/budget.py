@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import resource
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -61,12 +62,11 @@ class Budget:
     def room_in(self, pool: Runner | None) -> float:
         return self.free if pool is None else pool.shape.pool_bytes or 0
 
-    def overdrawn(self, needs: Mapping[Need, float]) -> dict[Runner | None, float]:
-        """The places that cannot hold what is needed of them, each with that total."""
-        totals: dict[Runner | None, float] = {}
+    def holds(self, needs: Mapping[Need, float]) -> bool:
+        totals: dict[Runner | None, float] = defaultdict(float)
         for need, size in needs.items():
-            totals[need.pool] = totals.get(need.pool, 0) + size
-        return {pool: total for pool, total in totals.items() if total > self.room_in(pool)}
+            totals[need.pool] += size
+        return all(total <= self.room_in(pool) for pool, total in totals.items())
 
     def measure(self) -> None:
         # Runners keep the memory of evicted slots, so the most that the tree has ever held is still ours.

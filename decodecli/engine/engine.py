@@ -85,7 +85,7 @@ class Engine:
             return True
         if sum(one.rows for one in together) > self._batch_size:
             return False
-        return not self.budget.overdrawn({need: size for one in together for need, size in one.sizes.items()})
+        return self.budget.holds({need: size for one in together for need, size in one.sizes.items()})
 
     def _evaluate(self) -> None:
         """Run the model on what the running work waits for."""
@@ -124,19 +124,19 @@ class Engine:
 
     def _trim(self) -> None:
         self.budget.note_size(self.tree.size)
-        self.tree.trim(self.budget.cache_size, self._pinned())
+        pinned = self._in_use()
+        for ticket in islice(self._waiting, 1):  # Its siblings may have read the prompt of the next in line.
+            pinned.update(self.tree.grow(edge.start, edge.tokens)[-1] for edge in ticket.prompts)
+        self.tree.trim(self.budget.cache_size, pinned)
 
     def _free_memory(self) -> bool:
         before = self.tree.size
-        self.tree.trim(0, self._pinned())
+        self.tree.trim(0, self._in_use())
         return self.tree.size < before
 
-    def _pinned(self) -> set[Node]:
-        """What running work stands on, and the prompt of the next in line, which its siblings may have read."""
-        pinned = {node for ticket in self._running for demand in ticket.demands for node in demand.pins()}
-        for ticket in islice(self._waiting, 1):
-            pinned.update(self.tree.grow(edge.start, edge.tokens)[-1] for edge in ticket.prompts)
-        return pinned
+    def _in_use(self) -> set[Node]:
+        """What running work stands on."""
+        return {node for ticket in self._running for demand in ticket.demands for node in demand.pins()}
 
 
 def _resume(ticket: Ticket) -> Sequence[Edge]:

@@ -42,8 +42,8 @@ def choose_dtype(asked: str, device: str, stored: object) -> str:
 
 
 def available_on_device(device: str) -> float:
-    """In bytes, counting what torch holds but does not use. It is infinite for the CPU, whose memory is the host's."""
-    if device == "cpu":
+    """In bytes, counting what torch holds but does not use. It is infinite for all but cuda and mps."""
+    if not device.startswith(("cuda", "mps")):
         return math.inf
     import torch
 

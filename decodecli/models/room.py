@@ -1,6 +1,7 @@
 """Memory for models: whether another fits beside those that are loaded, and how much each one's cache gets."""
 
 import gc
+import math
 import sys
 
 from decodecli.errors import DecodeError, first_line
@@ -11,7 +12,7 @@ from decodecli.models.runners.contract import Runner
 
 _MARGIN = 1.25  # Loading holds some weights twice, and a model needs room for its cache.
 _POOL_SHARE = 1 / 2  # Of a device's free memory. Activations, logits and any second model need the rest.
-_AMPLE_TOKENS = 1 << 17  # They are a full batch of rows with 1,024 tokens each.
+_AMPLE_TOKENS = 1 << 17  # A default pool need hold no more than a full batch of 1,024-token rows.
 
 
 def bytes_to_load(name: str, revision: str | None, trust_remote_code: bool) -> float:
@@ -24,7 +25,7 @@ def bytes_to_load(name: str, revision: str | None, trust_remote_code: bool) -> f
 
 def give_pool(runner: Runner, asked: int | None) -> None:
     """A device's cache has a budget of its own. On a CPU it grows as needed, unless a size is asked for."""
-    if asked is None and runner.device == "cpu":
+    if asked is None and available_on_device(runner.device) == math.inf:
         return
     size = _default_pool(runner) if asked is None else asked
     try:
@@ -37,9 +38,9 @@ def give_pool(runner: Runner, asked: int | None) -> None:
 def _default_pool(runner: Runner) -> int:
     shape = runner.shape
     share = int(available_on_device(runner.device) * _POOL_SHARE)
-    if not shape.token_bytes or shape.window is None:
+    if not shape.token_bytes:  # A recurrent state has no size that is known ahead.
         return share
-    return min(share, max(_AMPLE_TOKENS, 2 * shape.window) * shape.token_bytes)
+    return min(share, max(_AMPLE_TOKENS, 2 * (shape.window or 0)) * shape.token_bytes)
 
 
 def release_memory() -> None:

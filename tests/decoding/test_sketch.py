@@ -32,6 +32,7 @@ def rows():
         "few": np.where(np.arange(SIZE) % 50 == 3, smooth, -np.inf),
         "holes": np.where(np.arange(SIZE) % 2, smooth, -np.inf),
         "sure of a watched token": np.where(np.arange(SIZE) == 7, 60, smooth),
+        "masked": np.where(np.arange(SIZE) % 3, smooth, np.finfo(np.float32).min),
         "far from zero": smooth - 1000,
     }
 
@@ -51,6 +52,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:overflow")
 @pytest.mark.parametrize("row", rows())
 @pytest.mark.parametrize("change", CHANGES)
 def test_every_answer_is_the_whole_rows(row, change):
@@ -75,6 +77,12 @@ def test_alternatives(row, count):
     expected = Logits(rows()[row]).likeliest(count)
     assert [token for token, _ in found] == [token for token, _ in expected]
     assert dict(found) == pytest.approx(dict(expected), abs=1e-5)
+
+
+def test_a_plug_in_may_replace_its_fields():
+    values = rows()["smooth"]
+    replaced = replace(raw_options(summarised(values)[0]), values=-values)
+    assert (replaced.best(), replaced.kept) == (values.argmin(), SIZE)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])

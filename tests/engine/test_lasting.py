@@ -80,7 +80,7 @@ def test_any_order_of_calls_cancellations_and_evictions_gives_the_bits_of_each_a
             owed = [one for prompt in some_prompts for one in alone(kind, prompt, profile)]
             reading.append((call(bench, *detail), owed))
         elif action == "evict":
-            engine.tree.trim(detail, engine._pinned())
+            engine.tree.trim(detail, engine._in_use())
         elif action == "cancel" and reading:
             reading.pop(detail % len(reading))[0].close()
         elif reading:
@@ -91,7 +91,7 @@ def test_any_order_of_calls_cancellations_and_evictions_gives_the_bits_of_each_a
         assert essence(outputs) == owed
 
     assert bench.usage.cache_bytes <= engine.budget.cache_size
-    engine.tree.trim(0, engine._pinned())
+    engine.tree.trim(0, engine._in_use())
     assert (own_model().runner.pool.in_use, engine.tree.size, engine.tree.spare_size) == (0, 0, 0)
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from decodecli import DecodeError, Workbench
+from decodecli.decoding import footprint
 from decodecli.engine.budget import Budget
 from decodecli.models import devices, room
 from decodecli.models.runners.contract import ModelShape
@@ -50,8 +51,27 @@ def test_a_prompt_that_cannot_fit_is_refused_and_the_rest_run(runner):
     assert short.error is None
 
 
-def test_an_output_that_outgrows_the_pool_keeps_its_tokens():
-    [output] = pooled(20).generate([[4] * 10], min_new_tokens=30, max_new_tokens=30)
+def test_long_outputs_that_fit_only_in_turn(monkeypatch):
+    monkeypatch.setattr(footprint, "_HORIZON", 10)
+    outputs = pooled(70).generate([[4], [5]], min_new_tokens=50, max_new_tokens=50)
+    assert [(output.error, len(output.tokens)) for output in outputs] == [(None, 50)] * 2
+
+
+def test_a_kept_prompt_of_waiting_work_gives_way():
+    bench = pooled(100)
+    list(bench.generate([[5] * 12], max_new_tokens=1))
+    outputs = bench.generate([[4] * 85, [5] * 12], min_new_tokens=10, max_new_tokens=10)
+    assert [output.error for output in outputs] == [None, None]
+
+
+def test_an_encoders_attention_is_not_charged_to_the_pool():
+    [output] = Workbench(tiny.folder("t5"), pool_size=100_000).generate([[4] * 120], max_new_tokens=2)
+    assert output.error is None
+
+
+@pytest.mark.parametrize("runner", ["fast", "generic"])
+def test_an_output_that_outgrows_the_pool_keeps_its_tokens(runner):
+    [output] = pooled(20, runner).generate([[4] * 10], min_new_tokens=30, max_new_tokens=30)
     assert (len(output.tokens), "pool is full; raise --pool-size" in output.error) == (11, True)
 
 
@@ -72,13 +92,21 @@ def test_the_cache_follows_the_pool_and_not_the_host(caplog):
 
 
 @pytest.mark.parametrize(
-    ("free", "window", "expected"), [(80e9, 1024, 1000 << 17), (80e9, 1 << 20, 1000 << 21), (1e8, 1024, 5e7)]
+    ("free", "window", "expected"),
+    [(80e9, 1024, 1000 << 17), (80e9, 1 << 20, 1000 << 21), (1e8, 1024, 5e7), (80e9, None, 1000 << 17)],
 )
 def test_a_devices_default_pool(monkeypatch, free, window, expected):
     monkeypatch.setattr(room, "available_on_device", lambda device: free)
     runner = mock.Mock(device="cuda", shape=replace(ModelShape(10, 1, window), token_bytes=1000))
     room.give_pool(runner, None)
     runner.fix_pool.assert_called_once_with(expected)
+
+
+@pytest.mark.parametrize("device", ["cpu", "xpu:0"])
+def test_other_devices_have_no_default_pool(device):
+    runner = mock.Mock(device=device)
+    room.give_pool(runner, None)
+    runner.fix_pool.assert_not_called()
 
 
 def test_mps_has_a_budget(monkeypatch):
@@ -98,4 +126,4 @@ def test_a_pool_that_does_not_fit(size):
 def test_the_flag(model):
     assert decode("run", "w4 w5", "-m", model, "--pool-size", "1MB", "--format", "jsonl").records[0]["token_ids"]
     decode("run", "w4", "-m", model, "--pool-size", "lots").refused("--pool-size", "500MB")
-    decode("run", "w4", "-m", model, "--pool-size", "0").refused("pool_size")
+    decode("run", "w4", "-m", model, "--pool-size", "0").refused("--pool-size 0", "--cache-size 0")

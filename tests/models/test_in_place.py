@@ -64,6 +64,5 @@ def test_a_step_gathers_no_keys_or_values(gathers, family):
     steps = []
     prompts = ["w4 w5 w6 w7 w8 w9", "w10"]
     list(bench.generate(prompts, "beam", min_new_tokens=9, max_new_tokens=9, watch=lambda _: steps.append([*gathers])))
-    since_the_prompts = gathers[len(steps[2]) :]
-    assert set(since_the_prompts) <= {1}  # That is the encoder's output.
+    assert set(gathers[len(steps[2]) :]) <= {1}  # That is the encoder's output.
     assert len(steps) > 8

@@ -68,5 +68,11 @@ def test_any_other_form_goes_to_the_generic_runner(tmp_path, change):
     assert_as_in_transformers(folder, "generic")
 
 
+def test_an_untied_config_with_no_head_of_its_own(tmp_path):
+    folder = tiny.copy_of("t5-gated", tmp_path)
+    tiny.edit_json(folder / "config.json", tie_word_embeddings=False)
+    assert_as_in_transformers(folder, "fast")
+
+
 def test_float16_is_left_to_transformers():
     assert "overflows in float16" in tiny.load(tiny.folder("t5"), dtype="float16").runtime["runner_reason"]

@@ -14,6 +14,7 @@ from decodecli.models.runners import transfer
 from decodecli.models.runners.contract import Feed
 from decodecli.models.runners.fast.load import load_fast
 from decodecli.models.runners.fast.padding import rung
+from decodecli.models.runners.generic.in_place import Seen
 from decodecli.models.specimens import VOCABULARY, Specimen
 from decodecli.profiles.files import MAIN_SIX
 from tests.support import tiny
@@ -87,6 +88,7 @@ def test_hidden_states_cross_in_that_wait_and_only_for_the_rows_that_want_them(m
         ("contrastive", 0),
         ("top_k,temperature=0.7", 0),
         ("sample,top_p=0.02", 0),
+        ("sample,temperature=0", 0),
         ("sample", 5),
         ("greedy,repetition_penalty=1.2", 5),
     ],
@@ -108,11 +110,32 @@ def test_a_row_reads_its_own_path_alone(monkeypatch):
     assert traffic.gathered == runner.shape.layers * 3 * 80
 
 
+def test_a_step_with_nothing_to_score_has_no_empty_tensor():
+    runner = tiny.load(tiny.folder("llama")).runner
+    results = []
+    step = runner.step
+    runner.step = lambda *given: results.append(step(*given)) or results[-1]
+    [reading] = runner.forward([Feed((4,) * 9, logits_at=())])
+    assert (reading.logits, [len(one.logits) for one in results]) == ([], [1])
+
+
+def test_off_the_kernel_a_source_is_gathered_only_when_the_rows_change(monkeypatch):
+    runner = tiny.load(tiny.folder("bart")).runner
+    [reading] = runner.forward([Feed((0,), source=(5,) * 30)])
+    lengths = []
+    gathered = Seen.gathered
+    monkeypatch.setattr(Seen, "gathered", lambda seen, *rest: lengths.append(seen.slots.shape) or gathered(seen, *rest))
+    for rows in (1, 1, 1, 2, 2):
+        reading, *_ = runner.forward([Feed((4,), reading.states[-1]) for _ in range(rows)])
+    assert [rows for rows, length in lengths if length == 30] == [1] * 5 + [2] * 5  # Two layers, and the encoder.
+
+
 def test_padding_adds_less_than_a_quarter_and_leaves_few_shapes():
     assert all(size <= rung(size) < 1.25 * size for size in range(1, 5000))
     assert len({rung(size) for size in range(1, 129)}) == 24
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "qwen3", "gemma2-capped", "t5"])
 def test_a_step_is_one_graph_that_later_steps_can_replay(family):
     """As in a CUDA graph, all but the inputs' values is fixed when it is traced, the cache's address too."""

@@ -26,6 +26,12 @@ def byte_size(flag: str, text: str) -> int:
     raise DecodeError(f"{flag} {text}: expected a size such as 0, 500MB or 2GiB")
 
 
+def _pool_size(text: str) -> int:
+    if size := byte_size("--pool-size", text):
+        return size
+    raise DecodeError("--pool-size 0 would hold no token; to keep nothing for reuse, pass --cache-size 0")
+
+
 @dataclass
 class LoadingOptions:
     adapter: Annotated[
@@ -63,8 +69,8 @@ class LoadingOptions:
         int | None,
         option(
             "Model",
-            "Memory for a model's whole cache, taken at once. Default: up to half of a GPU's; as needed on a CPU.",
-            parser=partial(byte_size, "--pool-size"),
+            "Memory for a model's whole cache, in use or kept. Default: up to half of a GPU's; as needed on a CPU.",
+            parser=_pool_size,
             metavar="SIZE",
         ),
     ] = None

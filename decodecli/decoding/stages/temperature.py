@@ -21,7 +21,7 @@ class Temperature(Stage):
 
     def apply(self, options: Options, branch: Branch) -> Options:
         if self.temperature == 0:
-            return options.keep(np.array([options.values.argmax()]))
+            return options.top(1)
         if 1e-3 <= self.temperature <= 1e3:
             return options.divided_by(self.temperature)
         # float32 would overflow or flush to zero. Past these bounds the distribution no longer changes,

@@ -3,7 +3,6 @@
 import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,12 +37,13 @@ class Slot:
         return slots[::-1]
 
 
-class Source(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Source:
     """What an encoder-decoder's rows cross-attend to, and the state before the decoder's first token."""
 
     tokens: Sequence[int]
     path: Path
-    last: Slot  # It keeps the slots taken.
+    last: Slot = field(repr=False)  # It keeps the slots taken.
 
     @property
     def size(self) -> int:
@@ -68,6 +68,10 @@ class SlotPool:
     @property
     def in_use(self) -> int:
         return self._end - self._reserved - len(self._free)
+
+    @property
+    def bytes_in_use(self) -> int:
+        return self.in_use * self._slot_bytes
 
     def source_of(self, feed: Feed) -> Source | None:
         """A feed that brings a source takes slots for it."""

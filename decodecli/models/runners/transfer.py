@@ -33,7 +33,7 @@ class Summariser:
     """Works out what every token needs of its logits, for all rows at once and where they are."""
 
     def __init__(self, watched: Sequence[int], device: torch.device) -> None:
-        self._watched = np.array(watched, np.int64)
+        self._watched = np.array(watched or [0], np.int64)  # mps refuses some empty tensors.
         [self._watched_on_device] = upload([self._watched], device)
 
     def summarise(self, logits: Tensor) -> Tensor:
@@ -60,10 +60,11 @@ class Summariser:
         ]
 
     def _summary(self, numbers: Floats, listed: int) -> Summary:
-        count, peak, log_sum, entropy = numbers[:4].tolist()
-        likeliest = numbers[4 : 4 + listed].astype(np.int64)
-        ids, firsts = np.unique(np.concatenate([likeliest, self._watched]), return_index=True)
-        return Summary(ids, numbers[4 + listed :][firsts], int(count), peak, Moments(peak, log_sum, entropy))
+        """`numbers` are in the order in which `summarise` joins them."""
+        of_others, likeliest, values = np.split(numbers, [4, 4 + listed])
+        count, peak, log_sum, entropy = of_others.tolist()
+        ids, firsts = np.unique(np.concatenate([likeliest.astype(np.int64), self._watched]), return_index=True)
+        return Summary(ids, values[firsts], int(count), peak, Moments(peak, log_sum, entropy))
 
 
 def _fetch(row: Tensor) -> Floats:

@@ -51,7 +51,7 @@ class KernelOps:
         """Every token's logit is on the host already."""
 
     def summarise(self, logits: Floats) -> Floats:
-        return logits
+        return logits[:, :0]  # The host has the whole rows.
 
     def rows_of(self, logits: Floats, summaries: Floats) -> list[Logits]:
         return rows_of(logits)
@@ -135,7 +135,8 @@ class KernelOps:
         if visibility.own is not None:
             heads -= 2 * cache.shape[1]
         out = np.empty((rows, heads * width), np.float32)
-        native.attend(qkv, cache[0], cache[1], *visibility, out, scale or 0, cap or 0)
+        paths, spans, own, bias, window = visibility
+        native.attend(qkv, cache[0], cache[1], paths, spans, own, bias, window, out, scale or 0, cap or 0)
         return out
 
 

@@ -29,7 +29,9 @@ def rung(size: int) -> int:
 
 
 def padded(values: Ints) -> Ints:
-    """With its last value repeated, up to a rung."""
+    """With its last value repeated, up to a rung. It is never empty, since mps refuses some empty tensors."""
+    if not len(values):
+        return np.zeros(1, np.int64)
     return values[np.minimum(np.arange(rung(len(values))), len(values) - 1)]
 
 
@@ -56,9 +58,10 @@ def bundles(sight: Sight) -> tuple[list[Bundle], Ints]:
 
 def _alike(counts: Ints, lengths: Ints) -> Iterator[Ints]:
     """Groups of feeds within which padding at most doubles the rows, and quadruples a long path."""
-    kinds = np.ceil(np.log2(counts)) * 64 + np.ceil(np.log2(np.maximum(lengths, 256)) / 2)
-    for kind in np.unique(kinds):
-        feeds = np.flatnonzero(kinds == kind)
+    row_classes = np.ceil(np.log2(counts))
+    length_classes = np.ceil(np.log2(np.maximum(lengths, 256)) / 2)
+    for rows, length in sorted(set(zip(row_classes.tolist(), length_classes.tolist(), strict=True))):
+        feeds = np.flatnonzero((row_classes == rows) & (length_classes == length))
         at_once = max(_MOST_SLOTS // int(lengths[feeds].max()), 1)
         yield from (feeds[start : start + at_once] for start in range(0, len(feeds), at_once))
 

@@ -39,8 +39,8 @@ class FastRunner:
         sources = [self.pool.source_of(feed) for feed in feeds]
         unread = [source for feed, source in zip(feeds, sources, strict=True) if source and feed.source]
         slots, paths = zip(*map(self.pool.extend, feeds, sources), strict=True)
-        # Slots go out from low to high, and the sources took theirs first.
-        self._make_room(1 + max(slot.index for own in slots for slot in own))
+        taken = [slot.index for own in slots for slot in own] + [int(source.path.max()) for source in unread]
+        self._make_room(1 + max(taken))
         depth = self.shape.layers + 1
         layers = sorted({layer % depth for feed in feeds for layer in feed.layers})
 

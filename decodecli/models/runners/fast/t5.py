@@ -70,7 +70,8 @@ class T5(Family):
         copies = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
         if not weights.are_copies("shared.weight", copies, vocabulary, self._width):
             raise Unsupported("its encoder and decoder do not share one table of embeddings")
-        self.tokens, self.head = weights.embedding_and_head("shared.weight", vocabulary, self._width, tied=tied)
+        # Whatever the config says, transformers ties a T5's head unless the checkpoint has one of its own.
+        self.tokens, self.head = weights.embedding_and_head("shared.weight", vocabulary, self._width, tied=True)
         self._encoder = self._stack(weights, "encoder", encoder_layers)
         self._decoder = self._stack(weights, "decoder", layers)
         self._cross_kv = [

@@ -48,7 +48,7 @@ class GenericRunner:
             self.model.summariser = Summariser(tokens, self.model.model.device)
 
     def fix_pool(self, size: int) -> None:
-        """The engine keeps to it. The tensors are the model's to shape, so they still grow as needed."""
+        """It is a limit only. The tensors are the model's to shape, so they grow as needed."""
         self.shape = replace(self.shape, pool_bytes=size)
 
     def calls(self, feeds: Sequence[Feed]) -> Iterator[list[Feed]]:

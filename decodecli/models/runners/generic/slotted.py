@@ -1,16 +1,18 @@
 """For attention models: keys and values live in shared slots, and each call shows its rows the ones that they see."""
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from transformers import DynamicCache, EncoderDecoderCache
 
+from decodecli.errors import PoolFull
 from decodecli.models.arrays import Ints
 from decodecli.models.runners.contract import Feed, ModelShape, Reading
 from decodecli.models.runners.generic.base import GenericRunner
+from decodecli.models.runners.generic.cross import Sources
 from decodecli.models.runners.generic.in_place import Seen
 from decodecli.models.runners.generic.store import BLANK, DISCARD, RESERVED, Access, SlotStore
 from decodecli.models.runners.generic.wrapper import Wrapped
@@ -32,9 +34,7 @@ class SlottedRunner(GenericRunner):
         # An encoder-decoder's config may give the encoder's depth as the model's.
         self._layers = shape.layers if shape.encoder_decoder else len(DynamicCache(config=model.model.config).layers)
         self._store = SlotStore()
-        # A source's token also holds the encoder's output, which is about as large as one layer's keys.
-        self._source_pool = SlotPool(shape.token_bytes + shape.token_bytes // (2 * self._layers), RESERVED)
-        self._source_store = SlotStore()
+        self._sources = Sources(model, shape)
 
     def kind(self, feed: Feed) -> Hashable:
         if self.pads:
@@ -46,48 +46,33 @@ class SlottedRunner(GenericRunner):
             yield from _of_like_length(group)
 
     def run(self, feeds: Sequence[Feed]) -> list[Reading]:
-        sources = [self._source_pool.source_of(feed) for feed in feeds]
+        sources = [self._sources.pool.source_of(feed) for feed in feeds]
         slots, paths = zip(*map(self.pool.extend, feeds, sources), strict=True)
+        if self.pool.bytes_in_use + self._sources.pool.bytes_in_use > (self.shape.pool_bytes or math.inf):
+            raise PoolFull
+
         # Each path is aligned at its end, with no gap inside it, so that distances between tokens stay true.
         read = _pad_left(paths, BLANK)  # [rows, past + new]
         # A row with fewer new tokens is padded over its ancestors' columns, whose slots it must not write.
         write = _pad_left([[slot.index for slot in own] for own in slots], DISCARD)  # [rows, new]
-        real = read != BLANK
-        arrays = {
-            "ids": _pad_left([feed.tokens for feed in feeds], 0),
-            "read": read,
-            "write": write,
-            "mask": real,
-            "positions": np.maximum(real.cumsum(axis=1) - 1, 0)[:, -write.shape[1] :],
-        }
-        if self.model.encoder_decoder:
-            arrays["sources"] = _pad_right([source.path for source in sources if source], BLANK)  # [rows, longest]
-        sent = dict(zip(arrays, upload(list(arrays.values()), self.model.model.device), strict=True))
+        real = (read != BLANK).astype(np.int64)
+        places = np.maximum(real.cumsum(axis=1) - 1, 0)[:, -write.shape[1] :]
+        tokens = _pad_left([feed.tokens for feed in feeds], 0)
+        ids, seen, filled, mask, positions = upload([tokens, read, write, real, places], self.model.model.device)
 
-        cache = self._store.as_cache(self._layers, Access(Seen(sent["read"]), sent["write"], int(read.max()) + 1))
+        cache = self._store.as_cache(self._layers, Access(Seen(seen), filled, int(read.max()) + 1))
         encoded = source_mask = None
         if self.model.encoder_decoder:
-            encoded, source_mask, cross = self._cross(feeds, sent["sources"], int(arrays["sources"].max()) + 1)
+            prepare = self._sources.encode if feeds[0].source else self._sources.recall
+            encoded, source_mask, cross = prepare([source for source in sources if source])
             cache = EncoderDecoderCache(cache, cross)
-        known = {"mask": sent["mask"], "positions": sent["positions"]}
-        output = self.model.call(sent["ids"], feeds, encoded, source_mask, cache=cache, use_cache=True, **known)
+        output = self.model.call(
+            ids, feeds, encoded, source_mask, cache=cache, use_cache=True, mask=mask, positions=positions
+        )
         readings = self.model.readings(output, feeds, slots)
         if not feeds[0].source:
             return readings
         return [replace(reading, encoded=source) for reading, source in zip(readings, sources, strict=True)]
-
-    def _cross(self, feeds: Sequence[Feed], slots: torch.Tensor, size: int) -> tuple[torch.Tensor, torch.Tensor, Any]:
-        """The encoder's output [rows, longest, width], its mask [rows, longest], and the cross-attention cache."""
-        store = self._source_store
-        if feeds[0].source:
-            access = Access(Seen(slots), slots.masked_fill(slots == BLANK, DISCARD), size)
-            encoded, mask = self.model.encode([feed.source for feed in feeds])
-            store.write("encoded", encoded[:, None], access)
-        else:
-            access = Access(Seen(slots), slots[:, :0], size)
-            encoded = store.read("encoded", access)[:, 0]
-            mask = (slots != BLANK).long()
-        return encoded, mask, store.as_cache(self._layers, access)
 
 
 def length_before(feed: Feed) -> int:
@@ -119,7 +104,3 @@ def _pad_left(rows: Sequence[Any], filler: int) -> Ints:
     for target, row in zip(padded, rows, strict=True):
         target[-len(row) :] = row
     return padded
-
-
-def _pad_right(rows: Sequence[Any], filler: int) -> Ints:
-    return _pad_left([row[::-1] for row in rows], filler)[:, ::-1]

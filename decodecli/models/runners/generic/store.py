@@ -20,7 +20,7 @@ class Access(NamedTuple):
     """The slots of one pass."""
 
     seen: Seen  # [rows, past + new]
-    filled: torch.Tensor  # [rows, new]
+    filled: torch.Tensor | None  # [rows, new]; None where the pass only reads.
     size: int  # Every slot is below it.
 
 
@@ -31,6 +31,7 @@ class SlotStore:
 
     def write(self, name: Hashable, new: torch.Tensor, access: Access) -> None:
         """`new` is [rows, heads, new, width]."""
+        assert access.filled is not None
         _, heads, _, width = new.shape
         stored = self._tensors.get(name)
         if stored is None or stored.shape[1] < access.size:
@@ -60,9 +61,11 @@ class _Layer(DynamicLayer):  # type: ignore[misc]
         self._store = store
         self._names = (layer, "keys"), (layer, "values")
         self._access = access
-        self._length = access.seen.slots.shape[1] - access.filled.shape[1]
-        if not access.filled.shape[1]:  # Cross-attention reads these with no update.
+        self._length = access.seen.slots.shape[1]
+        if access.filled is None:  # Cross-attention reads these with no update.
             self.keys, self.values = self._read()
+        else:
+            self._length -= access.filled.shape[1]
 
     def get_seq_length(self) -> int:
         return self._length
