@@ -5,12 +5,25 @@
 #include "simd.h"
 
 #define CHUNK 128 /* keys scored at a time; a running maximum joins the chunks, so no buffer grows with the path */
+#define LINE 16   /* floats in a line of the processor's cache */
 #define CHAINS (HEAD_STEP / LANES)
 
-/* Scores are padded with -inf to whole vectors. Returns the largest. */
+/* The weights push the cache out of the processor at every step, so reading it is mostly waiting for memory. */
+INLINE void fetch(const float *cached, const int32_t *path, long count, long padded) {
+    for (long at = 0; at < count; at++) {
+        for (long d = 0; d < padded; d += LINE) __builtin_prefetch(cached + path[at] * padded + d, 0, 2);
+    }
+}
+
+/* Scores are padded with -inf to whole vectors. Returns the largest. `values` are to be fetched, or NULL. */
 INLINE float score(const float *query, const float *keys, const int32_t *path, long count, long padded, float cap,
-                   const float *bias, float *scores) {
+                   const float *bias, const float *values, float *scores) {
     for (long at = 0; at < count; at += LANES) {
+        if (values) {
+            const long left = count - at;
+            fetch(values, path + at, left < LANES ? left : LANES, padded);
+            if (left >= 3 * LANES) fetch(keys, path + at + 2 * LANES, LANES, padded);
+        }
         const float *key[LANES];
         vec dots[LANES];
         UNROLL for (int j = 0; j < LANES; j++) {
@@ -45,7 +58,7 @@ INLINE void mix(float *mixed, float fade, const float *weights, const float *val
     }
 }
 
-INLINE void attend_head(const Attention *job, long row, long head) {
+INLINE void attend_head(const Attention *job, long row, long head, int is_first) {
     const long width = job->width, padded = job->padded, first = job->spans[2 * row], end = job->spans[2 * row + 1];
     const float *bias = job->bias ? job->bias + row * job->row_stride + head * job->head_stride : 0;
     const long cached = head / (job->heads / job->kv_heads) * job->slots * padded;
@@ -61,7 +74,7 @@ INLINE void attend_head(const Attention *job, long row, long head) {
     for (; start < end; start += CHUNK) {
         const long count = end - start < CHUNK ? end - start : CHUNK;
         const float best = score(query, job->keys + cached, job->paths + start, count, padded, job->cap,
-                                 bias ? bias + (start - first) : 0, scores);
+                                 bias ? bias + (start - first) : 0, is_first ? job->values + cached : 0, scores);
         const float fade = best > peak ? exponential(splat(peak - best))[0] : 1;
         peak = best > peak ? best : peak;
         vec added = splat(0);
@@ -81,9 +94,10 @@ INLINE void attend_head(const Attention *job, long row, long head) {
 /* Head by head, so that rows with common ancestors find their keys still in cache. */
 VECTORISED static void attend_part(const void *shared, long part, long parts) {
     const Attention *job = shared;
-    const long pairs = job->heads * job->rows;
-    for (long pair = pairs * part / parts; pair < pairs * (part + 1) / parts; pair++) {
-        attend_head(job, pair % job->rows, pair / job->rows);
+    const long pairs = job->heads * job->rows, first = pairs * part / parts, sharing = pairs / job->kv_heads;
+    for (long pair = first; pair < pairs * (part + 1) / parts; pair++) {
+        const int is_first = pair == first || pair % sharing == 0; /* of this thread's to read these keys */
+        attend_head(job, pair % job->rows, pair / job->rows, is_first);
     }
 }
 

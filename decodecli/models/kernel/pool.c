@@ -18,15 +18,24 @@ static int started;
 static struct {
     void (*task)(const void *, long, long);
     const void *job;
-    long parts;
+    long parts, shares;
+    atomic_long taken[MAX_THREADS]; /* of each share */
 } current;
 
-static int work(void) {
+/* Each thread starts with a share of neighbouring parts, so that what it fetched ahead is what it reads next. */
+static long next_part(long thread) {
+    for (long share = thread % current.shares;; share = (share + 1) % current.shares) {
+        const long part = current.parts * share / current.shares + current.taken[share]++;
+        if (part < current.parts * (share + 1) / current.shares) return part;
+    }
+}
+
+static int work(long thread) {
     long left = unclaimed;
     while (left > 0 && !atomic_compare_exchange_weak(&unclaimed, &left, left - 1)) {}
     if (left <= 0) return 0;
     /* `current` is read only after a claim, and cannot change until that part is finished. */
-    current.task(current.job, current.parts - left, current.parts);
+    current.task(current.job, next_part(thread), current.parts);
     unfinished--;
     return 1;
 }
@@ -34,7 +43,7 @@ static int work(void) {
 static void *helper(void *number) {
     for (;;) {
         for (int idle = 0; idle < PATIENCE && (intptr_t)number < wanted; idle++) {
-            if (work()) idle = 0;
+            if (work((intptr_t)number)) idle = 0;
             else sched_yield();
         }
         pthread_mutex_lock(&bed);
@@ -76,6 +85,8 @@ void in_parallel(void (*task)(const void *, long, long), const void *job, long p
     pthread_mutex_lock(&caller);
     if (started + 1 < wanted) start_helpers();
     current.task = task, current.job = job, current.parts = parts;
+    current.shares = wanted;
+    for (long share = 0; share < current.shares; share++) current.taken[share] = 0;
     unfinished = parts;
     unclaimed = parts;
     if (sleeping && wanted > 1) {
@@ -83,7 +94,7 @@ void in_parallel(void (*task)(const void *, long, long), const void *job, long p
         pthread_cond_broadcast(&wake);
         pthread_mutex_unlock(&bed);
     }
-    while (work()) {}
+    while (work(0)) {}
     while (unfinished) sched_yield();
     pthread_mutex_unlock(&caller);
 }
