@@ -54,7 +54,12 @@ class LoadingOptions:
     )
     batch_size: Annotated[
         int | None,
-        option("Model", "Most rows in one forward pass. Default: 32 with the kernel, else 128.", min=1, metavar="N"),
+        option(
+            "Model",
+            "Most rows in one pass. Default: 32 for a causal model on the kernel, else 128.",
+            min=1,
+            metavar="N",
+        ),
     ] = None
     cache_size: Annotated[
         int | None,
