@@ -40,7 +40,7 @@ class Draws:
 
     def choose(self, options: Options, step: int) -> int:
         # Normalised first, or at a tiny temperature the values would swallow the noise.
-        return self.perturb(options.with_values(options.logprobs()), step).best()
+        return self.perturb(options.normalised(), step).best()
 
 
 def open_unit_interval(bits: Ints) -> Floats:

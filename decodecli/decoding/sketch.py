@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from decodecli.decoding.options import ROUNDING, Options, all_ids
-from decodecli.models.arrays import Floats, Ints, Moments, moments
+from decodecli.models.arrays import Floats, Ints, Moments
 from decodecli.models.logits import Logits, SummarisedLogits, Summary
 
 _MARGIN = 1e-4  # Of probability. It is far above the rounding of a sum over the listed tokens.
@@ -44,12 +44,12 @@ class Sketch(Options):
 
     @cached_property
     def moments(self) -> Moments:
-        return self._summary.moments or moments(self.values)
+        return self._summary.moments or super().moments
 
     @cached_property
     def kept(self) -> int:
         if self._summary.of_others is None:  # A temperature may have pushed some of the others to -inf.
-            return int(np.count_nonzero(self.values > -np.inf))
+            return super().kept
         return self._listed.kept + self._summary.others
 
     @property

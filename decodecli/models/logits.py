@@ -88,7 +88,7 @@ class SummarisedLogits(Logits):
 
     @cached_property
     def moments(self) -> Moments:
-        return self.summary.moments or moments(self.values)
+        return self.summary.moments or super().moments
 
     def _largest(self, count: int) -> tuple[Ints, Floats]:
         if not self.summary.settles(count):

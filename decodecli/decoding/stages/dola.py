@@ -52,7 +52,7 @@ class Dola(Method):
         final = Options.of(prediction.logits).logprobs()  # [vocabulary]
         candidates = [one.logprobs() for one in early]
         farthest = 0 if len(layers) == 1 else int(np.argmax(_divergences(final, np.stack(candidates))))
-        plausible = options.with_values(options.logprobs()).at_least(-options.moments.log_sum + math.log(_PLAUSIBILITY))
+        plausible = options.normalised().at_least(-options.moments.log_sum + math.log(_PLAUSIBILITY))
         contrast = plausible.values - candidates[farthest][plausible.ids]
         return plausible.with_values(contrast, dola_layer=layers[farthest])
 

@@ -46,7 +46,7 @@ class Guidance(Method):
         return Context("amateur_model", self.amateur_model, self.negative_prompt, last_token_only=has_nothing_else)
 
     def apply(self, options: Options, branch: Branch) -> Options:
-        options = options.with_values(options.logprobs())
+        options = options.normalised()
         if self.plausibility:
             options = options.at_least(options.moments.peak + math.log(self.plausibility))
         if self.context is None:

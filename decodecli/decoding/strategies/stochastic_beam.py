@@ -56,7 +56,7 @@ class StochasticBeam(Strategy):
         options = job.options(branch, may_be_empty=True)
         if not options.kept:
             return
-        perturbed = job.draws.perturb(options.with_values(options.logprobs()), branch.length, branch.stream())
+        perturbed = job.draws.perturb(options.normalised(), branch.length, branch.stream())
         best = largest(perturbed.values, job.rules.outputs)
         gumbels = parent.logprob + perturbed.values[best]
         if branch.parent:

@@ -25,6 +25,12 @@ def _load() -> tuple[Any, str]:
 native, CPU_BACKEND = _load()
 
 
+def padded_head(width: int) -> int:
+    """The width at which attention wants a head cached, with zeros after its own numbers."""
+    step: int = native.HEAD_STEP
+    return -(-width // step) * step
+
+
 def default_threads() -> int:
     """OMP_NUM_THREADS, as for torch; else torch's own setting if the program uses torch; else the cores we may use."""
     asked = os.environ.get("OMP_NUM_THREADS", "")

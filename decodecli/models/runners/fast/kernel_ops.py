@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from decodecli.models.arrays import Floats, Ints
-from decodecli.models.kernel import CPU_BACKEND, default_threads, native
+from decodecli.models.kernel import CPU_BACKEND, default_threads, native, padded_head
 from decodecli.models.logits import Logits, rows_of
 from decodecli.models.runners.fast.ops import Sent, Stored, widen
 from decodecli.models.runners.fast.rows import Rows
@@ -109,7 +109,7 @@ class KernelOps:
         native.rotate(qkv, turns, heads)
 
     def new_cache(self, kv_heads: int, slots: int, width: int, old: Floats | None) -> Floats:
-        cache = _aligned_zeros((2, kv_heads, slots, -(-width // native.HEAD_STEP) * native.HEAD_STEP), np.float32)
+        cache = _aligned_zeros((2, kv_heads, slots, padded_head(width)), np.float32)
         if old is not None:
             cache[:, :, : old.shape[2]] = old
         return cache

@@ -1,5 +1,6 @@
 """Feeds as flat lists of rows, a step's worth at a time. Nothing is padded: a prompt is one row for each token."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -99,4 +100,6 @@ def _sight_of(by_row: Sequence[Source]) -> Sight:
 
 
 def _within(rows: Sequence[int], part: slice) -> Ints:
-    return np.array([row - part.start for row in rows if part.start <= row < part.stop], np.int64)
+    """Those of the ascending `rows` that lie in `part`, counted from its start."""
+    inside = rows[bisect_left(rows, part.start) : bisect_left(rows, part.stop)]
+    return np.array([row - part.start for row in inside], np.int64)

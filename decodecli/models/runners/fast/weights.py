@@ -114,10 +114,13 @@ class Weights:
 
     def are_copies(self, name: str, others: Sequence[str], *shape: int) -> bool:
         """Whether it is there, and equals each of the others that is there too."""
-        present = [other for other in others if other in self._tensors]
         if name not in self._tensors:
             return False
-        return all(np.array_equal(self.read(name, *shape), self.read(other, *shape)) for other in present)
+        present = [other for other in others if other in self._tensors]
+        if not present:
+            return True
+        original = self.read(name, *shape)
+        return all(np.array_equal(original, self.read(other, *shape)) for other in present)
 
     def embedding_and_head(self, name: str, size: int, width: int, *, tied: bool) -> tuple[Tensor, Linear]:
         head = "embed_out.weight" if "embed_out.weight" in self._tensors else "lm_head.weight"

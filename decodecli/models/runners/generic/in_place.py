@@ -16,9 +16,8 @@ _MOST_QUERIES = 8
 
 
 def kept_width(like: torch.Tensor) -> int:
-    """The kernel wants each head padded with zeros."""
     width = like.shape[-1]
-    return -(-width // kernel.native.HEAD_STEP) * kernel.native.HEAD_STEP if _suits_kernel(like) else width
+    return kernel.padded_head(width) if _suits_kernel(like) else width
 
 
 def _suits_kernel(tensor: torch.Tensor) -> bool:
