@@ -53,9 +53,9 @@ class Ours:
         """What one row's scores cost: log-probability, entropy, rank, tokens kept and alternatives."""
         from decodecli.decoding.options import Options
         from decodecli.models.logits import Logits
-        from decodecli.models.runners.contract import Feed
+        from decodecli.models.runners.contract import ForwardInput
 
-        [reading] = self.runner.forward([Feed(tuple(ids))])
+        [reading] = self.runner.forward([ForwardInput(tuple(ids))])
         started = perf_counter()
         for _ in range(200):
             logits = Logits(reading.logits[0].values)

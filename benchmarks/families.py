@@ -56,7 +56,7 @@ class _OnTorch:
     def __init__(self, family: str) -> None:
         os.environ["DECODE_KERNEL"] = "0"
         from decodecli import Workbench
-        from decodecli.models.specimens import Specimen
+        from decodecli.models.tiny_models import Specimen
 
         with tempfile.TemporaryDirectory() as folder:
             Specimen(family, Path(folder))

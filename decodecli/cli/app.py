@@ -26,7 +26,7 @@ from decodecli.cli.command import App
 from decodecli.cli.options.jobs import with_ray_address
 from decodecli.cli.signals import Terminated
 from decodecli.cli.terminal import NoteHandler, be_quiet, say
-from decodecli.errors import DecodeError, RunError, first_line
+from decodecli.errors import DecodeError, RunError, as_flag, first_line
 from decodecli.models.kernel import CPU_BACKEND
 from decodecli.version import VERSION
 
@@ -92,7 +92,7 @@ def run_command(arguments: list[str]) -> int:
         say(f"{error.format_message()} ({_usage_advice(arguments)})", "error")
         return 2
     except DecodeError as error:
-        say(str(error), "error")
+        say(error.describe(as_flag), "error")
         return 1 if isinstance(error, RunError) else 2
     except BrokenPipeError:
         return 141

@@ -31,7 +31,7 @@ def branch(
     step = which.required_step(record)
     token = record.token_at(step)
     if not forced:
-        raise DecodeError(f"--force is required; step {step} is {token.label!r} now")
+        raise DecodeError("--force is required", f"step {step} is {token.label!r} now")
     with Destination(output.out, overwrite=output.overwrite) as destination:
         chosen = destination.choose_format(output.output_format, "text", tree=tree)
         bench = load_as_recorded(model, record)

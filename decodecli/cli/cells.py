@@ -26,7 +26,7 @@ def read_cells(
     axes = read_grid(grid)
     for key, values in (("template", inputs.template or []), ("model", models.model or [])):
         if values and key in axes:
-            raise DecodeError(f"--{key} and --grid set the same key; remove one")
+            raise DecodeError(f"--{key} and --grid set the same key", "remove one")
         if len(values) == 1:
             flags = flags | from_mapping({key: values[0]}, f"--{key}")
         elif values:

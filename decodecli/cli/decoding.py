@@ -19,7 +19,7 @@ from decodecli.cli.options.output import OutputOptions
 from decodecli.cli.terminal import say
 from decodecli.cli.writing import PageMaker, Writer
 from decodecli.jobs.cluster import Cluster, cluster
-from decodecli.jobs.lineup import Lineup
+from decodecli.jobs.model_pool import ModelPool
 from decodecli.jobs.resume import Progress, digest
 from decodecli.profiles.profile import Profile
 from decodecli.prompts.prompt import Prompt
@@ -64,7 +64,9 @@ def decode_prompts(
         destination = stack.enter_context(Destination(output.out, overwrite=output.overwrite, resume=job.resume))
         chosen = destination.choose_format(output.output_format, piped_format, tree=tree)
         if schedule and chosen == "text":
-            raise DecodeError("text has a line for every prompt and cell, which are not all run; use --out FILE.jsonl")
+            raise DecodeError(
+                "text has a line for every prompt and cell, which are not all run", "use --out FILE.jsonl"
+            )
         stamp = _stamp(profiles, prompts, inputs, output, job) if destination.path and chosen == "jsonl" else None
         progress = None
         if job.resume:
@@ -111,11 +113,11 @@ def decode_prompts(
     return 1 if progress and progress.failures else status
 
 
-def _start(stack: ExitStack, model: LoadingOptions, job: JobOptions, *, warm_up: bool) -> Lineup | Cluster:
+def _start(stack: ExitStack, model: LoadingOptions, job: JobOptions, *, warm_up: bool) -> ModelPool | Cluster:
     if job.ray is not None:
         with signals.kept_handlers():
             return stack.enter_context(cluster(job.ray, model.arguments(), job.workers))
-    return Lineup(model.arguments(), warm_up=warm_up)
+    return ModelPool(model.arguments(), warm_up=warm_up)
 
 
 def _stamp(

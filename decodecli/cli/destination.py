@@ -71,7 +71,7 @@ class Destination:
         if asked == "auto":
             chosen = self._format_by_ending("table" if self.is_terminal or tree else piped)
         if tree and chosen not in ("table", "text"):
-            raise DecodeError(f"--tree is a drawing, which {chosen} cannot hold; remove it, or use --format table")
+            raise DecodeError(f"--tree is a drawing, which {chosen} cannot hold", "remove it, or use --format table")
         self._format = "table" if tree else chosen
         return self._format
 
@@ -108,7 +108,7 @@ class Destination:
             raise
         except OSError as error:
             where = self.path or "standard output"
-            raise RunError(f"cannot write to {where}: {error.strerror}; {self._what_is_left()}") from None
+            raise RunError(f"cannot write to {where}: {error.strerror}", self._what_is_left()) from None
 
     def flush(self) -> None:
         """For rich, which takes this object for a file. Writes are never buffered."""
@@ -137,13 +137,13 @@ class Destination:
         with contextlib.ExitStack() as unless_refused:
             unless_refused.enter_context(file)
             if path.is_file() and not _lock(file):
-                raise DecodeError(f"another process is writing to {path}; wait for it, or choose another file")
+                raise DecodeError(f"another process is writing to {path}", "wait for it, or choose another file")
             self._holds_old_content = path.is_file() and path.stat().st_size > 0
             if self._holds_old_content and not may_exist:
                 cure = "pass --overwrite to replace it"
                 if self._can_resume and _ENDINGS.get(path.suffix) == "jsonl":
                     cure += ", or --resume to finish it"
-                raise DecodeError(f"{path} exists; {cure}")
+                raise DecodeError(f"{path} exists", cure)
             unless_refused.pop_all()
         self._file = file
 

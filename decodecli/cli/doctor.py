@@ -15,7 +15,7 @@ from decodecli.models.kernel import CPU_BACKEND, default_threads
 from decodecli.profiles.files import MAIN_FILES
 
 if TYPE_CHECKING:
-    from decodecli.models.specimens import Specimen
+    from decodecli.models.tiny_models import Specimen
 
 # How far a log-probability may lie from the CPU's in float32. A wrong mask or position moves it by several times more.
 _TOLERANCES = {"float32": 0.005, "float16": 0.05, "bfloat16": 0.25}
@@ -34,7 +34,7 @@ def doctor(
         decode doctor --device mps > report.md
     """
     device = choose_device(device)
-    from decodecli.models import specimens
+    from decodecli.models import tiny_models as specimens
 
     libraries = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers", "numpy"))
     print(f"- decode {__version__}, Python {platform.python_version()}, {libraries}")

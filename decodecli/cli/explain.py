@@ -43,7 +43,7 @@ def explain(
     with Destination(file.out, overwrite=file.overwrite) as destination:
         chosen = destination.choose_format(output_format, "table")
         if chosen in ("csv", "html"):
-            raise DecodeError(f"explain writes a table or JSON, not {chosen}; end the file's name with .json or .txt")
+            raise DecodeError(f"explain writes a table or JSON, not {chosen}", "end the file's name with .json or .txt")
         followed = [as_meant(text, record.token_at(step)) for text in token or ()]
         found = load_as_recorded(model, record).explain(record, step, alternatives=alternatives, tokens=followed)
         if not found.reproduced:

@@ -42,7 +42,7 @@ def explore(
         decode explore --from run.jsonl --step 12
     """
     if not all(stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr)) or os.environ.get("TERM") == "dumb":
-        raise DecodeError("explore needs a terminal; in a pipe or a script, use decode run, explain or show")
+        raise DecodeError("explore needs a terminal", "in a pipe or a script, use decode run, explain or show")
     from decodecli.cli import exploring  # Textual takes longer to import than all the rest.
 
     inputs = InputOptions(argument=argument, prompt=prompt)
@@ -51,7 +51,9 @@ def explore(
     options = {"alternatives": alternatives, "truncate": truncate}
     if records is not None:
         if inputs != InputOptions() or flags or len(profile or ()) > 1:
-            raise DecodeError("--from takes the prompt and settings from the records; change them inside, with e and t")
+            raise DecodeError(
+                "--from takes the prompt and settings from the records", "change them inside, with e and t"
+            )
         return exploring.explore_records(records, which, profile[0] if profile else None, model, file, options)
     if which != RecordOptions():
         raise DecodeError("--step, --id and --index need --from RECORDS")

@@ -42,7 +42,7 @@ def explore_prompt(
     cells = read_cells(profiles, flags, models, inputs)
     model = replace(model, model=agreed(cells, "model", "explore takes one; use decode compare"))
     if len({cell.about.template for cell in cells}) > 1:
-        raise DecodeError("the profiles have different templates, and explore takes one prompt; use decode compare")
+        raise DecodeError("the profiles have different templates, and explore takes one prompt", "use decode compare")
     prompt = read_prompts(inputs, cells)
     assert isinstance(prompt, Prompt)
     _check_out(file)
@@ -87,7 +87,7 @@ def _check_out(file: FileOptions) -> None:
     if path is None:
         return
     if str(path) == "-" or path.suffix.lower() not in RECORD_ENDINGS or (path.exists() and not path.is_file()):
-        raise DecodeError(f"--out takes records, so name a .jsonl file, not {path}; inside, h exports a page")
+        raise DecodeError(f"--out takes records, so name a .jsonl file, not {path}", "inside, h exports a page")
     with Destination(path, overwrite=file.overwrite):
         pass
 

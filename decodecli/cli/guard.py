@@ -54,7 +54,7 @@ def claim(output: Path) -> None:
         _check(output, location)
     for other in _outputs:
         if _is_same(_identity(output), other):
-            raise DecodeError(f"{output} is named for two outputs; give each a file of its own")
+            raise DecodeError(f"{output} is named for two outputs", "give each a file of its own")
     _outputs.append(output)
 
 
@@ -67,7 +67,7 @@ def check_redirection(descriptor: int) -> None:
     """Refuse a standard output that the shell has pointed at an input, as in `>> prompts.txt`."""
     for location in list(_inputs):
         if _is_same(_identity(descriptor), location):
-            raise DecodeError(f"standard output goes to {name_of(location)}, which is an input; send it elsewhere")
+            raise DecodeError(f"standard output goes to {name_of(location)}, which is an input", "send it elsewhere")
 
 
 def _check(output: Path, location: str | Path) -> None:
@@ -76,10 +76,10 @@ def _check(output: Path, location: str | Path) -> None:
         folder = Path(location)
         is_linked_in = identity is not None and any(_is_same(identity, file) for file in files_in(folder))
         if is_linked_in or _lies_in(output, folder):
-            raise DecodeError(f"{output} lies in {folder}, which is an input; write to a file outside that folder")
+            raise DecodeError(f"{output} lies in {folder}, which is an input", "write to a file outside that folder")
     elif _is_same(identity, location):
         alias = "" if Path(location) == output else f" ({name_of(location)})"
-        raise DecodeError(f"{output} is also an input{alias}, and would be destroyed; write to another file")
+        raise DecodeError(f"{output} is also an input{alias}, and would be destroyed", "write to another file")
 
 
 def _lies_in(output: Path, folder: Path) -> bool:

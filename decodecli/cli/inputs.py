@@ -26,7 +26,7 @@ def read_prompts(options: InputOptions, profiles: Sequence[Profile], shard: str 
     ways = {"the argument": options.argument, "--prompt": options.prompt, "--prompts": options.prompts}
     given = [way for way, value in ways.items() if value is not None]
     if len(given) > 1:
-        raise DecodeError(f"{' and '.join(given)} both give a prompt; keep one, or join them with --template")
+        raise DecodeError(f"{' and '.join(given)} both give a prompt", "keep one, or join them with --template")
     if any("\\n" in template for template in options.template or ()):
         say("--template takes \\n as it is written; for a line break, use the shell's $'...\\n...'")
     if options.prompts is None:
@@ -45,7 +45,7 @@ def read_prompts(options: InputOptions, profiles: Sequence[Profile], shard: str 
 def _one_prompt(options: InputOptions, profiles: Sequence[Profile], shard: str | None) -> Prompt:
     layouts = Layout.for_each(profile.about.template for profile in profiles)
     if shard is not None:
-        raise DecodeError("--shard splits --prompts; add --prompts FILE")
+        raise DecodeError("--shard splits --prompts", "add --prompts FILE")
     for_files = {
         "--input-format": options.input_format,
         "--field": options.field,
@@ -53,7 +53,7 @@ def _one_prompt(options: InputOptions, profiles: Sequence[Profile], shard: str |
     }
     for flag, value in for_files.items():
         if value:
-            raise DecodeError(f"{flag} describes --prompts; add --prompts FILE, or --prompts - for a pipe")
+            raise DecodeError(f"{flag} describes --prompts", "add --prompts FILE, or --prompts - for a pipe")
 
     prompt = read_under(_lone_text(options, profiles), 1, layouts)
     for variant in (prompt, *prompt.variants.values()):
@@ -85,17 +85,17 @@ def _all_of_stdin() -> str:
         text = pipe.read(MAX_LINE + 1)
     if len(text) > MAX_LINE:
         raise DecodeError(
-            f"standard input is longer than {MAX_LINE:,} characters; for one prompt a line, use --prompts -"
+            f"standard input is longer than {MAX_LINE:,} characters", "for one prompt a line, use --prompts -"
         )
     text = re.sub(r"\r?\n\Z", "", text)
     if not text:
-        raise DecodeError('standard input is empty; give a prompt, or "" to start from nothing')
+        raise DecodeError("standard input is empty", 'give a prompt, or "" to start from nothing')
     return text
 
 
 def _own_prompt(profiles: Sequence[Profile]) -> str:
     text = agreed(profiles, "prompt", "give one as the argument")
     if text is None:
-        raise DecodeError("no prompt; give one as the argument, with --prompts FILE, or on standard input")
+        raise DecodeError("no prompt", "give one as the argument, with --prompts FILE, or on standard input")
     say(f"no prompt given; using the profile's own: {text!r:.80}")
     return text

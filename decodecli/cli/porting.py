@@ -13,7 +13,7 @@ from decodecli.cli.terminal import say
 from decodecli.errors import DecodeError
 from decodecli.models import hub
 from decodecli.profiles.dialects import translate
-from decodecli.profiles.dialects.ledger import Ledger
+from decodecli.profiles.dialects.conversion import Conversion
 from decodecli.profiles.dialects.translate import Dialect, Target
 from decodecli.profiles.resolve import resolve
 from decodecli.profiles.schema import to_yaml
@@ -82,7 +82,7 @@ def _comment(text: str) -> str:
     return f"# {escaped}\n"
 
 
-def _report(ledger: Ledger, lossy: bool) -> list[str]:
+def _report(ledger: Conversion, lossy: bool) -> list[str]:
     """Refuse a loss unless it is allowed. Says each loss and note, and returns them."""
     if ledger.lost and not lossy:
         raise DecodeError(f"{ledger.origin}: cannot carry over {'; '.join(ledger.lost)}. Pass --lossy to go on without")

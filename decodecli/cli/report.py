@@ -73,7 +73,7 @@ def report(
         Destination(save, overwrite=file.overwrite) as profile_file,
     ):
         if chosen in ("pdf", "png") and destination.is_terminal:
-            raise DecodeError(f"a terminal cannot show {chosen}; pass --out FILE.{chosen}")
+            raise DecodeError(f"a terminal cannot show {chosen}", f"pass --out FILE.{chosen}")
         with _judging_bar() as progress:
             found = decodecli.report(
                 files, **vars(options), best=best, seed=seed, judge=judge, device=device, progress=progress
@@ -102,7 +102,9 @@ def _format_of(path: Path | None) -> str:
     if path is None or not path.suffix:
         return "table"
     if path.suffix.lower() not in _ENDINGS:
-        raise DecodeError(f"a report cannot be written as {path.suffix}; use {', '.join(_ENDINGS)}, or pass --format")
+        raise DecodeError(
+            f"a report cannot be written as {path.suffix}", f"use {', '.join(_ENDINGS)}, or pass --format"
+        )
     return _ENDINGS[path.suffix.lower()]
 
 

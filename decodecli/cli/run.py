@@ -47,15 +47,17 @@ def run(
         decode run --prompts questions.csv -o answers.jsonl
     """
     if profile and len(profile) > 1:
-        raise DecodeError("run takes one profile; for several, use decode compare")
+        raise DecodeError("run takes one profile", "for several, use decode compare")
     flags = keys.settings()
     if records is not None:
         if inputs != InputOptions() or job != JobOptions():
-            raise DecodeError("--from takes its prompt from the record; remove other inputs and options for long jobs")
+            raise DecodeError(
+                "--from takes its prompt from the record", "remove other inputs and options for long jobs"
+            )
         name = profile[0] if profile else None
         return branch(records, which, name, force or (), flags, model, output, tree=tree)
     if force is not None or which != RecordOptions():
-        raise DecodeError("--step, --force, --id and --index need --from RECORDS; to start an output, use --prefix")
+        raise DecodeError("--step, --force, --id and --index need --from RECORDS", "to start an output, use --prefix")
 
     def view(writer: Writer, usage: Callable[[], Usage], console: Console) -> Sink:
         if tree:

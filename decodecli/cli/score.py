@@ -12,7 +12,7 @@ from decodecli.cli.options.output import OutputOptions
 from decodecli.cli.options.profiles import KeyOptions, profile_option
 from decodecli.cli.writing import Writer
 from decodecli.errors import DecodeError
-from decodecli.jobs.lineup import Lineup
+from decodecli.jobs.model_pool import ModelPool
 from decodecli.profiles.common import UNBOUND
 from decodecli.prompts.prompt import Prompt, to_prompt
 from decodecli.render.score_view import ScoreView
@@ -73,7 +73,7 @@ def score(
         source = None if isinstance(prompts, Prompt) else prompts
         writer = Writer(destination, chosen, {one.name: 1 for one in profiles}, source, strict=output.strict)
         each = [prompts] if isinstance(prompts, Prompt) else prompts
-        outputs = Lineup(model.arguments()).score(each, profiles, **options)
+        outputs = ModelPool(model.arguments()).score(each, profiles, **options)
         view = partial(ScoreView, expected=len(profiles), many=writer.many, full=output.full)
         has_several_models = len({cell.about.model for cell in profiles}) > 1
         return writer.write(outputs, view, more_columns=(*_SUMMARY, *_DEPARTURE) if has_several_models else _SUMMARY)
@@ -85,4 +85,4 @@ def _check_text(text: str | None, inputs: InputOptions, *, eos: bool, stride: in
     if has_both or has_neither:
         raise DecodeError("give either --text with one prompt, or --prompts whose records have a reference")
     if text == "" and not eos:
-        raise DecodeError("--text is empty; give some, or --eos to score an ending alone")
+        raise DecodeError("--text is empty", "give some, or --eos to score an ending alone")

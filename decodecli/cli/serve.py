@@ -49,7 +49,7 @@ def serve(
     api_key = os.environ.get(_KEY, "").strip() or None
     if api_key is None and not guard.is_loopback(host):
         raise DecodeError(
-            f"--host {host} can be reached from other machines; set {_KEY} to a key that clients must send"
+            f"--host {host} can be reached from other machines", f"set {_KEY} to a key that clients must send"
         )
     profiles = resolve(profile) if profile else []
     name = model.model or agreed(profiles, "model", "a server has one, so give it with --model") or model.adapter

@@ -97,18 +97,18 @@ def tune(
 
 def _study(reporting: ReportOptions, metric: str | None) -> Study:
     if reporting.cut_references:
-        raise DecodeError("--cut-references needs every cell's outputs, which a race does not make; use sweep")
+        raise DecodeError("--cut-references needs every cell's outputs, which a race does not make", "use sweep")
     if metric is not None:
         check_metric("--metric", metric, graded=reporting.grade is not None)
     if metric is not None and reporting.sort not in (None, metric):
-        raise DecodeError("--metric and --sort both say what is best; keep one")
+        raise DecodeError("--metric and --sort both say what is best", "keep one")
     metric = metric or reporting.sort or ("accuracy" if reporting.grade else None)
     return Study(**vars(replace(reporting, sort=metric)))
 
 
 def _enter(tuning: Tuning, prompts: Prompts) -> None:
     if isinstance(prompts, Prompt):
-        raise DecodeError("one prompt cannot tell cells apart; give tune many, with --prompts FILE")
+        raise DecodeError("one prompt cannot tell cells apart", "give tune many, with --prompts FILE")
     tuning.enter(prompts.preview())
     racing, set_aside = tuning.race.prompts
     say(f"racing {len(tuning.cells):,} cells on up to {len(racing):,} prompts, with {len(set_aside):,} set aside")

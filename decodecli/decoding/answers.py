@@ -57,8 +57,8 @@ def read_rule(spelled: str) -> Rule:
     if name == "regex" and colon:
         return Rule(spelled, _last_match(pattern), _composed)
     if spelled not in RULES:
-        advice = suggest(spelled, RULE_NAMES) or f"; choose from {', '.join(RULE_NAMES)}"
-        raise DecodeError(f"{spelled!r:.60} is not a rule that takes an answer{advice}")
+        advice = suggest(spelled, RULE_NAMES) or f"choose from {', '.join(RULE_NAMES)}"
+        raise DecodeError(f"{spelled!r:.60} is not a rule that takes an answer", advice)
     return RULES[spelled]
 
 
@@ -166,7 +166,9 @@ def _last_match(pattern: str) -> Callable[[str], str | None]:
         try:
             matches = list(compiled.finditer(unicodedata.normalize("NFC", text), timeout=PATTERN_SECONDS))
         except TimeoutError:
-            raise DecodeError(f"regex:{pattern:.60} took over {PATTERN_SECONDS:g} s on one text; simplify it") from None
+            raise DecodeError(
+                f"regex:{pattern:.60} took over {PATTERN_SECONDS:g} s on one text", "simplify it"
+            ) from None
         # A pattern such as \d* also matches the nothing at the end of every text.
         last = next((match for match in reversed(matches) if match[0]), None)
         if last is None:

@@ -53,9 +53,9 @@ def check_fits(rules: Rules, rows: int, budget: Budget) -> None:
         cure = max(own, key=lambda part: part.size).cure
         if pool is None:
             amounts = f"{total / 1e9:,.1f} GB of memory, and {room / 1e9:.1f} GB is free"
-            raise DecodeError(f"this needs about {amounts}; {cure}")
+            raise DecodeError(f"this needs about {amounts}", cure)
         amounts = f"{total / 1e6:,.1f} MB of cache, and the pool has {room / 1e6:,.1f} MB"
-        raise DecodeError(f"this needs about {amounts}; raise --pool-size, or {cure}")
+        raise DecodeError(f"this needs about {amounts}", f"raise --pool-size, or {cure}")
 
 
 class _Part(NamedTuple):

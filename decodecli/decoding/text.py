@@ -157,6 +157,6 @@ def is_in_a_word(character: str) -> bool:
 def single_token(vocabulary: Vocabulary, key: str, name: int | str) -> int:
     tokens = [name] if isinstance(name, int) else encode_continuation(vocabulary.codec, name)
     if len(tokens) != 1:
-        raise DecodeError(f"{key}: {name!r} is not one token for this model but {tokens}; give an id")
+        raise DecodeError(f"{key}: {name!r} is not one token for this model but {tokens}", "give an id")
     vocabulary.check(key, tokens)
     return tokens[0]

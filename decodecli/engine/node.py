@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from decodecli.models.arrays import Floats
 from decodecli.models.logits import Logits
-from decodecli.models.runners.contract import Runner, State
+from decodecli.models.runners.contract import KVState, Runner
 
 _BOOKKEEPING_BYTES = 700  # The Python objects of one node, which outweigh a tiny model's cache.
 _ARRAY_BYTES = 350  # Likewise, of each array that it holds.
@@ -29,7 +29,7 @@ class Node:
     token: int = -1
     depth: int = 0
     children: "dict[int, Node]" = field(default_factory=dict)
-    state: State | None = None
+    state: KVState | None = None
     logits: Logits | None = None
     hidden: dict[int, Floats] | None = None  # By layer: [width]
     evicted: bool = False
@@ -40,7 +40,7 @@ class Node:
     @property
     def state_is_spare(self) -> bool:
         """A recurrent state is whole in itself, so its descendants do not need it."""
-        return self.origin.runner.resumes == "at_ends"
+        return self.origin.runner.capabilities.resumes == "at_ends"
 
     @property
     def size(self) -> int:

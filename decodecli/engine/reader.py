@@ -10,7 +10,7 @@ from decodecli.engine.node import Node
 from decodecli.engine.stretches import Stretch, next_pass
 from decodecli.engine.tree import Tree
 from decodecli.errors import OUT_OF_MEMORY, POOL_IS_FULL, PoolFull, first_line
-from decodecli.models.runners.contract import Reading, Runner
+from decodecli.models.runners.contract import ForwardOutput, Runner
 
 
 @dataclass
@@ -80,7 +80,7 @@ class Reader:
         self.rows += sum(len(stretch.feed.logits_at) for stretch in stretches)
         return None
 
-    def _store(self, stretch: Stretch, reading: Reading, fresh: Fresh) -> None:
+    def _store(self, stretch: Stretch, reading: ForwardOutput, fresh: Fresh) -> None:
         root = stretch.nodes[0].parent
         if stretch.feed.source and root is not None:
             self._tree.keep(root, reading.encoded, None, {})

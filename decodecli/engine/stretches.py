@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from decodecli.engine.edges import Demand
 from decodecli.engine.node import Node
-from decodecli.models.runners.contract import Feed
+from decodecli.models.runners.contract import ForwardInput
 
 
 @dataclass(eq=False)
@@ -14,7 +14,7 @@ class Stretch:
 
     nodes: list[Node]  # In order.
     goal: Node  # The node that it is read for: its last, unless it was cut short at a fork.
-    feed: Feed
+    feed: ForwardInput
 
 
 def next_pass(demands: Iterable[Demand]) -> list[Stretch]:
@@ -30,7 +30,7 @@ def next_pass(demands: Iterable[Demand]) -> list[Stretch]:
     for goal, nodes in _claim({**scored, **layers}).items():
         before = nodes[0].parent
         assert before is not None
-        feed = Feed(
+        feed = ForwardInput(
             tokens=tuple(node.token for node in nodes),
             state=before.state,
             source=goal.origin.source if before.state is None else (),
@@ -48,7 +48,7 @@ def _claim(wanted: dict[Node, object]) -> dict[Node, list[Node]]:
     for goal in sorted(wanted, key=lambda node: -node.depth):
         if goal in claimed:
             continue
-        resumes = goal.origin.runner.resumes
+        resumes = goal.origin.runner.capabilities.resumes
         nodes = [goal]
         fork = None
         while fork is None and (parent := _must_read_before(nodes[-1], wanted)):

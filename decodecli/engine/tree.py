@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from decodecli.engine.node import Node, Origin
 from decodecli.models.arrays import Floats
 from decodecli.models.logits import Logits
-from decodecli.models.runners.contract import State
+from decodecli.models.runners.contract import KVState
 
 # Logits outweigh a token's cache several times over and cost one row to read again, so they get this much at most.
 SPARE_SHARE = 1 / 4
@@ -36,7 +36,7 @@ class Tree:
             _touch(self._with_spares, node)
         return nodes
 
-    def keep(self, node: Node, state: State | None, logits: Logits | None, hidden: Mapping[int, Floats]) -> None:
+    def keep(self, node: Node, state: KVState | None, logits: Logits | None, hidden: Mapping[int, Floats]) -> None:
         """Add to what a node holds. A state that it has stays, since its descendants were read after that one."""
         self._count(node, -1)
         if node.state is None:

@@ -57,7 +57,7 @@ class Changes:
         """From the cursor on."""
         line = self._line
         if not turning.checked(line.settings).strategy.samples:
-            raise DecodeError(f"{line.settings['strategy']} draws nothing, so a new seed changes nothing; try t")
+            raise DecodeError(f"{line.settings['strategy']} draws nothing, so a new seed changes nothing", "try t")
         line.output.token_at(line.step)
         seed = line.settings.get("seed")
         while seed == line.settings.get("seed"):
@@ -70,7 +70,7 @@ class Changes:
         line = self._line
         length = len(line.output.tokens)
         if not line.recipe and line.output.finish_reason not in ("length", "error"):
-            raise DecodeError(f"no limit ended it, but {line.output.finish_reason}; take another token at its end")
+            raise DecodeError(f"no limit ended it, but {line.output.finish_reason}", "take another token at its end")
         most = (line.settings["max_new_tokens"] if line.recipe else length) + _MORE_TOKENS
         settings = line.settings | {"max_new_tokens": most, "max_length": None}
         name = _renamed(line.output.profile, "max_new_tokens", most)
@@ -119,7 +119,7 @@ class Changes:
         line = self._line
         [profile] = resolve(spec)
         if profile.about.model and not is_named(self._session.maker.bench.runtime, profile.about.model):
-            raise DecodeError(f"it is for the model {profile.about.model}; add ,model=null to run it on this one")
+            raise DecodeError(f"it is for the model {profile.about.model}", "add ,model=null to run it on this one")
         shared = {key: line.settings[key] for key in ("seed", "chat", "system") if key in line.settings}
         settings = seeded(shared | turning.in_effect(profile), self._seed)
         await self._session.add([Start(profile.name, settings, Question.of(line.output))], 1)

@@ -33,7 +33,7 @@ class Keeper:
         if not path.name or path.suffix.lower() not in endings:
             raise DecodeError(f"give a file name that ends with {endings[0]}")
         if os.path.lexists(path) and path.resolve() not in self._own:
-            raise DecodeError(f"{path} exists; choose another name")
+            raise DecodeError(f"{path} exists", "choose another name")
         return path
 
     async def save_records(self, path: Path) -> int:

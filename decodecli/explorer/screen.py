@@ -147,7 +147,7 @@ class MainScreen(Layout):
     def action_back(self) -> None:
         line = self._line
         if line.origin is None:
-            raise DecodeError("this was made from no other branch; b shows them all")
+            raise DecodeError("this was made from no other branch", "b shows them all")
         line.origin.cursor = line.first_change or line.origin.cursor
         self.session.select(line.origin)
 
@@ -177,7 +177,7 @@ class MainScreen(Layout):
     def action_next_pane(self, by: int) -> None:
         lines = self.session.in_view
         if len(lines) == 1:
-            raise DecodeError("there is one pane; p pins it beside the next")
+            raise DecodeError("there is one pane", "p pins it beside the next")
         self.session.pinned = lines  # Or the one that is left would go out of view.
         self.session.select(lines[(lines.index(self._line) + by) % len(lines)])
 
@@ -192,7 +192,7 @@ class MainScreen(Layout):
 
     async def action_add_turn(self) -> None:
         if self._line.output.settings.get("chat") is not True:
-            raise DecodeError("a turn needs a chat template, and this prompt went through none; e edits it")
+            raise DecodeError("a turn needs a chat template, and this prompt went through none", "e edits it")
         await self._ask("Your next message", "", self._changes.add_turn, several_lines=True)
 
     # Keep.

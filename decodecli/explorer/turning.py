@@ -76,7 +76,7 @@ def nudged(key: str, profile: Profile, direction: int) -> Any:
         if variant.get("type") == "number":
             most = variant.get("maximum", variant.get("exclusiveMaximum"))
             return round((value or 0) + direction * (0.05 if most == 1 else 0.1), 10)
-    raise DecodeError(f"{key} has no next value; Enter lets you type one")
+    raise DecodeError(f"{key} has no next value", "Enter lets you type one")
 
 
 def under_strategy(settings: Settings, name: str, earlier: Settings | None) -> Settings:

@@ -24,7 +24,7 @@ def frame_records(frame: Any) -> Iterator[dict[str, Any]] | None:
         return _arrow_records([frame])
     if hasattr(kind, "column_names"):  # Hugging Face
         if isinstance(frame, Mapping):
-            raise DecodeError(f"this data set has the splits {', '.join(map(str, frame))}; give one of them")
+            raise DecodeError(f"this data set has the splits {', '.join(map(str, frame))}", "give one of them")
         return _unpadded(frame)
     return None
 
@@ -64,4 +64,4 @@ def _unpadded(records: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
 def _check_distinct(columns: Sequence[Any]) -> None:
     for column in columns:
         if columns.count(column) > 1:
-            raise DecodeError(f"two columns are named {column}; rename one")
+            raise DecodeError(f"two columns are named {column}", "rename one")

@@ -54,7 +54,7 @@ def read_json(file: TextIO, name: str, start: str = "") -> Any:
     """A whole file's value. `start` is what has been read of it already."""
     text = start + file.read(MAX_JSON + 1)
     if len(text) > MAX_JSON:
-        raise DecodeError(f"{name} is longer than the limit of {MAX_JSON:,} characters; use JSON Lines")
+        raise DecodeError(f"{name} is longer than the limit of {MAX_JSON:,} characters", "use JSON Lines")
     try:
         return parse_json(text) if text.strip() else []
     except ValueError as error:

@@ -29,7 +29,9 @@ class Spool(Generic[T]):
             pickle.dump(value, self._file)
             self._file.flush()
         except OSError as error:
-            raise RunError(f"cannot keep a copy of {self._what}: {error.strerror}; make room, or set TMPDIR") from None
+            raise RunError(
+                f"cannot keep a copy of {self._what}: {error.strerror}", "make room, or set TMPDIR"
+            ) from None
         self.end = self._file.tell()
         self._count += 1
 

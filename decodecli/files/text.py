@@ -65,7 +65,7 @@ def open_text(location: str | Path, *, guess: bool = True) -> Iterator[TextIO]:
             codec = "utf_8_sig" if encoding == "utf_8" else encoding
             yield stack.enter_context(io.TextIOWrapper(raw, codec, errors="surrogateescape", newline=""))
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
-        raise DecodeError(f"{name} is a damaged or incomplete gzip file ({error}); fetch or pack it again") from None
+        raise DecodeError(f"{name} is a damaged or incomplete gzip file ({error})", "fetch or pack it again") from None
     except OSError as error:
         raise DecodeError(f"cannot read {name}: {error.strerror}") from None
     except UnicodeError as error:
@@ -93,7 +93,7 @@ def _file_encoding(raw: io.BufferedReader, name: str) -> str:
     if encoding is None or has_zeros:
         cause = ", since it holds NUL bytes" if has_zeros else ""
         cure = "save it as UTF-8 (a spreadsheet as CSV), or unpack it if it is an archive other than gzip"
-        raise DecodeError(f"{name} is not text in a known encoding{cause}; {cure}")
+        raise DecodeError(f"{name} is not text in a known encoding{cause}", cure)
     if encoding == "cp1252":
         log.warning("%s is not UTF-8; reading it as Windows-1252", name)
     return encoding

@@ -15,7 +15,7 @@ _PANDAS_BLANKS = ("NAType", "NaTType")  # known by name, so that pandas is never
 def plain(value: Any, depth: int = 0) -> Any:
     """Arrays become lists, every kind of missing value None, and what JSON lacks, such as a date, text."""
     if depth > _MAX_DEPTH:
-        raise DecodeError(f"is nested more than {_MAX_DEPTH} levels deep; flatten it")
+        raise DecodeError(f"is nested more than {_MAX_DEPTH} levels deep", "flatten it")
     if hasattr(value, "tolist"):  # an array, a tensor, or one of their numbers
         value = value.tolist()
     if isinstance(value, float):

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from decodecli.errors import DecodeError, RunError, first_line
 from decodecli.jobs import local_ray
-from decodecli.jobs.lineup import Lineup
-from decodecli.jobs.parcels import is_ready, rows_of, take
+from decodecli.jobs.chunks import is_ready, rows_of, take
+from decodecli.jobs.model_pool import ModelPool
 from decodecli.models.kernel import default_threads
 from decodecli.profiles.profile import Profile
 from decodecli.prompts.prompt import Prompt
@@ -31,7 +31,7 @@ class _Decoded(NamedTuple):
 class _Worker:
     def __init__(self, arguments: Mapping[str, Any], threads: int) -> None:
         os.environ["OMP_NUM_THREADS"] = str(threads)
-        self._lineup = Lineup(arguments)
+        self._lineup = ModelPool(arguments)
 
     def decode(self, prompts: list[Prompt], profiles: Sequence[Profile], **options: Any) -> _Decoded | DecodeError:
         """Ray would wrap an error that is raised in a traceback, so one meant for the user is returned."""
@@ -106,7 +106,9 @@ class Cluster:
             yield
         except self._ray.exceptions.RayError as error:
             cause = first_line(getattr(error, "cause", None) or error)
-            raise RunError(f"a Ray worker kept failing: {cause}; what is finished is saved, so try --resume") from None
+            raise RunError(
+                f"a Ray worker kept failing: {cause}", "what is finished is saved, so try --resume"
+            ) from None
 
 
 @contextmanager

@@ -148,7 +148,7 @@ class Progress:
         seen = self._seen.setdefault(output.id, _Seen(where))
         seen.prompts.setdefault(profile.name, digest([output.prompt, output.reference]))
         if (output.profile, output.index) in seen.done and not output.error:
-            raise DecodeError(f"{where}: a duplicate of an earlier record (id {output.id}); remove that line")
+            raise DecodeError(f"{where}: a duplicate of an earlier record (id {output.id})", "remove that line")
         seen.prefixes[profile.name] = output.settings.get("prefix")
         for key in output.settings.keys() & _OWN_KEYS:
             seen.own_settings[profile.name, key] = digest(output.settings[key])
@@ -160,7 +160,7 @@ class Progress:
             self.failures += 1
 
     def _refuse(self, difference: str) -> NoReturn:
-        raise DecodeError(f"cannot resume {self.path}: {difference}; undo that change, or write to a new file")
+        raise DecodeError(f"cannot resume {self.path}: {difference}", "undo that change, or write to a new file")
 
 
 def whole_records(path: Path) -> Iterator[tuple[Saved, int]]:
@@ -178,7 +178,7 @@ def whole_records(path: Path) -> Iterator[tuple[Saved, int]]:
             if isinstance(fields, dict):
                 yield Saved(f"{path}:{number}", fields), end
             elif line.strip():
-                raise DecodeError(f"{path}:{number}: this line is not a record; delete it, and --resume will redo it")
+                raise DecodeError(f"{path}:{number}: this line is not a record", "delete it, and --resume will redo it")
 
 
 def saved_seed(path: Path | None) -> int | None:

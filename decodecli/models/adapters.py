@@ -57,8 +57,8 @@ def merge(model: Any, dtype: str) -> tuple[Any, str | None]:
     expected = probe_logits(model, tokens)
     if not np.isfinite(expected).all():
         raise DecodeError(
-            "with its adapter the model gives logits that are not numbers; if it adds tokens, save it with "
-            "save_embedding_layers=True"
+            "with its adapter the model gives logits that are not numbers",
+            "if it adds tokens, save it with save_embedding_layers=True",
         )
     reason = None
     if quantised:
@@ -72,23 +72,25 @@ def merge(model: Any, dtype: str) -> tuple[Any, str | None]:
             # Each layer is merged whole or not at all, so the model is still the same one.
             reason = f"its adapter cannot be merged: {first_line(error)}"
     if not agree(probe_logits(body, tokens), expected, dtype):
-        raise DecodeError("this adapter gives other logits outside peft's own wrapper; merge it, and give the result")
+        raise DecodeError("this adapter gives other logits outside peft's own wrapper", "merge it, and give the result")
     return body.eval(), reason
 
 
 def _misfit(adapter: Checkpoint, cause: str) -> DecodeError:
-    return DecodeError(f"the adapter {adapter.name} does not fit this model ({cause}); use the base it was trained on")
+    return DecodeError(
+        f"the adapter {adapter.name} does not fit this model ({cause})", "use the base it was trained on"
+    )
 
 
 def _check_kind(config: Any) -> None:
     if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
         kind = "an activated LoRA" if not config.is_prompt_learning else config.peft_type.value
         raise DecodeError(
-            f"the adapter is {kind}, which acts on the prompt; use one that changes weights, such as LoRA"
+            f"the adapter is {kind}, which acts on the prompt", "use one that changes weights, such as LoRA"
         )
     if config.task_type not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
         task = getattr(config.task_type, "value", config.task_type)
-        raise DecodeError(f"the adapter is for {task}, not for writing text; use one for CAUSAL_LM or SEQ_2_SEQ_LM")
+        raise DecodeError(f"the adapter is for {task}, not for writing text", "use one for CAUSAL_LM or SEQ_2_SEQ_LM")
 
 
 def _resize_vocabulary(base: Any, saved: dict[str, torch.Tensor]) -> None:

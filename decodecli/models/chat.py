@@ -48,7 +48,9 @@ class ChatTemplate:
         except Exception as error:  # a template is a stranger's program
             raise DecodeError(f"the chat template refused these messages: {first_line(error)}") from None
         if not text.strip():
-            raise DecodeError("the chat template makes nothing of these messages; check their roles, or use --no-chat")
+            raise DecodeError(
+                "the chat template makes nothing of these messages", "check their roles, or use --no-chat"
+            )
         return text
 
     def _render_if_understood(self, messages: list[Message], variables: Mapping[str, Any]) -> str | None:
@@ -67,7 +69,7 @@ class ChatTemplate:
 
 def check_variables(variables: Mapping[str, Any]) -> None:
     if reserved := sorted(_NOT_VARIABLES & variables.keys()):
-        raise DecodeError(f"chat_template_kwargs: {reserved[0]} is not a variable of a chat template; remove it")
+        raise DecodeError(f"chat_template_kwargs: {reserved[0]} is not a variable of a chat template", "remove it")
 
 
 def joined_text(message: Message) -> str:

@@ -27,7 +27,7 @@ class Checkpoint:
     def find(name: str, revision: str | None = None, trust_remote_code: bool = False) -> "Checkpoint":
         folder, commit = hub.locate(name, revision)
         if not (folder / hub.MODEL_CONFIG).is_file() and not (folder / hub.ADAPTER_CONFIG).is_file():
-            raise DecodeError(f"{name} has no config.json; give a folder written by transformers' save_pretrained")
+            raise DecodeError(f"{name} has no config.json", "give a folder written by transformers' save_pretrained")
         return Checkpoint(name, folder.resolve(), commit, trust_remote_code)
 
     @cached_property
@@ -77,12 +77,12 @@ class Checkpoint:
 
     def damaged(self, what: str) -> DecodeError:
         cure = f"run `hf download {self.name} --force-download`" if self.revision else "copy or save the model again"
-        return DecodeError(f"{self.name} is damaged: cannot read {what}; {cure}")
+        return DecodeError(f"{self.name} is damaged: cannot read {what}", cure)
 
     def lacks(self, tensors: list[str]) -> DecodeError:
         more = f" and {len(tensors) - 3} more" if len(tensors) > 3 else ""
         named = ", ".join(tensors[:3]) + more
-        return DecodeError(f"{self.name} lacks the weights {named}, which would be random; use a whole checkpoint")
+        return DecodeError(f"{self.name} lacks the weights {named}, which would be random", "use a whole checkpoint")
 
 
 def bare_name(tensor: str) -> str:

@@ -15,7 +15,7 @@ Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
 def choose_device(asked: str) -> str:
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", asked):
-        raise DecodeError(f"unknown device {asked!r}; choose auto, cpu, cuda, cuda:N or mps")
+        raise DecodeError(f"unknown device {asked!r}", "choose auto, cpu, cuda, cuda:N or mps")
     if asked == "cpu" or (asked == "auto" and _torch_is_cpu_only()):
         return "cpu"
     import torch
@@ -29,13 +29,15 @@ def choose_device(asked: str) -> str:
         return "cuda" if gpus else present[-1]
     if asked in present or (asked == "cuda" and gpus):
         return asked
-    raise DecodeError(f"device {asked} is not available to torch {torch.__version__}; choose from {', '.join(present)}")
+    raise DecodeError(
+        f"device {asked} is not available to torch {torch.__version__}", f"choose from {', '.join(present)}"
+    )
 
 
 def choose_dtype(asked: str, device: str, stored: object) -> str:
     """The type that arithmetic is done in. `stored` is the checkpoint's."""
     if asked not in get_args(Dtype):
-        raise DecodeError(f"unknown dtype {asked!r}; choose from {', '.join(get_args(Dtype))}")
+        raise DecodeError(f"unknown dtype {asked!r}", f"choose from {', '.join(get_args(Dtype))}")
     if asked != "auto":
         return asked
     return str(stored) if device != "cpu" and stored in ("bfloat16", "float16") else "float32"

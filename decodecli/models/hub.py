@@ -79,7 +79,7 @@ def weight_files(folder: Path, name: str) -> list[Path]:
         shards = set(json.loads(index.read_bytes())["weight_map"].values())
         return [folder / shard for shard in sorted(shards)]
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise DecodeError(f"{index} is damaged; delete it and fetch the model again") from None
+        raise DecodeError(f"{index} is damaged", "delete it and fetch the model again") from None
 
 
 def whole_weights(folder: Path, names: tuple[str, ...]) -> list[Path]:
@@ -176,13 +176,13 @@ def _download(model: str, revision: str | None) -> Path:
                 if whole_weights(folder, formats):
                     return folder
     except errors.GatedRepoError:
-        raise DecodeError(f"{model} is gated; accept its terms on the Hub, then run `hf auth login`") from None
+        raise DecodeError(f"{model} is gated", "accept its terms on the Hub, then run `hf auth login`") from None
     except errors.RevisionNotFoundError:
-        raise DecodeError(f"{model} has no revision {revision!r}; check --revision") from None
+        raise DecodeError(f"{model} has no revision {revision!r}", "check --revision") from None
     except Exception as error:  # the Hub client passes on its transport's own error types
         raise DecodeError(_why_not(model, error)) from None
     raise DecodeError(
-        f"{model} has no config.json with PyTorch weights, or they could not be fetched; check the network"
+        f"{model} has no config.json with PyTorch weights, or they could not be fetched", "check the network"
     )
 
 

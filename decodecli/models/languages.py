@@ -34,7 +34,7 @@ class Languages:
             return self.ids[code]
         close = [known for known in self.ids if known.lower().startswith(code.lower()[:2])]
         examples = ", ".join((close or list(self.ids))[:8])
-        raise DecodeError(f"{key}: this model has no language {code!r}; its codes include {examples}")
+        raise DecodeError(f"{key}: this model has no language {code!r}", f"its codes include {examples}")
 
     def from_source(self, ids: Sequence[int], code: str) -> list[int]:
         """The encoder's input, with the token of `code` in place of the default's."""

@@ -12,8 +12,8 @@ from decodecli.errors import DecodeError
 from decodecli.models.devices import choose_device, choose_dtype
 from decodecli.models.languages import Languages
 from decodecli.models.markers import closing_token
+from decodecli.models.memory import give_pool
 from decodecli.models.provenance import Provenance
-from decodecli.models.room import give_pool
 from decodecli.models.runners.choose import Chosen, runner_for_files, runner_for_module
 from decodecli.models.runners.contract import Runner
 from decodecli.models.tokenizer import Tokenizer, TransformersTokenizer, load_tokenizer
@@ -86,10 +86,11 @@ def load_model(
     """`name` is a Hub name, a folder, or a transformers or peft model. `tokenizer` is a transformers tokenizer."""
     started = perf_counter()
     if runner not in get_args(RunnerChoice):
-        raise DecodeError(f"unknown runner {runner!r}; choose from {', '.join(get_args(RunnerChoice))}")
+        raise DecodeError(f"unknown runner {runner!r}", f"choose from {', '.join(get_args(RunnerChoice))}")
     if not isinstance(adapter, str | os.PathLike | None):
         raise DecodeError(
-            f"adapter should be a Hub name or a folder, not {type(adapter).__name__}; a peft model goes in as the model"
+            f"adapter should be a Hub name or a folder, not {type(adapter).__name__}",
+            "a peft model goes in as the model",
         )
     if isinstance(name, str | os.PathLike):
         device = choose_device(device)
@@ -98,7 +99,7 @@ def load_model(
         provenance = Provenance.find(os.fspath(name), adapter, revision, trust_remote_code)
         model = _from_files(provenance, tokenizer, runner, device, dtype)
     elif revision is not None or adapter is not None:
-        raise DecodeError("revision and adapter are for a model given by name; apply them when you load yours")
+        raise DecodeError("revision and adapter are for a model given by name", "apply them when you load yours")
     else:
         model = _from_memory(name, tokenizer, runner, device, dtype)
     give_pool(model.runner, pool_size)
@@ -119,7 +120,7 @@ def _from_files(provenance: Provenance, tokenizer: Any, runner: str, device: str
 
 
 def _from_memory(given: Any, tokenizer: Any, runner: str, device: str, dtype: str) -> Model:
-    from decodecli.models import borrowed
+    from decodecli.models import in_memory as borrowed
 
     model = borrowed.checked(given)
     if tokenizer is None:
@@ -147,8 +148,8 @@ def _token_ids(name: str, generation_config: Mapping[str, Any], config: Mapping[
         ids: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
         if any(type(token) is not int for token in ids):
             raise DecodeError(
-                f"{name} gives {key} as {value!r:.40}, but it should be a token's number; "
-                "correct it in generation_config.json and config.json"
+                f"{name} gives {key} as {value!r:.40}, but it should be a token's number",
+                "correct it in generation_config.json and config.json",
             )
         found[role] = tuple(dict.fromkeys(ids))
     return found
@@ -170,7 +171,7 @@ def _assemble(chosen: Chosen, tokenizer: Tokenizer, ids: TokenIds, runtime: dict
     vocabulary.check(f"{name}'s generation config", ids["forced_bos"][:1])
     if runner.shape.encoder_decoder:
         if decoder_start is None:
-            raise DecodeError(f"{name} names no decoder_start_token_id; add it to the model's generation_config.json")
+            raise DecodeError(f"{name} names no decoder_start_token_id", "add it to the model's generation_config.json")
         vocabulary.check(f"{name}'s generation config", [decoder_start])
 
     libraries = (*_LIBRARIES, "peft") if "adapter" in runtime else _LIBRARIES

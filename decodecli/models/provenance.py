@@ -28,7 +28,9 @@ class Provenance:
             given = None if adapter is None else find_adapter(adapter, trust_remote_code)
         if named.is_adapter:
             if given and given.folder != named.folder:
-                raise DecodeError(f"{name} is an adapter itself; give --adapter with a whole model, or merge the first")
+                raise DecodeError(
+                    f"{name} is an adapter itself", "give --adapter with a whole model, or merge the first"
+                )
             return Provenance(_base_of(_checked(named)), named)
         if named.has_adapter and not given:
             log.warning("%s holds an adapter beside full weights, and only they are used; add --adapter %s", name, name)
@@ -72,7 +74,7 @@ def _whereabouts(checkpoint: Checkpoint, config: str, weights: tuple[str, ...]) 
 def _checked(adapter: Checkpoint) -> Checkpoint:
     if not adapter.has_adapter:
         raise DecodeError(
-            f"{adapter.name} has no {hub.ADAPTER_CONFIG}; give a folder written by peft's save_pretrained"
+            f"{adapter.name} has no {hub.ADAPTER_CONFIG}", "give a folder written by peft's save_pretrained"
         )
     if not hub.whole_weights(adapter.folder, hub.ADAPTER_WEIGHTS):
         raise adapter.damaged(hub.ADAPTER_WEIGHTS[0])
@@ -85,14 +87,14 @@ def _base_of(adapter: Checkpoint) -> Checkpoint:
     name = config.get("base_model_name_or_path")
     cure = f"name the base yourself, as in -m BASE --adapter {adapter.name}"
     if not name or not isinstance(name, str):
-        raise DecodeError(f"the adapter {adapter.name} names no base model; {cure}")
+        raise DecodeError(f"the adapter {adapter.name} names no base model", cure)
     revision = None if Path(name).is_dir() else config.get("revision")
     try:
         base = Checkpoint.find(name, revision, adapter.trust_remote_code)
     except DecodeError as error:
-        raise DecodeError(f"cannot find the base of the adapter {adapter.name}: {error}; or {cure}") from None
+        raise DecodeError(f"cannot find the base of the adapter {adapter.name}: {error}", f"or {cure}") from None
     if base.is_adapter:
-        raise DecodeError(f"the base of {adapter.name}, {name}, is an adapter too; {cure}")
+        raise DecodeError(f"the base of {adapter.name}, {name}, is an adapter too", cure)
     return base
 
 

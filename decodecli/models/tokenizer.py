@@ -137,7 +137,7 @@ class TransformersTokenizer:
 
     @staticmethod
     def load(files: Checkpoint, model: Checkpoint | None = None) -> "TransformersTokenizer":
-        none_saved = DecodeError(f"{files.name} has no tokenizer files; save the tokenizer into the same folder")
+        none_saved = DecodeError(f"{files.name} has no tokenizer files", "save the tokenizer into the same folder")
         with quiet_transformers():
             try:
                 inner = _auto_tokenizer(files, model or files)

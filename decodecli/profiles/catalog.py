@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from decodecli.decoding import stages, strategies
-from decodecli.decoding.keys import Keys
+from decodecli.decoding.keys import Column, Keys
 from decodecli.decoding.selection import Selection
 from decodecli.decoding.stage import Stage
 from decodecli.decoding.strategy import Strategy
@@ -129,6 +129,11 @@ def owners() -> dict[str, type[Keys]]:
         for key in declaration.model_fields:
             found.setdefault(key, declaration)
     return found
+
+
+def columns() -> dict[str, Column]:
+    """The token terms and record fields that stages and strategies declare, by name."""
+    return {name: column for one in declarations() for name, column in one.record_columns.items()}
 
 
 def known_keys() -> list[str]:

@@ -48,16 +48,16 @@ def find(name: str, folder: Path = Path(), but_not: Path | None = None) -> Path:
     if stem in shipped_names():
         return SHIPPED / f"{stem}.yaml"
     near = [*shipped_names(), *(file.name for file in folder.glob("*.y*ml"))]
-    advice = suggest(name, near) or f"; shipped profiles are {', '.join(shipped_names())}"
-    raise DecodeError(f"no profile file or shipped profile is named {name!r}{advice}")
+    advice = suggest(name, near) or f"shipped profiles are {', '.join(shipped_names())}"
+    raise DecodeError(f"no profile file or shipped profile is named {name!r}", advice)
 
 
 def check_key(key: object, origin: str) -> None:
     if key == "trust_remote_code":
-        raise DecodeError(f"{origin}: a profile cannot turn on remote code; pass --trust-remote-code")
+        raise DecodeError(f"{origin}: a profile cannot turn on remote code", "pass --trust-remote-code")
     if key not in known_keys():
-        advice = suggest(str(key), known_keys()) or "; `decode profile schema` lists the keys"
-        raise DecodeError(f"{origin}: unknown key {key!r}{advice}")
+        advice = suggest(str(key), known_keys()) or "`decode profile schema` lists the keys"
+        raise DecodeError(f"{origin}: unknown key {key!r}", advice)
 
 
 def setting(key: str, value: Any, origin: str, folder: Path = Path()) -> Setting:
@@ -86,7 +86,7 @@ def entries(path: Path, if_empty: str) -> Iterator[tuple[str, yaml.Node, str]]:
     shown = path.name if path.parent == SHIPPED else str(path)
     root = parse(read_small_file(path, MAX_BYTES), shown)
     if root is None or not root.value:
-        raise DecodeError(f"{shown} is empty; {if_empty}")
+        raise DecodeError(f"{shown} is empty", if_empty)
     if not isinstance(root, yaml.MappingNode):
         line = root.start_mark.line + 1
         raise DecodeError(f"{shown}:{line}: expected `key: value` lines, with a space after the colon")
@@ -98,7 +98,7 @@ def entries(path: Path, if_empty: str) -> Iterator[tuple[str, yaml.Node, str]]:
         origin = f"{shown}:{line}"
         check_key(key, origin)
         if key in lines:
-            raise DecodeError(f"{origin}: {key} is set twice, on lines {lines[key]} and {line}; remove one")
+            raise DecodeError(f"{origin}: {key} is set twice, on lines {lines[key]} and {line}", "remove one")
         lines[key] = line
         yield key, node, origin
 

@@ -35,7 +35,7 @@ def read_grid(specs: Iterable[str]) -> Grid:
     for spec in specs:
         for key, node, origin in _axes(spec):
             if key in grid:
-                raise DecodeError(f"{origin}: {key} is in the grid twice; join its values")
+                raise DecodeError(f"{origin}: {key} is in the grid twice", "join its values")
             grid[key] = _points(key, node, origin)
             check_size(math.prod(map(len, grid.values())))
     return grid
@@ -55,7 +55,7 @@ def _plainly(text: str) -> str:
 
 def _points(key: str, node: yaml.Node, origin: str) -> list[Point]:
     if key in About.model_fields.keys() - {"model", "template"}:
-        raise DecodeError(f"{origin}: {key} cannot be swept; run one sweep for each")
+        raise DecodeError(f"{origin}: {key} cannot be swept", "run one sweep for each")
     points = []
     try:
         for item in _items(node):
@@ -65,15 +65,17 @@ def _points(key: str, node: yaml.Node, origin: str) -> list[Point]:
         cure = f"; quote each value, or repeat --{key}" if key in About.model_fields else ""
         raise DecodeError(f"{origin}: {key}: {error}{cure}") from None
     if not points:
-        raise DecodeError(f"{origin}: {key} has no values, so the grid is empty; list some, or check the range's step")
+        raise DecodeError(
+            f"{origin}: {key} has no values, so the grid is empty", "list some, or check the range's step"
+        )
     if len({repr(point.setting.value) for point in points}) < len(points):
-        raise DecodeError(f"{origin}: {key} has a value twice; remove one")
+        raise DecodeError(f"{origin}: {key} has a value twice", "remove one")
     return points
 
 
 def check_size(cells: int) -> None:
     if cells > MAX_CELLS:
-        raise DecodeError(f"the grid has {cells:,} cells or more, above the limit of {MAX_CELLS:,}; use fewer values")
+        raise DecodeError(f"the grid has {cells:,} cells or more, above the limit of {MAX_CELLS:,}", "use fewer values")
 
 
 def _axes(spec: str) -> Iterator[tuple[str, yaml.Node, str]]:

@@ -96,10 +96,10 @@ def build(name: str, settings: Settings) -> Profile:
     taken = catalog.keys_taken(strategy)
     for key, setting in settings.items():
         if key not in taken:
-            raise DecodeError(f"{setting.origin}: strategy {strategy.key} would ignore {key}; {_cure(strategy, key)}")
+            raise DecodeError(f"{setting.origin}: strategy {strategy.key} would ignore {key}", _cure(strategy, key))
     for key in strategy.required:
         if key not in settings:
-            raise DecodeError(f"{settings['strategy'].origin}: strategy {strategy.key} needs the key {key}; set it")
+            raise DecodeError(f"{settings['strategy'].origin}: strategy {strategy.key} needs the key {key}", "set it")
 
     stages = tuple(validate(stage, settings) for stage in catalog.all_stages() if strategy.takes(stage))
     profile = Profile(
@@ -122,12 +122,12 @@ def build(name: str, settings: Settings) -> Profile:
 def build_strategy(name: str, settings: Settings) -> Strategy:
     known = catalog.all_strategies()
     if "strategy" not in settings:
-        raise DecodeError(f"{name}: the key strategy is required; choose from {', '.join(known)}")
+        raise DecodeError(f"{name}: the key strategy is required", f"choose from {', '.join(known)}")
     setting = settings["strategy"]
     spelled = str(setting.value).replace("-", "_")
     if spelled not in known:
-        advice = suggest(spelled, known) or f"; choose from {', '.join(known)}"
-        raise DecodeError(f"{setting.origin}: strategy: unknown strategy {setting.value!r}{advice}")
+        advice = suggest(spelled, known) or f"choose from {', '.join(known)}"
+        raise DecodeError(f"{setting.origin}: strategy: unknown strategy {setting.value!r}", advice)
     return validate(known[spelled], settings)
 
 
@@ -191,8 +191,8 @@ def stage_keys(names: Sequence[str]) -> list[str]:
     keys: list[str] = []
     for name in names:
         if name not in known:
-            advice = suggest(name, known) or f"; choose from {', '.join(stage.key for stage in movable)}"
-            raise ValueError(f"order names {name!r}, which is not a stage that can be moved{advice}")
+            advice = suggest(name, known) or f"choose from {', '.join(stage.key for stage in movable)}"
+            raise ValueError(f"order names {name!r}, which is not a stage that can be moved; {advice}")
         if known[name] in keys:
             raise ValueError(f"order names {name} twice; remove one")
         keys.append(known[name])

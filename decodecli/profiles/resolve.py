@@ -54,7 +54,7 @@ def resolve(
     drafts = [_draft(spec) for spec in listed]
     flags = flags or {}
     if "extends" in flags:
-        raise DecodeError(f"{flags['extends'].origin}: extends belongs in a profile; use --profile")
+        raise DecodeError(f"{flags['extends'].origin}: extends belongs in a profile", "use --profile")
     if grid:
         drafts = _cells(drafts, flags, grid)
     shares = [flags] if len(drafts) == 1 else _share_out(flags, drafts)
@@ -75,7 +75,7 @@ def from_assignments(pairs: Iterable[tuple[str, str]], origin: str) -> Settings:
         key = typed.strip().replace("-", "_")
         files.check_key(key, origin)
         if key in settings:
-            raise DecodeError(f"{origin}: {key} is set twice; remove one")
+            raise DecodeError(f"{origin}: {key} is set twice", "remove one")
         settings[key] = files.setting(key, values.from_text(key, text), origin)
     return settings
 
@@ -85,7 +85,7 @@ def agreed(profiles: Iterable[Profile], key: str, cure: str) -> str | None:
     named = {value: profile.name for profile in profiles if (value := getattr(profile.about, key)) is not None}
     if len(named) > 1:
         listed = ", ".join(f"{name} has {value!r:.60}" for value, name in named.items())
-        raise DecodeError(f"the profiles disagree about the {key} ({listed}); {cure}")
+        raise DecodeError(f"the profiles disagree about the {key} ({listed})", cure)
     return next(iter(named), None)
 
 
@@ -140,7 +140,7 @@ def _inherit(settings: Settings, chain: list[Path]) -> Settings:
 def _cells(drafts: list[_Draft], flags: Settings, grid: Grid) -> list[_Draft]:
     """A grid's key goes where a flag would, so a profile that would ignore it is not run again for each value."""
     if twice := grid.keys() & flags.keys():
-        raise DecodeError(f"{flags[twice.pop()].origin} and --grid set the same key; remove one")
+        raise DecodeError(f"{flags[twice.pop()].origin} and --grid set the same key", "remove one")
     cells: list[_Draft] = []
     used: set[str] = set()
     for draft in drafts:
@@ -175,7 +175,7 @@ def _share_out(flags: Settings, drafts: list[_Draft]) -> list[Settings]:
     for key, setting in flags.items():
         if not any(key in share for share in shares):
             raise DecodeError(
-                f"{setting.origin}: none of these profiles takes {key} as a flag; see -p NAME,{key}=VALUE"
+                f"{setting.origin}: none of these profiles takes {key} as a flag", f"see -p NAME,{key}=VALUE"
             )
     return shares
 

@@ -70,7 +70,7 @@ def _typed_node(key: str, text: str) -> yaml.Node:
             node = compose(text)
         except yaml.YAMLError:
             if opens != "string":  # A stray quote is only text.
-                raise DecodeError(f"{key}: {text} is not well formed; close its brackets, or quote it") from None
+                raise DecodeError(f"{key}: {text} is not well formed", "close its brackets, or quote it") from None
         else:
             assert node is not None
             return node

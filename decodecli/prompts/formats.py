@@ -39,7 +39,7 @@ def rows(location: str, input_format: InputFormat | None, layout: Layout) -> Ite
     before = _version(location)
     yield from _file_rows(location, input_format or _format_of(location), layout)
     if _version(location) != before:
-        raise DecodeError(f"{location} changed while it was being read; run this again when it is whole")
+        raise DecodeError(f"{location} changed while it was being read", "run this again when it is whole")
 
 
 def _format_of(location: str | Path) -> InputFormat | None:
@@ -57,7 +57,7 @@ def _file_rows(location: str, input_format: InputFormat | None, layout: Layout) 
     name = name_of(location)
     if input_format == "parquet":
         if not is_file(location):
-            raise DecodeError(f"cannot read {name}: Parquet cannot be piped; save it to a file")
+            raise DecodeError(f"cannot read {name}: Parquet cannot be piped", "save it to a file")
         yield from parquet_rows(Path(location))
         return
     with open_text(location) as file:
@@ -92,7 +92,7 @@ def _one_record_a_line(source: Iterable[Row], layout: Layout) -> Iterator[Row]:
     for number, row in enumerate(source, 1):
         opens_json = row.problem and row.value.strip() in ("[", "{")
         if number == 1 and (opens_json or _is_record_list(row.value, layout)):
-            raise DecodeError(f"{row.where}: this is JSON, and not one record a line; pass --input-format json")
+            raise DecodeError(f"{row.where}: this is JSON, and not one record a line", "pass --input-format json")
         yield row
 
 

@@ -52,7 +52,7 @@ class Layout:
         """From the text of `--template` and of each `--field`."""
         paths = placeholders(template or "")
         if template is not None and not paths:
-            raise DecodeError("--template has no {prompt} or other {field}, so the input would be dropped; add one")
+            raise DecodeError("--template has no {prompt} or other {field}, so the input would be dropped", "add one")
         in_template = [normal_name(head(path)) for path in paths]
         sources: dict[str, str] = {}
         for assignment in assignments:
@@ -63,12 +63,12 @@ class Layout:
             if name not in (*FIELDS, *in_template):
                 cure = suggest(name, FIELDS)
                 if normal_name(source) in FIELDS:
-                    cure = f"; did you mean {source}={name}?"
-                raise DecodeError(f"--field {assignment}: NAME should be one of {', '.join(FIELDS)}{cure}")
+                    cure = f"did you mean {source}={name}?"
+                raise DecodeError(f"--field {assignment}: NAME should be one of {', '.join(FIELDS)}", cure)
             if name in sources:
-                raise DecodeError(f"--field gives {name} twice; keep one")
+                raise DecodeError(f"--field gives {name} twice", "keep one")
             if template is not None and name in BODY_FIELDS and name not in in_template and source:
-                raise DecodeError(f"--field {assignment} and --template both give the prompt; put {{{name}}} in it")
+                raise DecodeError(f"--field {assignment} and --template both give the prompt", f"put {{{name}}} in it")
             sources[name] = source.strip()
         return Layout(template, sources)
 
@@ -96,7 +96,7 @@ class Layout:
         for name, path in sources.items():
             value = look_up(record, path)
             if value is MISSING and name in BODY_FIELDS:
-                raise DecodeError(f"--field {name}={path} finds nothing; the fields here are {', '.join(record)}")
+                raise DecodeError(f"--field {name}={path} finds nothing", f"the fields here are {', '.join(record)}")
             if value is MISSING:
                 self.note(f"--field {name}={path} finds nothing in some records, which are left without that field")
                 continue
@@ -124,7 +124,7 @@ class Layout:
         """A source that no record of a whole input has is a slip of the pen."""
         for field, path in self.sources.items():
             if path and field not in self._found:
-                raise DecodeError(f"--field {field}={path} finds nothing in any record of {name}; check its spelling")
+                raise DecodeError(f"--field {field}={path} finds nothing in any record of {name}", "check its spelling")
 
     def note(self, message: str) -> None:
         if message not in self._said and len(self._said) < _MOST_NOTES:

@@ -68,7 +68,7 @@ def _checked(message: object, number: int) -> Message:
 def _check_part(part: object, number: int) -> None:
     kind = part.get("type", "text") if isinstance(part, dict) else None
     if kind is not None and kind not in _TEXT_PARTS:
-        raise DecodeError(f"message {number} has a part of type {kind!s:.40}, but only text can be read; remove it")
+        raise DecodeError(f"message {number} has a part of type {kind!s:.40}, but only text can be read", "remove it")
     if not isinstance(part, dict) or not isinstance(part.get("text"), str):
         raise DecodeError(f'the parts of message {number} should be like {{"type": "text", "text": "Hi"}}')
 

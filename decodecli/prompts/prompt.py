@@ -153,23 +153,23 @@ def _as_record(spec: Any) -> Mapping[str, Any]:
 def _with_one_body(prompt: Prompt, record: Mapping[str, Any], known: Mapping[str, Any]) -> Prompt:
     if prompt.text is not None and prompt.messages is not None:
         if prompt.text not in map(text_of, prompt.messages):
-            raise DecodeError("has both prompt and messages; keep one, or leave one out with --field prompt=")
+            raise DecodeError("has both prompt and messages", "keep one, or leave one out with --field prompt=")
         # Many chat data sets repeat the user's message in a column of its own.
         return replace(prompt, text=None, fields=prompt.fields | {"prompt": prompt.text})
     if prompt.as_given is not None or prompt.token_ids is not None:
         return prompt
     if empty := [name for name in BODY_FIELDS if name in known]:
-        raise DecodeError(f"its {empty[0]} is empty; fill it in, or remove the record")
+        raise DecodeError(f"its {empty[0]} is empty", "fill it in, or remove the record")
     found = ", ".join(record) or "nothing"
     cure = "name one with --field prompt=NAME, or use --template"
-    raise DecodeError(f"needs prompt, messages or prompt_ids, but has {found}; {cure}")
+    raise DecodeError(f"needs prompt, messages or prompt_ids, but has {found}", cure)
 
 
 def _check_encoding(known: Mapping[str, Any]) -> None:
     for name, value in known.items():
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         if _SURROGATE.search(text):
-            raise DecodeError(f"{name} is not valid UTF-8; convert the input, for example with iconv")
+            raise DecodeError(f"{name} is not valid UTF-8", "convert the input, for example with iconv")
 
 
 def _optional(name: str, convert: Callable[[Any], Any], arranged: Arranged, layout: Layout) -> Any:
@@ -187,7 +187,7 @@ def _optional(name: str, convert: Callable[[Any], Any], arranged: Arranged, layo
 
 def _id(value: object) -> str:
     if type(value) not in (str, int, float):
-        raise DecodeError(f"id should be text, got {value!r:.40}; to number the prompts instead, pass --field id=")
+        raise DecodeError(f"id should be text, got {value!r:.40}", "to number the prompts instead, pass --field id=")
     _check_encoding({"id": value})
     return str(value)
 

@@ -131,7 +131,7 @@ class PromptSource:
         for prompt, where, in_shard in self._read():
             if prompt.id in seen and not prompt.error:
                 cure = "give each prompt its own, or number them with --field id="
-                raise DecodeError(f"{where}: the id {prompt.id!r} is repeated; {cure}")
+                raise DecodeError(f"{where}: the id {prompt.id!r} is repeated", cure)
             seen.add(prompt.id)
             digest.update(json.dumps(prompt.content).encode())
             for layout in self._layouts:
@@ -185,6 +185,6 @@ def _expanded(locations: Sequence[str], input_format: InputFormat | None) -> lis
         for member in members:
             key = member if member == STDIN else os.path.realpath(member)
             if key in expanded:
-                raise DecodeError(f"--prompts names {name_of(member)} twice; for several outputs a prompt, use -n")
+                raise DecodeError(f"--prompts names {name_of(member)} twice", "for several outputs a prompt, use -n")
             expanded[key] = member
     return list(expanded.values())

@@ -61,7 +61,7 @@ def table_rows(source: Iterator[str], name: str, usual_delimiter: str, layout: L
         except csv.Error as error:
             if delimiter != "\t" or reader.line_num > before + 1:
                 cure = 'quote the whole cell and double each " in it'
-                raise DecodeError(f"{where}: bad quoting ({error}); {cure}") from None
+                raise DecodeError(f"{where}: bad quoting ({error})", cure) from None
             cells = next(as_typed).rstrip("\r\n").split("\t")  # most TSV has no quoting, so its quotes are text
         if cells is None:
             return
@@ -107,12 +107,12 @@ def _find_header(source: Iterator[str], name: str, usual_delimiter: str, layout:
     if not header:
         columns = " and ".join(layout.needed) or "prompt, messages or prompt_ids"
         raise DecodeError(
-            f"{name}:1: no header has a column named {columns} (the file starts {first_line[:60]!r}); "
-            "name a column in --field prompt=COLUMN or --template '{column}'"
+            f"{name}:1: no header has a column named {columns} (the file starts {first_line[:60]!r})",
+            "name a column in --field prompt=COLUMN or --template '{column}'",
         )
     for column in (*FIELDS, *map(normal_name, layout.needed), *_shape_columns_in_use(header, layout)):
         if header.names.count(column) > 1:
-            raise DecodeError(f"{name}:{header.number}: two columns are named {column}; rename one")
+            raise DecodeError(f"{name}:{header.number}: two columns are named {column}", "rename one")
     return header._replace(columns=_told_apart(header.columns), fenced=first_line.startswith(FENCE)), after
 
 

@@ -85,7 +85,7 @@ def _whereabouts(runtime: Runtime, name: str, prefix: str) -> str:
         if is_folder(place):
             return place
     cure = "--model BASE --adapter FOLDER" if runtime.get("adapter") else "--model"
-    raise DecodeError(f"the record's {name} was in {path}, which is gone; say where it is now with {cure}")
+    raise DecodeError(f"the record's {name} was in {path}, which is gone", f"say where it is now with {cure}")
 
 
 def _change(saved: Runtime, now: Runtime, name: str, prefix: str) -> str | None:

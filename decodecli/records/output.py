@@ -1,6 +1,7 @@
 """The record of one output. docs/records.md describes every field."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -116,7 +117,7 @@ class Output(Shown):
         if type(step) is int and 1 <= step <= len(self.tokens):
             return self.tokens[step - 1]
         steps = f"steps 1 to {len(self.tokens)}" if self.tokens else f"none ({self.error or 'it is empty'})"
-        raise DecodeError(f"there is no step {step!r}; this record has {steps}")
+        raise DecodeError(f"there is no step {step!r}", f"this record has {steps}")
 
     def to_dict(self) -> dict[str, Any]:
         """The record, ready for strict JSON."""
@@ -130,6 +131,19 @@ _FIELDS = (
     *("schema", "id", "profile", "index", "sample", "prompt", "prompt_ids", "reference", "text", "token_ids"),
     *("finish_reason", "logprob", "score", "tokens", "seed", "settings", "runtime", "timing", "notes", "error"),
 )
+
+
+# The names that decode itself gives to a record's fields, including those that only some records have.
+OWN_FIELDS = {
+    *_FIELDS,
+    *("template", "fields", "rendered_prompt", "job", "given_tokens", "spent_tokens", "cut_short", "stride"),
+    *("perplexity", "smallest_top_k", "smallest_top_p", "possible_share", "mean_kl", "same_top_share"),
+}
+
+
+def method_numbers(fields: Mapping[str, Any]) -> dict[str, float]:
+    """The numbers that methods added to a record, given its JSON or an output's `extra`. Each is a report metric."""
+    return {name: value for name, value in fields.items() if name not in OWN_FIELDS and type(value) in (int, float)}
 
 
 def unflatten(record: dict[str, Any]) -> dict[str, Any]:

@@ -34,9 +34,9 @@ def read(location: str) -> Iterator[Saved]:
                 yield Saved(row.where, row.value)
             elif row.problem and _starts_a_record(row.value) and next(rows, None) is None:
                 cure = "finish it by running its command again with --resume, or delete that line"
-                raise DecodeError(f"{row.where}: the last record is cut short, as when a job is killed; {cure}")
+                raise DecodeError(f"{row.where}: the last record is cut short, as when a job is killed", cure)
             else:
-                raise DecodeError(f"{row.where}: {row.problem or 'not a record'}; mend that line, or {_CURE}")
+                raise DecodeError(f"{row.where}: {row.problem or 'not a record'}", f"mend that line, or {_CURE}")
 
 
 def _rows(file: TextIO, name: str) -> Iterator[Row]:
@@ -71,9 +71,9 @@ def _is_torn(location: str) -> bool:
 def to_output(saved: Saved) -> Output:
     where, fields = saved
     if "schema" not in fields or "tokens" not in fields:
-        raise DecodeError(f"{where}: not a decode record (its fields are {listed(list(fields))}); {_CURE}")
+        raise DecodeError(f"{where}: not a decode record (its fields are {listed(list(fields))})", _CURE)
     if fields["schema"] != SCHEMA:
-        raise DecodeError(f"{where}: this release reads schema {SCHEMA}, not {fields['schema']!r:.20}; upgrade")
+        raise DecodeError(f"{where}: this release reads schema {SCHEMA}, not {fields['schema']!r:.20}", "upgrade")
     try:
         output = _adapter().validate_python(unflatten(fields))
         given = output.extra.get("given_tokens", 0)

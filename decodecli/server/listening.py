@@ -23,7 +23,7 @@ def bound(host: str, port: int) -> socket.socket:
         listener.bind((host, port))
     except (OSError, TypeError) as error:
         listener.close()
-        raise DecodeError(f"cannot listen on {host}, port {port}: {error}; choose another --host or --port") from None
+        raise DecodeError(f"cannot listen on {host}, port {port}: {error}", "choose another --host or --port") from None
     return listener
 
 

@@ -24,7 +24,7 @@ class Menu:
         for profile in resolve(files.SHIPPED / f"{name}.yaml" for name in files.shipped_names()):
             try:
                 if any(map(names_a_model, profile.given)):
-                    raise DecodeError("it needs models of its own; start the server with it after -p")
+                    raise DecodeError("it needs models of its own", "start the server with it after -p")
                 bench.generate([], profile).close()
             except DecodeError as error:
                 self._left_out[profile.name] = str(error)

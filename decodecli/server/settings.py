@@ -64,7 +64,7 @@ def _other_keys(body: Body) -> dict[str, Any]:
                 raise Refusal(f"{name} is not supported", name, code="unsupported_parameter")
         elif name not in catalog.known_keys():
             advice = suggest(name, [*type(body).model_fields, *catalog.known_keys()])
-            raise Refusal(f"unknown field {name!r:.60}{advice}", name, code="unknown_parameter")
+            raise Refusal(f"unknown field {name!r:.60}{advice and '; '}{advice}", name, code="unknown_parameter")
         else:
             _check_allowed(name, value)
             keys[name] = value

@@ -118,7 +118,7 @@ class Collection:
             return  # This is a piped prompt that was refused for repeating an id.
         if index in own:
             key = f"id {prompt_id}, profile {cell.name}, index {index}"
-            raise DecodeError(f"{where}: a duplicate of an earlier record ({key}); remove one, or rename its profile")
+            raise DecodeError(f"{where}: a duplicate of an earlier record ({key})", "remove one, or rename its profile")
         own[index] = self._sample(prompt_id, record, fields)
         own[index].prompt = self._prompt(prompt_id, record, where)
         if self.grader:
@@ -173,7 +173,7 @@ class Collection:
         if cell is None:
             cell = Cell(profile, model, dict(settings), runtime=record.runtime)
             if any(one.model == model for one in cells):
-                raise DecodeError(f"{where}: {model} had other weights in earlier records of {profile}; rename one")
+                raise DecodeError(f"{where}: {model} had other weights in earlier records of {profile}", "rename one")
             cells.append(cell)
             if len(cells) > 1:
                 for one in cells:
@@ -185,7 +185,7 @@ class Collection:
                 key in (*VARY_BY_PROMPT, "template") or record.perplexity is not None
             )  # A text sets its own length.
             if not may_vary:
-                raise DecodeError(f"{where}: {cell.name} had another {key} in earlier records; rename one of the two")
+                raise DecodeError(f"{where}: {cell.name} had another {key} in earlier records", "rename one of the two")
             del cell.settings[key]
             cell.varied.append(key)
         return cell
@@ -201,7 +201,7 @@ class Collection:
         earlier = self._unindexed.setdefault((id(cell), prompt_id), set())
         if record.text in earlier:
             cure = "remove one, or give each an index if they are equal samples"
-            raise DecodeError(f"{where}: a duplicate of an earlier record (id {prompt_id}); {cure}")
+            raise DecodeError(f"{where}: a duplicate of an earlier record (id {prompt_id})", cure)
         earlier.add(record.text)
         return prompt_id, len(earlier) - 1
 
@@ -209,7 +209,7 @@ class Collection:
         """Under one template, an id stands for one prompt."""
         key = (prompt_id, as_text(record.template))
         if record.prompt is not None and self._prompts.setdefault(key, record.prompt) != record.prompt:
-            raise DecodeError(f"{where}: the id {prompt_id} stood for another prompt earlier; give each its own")
+            raise DecodeError(f"{where}: the id {prompt_id} stood for another prompt earlier", "give each its own")
         if record.prompt is None and record.prompt_ids:
             self.only_ids.add(prompt_id)
         return self._prompts.get(key)

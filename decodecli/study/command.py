@@ -34,11 +34,11 @@ def lines_from(command: str, records: IO[bytes], expected: int, timeout: float) 
         try:
             _read(process.stdout, lines, expected, timeout)
             if len(lines) > expected:
-                raise RunError(f"{name} printed more lines than the {expected:,} records; print one score for each")
+                raise RunError(f"{name} printed more lines than the {expected:,} records", "print one score for each")
             status = process.wait(timeout)
         except (TimeoutError, subprocess.TimeoutExpired):
             done = f"{len(lines):,} of {expected:,} scores"
-            raise RunError(f"{name} hung for {timeout:g} s after {done}; mend it, or raise --grade-timeout") from None
+            raise RunError(f"{name} hung for {timeout:g} s after {done}", "mend it, or raise --grade-timeout") from None
         finally:
             if process.returncode is None:  # Its group holds whatever the shell has started.
                 with contextlib.suppress(ProcessLookupError):
@@ -46,7 +46,7 @@ def lines_from(command: str, records: IO[bytes], expected: int, timeout: float) 
         if status:
             raise RunError(f"{name} failed with status {status}: {_last_line(complaints)}")
     if len(lines) < expected:
-        raise RunError(f"{name} printed {len(lines):,} lines for {expected:,} records; print one score for each")
+        raise RunError(f"{name} printed {len(lines):,} lines for {expected:,} records", "print one score for each")
     return lines
 
 

@@ -85,7 +85,7 @@ def read_record(saved: Saved) -> tuple[Record, list[str]]:
             raise DecodeError(f"{saved.where}: text should be a string, not {fields.get('text')!r:.40}") from None
         record = Record.model_validate({name: value for name, value in fields.items() if name not in unusable})
     if record.logprob is not None and not record.logprob < math.inf:
-        raise DecodeError(f"{saved.where}: logprob should be a finite number; mend it, or remove it")
+        raise DecodeError(f"{saved.where}: logprob should be a finite number", "mend it, or remove it")
     return record, unusable
 
 

@@ -82,8 +82,8 @@ def grader_for(grade: Grade, timeout: float = GRADE_TIMEOUT) -> Grader:
         return _ByCommand(grade, timeout)
     if grade in RULES or grade.startswith("regex:"):
         return _ByAnswer(read_rule(grade))
-    advice = suggest(grade, GRADE_NAMES) or f"; choose from {', '.join(GRADE_NAMES)}"
-    raise DecodeError(f"--grade: no rule is named {grade!r:.60}{advice}")
+    advice = suggest(grade, GRADE_NAMES) or f"choose from {', '.join(GRADE_NAMES)}"
+    raise DecodeError(f"--grade: no rule is named {grade!r:.60}", advice)
 
 
 class _ByAnswer(Grader):
@@ -124,8 +124,8 @@ class _ByField(Grader):
         value = look_up(record.fields, name)
         if value is None:
             names = field_names(record.fields)
-            advice = suggest(name, names) or f"; it has {listed(names)}"
-            raise DecodeError(f"{record.where}: --grade {self.name}: this record has no value for {name}{advice}")
+            advice = suggest(name, names) or f"it has {listed(names)}"
+            raise DecodeError(f"{record.where}: --grade {self.name}: this record has no value for {name}", advice)
         return Mark(_score(value, f"{record.where}: {name} is"))
 
 

@@ -20,7 +20,7 @@ def judge_outputs(collection: Collection, bench: Workbench, progress: Progress |
         if sample.text.strip() and not sample.failed
     ]
     if lost := [prompt_id for prompt_id, _ in waiting if prompt_id in collection.only_ids]:
-        raise DecodeError(f"prompt {lost[0]} was given as ids, which the judge cannot read; give prompts as text")
+        raise DecodeError(f"prompt {lost[0]} was given as ids, which the judge cannot read", "give prompts as text")
 
     done = 0
     # Text that continued its prompt is judged as a continuation, even by a model that has a chat template.

@@ -90,14 +90,16 @@ def checked(collection: Collection, choices: Choices) -> Choices:
     samples = [sample for cell in cells.values() for sample in cell.every_sample()]
     if collection.grader and not any(sample.mark for sample in samples):
         cure = "give the prompts a `reference`, or grade by field:NAME or command:CMD"
-        raise DecodeError(f"--grade {collection.grader.name}: no record has a reference to compare with; {cure}")
+        raise DecodeError(f"--grade {collection.grader.name}: no record has a reference to compare with", cure)
     if collection.by is not None:
         parts = {sample.part for sample in samples} - {None}
         if not parts:
-            advice = suggest(collection.by, collection.field_names) or f"; they have {listed(collection.field_names)}"
-            raise DecodeError(f"--by: no record has the field {collection.by!r}{advice}")
+            advice = suggest(collection.by, collection.field_names) or f"they have {listed(collection.field_names)}"
+            raise DecodeError(f"--by: no record has the field {collection.by!r}", advice)
         if len(parts) > MOST_PARTS:
-            raise DecodeError(f"--by {collection.by} has {len(parts):,} values; choose a field with up to {MOST_PARTS}")
+            raise DecodeError(
+                f"--by {collection.by} has {len(parts):,} values", f"choose a field with up to {MOST_PARTS}"
+            )
     return choices
 
 
@@ -144,7 +146,7 @@ def _check_metrics(chosen: Mapping[str, str], measured: Mapping[str, Metric], of
             raise DecodeError(f"{how} needs --grade RULE")
         if for_best:
             raise DecodeError(f"{how}: choose a profile's name, or {', '.join(others)}")
-        raise DecodeError(f"{how}: these records have no such metric; they have {', '.join(others)}")
+        raise DecodeError(f"{how}: these records have no such metric", f"they have {', '.join(others)}")
 
 
 def _leading(chosen: Mapping[str, str], metrics: Mapping[str, Metric], rows: Sequence[Row]) -> Metric | None:
@@ -217,7 +219,7 @@ def _winner(rows: Sequence[Row], metrics: Mapping[str, Metric], best: str | None
     ranks = rank(rows, metric) if metric else {}
     leaders = [name for name, place in ranks.items() if place == 1]
     if not metric or not leaders:
-        raise DecodeError(f"--best {best}: the references cannot win; choose a profile's name, or a metric")
+        raise DecodeError(f"--best {best}: the references cannot win", "choose a profile's name, or a metric")
     if len(leaders) == len(ranks) > 1:
         log.warning("there is no winner: all %d cells tie on %s", len(ranks), title(metric.name))
         return None

@@ -67,5 +67,5 @@ def whole_name(typed: str, names: Collection[str]) -> str | None:
 def baseline_among(names: Collection[str], typed: str) -> str:
     if (name := whole_name(typed, names)) is not None:
         return name
-    advice = suggest(typed, names) or f"; there are {listed(list(names))}"
-    raise DecodeError(f"--baseline: no profile is named {typed!r}{advice}")
+    advice = suggest(typed, names) or f"there are {listed(list(names))}"
+    raise DecodeError(f"--baseline: no profile is named {typed!r}", advice)

@@ -56,7 +56,7 @@ def split(prompts: Sequence[str], seed: int, holdout: float = HOLDOUT) -> Split:
     if len(shuffled) - aside < FEWEST_PROMPTS:
         needs = f"tune needs {FEWEST_PROMPTS} prompts to race on, besides the {aside} that it sets aside"
         cure = "lower --holdout" if aside > FEWEST_PROMPTS else "give it more, or use sweep"
-        raise DecodeError(f"{needs}, and has {len(shuffled)} in all; {cure}")
+        raise DecodeError(f"{needs}, and has {len(shuffled)} in all", cure)
     return Split(shuffled[aside:], shuffled[:aside])
 
 

@@ -67,7 +67,7 @@ class Study:
         """Likewise."""
         if self.needs_references and all(prompt.reference is None for prompt in prompts):
             cure = "name one with --field reference=NAME, or grade by command:CMD"
-            raise DecodeError(f"no prompt has a reference to compare its outputs with; {cure}")
+            raise DecodeError("no prompt has a reference to compare its outputs with", cure)
 
     @property
     def needs_references(self) -> bool:
@@ -141,7 +141,7 @@ def report(
         else:
             raise DecodeError(f"report takes Outputs, mappings or paths, not {type(source).__name__}")
     if len({os.path.realpath(path) for path in paths}) < len(paths):
-        raise DecodeError("a file is named twice, which would duplicate its records; name it once")
+        raise DecodeError("a file is named twice, which would duplicate its records", "name it once")
     study.collection.read(*paths)
     if not study.collection.cells:
         raise DecodeError(f"no records in {', '.join(paths) or 'what was given'}")

@@ -29,10 +29,12 @@ class Tuning:
 
     def __init__(self, study: Study, cells: Sequence[str], seed: int, holdout: float = HOLDOUT) -> None:
         if study.choices.sort is None:
-            raise DecodeError("tune needs something to aim for; pass --grade RULE, or --metric NAME such as chrf")
+            raise DecodeError("tune needs something to aim for", "pass --grade RULE, or --metric NAME such as chrf")
         check_direction("--metric", study.choices.sort)
         if len(cells) < 2:
-            raise DecodeError("tune needs several cells to choose between; add --grid KEY=VALUES, or repeat --profile")
+            raise DecodeError(
+                "tune needs several cells to choose between", "add --grid KEY=VALUES, or repeat --profile"
+            )
         if not 0 < holdout < 1:
             raise DecodeError(f"--holdout should be a share above 0 and below 1, got {holdout}")
         self.study = study
@@ -108,7 +110,9 @@ class Tuning:
             self.metric = next(iter(counts.values())).metrics[self._metric_name]
         elif not self.race.rounds:
             others = dict.fromkeys(name for own in offered.values() for name, metric in own.items() if metric.better)
-            raise DecodeError(f"no cell has a value of {self._metric_name}; choose --metric from {', '.join(others)}")
+            raise DecodeError(
+                f"no cell has a value of {self._metric_name}", f"choose --metric from {', '.join(others)}"
+            )
         return _Scores(self.metric, counts)
 
     def _sentence(self, winner: str, report: Report) -> str:

@@ -23,7 +23,7 @@ def render_chat(template: ChatTemplate, prompt: Prompt, common: Common) -> Chat:
     messages = prompt.messages or [{"role": "user", "content": prompt.text}]
     if common.system is not None:
         if messages[0]["role"] == "system":
-            raise DecodeError("the messages have a system message, and system is set too; keep one")
+            raise DecodeError("the messages have a system message, and system is set too", "keep one")
         messages = [{"role": "system", "content": common.system}, *messages]
     settings = common.chat_settings(prompt)
     variables = dict(settings["chat_template_kwargs"] or {})
@@ -55,7 +55,7 @@ def _up_to_last_content(template: ChatTemplate, messages: Sequence[Message], var
     whole = template.render([*earlier, last | {"content": _PLACEHOLDER}], {**variables, "add_generation_prompt": False})
     head = whole.partition(_PLACEHOLDER)[0]
     if head in ("", whole):
-        raise DecodeError("the chat template cannot continue the last message; end with the user's, and use --prefix")
+        raise DecodeError("the chat template cannot continue the last message", "end with the user's, and use --prefix")
     return head
 
 

@@ -23,7 +23,7 @@ class Companions:
             try:
                 self.loaded[name] = self._checked(name, self._load(name))
             except DecodeError as error:
-                raise type(error)(f"{key}: {error}") from None
+                raise error.at(key, key=key) from None
         return self.loaded[name]
 
     def _load(self, name: str) -> Model:
@@ -51,7 +51,7 @@ class Companions:
                 ),
                 f"{len(model.spellings):,} tokens against {len(main.spellings):,}",
             )
-            raise DecodeError(f"{name} has another vocabulary than {own} ({difference}); choose one of its family")
+            raise DecodeError(f"{name} has another vocabulary than {own} ({difference})", "choose one of its family")
         if model.runner.shape.encoder_decoder != main.runner.shape.encoder_decoder:
-            raise DecodeError(f"only one of {name} and {own} is an encoder-decoder; choose two of a kind")
+            raise DecodeError(f"only one of {name} and {own} is an encoder-decoder", "choose two of a kind")
         return model

@@ -34,15 +34,15 @@ def check_chat(model: Model, common: Common) -> None:
     """Refuse the keys that say how to encode a prompt, where this model has no use for them."""
     if common.chat_keys and not model.tokenizer.has_chat_template:
         key = common.chat_keys[0]
-        raise DecodeError(f"{key} is set, but this model has no chat template; remove it, or choose a chat model")
+        raise DecodeError(f"{key} is set, but this model has no chat template", "remove it, or choose a chat model")
     check_variables(common.chat_template_kwargs or {})
     for key, code in (("src_lang", common.src_lang), ("tgt_lang", common.tgt_lang)):
         if code is None:
             continue
         if model.languages is None:
             raise DecodeError(
-                f"{key} is for translators with language tokens (NLLB, M2M100, mBART), and this model has none; "
-                "remove it, or name the language in the prompt"
+                f"{key} is for translators with language tokens (NLLB, M2M100, mBART), and this model has none",
+                "remove it, or name the language in the prompt",
             )
         model.vocabulary.check(key, [model.languages.token(key, code)])
 
@@ -82,7 +82,7 @@ def fit(model: Model, encoded: Encoded, common: Common, truncate: Truncation | N
     """Hold a prompt to the model's window. `reserve` is the length of a given text that must fit after it."""
     shape = model.runner.shape
     if shape.window is not None and reserve >= shape.window:
-        raise DecodeError(f"the text has {reserve} tokens, but the model's window holds {shape.window}; shorten it")
+        raise DecodeError(f"the text has {reserve} tokens, but the model's window holds {shape.window}", "shorten it")
     window = shape.source_window if shape.encoder_decoder else shape.window
     after = 0 if shape.encoder_decoder else reserve or int(bool(truncate))
     length = len(encoded.ids)
@@ -90,8 +90,9 @@ def fit(model: Model, encoded: Encoded, common: Common, truncate: Truncation | N
         return encoded
     if truncate is None:
         raise DecodeError(
-            f"the prompt {'and text have' if after else 'has'} {length + after} tokens, but the model's window "
-            f"holds {window}; shorten it, or pass --truncate left or --truncate right"
+            f"the prompt {('and text have' if after else 'has')} {length + after} tokens, "
+            f"but the model's window holds {window}",
+            "shorten it, or pass --truncate left or --truncate right",
         )
     size = window if shape.encoder_decoder else window - (reserve or min(common.max_new_tokens, window // 2))
     if encoded.templated is None:
@@ -121,14 +122,14 @@ def _encode_text(model: Model, prompt: Prompt, common: Common) -> Encoded:
     if template is None and (prompt.messages is not None or own_keys):
         what = "messages" if prompt.messages is not None else own_keys[0]
         cause = "chat is false" if tokenizer.has_chat_template else "this model has none"
-        raise DecodeError(f"{what} need a chat template, but {cause}; give a plain prompt")
+        raise DecodeError(f"{what} need a chat template, but {cause}", "give a plain prompt")
     from_nothing = prompt.text == "" and not common.chat_keys and not own_keys
     if template is None or from_nothing:
         return _encode_plain(model, prompt, common)
     chat = render_chat(template, prompt, common)
     ids = tuple(tokenizer.encode(chat.text))  # the template writes its own special tokens
     if not ids:
-        raise DecodeError("the chat template makes no tokens of these messages; check their roles, or use --no-chat")
+        raise DecodeError("the chat template makes no tokens of these messages", "check their roles, or use --no-chat")
     return Encoded(ids, chat=True, notes=chat.notes, continued=chat.continued, templated=prompt)
 
 
@@ -143,7 +144,7 @@ def _encode_plain(model: Model, prompt: Prompt, common: Common) -> Encoded:
         notes.append("the tokenizer ends every text with EOS, after which the model would start anew; it is left out")
     if not ids:
         if model.bos is None:
-            raise DecodeError("the prompt is empty, and this model has no BOS token to start from; give some text")
+            raise DecodeError("the prompt is empty, and this model has no BOS token to start from", "give some text")
         ids = [model.bos]
         notes += _chat_marker_note(model.tokenizer, model.bos)
     return Encoded(tuple(ids), notes=tuple(notes), templated=prompt if prompt.data_spans else None)
@@ -231,7 +232,7 @@ def _cut_text(model: Model, prompt: Prompt, common: Common, side: Truncation, si
     cut = shortened(prompt, side, model.tokenizer, fits)
     if cut is None:
         raise DecodeError(
-            f"the prompt may have {size} tokens, and its templates and system message leave none for the text; "
-            "shorten them, or lower max_new_tokens"
+            f"the prompt may have {size} tokens, and its templates and system message leave none for the text",
+            "shorten them, or lower max_new_tokens",
         )
     return _encode_text(model, cut, common).ids

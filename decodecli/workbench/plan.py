@@ -53,7 +53,7 @@ class Plan:
                 reader = companions.get(context.model_key, context.model) if context.model else model
                 readers.append((context, reader.writing_in(profile.common.tgt_lang)))
         except DecodeError as error:
-            raise DecodeError(f"profile {profile.name}: {error}") from None
+            raise error.at(f"profile {profile.name}") from None
         if others := {one.model: model_version(reader.runtime) for one, reader in readers if one.model}:
             model = replace(model, runtime=model.runtime | {"other_models": others})
         return Plan(model, profile, stages, alternatives, companions, layers, readers)
@@ -94,17 +94,18 @@ class Plan:
         if common.max_length:
             limit = min(limit, common.max_length - start)
         if limit < 1:
-            raise DecodeError(f"the prompt has {start} tokens, but max_length is {common.max_length}; raise it")
+            raise DecodeError(f"the prompt has {start} tokens, but max_length is {common.max_length}", "raise it")
 
         forced = self.forced_start(prompt, prefix)
         if len(forced) > limit and prompt.continued:
             raise DecodeError(
-                f"the output continues the assistant's last message, which has {len(forced)} tokens, but it may have "
-                f"{limit}; raise max_new_tokens, or hold the message back with --last-message reference"
+                f"the output continues the assistant's last message, which has {len(forced)} tokens, "
+                f"but it may have {limit}",
+                "raise max_new_tokens, or hold the message back with --last-message reference",
             )
         if len(forced) > limit:
             raise DecodeError(
-                f"the prefix has {len(forced)} tokens, but the output may have {limit}; raise max_new_tokens"
+                f"the prefix has {len(forced)} tokens, but the output may have {limit}", "raise max_new_tokens"
             )
         cursor = replace(output_cursor(self.model, prompt), skips_special=common.skip_special_tokens)
         healed = []
@@ -162,8 +163,8 @@ class Plan:
         window = shape.source_window if shape.encoder_decoder else shape.window
         if window is not None and len(ids) >= window and not context.on_demand:
             raise DecodeError(
-                f"the other context has {len(ids)} tokens, but the window of {reader.runtime['model']} holds {window}; "
-                f"shorten {'the prompt' if context.prompt is None else 'negative_prompt'}"
+                f"the other context has {len(ids)} tokens, but the window of {reader.runtime['model']} holds {window}",
+                f"shorten {('the prompt' if context.prompt is None else 'negative_prompt')}",
             )
         return _edge(reader, ids, scope)
 

@@ -104,7 +104,7 @@ class Replay:
         needed = len(given) + (force is None)
         if needed > self._rules.limit:
             cure = "raise --max-new-tokens" if needed <= self._rules.room else "the model's window is full"
-            raise DecodeError(f"that makes {needed} tokens, above {self._rules.limit}; {cure}")
+            raise DecodeError(f"that makes {needed} tokens, above {self._rules.limit}", cure)
 
         kept = _common_length(given, self.tokens)
         ranks_outputs = self.plan.profile.strategy.ranks_outputs
@@ -137,7 +137,7 @@ class Replay:
             _, cursor = cursor.advance(token)
         if text and (ids := self.plan.spell(cursor.owed + text, self._encoded, before)):
             return ids
-        raise DecodeError(f"{text!r} has no tokens; give some text")
+        raise DecodeError(f"{text!r} has no tokens", "give some text")
 
     def mismatch(self, branch: Branch) -> str | None:
         """Where a replayed output first parts from the record."""
@@ -210,7 +210,7 @@ def runtime_differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> lis
 def _check_tokens(plan: Plan, record: Output) -> None:
     plan.model.vocabulary.check("the record", [*record.prompt_ids, *record.token_ids])
     if any(label(plan.model.tokenizer, token.id) != token.label for token in record.tokens):
-        raise DecodeError(f"this model spells the record's tokens otherwise; use {record.runtime['model']}")
+        raise DecodeError("this model spells the record's tokens otherwise", f"use {record.runtime['model']}")
 
 
 def _healed_in(record: Output, plan: Plan) -> tuple[Healed, ...]:

@@ -65,7 +65,7 @@ class Scoring:
         rules = request.plan.rules(request.encoded, request.prefix, request.seed, heals_prefix=False)
         if len(rules.contexts) > 1 and len(given) > rules.room:
             cure = "shorten it, since guidance cannot slide its windows"
-            raise DecodeError(f"the text has {len(given)} tokens, but there is room for {rules.room}; {cure}")
+            raise DecodeError(f"the text has {len(given)} tokens, but there is room for {rules.room}", cure)
         rules = scoring_rules(rules, given, self.stride)
         check_fits(rules, 1, self.budget)
 
@@ -78,7 +78,7 @@ class Scoring:
         window = plan.model.runner.shape.window
         if window is not None and length >= window:
             cure = f"shorten it, or score it in overlapping windows with --stride {window // 2}"
-            raise DecodeError(f"the text has {length} tokens, but the model's window holds {window}; {cure}")
+            raise DecodeError(f"the text has {length} tokens, but the model's window holds {window}", cure)
         return fit(plan.model, encoded, plan.profile.common, self.truncate, reserve=length)
 
     def _text_ids(self, request: Request, encoded: Encoded, lead: tuple[int, ...]) -> tuple[int, ...]:
@@ -111,11 +111,11 @@ def check_stride(stride: object, shape: ModelShape) -> None:
     if type(stride) is not int or stride < 1:
         raise DecodeError(f"stride should be a whole number of at least 1, got {stride!r}")
     if shape.encoder_decoder:
-        raise DecodeError("--stride slides a causal model's window, but this is an encoder-decoder; remove it")
+        raise DecodeError("--stride slides a causal model's window, but this is an encoder-decoder", "remove it")
     if shape.window is not None and stride >= shape.window:
         raise DecodeError(
-            f"--stride is {stride}, which leaves no overlap in the model's window of {shape.window} tokens; "
-            f"try {shape.window // 2}"
+            f"--stride is {stride}, which leaves no overlap in the model's window of {shape.window} tokens",
+            f"try {shape.window // 2}",
         )
 
 
@@ -128,10 +128,12 @@ def scoring_rules(rules: Rules, given: tuple[int, ...], stride: int | None) -> R
 
 def _text_of(prompt: Prompt) -> str:
     if prompt.reference is None:
-        raise DecodeError("there is no text to score; give the prompt a reference")
+        raise DecodeError("there is no text to score", "give the prompt a reference")
     texts = [prompt.reference] if isinstance(prompt.reference, str) else prompt.reference
     if len(texts) != 1:
-        raise DecodeError(f"it has {len(texts)} references, and only one can be scored; give each a record of its own")
+        raise DecodeError(
+            f"it has {len(texts)} references, and only one can be scored", "give each a record of its own"
+        )
     return texts[0]
 
 

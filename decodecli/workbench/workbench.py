@@ -99,7 +99,7 @@ class Workbench:
         self._model = model
         self._companions = Companions(model, runner, trust_remote_code, pool_size)
         budget = Budget(cache_size, available_on_host, model.runner.shape.pool_bytes)
-        self._engine = Engine(batch_size or _default_batch_size(model), budget)
+        self._engine = Engine(batch_size or model.runner.capabilities.batch_size, budget)
 
     @property
     def runtime(self) -> dict[str, Any]:
@@ -303,9 +303,3 @@ def _check_count(name: str, value: object, least: int, most: int | None = None) 
 def _check_choice(name: str, value: object, choices: object) -> None:
     if value not in (None, *get_args(choices)):
         raise DecodeError(f"{name} should be {' or '.join(get_args(choices))}, got {value!r}")
-
-
-def _default_batch_size(model: Model) -> int:
-    """On the kernel a causal model is at full speed by 32 rows. T5 and torch's products go on gaining."""
-    runner = model.runner
-    return 32 if runner.backend.startswith("kernel") and not runner.shape.encoder_decoder else 128

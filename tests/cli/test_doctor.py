@@ -1,7 +1,7 @@
 import pytest
 
 from decodecli.cli import doctor
-from decodecli.models import specimens
+from decodecli.models import tiny_models as specimens
 from decodecli.models.runners.fast import torch_attention
 from tests.support.command import decode
 

@@ -10,7 +10,8 @@ import torch
 from decodecli import DecodeError, Workbench
 from decodecli.decoding import footprint
 from decodecli.engine.budget import Budget
-from decodecli.models import devices, room
+from decodecli.models import devices
+from decodecli.models import memory as room
 from decodecli.models.runners.contract import ModelShape
 from tests.support import tiny
 from tests.support.command import decode

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from decodecli import Workbench, load
-from decodecli.jobs import lineup
+from decodecli.jobs import model_pool as lineup
 from decodecli.models import kernel
 from tests.support import tiny
 from tests.support.command import decode, process

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from decodecli.models import kernel
-from decodecli.models.runners.contract import Feed
+from decodecli.models.runners.contract import ForwardInput
 from decodecli.models.runners.fast.kernel_ops import KernelOps
 from decodecli.models.runners.generic.on_kernel import PackedWeight
 from tests.support import tiny
@@ -40,7 +40,7 @@ def test_an_older_config_means_what_it_does_to_transformers(tmp_path, family, ol
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     loaded = tiny.load(folder).runner
     assert loaded.name == runner
-    [reading] = loaded.forward([Feed(TOKENS)])
+    [reading] = loaded.forward([ForwardInput(TOKENS)])
     np.testing.assert_allclose(reading.logits[0].values, tiny.plain_forward(theirs, TOKENS)[0][-1], atol=5e-4)
 
 
@@ -67,7 +67,7 @@ def test_exact_gelu():
 def test_the_generic_runner_holds_its_matrices_once_on_the_kernel(family):
     runner = tiny.load(tiny.folder(family), "generic").runner
     threads = torch.get_num_threads()
-    runner.forward([Feed((4,), source=(5, 6) if runner.shape.encoder_decoder else ())])
+    runner.forward([ForwardInput((4,), source=(5, 6) if runner.shape.encoder_decoder else ())])
     model = runner.model.model
     packed = [one.weight for one in model.modules() if isinstance(getattr(one, "weight", None), PackedWeight)]
     assert (runner.backend.startswith("transformers on the kernel"), torch.get_num_threads()) == (True, threads)

@@ -10,7 +10,7 @@ import transformers
 
 from decodecli import Workbench
 from decodecli.models import kernel
-from decodecli.models.runners.contract import Feed
+from decodecli.models.runners.contract import ForwardInput
 from decodecli.models.runners.generic.choose import _TESTED
 from decodecli.models.runners.generic.longrope import rope_switch
 from decodecli.models.runners.generic.native import NativeRunner
@@ -38,8 +38,8 @@ def check_contract(runner, family, tolerance=2e-4):
         layers = frozenset(chance.sample([-1, 0, 1], chance.randint(0, 2)))
         logits_at = tuple(sorted(chance.sample(range(-len(new), 0), chance.randint(0, len(new)))))
         if state is None:
-            return before + new, source, Feed(before + new, None, source, layers, logits_at)
-        return before + new, source, Feed(new, state, (), layers, logits_at)
+            return before + new, source, ForwardInput(before + new, None, source, layers, logits_at)
+        return before + new, source, ForwardInput(new, state, (), layers, logits_at)
 
     for _ in range(7):
         sources = [words(1, 11) if model.config.is_encoder_decoder else () for _ in range(chance.randint(1, 2))]
@@ -52,7 +52,7 @@ def check_contract(runner, family, tolerance=2e-4):
             saved = [(tokens[:end], source, state) for end, state in zip(ends, reading.states, strict=True)]
             if reading.encoded is not None:
                 saved.insert(0, ((), source, reading.encoded))
-            assert (saved[-1][2] is None) == (runner.resumes == "never")
+            assert (saved[-1][2] is None) == (runner.capabilities.resumes == "never")
             alive += [saved[-1], chance.choice(saved)]
         alive = chance.sample(alive[-10:], min(len(alive), 6))
 
@@ -112,7 +112,7 @@ def test_a_failed_growth_of_the_cache_leaves_the_runner_working(runner, module, 
     monkeypatch.setattr(f"{module}.capacity_for", cramped)
     loaded = tiny.load(tiny.folder("llama"), runner).runner
     with pytest.raises(MemoryError):
-        loaded.forward([Feed((4,) * 100) for _ in range(6)])
+        loaded.forward([ForwardInput((4,) * 100) for _ in range(6)])
     check_and_free(loaded, "llama")
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers.models.t5.modeling_t5 import T5Attention
 
 from decodecli.models import kernel
-from decodecli.models.runners.contract import Feed
+from decodecli.models.runners.contract import ForwardInput
 from decodecli.models.runners.fast.t5 import buckets
 from tests.support import tiny
 
@@ -21,7 +21,7 @@ def assert_as_in_transformers(folder, runner, source=(5, 6, 7), tokens=TOKENS):
     loaded = tiny.load(folder).runner
     assert loaded.name == runner
     theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
-    readings = loaded.forward([Feed(tokens, source=source), Feed(tokens, source=source[:2])])
+    readings = loaded.forward([ForwardInput(tokens, source=source), ForwardInput(tokens, source=source[:2])])
     for reading, own in zip(readings, (source, source[:2]), strict=True):
         np.testing.assert_allclose(reading.logits[0].values, tiny.plain_forward(theirs, tokens, own)[0][-1], atol=5e-4)
 

@@ -11,11 +11,11 @@ from decodecli import Workbench
 from decodecli.models import kernel
 from decodecli.models.checkpoint import Checkpoint
 from decodecli.models.runners import transfer
-from decodecli.models.runners.contract import Feed
+from decodecli.models.runners.contract import ForwardInput
 from decodecli.models.runners.fast.load import load_fast
 from decodecli.models.runners.fast.padding import rung
 from decodecli.models.runners.generic.in_place import Seen
-from decodecli.models.specimens import VOCABULARY, Specimen
+from decodecli.models.tiny_models import VOCABULARY, Specimen
 from decodecli.profiles.files import MAIN_SIX
 from tests.support import tiny
 from tests.support.table import essence
@@ -57,7 +57,7 @@ def wide(tmp_path_factory):
 
 
 def states_after(runner, *lengths):
-    return [reading.states[-1] for reading in runner.forward([Feed((4,) * length) for length in lengths])]
+    return [reading.states[-1] for reading in runner.forward([ForwardInput((4,) * length) for length in lengths])]
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma3", "gemma2-capped"])
@@ -65,7 +65,7 @@ def test_a_pass_has_one_upload_and_one_wait(monkeypatch, family):
     runner = tiny.load(tiny.folder(family)).runner
     states = states_after(runner, 3, 9, 40)
     with Traffic(monkeypatch) as traffic:
-        runner.forward([*(Feed((5,), state) for state in states), Feed((6, 7, 8))])
+        runner.forward([*(ForwardInput((5,), state) for state in states), ForwardInput((6, 7, 8))])
     assert (traffic.uploads, traffic.hidden_waits, traffic.fetched) == (1, 0, [4 * _SUMMARY_BYTES])
 
 
@@ -76,7 +76,9 @@ def test_hidden_states_cross_in_that_wait_and_only_for_the_rows_that_want_them(m
     runner.watch([tiny.EOS])
     first, *others = states_after(runner, 3, 9, 40)
     with Traffic(monkeypatch) as traffic:
-        runner.forward([Feed((5,), first, layers=frozenset([-1])), *(Feed((5,), state) for state in others)])
+        runner.forward(
+            [ForwardInput((5,), first, layers=frozenset([-1])), *(ForwardInput((5,), state) for state in others)]
+        )
     assert (traffic.uploads, traffic.fetched) == (1, [3 * _SUMMARY_BYTES + 4 * 48])
 
 
@@ -106,7 +108,7 @@ def test_a_row_reads_its_own_path_alone(monkeypatch):
     runner = tiny.load(tiny.folder("llama")).runner
     states = states_after(runner, *[79] * 20)
     with Traffic(monkeypatch) as traffic:
-        runner.forward([Feed((5,), state) for state in states[:3]])
+        runner.forward([ForwardInput((5,), state) for state in states[:3]])
     assert traffic.gathered == runner.shape.layers * 3 * 80
 
 
@@ -115,18 +117,18 @@ def test_a_step_with_nothing_to_score_has_no_empty_tensor():
     results = []
     step = runner.step
     runner.step = lambda *given: results.append(step(*given)) or results[-1]
-    [reading] = runner.forward([Feed((4,) * 9, logits_at=())])
+    [reading] = runner.forward([ForwardInput((4,) * 9, logits_at=())])
     assert (reading.logits, [len(one.logits) for one in results]) == ([], [1])
 
 
 def test_off_the_kernel_a_source_is_gathered_only_when_the_rows_change(monkeypatch):
     runner = tiny.load(tiny.folder("bart")).runner
-    [reading] = runner.forward([Feed((0,), source=(5,) * 30)])
+    [reading] = runner.forward([ForwardInput((0,), source=(5,) * 30)])
     lengths = []
     gathered = Seen.gathered
     monkeypatch.setattr(Seen, "gathered", lambda seen, *rest: lengths.append(seen.slots.shape) or gathered(seen, *rest))
     for rows in (1, 1, 1, 2, 2):
-        reading, *_ = runner.forward([Feed((4,), reading.states[-1]) for _ in range(rows)])
+        reading, *_ = runner.forward([ForwardInput((4,), reading.states[-1]) for _ in range(rows)])
     assert [rows for rows, length in lengths if length == 30] == [1] * 5 + [2] * 5  # Two layers, and the encoder.
 
 
@@ -182,5 +184,5 @@ def test_a_step_leaves_no_tensor_on_the_host(monkeypatch, family):
     runner.model.encode = spied(runner.model.encode)
     monkeypatch.setattr(transfer, "download", lambda tensors: [np.zeros(one.shape, np.float32) for one in tensors])
     source = (7, 8) if runner.shape.encoder_decoder else ()
-    runner.forward([Feed((4,) * 9, source=source, layers=frozenset([0])), Feed((5,), source=source)])
+    runner.forward([ForwardInput((4,) * 9, source=source, layers=frozenset([0])), ForwardInput((5,), source=source)])
     assert devices == {"meta"}

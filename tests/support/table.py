@@ -10,7 +10,7 @@ from decodecli import Workbench
 from decodecli.decoding.trace import Trace
 from decodecli.models.logits import rows_of
 from decodecli.models.model import Model
-from decodecli.models.runners.contract import ModelShape, Reading
+from decodecli.models.runners.contract import Capabilities, ForwardOutput, ModelShape
 from decodecli.models.vocabulary import Vocabulary
 from decodecli.profiles.files import shipped_names
 
@@ -78,7 +78,7 @@ class TableRunner:
     def __init__(self, logits_of, size, window, resumes="anywhere"):
         self.logits_of = logits_of
         self.shape = ModelShape(size, 1, window)
-        self.resumes = resumes
+        self.capabilities = Capabilities(resumes)
         self.embeddings = np.random.default_rng(0).normal(size=(size, 8)).astype(np.float32)
         self.passes = []  # The feeds of each.
 
@@ -97,9 +97,9 @@ class TableRunner:
         tokens = (*(feed.state.tokens if feed.state else ()), *feed.tokens)
         paths = [tokens[: len(tokens) + offset + 1] for offset in range(-len(feed.tokens), 0)]
         logits = np.array([self.logits_of(paths[offset]) for offset in feed.logits_at], np.float32)
-        saved = {"anywhere": paths, "at_ends": paths[-1:], "never": []}[self.resumes]
+        saved = {"anywhere": paths, "at_ends": paths[-1:], "never": []}[self.capabilities.resumes]
         states = [None] * (len(paths) - len(saved)) + list(map(Seen, saved))
-        return Reading(states, rows_of(logits), dict.fromkeys(feed.layers, self.embeddings[list(feed.tokens)]))
+        return ForwardOutput(states, rows_of(logits), dict.fromkeys(feed.layers, self.embeddings[list(feed.tokens)]))
 
 
 def table(logits, *, eos=(), window=None, resumes="anywhere", letters=None, **options):

@@ -29,7 +29,7 @@ def byte_size(flag: str, text: str) -> int:
 def _pool_size(text: str) -> int:
     if size := byte_size("--pool-size", text):
         return size
-    raise DecodeError("--pool-size 0 would hold no token; to keep nothing for reuse, pass --cache-size 0")
+    raise DecodeError("--pool-size 0 would hold no token", "to keep nothing for reuse, pass --cache-size 0")
 
 
 @dataclass

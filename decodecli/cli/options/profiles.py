@@ -82,7 +82,7 @@ class KeyOptions:
             flag = "-n" if key == "num_return_sequences" else f"--{key.replace('_', '-')}"
             setting = _from_flag(flag, key, value)
             if twice := setting.keys() & found.keys():
-                raise DecodeError(f"{flag} and --set both give {twice.pop()}; remove one")
+                raise DecodeError(f"{flag} and --set both give {twice.pop()}", "remove one")
             found |= setting
         return found
 

@@ -22,7 +22,7 @@ class RecordOptions(WhichOptions):
     def required_step(self, record: Output) -> int:
         """It is checked here, so that a bad one costs no loading."""
         if self.step is None:
-            raise DecodeError(f"--step is required; this record has {len(record.tokens)} steps")
+            raise DecodeError("--step is required", f"this record has {len(record.tokens)} steps")
         record.token_at(self.step)
         return self.step
 

@@ -1,11 +1,13 @@
 """Adaptive-p: it favours tokens whose probability is near a target, and steers so that their mean stays there."""
 
 import math
+from typing import ClassVar
 
 import numpy as np
 from pydantic import Field
 
 from decodecli.decoding.branch import Branch
+from decodecli.decoding.keys import Column
 from decodecli.decoding.method import Method
 from decodecli.decoding.options import Options
 
@@ -19,6 +21,10 @@ class AdaptiveP(Method):
     order = 300
     sampling = True
     only_for = ("sample", "top_k", "top_p")
+    record_columns: ClassVar = {
+        "adaptive_aim": Column("aim", "the probability that adaptive-p favoured"),
+        "adaptive_p": Column("p before", "probability before adaptive-p"),
+    }
 
     adaptive_target: float | None = Field(
         None, ge=0, le=1, description="Favours tokens of about this probability. It is always the last filter."

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import Annotated, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
 from decodecli.decoding.branch import Branch
+from decodecli.decoding.keys import Column
 from decodecli.decoding.method import Method
 from decodecli.decoding.options import Options
 from decodecli.decoding.spelling import pieces
@@ -42,6 +43,10 @@ class _Tries:
 class BannedStrings(Method):
     key = "banned_strings"
     order = 26
+    record_columns: ClassVar = {
+        "taken_back": Column("taken back", "banned text that was tried at this step"),
+        "taken_back_ids": Column(None),
+    }
 
     banned_strings: list[Annotated[str, Field(min_length=1)]] = Field(
         [], description="Texts that the output never holds, in any letter case or tokenisation."

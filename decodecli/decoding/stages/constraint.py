@@ -100,8 +100,8 @@ class Constraint(Stage):
         for text in self.choices or [start]:
             if character := first_unspellable(vocabulary, text):
                 raise DecodeError(
-                    f"{cannot_spell(character)}, which {self.name} needs in {text!r:.40}; "
-                    "change that, or choose another model"
+                    f"{cannot_spell(character)}, which {self.name} needs in {text!r:.40}",
+                    "change that, or choose another model",
                 )
 
     def apply(self, options: Options, branch: Branch) -> Options:

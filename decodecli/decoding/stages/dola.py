@@ -1,12 +1,13 @@
 """Chuang et al. (2023), "DoLa: Decoding by Contrasting Layers", as transformers 4.55.4 has it."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field, NonNegativeInt
 
 from decodecli.decoding.branch import Branch
+from decodecli.decoding.keys import Column
 from decodecli.decoding.method import Method
 from decodecli.decoding.options import Options
 from decodecli.errors import DecodeError
@@ -21,6 +22,9 @@ class Dola(Method):
     key = "dola_layers"
     order = -20
     predicts = True
+    record_columns: ClassVar = {
+        "dola_layer": Column("layer", "the layer that was contrasted with the last"),
+    }
 
     dola_layers: Literal["low", "high"] | Annotated[list[NonNegativeInt], Field(min_length=1)] | None = Field(
         None, description="Contrasts the last layer with whichever of these differs from it most. 0 is the embeddings."
@@ -29,7 +33,7 @@ class Dola(Method):
     def hidden_layers(self, shape: ModelShape) -> frozenset[int]:
         count = shape.layers
         if shape.encoder_decoder:
-            raise DecodeError("dola_layers is for causal models, and this is an encoder-decoder; remove it")
+            raise DecodeError("dola_layers is for causal models, and this is an encoder-decoder", "remove it")
         if isinstance(self.dola_layers, list):
             if max(self.dola_layers) >= count:
                 raise DecodeError(

@@ -1,11 +1,13 @@
 """Classifier-free guidance (Sanchez et al., 2023), context-aware decoding and contrastive decoding, as one rule."""
 
 import math
+from typing import ClassVar
 
 import numpy as np
 from pydantic import Field
 
 from decodecli.decoding.branch import Branch
+from decodecli.decoding.keys import Column
 from decodecli.decoding.method import Context, Method
 from decodecli.decoding.options import Options
 from decodecli.models.arrays import resized
@@ -17,6 +19,9 @@ class Guidance(Method):
     key = "guidance_scale"
     order = -10
     predicts = True
+    record_columns: ClassVar = {
+        "other_logprob": Column("other", "logprob under the other context"),
+    }
 
     guidance_scale: float = Field(
         1.0, ge=-1e3, le=1e3, description="Above 1 moves the prediction away from the other context's; 1 is off."

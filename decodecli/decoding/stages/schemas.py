@@ -95,7 +95,8 @@ def weaknesses(schema: Schema) -> Iterator[str]:
     """Notes on the parts of a valid schema that hold less than they seem to."""
     for part in every_part(schema):
         for key in _unknown_keys(part):
-            yield f"json_schema: {key:.60} is not a keyword, so it holds nothing{suggest(key, sorted(_CONSTRAINTS))}"
+            note = f"json_schema: {key:.60} is not a keyword, so it holds nothing"
+            yield "; ".join(filter(None, [note, suggest(key, sorted(_CONSTRAINTS))]))
     for part in _values(schema):
         for keyword, implied in _IMPLIED_TYPES.items():
             if keyword in part and not part.keys() & _FIXES_THE_TYPE:

@@ -4,13 +4,14 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.job import Job
+from decodecli.decoding.keys import Column
 from decodecli.decoding.method import Context, Guess, Method
 from decodecli.decoding.stages.repeats import followers
 from decodecli.engine.edges import Edge
@@ -60,6 +61,11 @@ class Speculation(Method):
     key = "speculation"
     order = 2
     needs_one_path = True
+    record_columns: ClassVar = {
+        "drafted": Column("drafted", "an accepted draft token", bold=True, varies=True),
+        "drafts": Column("draft tokens", "tokens that were proposed"),
+        "drafts_stood": Column("acceptance rate", "share of draft tokens accepted", "higher", percent_of="drafts"),
+    }
 
     draft_model: str | None = Field(
         None,
@@ -151,7 +157,7 @@ class Speculation(Method):
 
 
 def _is_recurrent(branch: Branch) -> bool:
-    return any(context.origin.runner.resumes != "anywhere" for context in branch.job.rules.contexts)
+    return any(context.origin.runner.capabilities.resumes != "anywhere" for context in branch.job.rules.contexts)
 
 
 def _looked_up(branch: Branch, length: int) -> tuple[int, ...]:

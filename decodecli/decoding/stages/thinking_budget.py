@@ -2,11 +2,12 @@
 
 from functools import partial
 from itertools import accumulate
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import Field
 
 from decodecli.decoding.branch import Branch
+from decodecli.decoding.keys import Column
 from decodecli.decoding.method import Method
 from decodecli.decoding.options import Options
 from decodecli.decoding.rules import Rules
@@ -26,6 +27,9 @@ class _Thought(NamedTuple):
 class ThinkingBudget(Method):
     key = "thinking_budget"
     order = 3
+    record_columns: ClassVar = {
+        "thinking_tokens": Column("thinking tokens", "tokens inside the thinking tags"),
+    }
 
     thinking_budget: int | None = Field(
         None, ge=0, description="After this many tokens inside the thinking tags, the closing tag is forced."

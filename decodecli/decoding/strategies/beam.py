@@ -4,13 +4,14 @@ import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.job import Job
+from decodecli.decoding.keys import Column
 from decodecli.decoding.options import Options
 from decodecli.decoding.stage import Stage
 from decodecli.decoding.strategy import MAX_BEAMS, Search, Strategy
@@ -46,6 +47,9 @@ class Beam(Strategy):
     key = "beam"
     ranks_outputs = True
     on_logprobs = True
+    record_columns: ClassVar = {
+        "beam_sum": Column("sum", "the beam's total logprob so far"),
+    }
 
     num_beams: int = Field(4, ge=1, le=MAX_BEAMS, description="Hypotheses kept at each step.")
     length_penalty: float = Field(

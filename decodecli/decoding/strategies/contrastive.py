@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 from pydantic import Field
 
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.job import Job
+from decodecli.decoding.keys import Column
 from decodecli.decoding.options import Options
 from decodecli.decoding.stage import Stage
 from decodecli.decoding.stages.top_k import TopK
@@ -22,6 +24,12 @@ class Contrastive(Strategy):
     """Among the k likeliest tokens, trade probability against likeness to the text so far."""
 
     key = "contrastive"
+    record_columns: ClassVar = {
+        "confidence": Column("conf.", "the candidate's probability"),
+        "degeneration_penalty": Column("penalty", "largest cosine similarity to an earlier token"),
+        "contrastive_score": Column("score", "(1 - alpha) * conf. - alpha * penalty"),
+        **dict.fromkeys(("resembles", "resembles_text", "resembles_context"), Column(None)),
+    }
 
     top_k: int = Field(4, ge=1, le=MAX_BEAMS, description="Candidates fed through the model at each step.")
     penalty_alpha: float = Field(0.6, ge=0, le=1, description="Weight of the degeneration penalty; 0 is greedy.")

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from typing import ClassVar
 
 from pydantic import Field
 
 from decodecli.decoding.branch import Branch, Choice
+from decodecli.decoding.keys import Column
 from decodecli.decoding.options import Options
 from decodecli.decoding.stage import Stage
 from decodecli.decoding.strategies.sample import Sample
@@ -19,6 +21,9 @@ class Mirostat(Sample):
     """Remove tokens more surprising than a bound, and steer the bound to keep the mean surprise on target."""
 
     key = "mirostat"
+    record_columns: ClassVar = {
+        "mu": Column("mu", "the most surprise allowed, in bits"),
+    }
 
     mirostat_tau: float = Field(5.0, ge=0, le=1000, description="The target surprise, in bits.")
     mirostat_eta: float = Field(0.1, ge=0, le=1000, description="How far each token's error moves the bound.")

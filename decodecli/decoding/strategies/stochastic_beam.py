@@ -2,12 +2,13 @@
 
 import heapq
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.job import Job
+from decodecli.decoding.keys import Column
 from decodecli.decoding.stage import Stage
 from decodecli.decoding.strategy import MAX_BEAMS, Search, Strategy
 from decodecli.models.arrays import Floats, largest
@@ -24,6 +25,9 @@ class StochasticBeam(Strategy):
 
     key = "stochastic_beam"
     ranks_outputs = True
+    record_columns: ClassVar = {
+        "gumbel": Column("gumbel", "the sequence's logprob plus Gumbel noise"),
+    }
 
     @property
     def samples(self) -> bool:

@@ -1,10 +1,11 @@
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
 from pydantic import Field, NonNegativeInt
 
 from decodecli.decoding.branch import Branch
+from decodecli.decoding.keys import Column
 from decodecli.decoding.options import Options
 from decodecli.decoding.stage import Stage
 from decodecli.decoding.stages.temperature import Temperature
@@ -21,6 +22,10 @@ class Stratified(Sample):
     """Shape the chance of a special token apart from the choice among all the others."""
 
     key = "stratified"
+    record_columns: ClassVar = {
+        "special_before": Column("special", "the special token's probability"),
+        "special_after": Column("→ after", "the same after first_temperature"),
+    }
 
     special_token: Annotated[list[TokenName], Field(min_length=1)] | None = Field(
         None, description="The special stratum: an id, one token's text, or a list. Unset means the model's EOS ids."
@@ -51,7 +56,7 @@ class Stratified(Sample):
     def _special_ids(self, vocabulary: Vocabulary) -> list[int]:
         ids = {single_token(vocabulary, "special_token", name) for name in self.special_token or vocabulary.eos_ids}
         if not ids:
-            raise DecodeError("this model has no EOS token; set special_token")
+            raise DecodeError("this model has no EOS token", "set special_token")
         return sorted(ids)
 
 

@@ -64,5 +64,5 @@ def _choose(name: str, asked: str, fast: Callable[[], Runner], generic: Callable
     except Unsupported as error:
         reason = str(error)
     if asked == "fast":
-        raise DecodeError(f"the fast runner cannot take {name}: {reason}; use --runner auto")
+        raise DecodeError(f"the fast runner cannot take {name}: {reason}", "use --runner auto")
     return Chosen(generic(), reason)

@@ -8,7 +8,7 @@ from decodecli.models.arrays import Floats
 from decodecli.models.logits import Logits
 
 
-class State(Protocol):
+class KVState(Protocol):
     """A runner's cache up to one token. It never changes, so it can be extended any number of times, at any step.
 
     The cache is freed when the last reference to the state, or to one that extends it, is dropped.
@@ -20,7 +20,7 @@ class State(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Feed:
+class ForwardInput:
     """One row of a forward pass: any number of tokens, after an earlier state or from the start."""
 
     tokens: tuple[int, ...]
@@ -31,13 +31,13 @@ class Feed:
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
+class ForwardOutput:
     """What the model made of a feed. The numbers at a position depend on the tokens up to it, and on nothing else."""
 
-    states: Sequence[State | None]  # One after each token; None where the runner could not go on from there.
+    states: Sequence[KVState | None]  # One after each token; None where the runner could not go on from there.
     logits: Sequence[Logits]  # One for each of `logits_at`.
     hidden: Mapping[int, Floats]  # By layer: [tokens, width], float32
-    encoded: State | None = None  # The state before the first token, where the feed had a source to encode.
+    encoded: KVState | None = None  # The state before the first token, where the feed had a source to encode.
 
 
 @dataclass(frozen=True)
@@ -57,15 +57,25 @@ class ModelShape:
 Resumes = Literal["anywhere", "at_ends", "never"]
 
 
+@dataclass(frozen=True)
+class Capabilities:
+    """What a runner can do. A setting that needs more is refused before decoding starts."""
+
+    resumes: Resumes = "anywhere"
+    hidden_states: Literal["all", "last", "none"] = "all"  # The layers whose hidden states a pass can return.
+    lm_head: bool = True  # Whether `Runner.head` works.
+    batch_size: int = 128  # The default number of rows in a pass, beyond which it gains no speed.
+
+
 class Runner(Protocol):
     name: str
     backend: str
     device: str
     dtype: str
     shape: ModelShape
-    resumes: Resumes
+    capabilities: Capabilities
 
-    def forward(self, feeds: Sequence[Feed]) -> list[Reading]:
+    def forward(self, feeds: Sequence[ForwardInput]) -> list[ForwardOutput]:
         """One reading for each feed. A call that raises leaves the runner, and every earlier state, usable."""
         ...
 

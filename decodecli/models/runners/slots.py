@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from decodecli.models.runners.contract import Feed
+from decodecli.models.runners.contract import ForwardInput
 
 Path = NDArray[np.int32]  # The indices of a slot's ancestors and of itself, in order.
 
@@ -50,7 +50,7 @@ class Source:
         return self.last.size * len(self.path)
 
 
-class SlotPool:
+class KVSlotPool:
     """Bookkeeping only: runners hold the tensors, and make them long enough for the slots of each pass.
 
     The lowest free slots go out first. So the tensors stay compact, and a pass for which they could not grow
@@ -73,7 +73,7 @@ class SlotPool:
     def bytes_in_use(self) -> int:
         return self.in_use * self._slot_bytes
 
-    def source_of(self, feed: Feed) -> Source | None:
+    def source_of(self, feed: ForwardInput) -> Source | None:
         """A feed that brings a source takes slots for it."""
         if feed.source:
             slots, path = self._chain(None, feed.source, None)
@@ -81,7 +81,7 @@ class SlotPool:
         source: Source | None = feed.state.source if isinstance(feed.state, Slot) else feed.state
         return source
 
-    def extend(self, feed: Feed, source: Source | None) -> tuple[list[Slot], Path]:
+    def extend(self, feed: ForwardInput, source: Source | None) -> tuple[list[Slot], Path]:
         """A new slot for each token, and the path to the last of them."""
         return self._chain(feed.state if isinstance(feed.state, Slot) else None, feed.tokens, source)
 

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from decodecli.profiles.dialects.ledger import Ledger
+from decodecli.profiles.dialects.conversion import Conversion
 from decodecli.profiles.profile import Profile
 
 _CHAT_KEYS = {"system", "tools", "chat_template_kwargs"}
 _CONSTRAINTS = {"json_schema", "regex", "choices", "grammar"}
 
 
-def write_prompt(ledger: Ledger, profile: Profile) -> None:
+def write_prompt(ledger: Conversion, profile: Profile) -> None:
     """For llama.cpp and vLLM, which take a chat or raw text. A profile that only samples suits both as it stands."""
     _check_prefix(ledger, profile)
     if not ledger.unread.keys() & {"prefix", *_CHAT_KEYS}:
@@ -24,7 +24,7 @@ def write_prompt(ledger: Ledger, profile: Profile) -> None:
     ledger.note("it holds messages, so send it to /v1/chat/completions")
 
 
-def write_chat(ledger: Ledger, profile: Profile) -> None:
+def write_chat(ledger: Conversion, profile: Profile) -> None:
     """For a server that takes only chats."""
     _check_prefix(ledger, profile)
     if profile.common.chat is False:
@@ -32,11 +32,11 @@ def write_chat(ledger: Ledger, profile: Profile) -> None:
     _write_messages(ledger, profile)
 
 
-def note_prefix(ledger: Ledger) -> None:
+def note_prefix(ledger: Conversion) -> None:
     ledger.note("there the prefix is part of the prompt, and here of the output, where it counts in max_new_tokens")
 
 
-def read_prompt(ledger: Ledger, *, continues: bool) -> None:
+def read_prompt(ledger: Conversion, *, continues: bool) -> None:
     """`continues` says whether the server writes on from a last message that is the assistant's."""
     ledger.result["tools"] = ledger.take("tools", []) or None
     ledger.result["chat_template_kwargs"] = ledger.take("chat_template_kwargs", {}) or None
@@ -58,14 +58,14 @@ def _has_role(message: Any, role: str) -> bool:
     return isinstance(message, dict) and message.get("role") == role
 
 
-def _read_content(ledger: Ledger, key: str, message: dict[str, Any]) -> None:
+def _read_content(ledger: Conversion, key: str, message: dict[str, Any]) -> None:
     if isinstance(message.get("content"), str):
         ledger.result[key] = message["content"]
     else:
         ledger.lose(f"messages: {message['role']}", "its content is not plain text")
 
 
-def _check_prefix(ledger: Ledger, profile: Profile) -> None:
+def _check_prefix(ledger: Conversion, profile: Profile) -> None:
     if not profile.common.prefix:
         ledger.drop(["prefix"])
     elif _CONSTRAINTS & profile.changed.keys():
@@ -74,14 +74,14 @@ def _check_prefix(ledger: Ledger, profile: Profile) -> None:
         note_prefix(ledger)
 
 
-def _write_raw_prompt(ledger: Ledger, profile: Profile) -> None:
+def _write_raw_prompt(ledger: Conversion, profile: Profile) -> None:
     ledger.drop(["chat"])
     ledger.result["prompt"] = (profile.about.prompt or "") + ledger.take("prefix", "")
     if profile.about.prompt is None:
         ledger.note("prompt holds only the prefix; put your own text before it")
 
 
-def _write_messages(ledger: Ledger, profile: Profile) -> None:
+def _write_messages(ledger: Conversion, profile: Profile) -> None:
     ledger.drop(["chat"])
     messages = []
     if "system" in ledger.unread:
@@ -96,7 +96,7 @@ def _write_messages(ledger: Ledger, profile: Profile) -> None:
         _write_tools(ledger, tools)
 
 
-def _write_tools(ledger: Ledger, tools: list[dict[str, Any]]) -> None:
+def _write_tools(ledger: Conversion, tools: list[dict[str, Any]]) -> None:
     """Chat templates also take a bare function, which servers refuse."""
     wrapped = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
     ledger.result["tools"] = wrapped

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from decodecli.decoding.stages.logit_bias import as_id_or_text
 from decodecli.errors import DecodeError
 from decodecli.profiles.dialects import chat, gbnf, shared
-from decodecli.profiles.dialects.ledger import Ledger
+from decodecli.profiles.dialects.conversion import Conversion
 from decodecli.profiles.dialects.order import check_order, stage_order
 from decodecli.profiles.dialects.shared import COUNTING, DRY, DRY_BREAKERS, ENDLESS, MIROSTAT, XTC
 from decodecli.profiles.profile import Profile
@@ -56,7 +56,7 @@ def differences(profile: Profile) -> Iterator[str]:
         yield "it filters before it asks the constraint, and here the constraint comes first, so the chances differ"
 
 
-def to_profile(ledger: Ledger) -> None:
+def to_profile(ledger: Conversion) -> None:
     for flag, key in _FLAGS.items():
         if flag in ledger.unread:
             ledger.lose(flag, f"its server ignores that spelling; write {key}")
@@ -80,7 +80,7 @@ def to_profile(ledger: Ledger) -> None:
     ledger.drop_neutral(min_keep=1)
 
 
-def _read_samplers(ledger: Ledger) -> None:
+def _read_samplers(ledger: Conversion) -> None:
     temperature = ledger.take("temperature", 0.8)
     keys_of = {
         "penalties": _penalty_keys(ledger),
@@ -107,12 +107,12 @@ def _read_samplers(ledger: Ledger) -> None:
         ledger.result |= keys_of[name]
 
 
-def _adaptive_keys(ledger: Ledger) -> dict[str, Any]:
+def _adaptive_keys(ledger: Conversion) -> dict[str, Any]:
     keys = ledger.take_each({"adaptive_target": -1, "adaptive_decay": shared.ADAPTIVE_DECAY})
     return keys if keys["adaptive_target"] >= 0 else {}
 
 
-def _penalty_keys(ledger: Ledger) -> dict[str, Any]:
+def _penalty_keys(ledger: Conversion) -> dict[str, Any]:
     keys = {"repetition_penalty": ledger.take("repeat_penalty", 1.0), **ledger.take_each(COUNTING)}
     window = _take_window(ledger, "repeat_last_n")
     if window is None:
@@ -120,7 +120,7 @@ def _penalty_keys(ledger: Ledger) -> dict[str, Any]:
     return keys | {"repetition_window": window, "count_window": window, "count_prompt": True}
 
 
-def _dry_keys(ledger: Ledger) -> dict[str, Any]:
+def _dry_keys(ledger: Conversion) -> dict[str, Any]:
     keys = ledger.take_each(DRY)
     breakers = [breaker for breaker in ledger.take("dry_sequence_breakers", DRY_BREAKERS) if breaker != ""]
     if keys["dry_multiplier"] and "dry_penalty_last_n" not in ledger.unread:
@@ -131,7 +131,7 @@ def _dry_keys(ledger: Ledger) -> dict[str, Any]:
     return keys | {"dry_sequence_breakers": breakers, "dry_window": window}
 
 
-def _take_window(ledger: Ledger, key: str) -> int | None:
+def _take_window(ledger: Conversion, key: str) -> int | None:
     """None if the window turns its penalty off, and 0 if it is the whole text."""
     window: int = ledger.take(key, _DEFAULT_WINDOW)
     if window == 0:
@@ -139,7 +139,7 @@ def _take_window(ledger: Ledger, key: str) -> int | None:
     return window if 0 < window < ENDLESS else 0
 
 
-def _temperature_keys(ledger: Ledger, temperature: float) -> dict[str, Any]:
+def _temperature_keys(ledger: Conversion, temperature: float) -> dict[str, Any]:
     spread = ledger.take("dynatemp_range", 0.0)
     exponent = ledger.take("dynatemp_exponent", 1)
     if spread <= 0:
@@ -151,7 +151,7 @@ def _temperature_keys(ledger: Ledger, temperature: float) -> dict[str, Any]:
     }
 
 
-def _sampler_names(ledger: Ledger) -> list[str]:
+def _sampler_names(ledger: Conversion) -> list[str]:
     """A list of names, or a string with a letter for each. A sampler that is not named is off."""
     given = ledger.take("samplers", _DEFAULT_SAMPLERS, list, str)
     if isinstance(given, str):
@@ -166,7 +166,7 @@ def _sampler_names(ledger: Ledger) -> list[str]:
     return [name for name in dict.fromkeys(names) if name in _SAMPLERS]
 
 
-def _names_of_letters(ledger: Ledger, letters: str) -> list[str]:
+def _names_of_letters(ledger: Conversion, letters: str) -> list[str]:
     name_of = {sampler.letter: name for name, sampler in _SAMPLERS.items()}
     names = [name_of[letter] for letter in letters if letter in name_of]
     if len(set(names)) < len(letters):
@@ -177,7 +177,7 @@ def _names_of_letters(ledger: Ledger, letters: str) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _usual_name(ledger: Ledger, given: str) -> str:
+def _usual_name(ledger: Conversion, given: str) -> str:
     name = given.replace("-", "_")
     name = _ALIASES.get(name, name)
     if name != given and name in _SAMPLERS:
@@ -189,7 +189,7 @@ def _stages_of(names: list[str]) -> list[str]:
     return [key for name in names for key in _SAMPLERS[name].stages]
 
 
-def _read_ending(ledger: Ledger) -> None:
+def _read_ending(ledger: Conversion) -> None:
     result = ledger.result
     most = ledger.take_first("n_predict", "max_completion_tokens", "max_tokens", default=-1)
     result["max_new_tokens"] = ENDLESS if most < 0 else most
@@ -200,7 +200,7 @@ def _read_ending(ledger: Ledger) -> None:
             ledger.lose("ignore_eos", "here a minimum length suspends stops too")
 
 
-def _read_biases(ledger: Ledger) -> None:
+def _read_biases(ledger: Conversion) -> None:
     pairs = ledger.take("logit_bias", [], list, dict)
     if isinstance(pairs, dict):
         pairs = [[as_id_or_text(name), bias] for name, bias in pairs.items()]
@@ -220,7 +220,7 @@ def _read_biases(ledger: Ledger) -> None:
     ledger.result.update(logit_bias=biases, suppress_tokens=banned)
 
 
-def from_profile(ledger: Ledger, profile: Profile) -> None:
+def from_profile(ledger: Conversion, profile: Profile) -> None:
     result = ledger.result
     chat.write_prompt(ledger, profile)
     strategy = shared.take_strategy(ledger, also=["mirostat"])
@@ -246,7 +246,7 @@ def from_profile(ledger: Ledger, profile: Profile) -> None:
         ledger.note(f"its server needs a slot for each output; start it with --parallel {result['n_cmpl']} or more")
 
 
-def _write_samplers(ledger: Ledger, profile: Profile) -> None:
+def _write_samplers(ledger: Conversion, profile: Profile) -> None:
     shared.write_penalties_as_llama_cpp(ledger)
     _write_dry(ledger)
     ledger.carry(top_n_sigma=-1, top_k=0, top_p=1.0, min_p=0.0, typical_p=1.0, **XTC)
@@ -265,7 +265,7 @@ def _write_samplers(ledger: Ledger, profile: Profile) -> None:
     check_order(ledger, profile, [*_BEFORE_ALL, *_stages_of(names)])
 
 
-def _write_dry(ledger: Ledger) -> None:
+def _write_dry(ledger: Conversion) -> None:
     result = ledger.result
     ledger.carry(**DRY)
     # Its server refuses an empty list, and skips an empty breaker.
@@ -274,7 +274,7 @@ def _write_dry(ledger: Ledger) -> None:
     result["dry_penalty_last_n"] = window if result["dry_multiplier"] else 0
 
 
-def _write_dynamic_temperature(ledger: Ledger) -> None:
+def _write_dynamic_temperature(ledger: Conversion) -> None:
     if ledger.result["temperature"] != 1:
         ledger.lose("temperature", "there a dynamic temperature replaces it")
     low = ledger.take("dynatemp_low", 0.0)
@@ -284,7 +284,7 @@ def _write_dynamic_temperature(ledger: Ledger) -> None:
     ledger.carry(dynatemp_exponent=1.0)
 
 
-def _write_ending(ledger: Ledger) -> None:
+def _write_ending(ledger: Conversion) -> None:
     result = ledger.result
     result["n_predict"] = ledger.take("max_new_tokens", 64)
     result["stop"] = ledger.take("stop_strings", [])
@@ -293,7 +293,7 @@ def _write_ending(ledger: Ledger) -> None:
         result["ignore_eos"] = True
 
 
-def _write_biases(ledger: Ledger) -> None:
+def _write_biases(ledger: Conversion) -> None:
     biases = [[as_id_or_text(name), bias] for name, bias in ledger.take("logit_bias", {}).items()]
     bans = [[token, False] for token in shared.take_banned_ids(ledger)]
     ledger.result["logit_bias"] = biases + bans

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from decodecli.profiles.dialects import chat, shared
-from decodecli.profiles.dialects.ledger import Ledger
+from decodecli.profiles.dialects.conversion import Conversion
 from decodecli.profiles.dialects.order import check_order
 from decodecli.profiles.profile import Profile
 
@@ -15,7 +15,7 @@ _PLACEHOLDER = "./model.gguf"
 _QUOTE = '"""'
 
 
-def from_profile(ledger: Ledger, profile: Profile) -> None:
+def from_profile(ledger: Conversion, profile: Profile) -> None:
     """Neutral values are written too, or Ollama's defaults and the base model's would fill them in."""
     result = ledger.result
     _write_base(ledger, profile)
@@ -53,7 +53,7 @@ def _spell(key: str, value: str | float) -> str:
     return f"{_QUOTE}{value}{_QUOTE}"
 
 
-def _can_hold(ledger: Ledger, key: str, text: str) -> bool:
+def _can_hold(ledger: Conversion, key: str, text: str) -> bool:
     """A Modelfile has no escapes. A text that closed its quotes would have its next lines read as instructions."""
     if re.search(_QUOTE + r"\s*[\r\n]", text):
         ledger.lose(key, f"a Modelfile cannot hold a line that ends with {_QUOTE}")
@@ -65,19 +65,19 @@ def _can_hold(ledger: Ledger, key: str, text: str) -> bool:
     return True
 
 
-def _write_text(ledger: Ledger, instruction: str, text: str, *, source: str) -> None:
+def _write_text(ledger: Conversion, instruction: str, text: str, *, source: str) -> None:
     if _can_hold(ledger, source, text):
         ledger.result[instruction] = text
 
 
-def _write_base(ledger: Ledger, profile: Profile) -> None:
+def _write_base(ledger: Conversion, profile: Profile) -> None:
     ledger.result["FROM"] = _PLACEHOLDER
     if profile.about.model is not None:
         _write_text(ledger, "FROM", profile.about.model, source="model")
     ledger.note(f"FROM is {ledger.result['FROM']}; it must name a GGUF file, a folder or one of Ollama's own models")
 
 
-def _write_template(ledger: Ledger, profile: Profile) -> None:
+def _write_template(ledger: Conversion, profile: Profile) -> None:
     """A chat keeps the base model's template. Raw text gets one that adds only the prefix."""
     ledger.drop(["chat"])
     prefix = ledger.take("prefix", "")
@@ -92,7 +92,7 @@ def _write_template(ledger: Ledger, profile: Profile) -> None:
         chat.note_prefix(ledger)
 
 
-def _write_stops(ledger: Ledger) -> None:
+def _write_stops(ledger: Conversion) -> None:
     stops = [stop for stop in ledger.take("stop_strings", []) if _can_hold(ledger, "stop_strings", stop)]
     if stops:
         ledger.result["stop"] = stops

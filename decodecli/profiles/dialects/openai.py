@@ -2,7 +2,7 @@
 
 from decodecli.decoding.stages.logit_bias import as_id_or_text
 from decodecli.profiles.dialects import chat
-from decodecli.profiles.dialects.ledger import Ledger
+from decodecli.profiles.dialects.conversion import Conversion
 from decodecli.profiles.dialects.order import check_order
 from decodecli.profiles.dialects.shared import COUNTING, take_banned_ids, take_schema, take_strategy, write_seed
 from decodecli.profiles.profile import Profile
@@ -16,7 +16,7 @@ _MAX_OUTPUTS = 128
 _ORDER = ["bad_words", "suppress_tokens", "logit_bias", *COUNTING, "temperature", "top_p"]
 
 
-def from_profile(ledger: Ledger, profile: Profile) -> None:
+def from_profile(ledger: Conversion, profile: Profile) -> None:
     if profile.about.model is None:
         ledger.note("the profile names no model; add one, as in top_p,model=NAME")
     else:
@@ -38,7 +38,7 @@ def from_profile(ledger: Ledger, profile: Profile) -> None:
     ledger.note("it cannot switch off a server's own filters, such as top_k; for those use --to llama.cpp or vllm")
 
 
-def write_sampling(ledger: Ledger) -> None:
+def write_sampling(ledger: Conversion) -> None:
     """OpenAI's fields, within its ranges, which vLLM shares."""
     result = ledger.result
     strategy = take_strategy(ledger)
@@ -58,7 +58,7 @@ def write_sampling(ledger: Ledger) -> None:
     write_seed(ledger, 2**63)
 
 
-def write_biases(ledger: Ledger) -> None:
+def write_biases(ledger: Conversion) -> None:
     """A banned id becomes the strongest bias. Bad words that are not single ids stay unread."""
     given = ledger.take("logit_bias", {})
     by_id = {name: bias for name, bias in given.items() if isinstance(as_id_or_text(name), int)}
@@ -75,7 +75,7 @@ def write_biases(ledger: Ledger) -> None:
         ledger.result["logit_bias"] = biases
 
 
-def _hold_to_limits(ledger: Ledger) -> None:
+def _hold_to_limits(ledger: Conversion) -> None:
     result = ledger.result
     if len(result["stop"]) > _MAX_STOPS:
         result["stop"] = result["stop"][:_MAX_STOPS]

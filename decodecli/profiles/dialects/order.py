@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import combinations
 
-from decodecli.profiles.dialects.ledger import Ledger
+from decodecli.profiles.dialects.conversion import Conversion
 from decodecli.profiles.profile import Profile
 
 _REMOVALS = {"no_repeat_ngram_size", "bad_words", "min_length", "min_new_tokens", "suppress_tokens"}
@@ -31,7 +31,7 @@ def stages_before(key: str, profile: Profile) -> list[str]:
     return order[: order.index(key)] if key in order else []
 
 
-def check_order(ledger: Ledger, profile: Profile, theirs: Sequence[str]) -> None:
+def check_order(ledger: Conversion, profile: Profile, theirs: Sequence[str]) -> None:
     """A swap that cannot change the result is no loss."""
     groups = list(_COMMUTING)
     if profile.settings.get("temperature") == 0:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from decodecli.files.rows import parse_json
-from decodecli.profiles.dialects.ledger import Ledger
+from decodecli.profiles.dialects.conversion import Conversion
 
 ENDLESS = 1_000_000  # stands for "no limit": the model's window ends the text first
 
@@ -23,7 +23,7 @@ PENALTY_WINDOWS = {
 }
 
 
-def take_strategy(ledger: Ledger, also: Sequence[str] = ()) -> str:
+def take_strategy(ledger: Conversion, also: Sequence[str] = ()) -> str:
     """For an engine that only samples: greedy, sample, or one of `also`."""
     strategy = str(ledger.take("strategy"))
     if strategy in ("top_k", "top_p", "sample"):
@@ -36,7 +36,7 @@ def take_strategy(ledger: Ledger, also: Sequence[str] = ()) -> str:
     return "greedy" if strategy in ("beam", "contrastive") else "sample"
 
 
-def take_window(ledger: Ledger, window_keys: Mapping[str, str]) -> int:
+def take_window(ledger: Conversion, window_keys: Mapping[str, str]) -> int:
     """For an engine that gives these penalties one window, prompt included. 0 is the whole text."""
     windows = {ledger.unread.get(key, 0) for penalty, key in window_keys.items() if penalty in ledger.unread}
     if COUNTING.keys() & ledger.unread.keys() and not ledger.take("count_prompt", False):
@@ -47,13 +47,13 @@ def take_window(ledger: Ledger, window_keys: Mapping[str, str]) -> int:
     return int(min(windows, default=0))
 
 
-def take_schema(ledger: Ledger) -> Any:
+def take_schema(ledger: Conversion) -> Any:
     """A schema that came from a file is held as text, and engines want the object."""
     schema = ledger.take("json_schema")
     return parse_json(schema) if isinstance(schema, str) else schema
 
 
-def take_banned_ids(ledger: Ledger) -> list[int]:
+def take_banned_ids(ledger: Conversion) -> list[int]:
     """The suppressed tokens, and the bad words that are one id. Other bad words stay unread."""
     banned = list(ledger.take("suppress_tokens", []))
     for word in ledger.take("bad_words", []):
@@ -65,7 +65,7 @@ def take_banned_ids(ledger: Ledger) -> list[int]:
     return list(dict.fromkeys(banned))
 
 
-def write_seed(ledger: Ledger, limit: int) -> None:
+def write_seed(ledger: Conversion, limit: int) -> None:
     """Any integer is a seed here. Engines hold fewer, and most read -1 as no seed."""
     if "seed" not in ledger.unread:
         return
@@ -75,7 +75,7 @@ def write_seed(ledger: Ledger, limit: int) -> None:
         ledger.note(f"the seed {seed} is outside its range, so it is written as {seed % limit}")
 
 
-def write_penalties_as_llama_cpp(ledger: Ledger) -> None:
+def write_penalties_as_llama_cpp(ledger: Conversion) -> None:
     """llama.cpp reads a window of 0 as off, and its newer servers refuse -1, so the whole text needs a number."""
     penalises = bool(PENALTY_WINDOWS.keys() & ledger.unread.keys())
     window = take_window(ledger, PENALTY_WINDOWS) or ENDLESS

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from decodecli.errors import DecodeError
-from decodecli.profiles.dialects.ledger import Ledger
+from decodecli.profiles.dialects.conversion import Conversion
 from decodecli.profiles.dialects.order import stage_order, stages_before
 from decodecli.profiles.dialects.shared import (
     ADAPTIVE_DECAY,
@@ -70,7 +70,7 @@ def render(settings: Mapping[str, Any]) -> str:
     return yaml.safe_dump(dict(settings), sort_keys=False)
 
 
-def to_profile(ledger: Ledger) -> None:
+def to_profile(ledger: Conversion) -> None:
     order = _read_priority(ledger)
     _read_penalties(ledger)
     ledger.carry(max_new_tokens=None, skip_special_tokens=True)  # Its requests hold these, though its presets do not.
@@ -101,7 +101,7 @@ def to_profile(ledger: Ledger) -> None:
     ledger.drop_neutral(encoder_repetition_penalty=1, adaptive_target=0)
 
 
-def _read_priority(ledger: Ledger) -> list[str]:
+def _read_priority(ledger: Conversion) -> list[str]:
     """Our keys, in its order."""
     given = ledger.take("sampler_priority", _DEFAULT_PRIORITY, list, str)
     if isinstance(given, str):
@@ -118,7 +118,7 @@ def _read_priority(ledger: Ledger) -> list[str]:
     return [_KEY_OF[name] for name in order]
 
 
-def _read_penalties(ledger: Ledger) -> None:
+def _read_penalties(ledger: Conversion) -> None:
     ledger.carry(**_PENALTIES, **DRY)
     window = ledger.take("repetition_penalty_range", 1024)
     ledger.result.update(repetition_window=window, count_window=window, dry_window=window, count_prompt=True)
@@ -138,19 +138,19 @@ def _parse_breakers(text: str, origin: str) -> Any:
         raise DecodeError(f"{origin}: dry_sequence_breakers should be quoted texts, with commas between") from None
 
 
-def _read_own_filters(ledger: Ledger) -> None:
+def _read_own_filters(ledger: Conversion) -> None:
     ledger.carry(**_OWN_FILTERS, **XTC, **_SMOOTHING)
     if ledger.take("dynamic_temperature", False):
         ledger.carry(**_DYNAMIC)
 
 
-def _read_adaptive_p(ledger: Ledger, order: list[str]) -> None:
+def _read_adaptive_p(ledger: Conversion, order: list[str]) -> None:
     if ledger.unread.get("adaptive_target"):
         ledger.carry(adaptive_target=0, adaptive_decay=ADAPTIVE_DECAY)
         _end_chain_at("adaptive_target", ledger, order)
 
 
-def _end_chain_at(last: str, ledger: Ledger, order: list[str]) -> None:
+def _end_chain_at(last: str, ledger: Conversion, order: list[str]) -> None:
     """That sampler draws the token there and then, so later ones have nothing to choose from."""
     later = order[order.index(last) + 1 :]
     if ledger.result["no_repeat_ngram_size"] and "no_repeat_ngram_size" in later:
@@ -159,7 +159,7 @@ def _end_chain_at(last: str, ledger: Ledger, order: list[str]) -> None:
         ledger.result.pop(key, None)
 
 
-def _read_methods(ledger: Ledger) -> None:
+def _read_methods(ledger: Conversion) -> None:
     ledger.carry(guidance_scale=1)
     ledger.result["negative_prompt"] = ledger.take("negative_prompt", "") or None
     lookup = ledger.take("prompt_lookup_num_tokens", 0)
@@ -169,14 +169,14 @@ def _read_methods(ledger: Ledger) -> None:
         ledger.note("it reads negative_prompt as it stands; here it goes through the chat template if the prompt does")
 
 
-def _read_mirostat(ledger: Ledger, order: list[str]) -> None:
+def _read_mirostat(ledger: Conversion, order: list[str]) -> None:
     ledger.result["strategy"] = "mirostat"
     ledger.carry(**MIROSTAT)
     _read_own_filters(ledger)
     _end_chain_at("mirostat", ledger, order)
 
 
-def _read_search(ledger: Ledger) -> None:
+def _read_search(ledger: Conversion) -> None:
     """Under do_sample: false. Of the filters that still run, only XTC can remove the likeliest token."""
     top_k = ledger.take("top_k", 0)
     alpha = ledger.take("penalty_alpha", 0)
@@ -192,7 +192,7 @@ def _read_search(ledger: Ledger) -> None:
         ledger.result["strategy"] = "greedy"
 
 
-def from_profile(ledger: Ledger, profile: Profile) -> None:
+def from_profile(ledger: Conversion, profile: Profile) -> None:
     result = ledger.result
     strategy = take_strategy(ledger, also=["mirostat", "contrastive"])
     result["do_sample"] = strategy in ("sample", "mirostat")
@@ -218,14 +218,14 @@ def from_profile(ledger: Ledger, profile: Profile) -> None:
     ledger.note(f"a preset holds no length; set max_new_tokens to {ledger.take('max_new_tokens', 64)} there")
 
 
-def _write_penalties(ledger: Ledger) -> None:
+def _write_penalties(ledger: Conversion) -> None:
     ledger.result["repetition_penalty_range"] = take_window(ledger, PENALTY_WINDOWS | {"dry_multiplier": "dry_window"})
     ledger.carry(**_PENALTIES, **DRY)
     breakers = ledger.take("dry_sequence_breakers", DRY_BREAKERS)
     ledger.result["dry_sequence_breakers"] = ", ".join(map(json.dumps, breakers))
 
 
-def _write_filters(ledger: Ledger) -> None:
+def _write_filters(ledger: Conversion) -> None:
     ledger.carry(**_BORROWED_FILTERS, **_OWN_FILTERS, **XTC)
     ledger.result |= {key: round(ledger.take(key, 0) * _CUTOFF_UNITS, 9) for key in _CUTOFFS}
     if "smoothing_factor" in ledger.unread:
@@ -237,7 +237,7 @@ def _write_filters(ledger: Ledger) -> None:
         ledger.carry(**_DYNAMIC | {"dynatemp_low": 0})
 
 
-def _write_greedy(ledger: Ledger, profile: Profile) -> None:
+def _write_greedy(ledger: Conversion, profile: Profile) -> None:
     """It refuses a temperature of 0. Under do_sample: false its own filters run, and the borrowed ones do not."""
     result = ledger.result
     result.update(do_sample=False, temperature=1)

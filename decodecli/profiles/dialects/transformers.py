@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from decodecli.decoding.stages.logit_bias import as_id_or_text
 from decodecli.errors import DecodeError
-from decodecli.profiles.dialects.ledger import Ledger
+from decodecli.profiles.dialects.conversion import Conversion
 from decodecli.profiles.dialects.order import check_order, stages_before
 from decodecli.profiles.dialects.shared import take_banned_ids
 from decodecli.profiles.profile import Profile
@@ -41,7 +41,7 @@ def differences(profile: Profile) -> Iterator[str]:
         yield "after version 4.55, DoLa needs custom_generate, which runs code from the Hub"
 
 
-def to_profile(ledger: Ledger) -> None:
+def to_profile(ledger: Conversion) -> None:
     _read_strategy(ledger)
     ledger.carry(**_PENALTIES, num_return_sequences=1)
     ledger.carry(suppress_tokens=None, forced_eos_token_id=None, stop_strings=None)
@@ -59,7 +59,7 @@ def to_profile(ledger: Ledger) -> None:
     ledger.drop_neutral(encoder_repetition_penalty=1, encoder_no_repeat_ngram_size=0)
 
 
-def _read_strategy(ledger: Ledger) -> None:
+def _read_strategy(ledger: Conversion) -> None:
     result = ledger.result
     beams = ledger.take("num_beams", 1)
     groups = ledger.take("num_beam_groups", 1)
@@ -88,14 +88,14 @@ def _read_strategy(ledger: Ledger) -> None:
     ledger.drop([*_FILTERS, "length_penalty", "early_stopping", "diversity_penalty"])
 
 
-def _read_methods(ledger: Ledger) -> None:
+def _read_methods(ledger: Conversion) -> None:
     """It runs these only on one path, and otherwise ignores them."""
     keys = ledger.take_each({"dola_layers": None, "prompt_lookup_num_tokens": 0})
     if ledger.result["strategy"] in ("greedy", "sample"):
         ledger.result |= keys
 
 
-def _read_bad_words(ledger: Ledger) -> None:
+def _read_bad_words(ledger: Conversion) -> None:
     """It ignores a bad word that is an EOS alone."""
     words = ledger.take("bad_words_ids", [])
     eos = ledger.unread.get("eos_token_id")
@@ -111,7 +111,7 @@ def _read_bad_words(ledger: Ledger) -> None:
     ledger.result["bad_words"] = [word for word in words if word not in ignored]
 
 
-def _read_biases(ledger: Ledger) -> None:
+def _read_biases(ledger: Conversion) -> None:
     biases = {}
     for pair in ledger.take("sequence_bias", []):
         match pair:
@@ -124,7 +124,7 @@ def _read_biases(ledger: Ledger) -> None:
     ledger.result["logit_bias"] = biases
 
 
-def _read_lengths(ledger: Ledger) -> None:
+def _read_lengths(ledger: Conversion) -> None:
     """A limit on new tokens replaces the one that counts the prompt. With neither, it writes 20 new tokens."""
     result = ledger.result
     max_length = ledger.take("max_length", None, int)
@@ -140,12 +140,12 @@ def _read_lengths(ledger: Ledger) -> None:
         result["min_length"] = min_length
 
 
-def _check_minimum(ledger: Ledger) -> None:
+def _check_minimum(ledger: Conversion) -> None:
     if ledger.result.get("min_new_tokens") and ledger.result["stop_strings"]:
         ledger.lose("min_new_tokens", "here it suspends stop_strings too, and there it does not; min_length never does")
 
 
-def from_profile(ledger: Ledger, profile: Profile) -> None:
+def from_profile(ledger: Conversion, profile: Profile) -> None:
     """Neutral values are written too, or the model's own generation config would fill them in."""
     _write_strategy(ledger)
     if ledger.result["do_sample"]:
@@ -160,7 +160,7 @@ def from_profile(ledger: Ledger, profile: Profile) -> None:
     check_order(ledger, profile, _ORDER)
 
 
-def _write_strategy(ledger: Ledger) -> None:
+def _write_strategy(ledger: Conversion) -> None:
     result = ledger.result
     strategy = ledger.take("strategy")
     result["do_sample"] = strategy not in ("greedy", "beam", "contrastive")
@@ -174,7 +174,7 @@ def _write_strategy(ledger: Ledger) -> None:
         ledger.lose("strategy", f"it has no {strategy}")
 
 
-def _write_methods(ledger: Ledger, profile: Profile) -> None:
+def _write_methods(ledger: Conversion, profile: Profile) -> None:
     ledger.carry_if_set("token_healing")
     if "amateur_model" not in ledger.unread:  # Without it, the scale would mean another method there.
         ledger.carry_if_set("guidance_scale")
@@ -184,7 +184,7 @@ def _write_methods(ledger: Ledger, profile: Profile) -> None:
         ledger.carry_if_set("prompt_lookup_num_tokens")
 
 
-def _write_beam(ledger: Ledger) -> None:
+def _write_beam(ledger: Conversion) -> None:
     ledger.carry(do_sample=False, num_beams=4, length_penalty=1.0)
     ledger.result["early_stopping"] = ledger.take("early_stopping", False, bool, str)
     if "num_beam_groups" in ledger.unread:
@@ -194,11 +194,11 @@ def _write_beam(ledger: Ledger) -> None:
         ledger.note("in beam sampling, its filters always leave at least two tokens")
 
 
-def _note_removal(ledger: Ledger, search: str, *, last_release: str) -> None:
+def _note_removal(ledger: Conversion, search: str, *, last_release: str) -> None:
     ledger.note(f"after version {last_release}, {search} needs custom_generate, which runs code from the Hub")
 
 
-def _write_filters(ledger: Ledger, profile: Profile) -> None:
+def _write_filters(ledger: Conversion, profile: Profile) -> None:
     result = ledger.result
     if ledger.unread.get("temperature") == 0 and profile.strategy.key != "beam":
         result["do_sample"] = False
@@ -212,7 +212,7 @@ def _write_filters(ledger: Ledger, profile: Profile) -> None:
         ledger.lose("temperature", "it refuses 0")
 
 
-def _write_lengths(ledger: Ledger) -> None:
+def _write_lengths(ledger: Conversion) -> None:
     result = ledger.result
     ledger.carry(max_new_tokens=64)
     if max_length := ledger.take("max_length"):
@@ -226,7 +226,7 @@ def _write_lengths(ledger: Ledger) -> None:
         ledger.carry(min_length=0)
 
 
-def _write_tokens(ledger: Ledger) -> None:
+def _write_tokens(ledger: Conversion) -> None:
     result = ledger.result
     given = {as_id_or_text(name): float(bias) for name, bias in ledger.take("logit_bias", {}).items()}
     biases = {token: bias for token, bias in given.items() if isinstance(token, int)}

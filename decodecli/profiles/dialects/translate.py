@@ -12,19 +12,19 @@ from decodecli.files.rows import parse_json
 from decodecli.files.text import read_small_file
 from decodecli.profiles import catalog, files, values
 from decodecli.profiles.dialects import llama_cpp, ollama, openai, textgen, transformers, vllm
-from decodecli.profiles.dialects.ledger import Ledger
+from decodecli.profiles.dialects.conversion import Conversion
 from decodecli.profiles.profile import Profile, build, build_strategy, validate
 
 Dialect = Literal["transformers", "llama.cpp", "vllm", "textgen"]  # whose settings can be imported
 Target = Literal[Dialect, "openai", "ollama"]
 
-_READERS: dict[Dialect, Callable[[Ledger], None]] = {
+_READERS: dict[Dialect, Callable[[Conversion], None]] = {
     "transformers": transformers.to_profile,
     "llama.cpp": llama_cpp.to_profile,
     "vllm": vllm.to_profile,
     "textgen": textgen.to_profile,
 }
-_WRITERS: dict[Target, Callable[[Ledger, Profile], None]] = {
+_WRITERS: dict[Target, Callable[[Conversion, Profile], None]] = {
     "transformers": transformers.from_profile,
     "llama.cpp": llama_cpp.from_profile,
     "vllm": vllm.from_profile,
@@ -64,7 +64,7 @@ def read(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise DecodeError(f"{path} is not valid: {error}") from None
     if not isinstance(found, dict):
-        raise DecodeError(f'{path} should hold settings by name, such as {{"top_k": 40}}; for the defaults, use {{}}')
+        raise DecodeError(f'{path} should hold settings by name, such as {{"top_k": 40}}', "for the defaults, use {}")
     return found
 
 
@@ -76,9 +76,9 @@ def _parse_either(text: str, shown: str) -> Any:
     return None if node is None else values.untyped(node)
 
 
-def to_profile(given: Mapping[str, Any], source: Dialect, origin: str) -> Ledger:
+def to_profile(given: Mapping[str, Any], source: Dialect, origin: str) -> Conversion:
     """The result is a checked profile, less the keys that change nothing."""
-    ledger = Ledger(given, origin)
+    ledger = Conversion(given, origin)
     _READERS[source](ledger)
     ledger.close("no profile key does this")
     profile = _build(ledger.result, origin)
@@ -123,8 +123,8 @@ def _idle_keys(strategy: Strategy, stages: list[Stage]) -> set[str]:
     return declared - {key for part in (strategy, *running) for key in type(part).model_fields}
 
 
-def from_profile(profile: Profile, target: Target) -> Ledger:
-    ledger = Ledger(profile.changed, profile.name)
+def from_profile(profile: Profile, target: Target) -> Conversion:
+    ledger = Conversion(profile.changed, profile.name)
     _WRITERS[target](ledger, profile)
     if profile.common.seed is not None and profile.strategy.samples:
         ledger.note("a seed does not give the same draws there")
@@ -143,7 +143,7 @@ def from_profile(profile: Profile, target: Target) -> Ledger:
     return ledger
 
 
-def _note_differences(ledger: Ledger, profile: Profile, engine: Target) -> None:
+def _note_differences(ledger: Conversion, profile: Profile, engine: Target) -> None:
     if engine in _DIFFERENCES:
         ledger.notes += _DIFFERENCES[engine](profile)
 

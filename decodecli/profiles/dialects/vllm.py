@@ -1,7 +1,7 @@
 """vLLM's `SamplingParams`, or the body of a request to its server."""
 
 from decodecli.profiles.dialects import chat, gbnf, openai
-from decodecli.profiles.dialects.ledger import Ledger
+from decodecli.profiles.dialects.conversion import Conversion
 from decodecli.profiles.dialects.order import check_order
 from decodecli.profiles.dialects.shared import COUNTING, ENDLESS, take_schema
 from decodecli.profiles.profile import Profile
@@ -15,7 +15,7 @@ _LEAST_TEMPERATURE = 0.01  # It raises any other but 0 to this.
 _RAISED = f"it raises a temperature below {_LEAST_TEMPERATURE} to that"
 
 
-def to_profile(ledger: Ledger) -> None:
+def to_profile(ledger: Conversion) -> None:
     _note_unset_keys(ledger)
     _read_filters(ledger)
     ledger.carry(**_PENALTIES, stop_token_ids=None, logit_bias=None, bad_words=None, skip_special_tokens=True)
@@ -34,7 +34,7 @@ def to_profile(ledger: Ledger) -> None:
     ledger.drop_neutral(spaces_between_special_tokens=True, include_stop_str_in_output=False)
 
 
-def _note_unset_keys(ledger: Ledger) -> None:
+def _note_unset_keys(ledger: Conversion) -> None:
     if unset := [key for key in (*_FILTERS, "repetition_penalty") if key not in ledger.unread]:
         ledger.note(
             f"its server would fill {', '.join(unset)} from the model's generation config, where this profile is "
@@ -42,7 +42,7 @@ def _note_unset_keys(ledger: Ledger) -> None:
         )
 
 
-def _read_filters(ledger: Ledger) -> None:
+def _read_filters(ledger: Conversion) -> None:
     filters = ledger.take_each(_FILTERS)
     if filters["temperature"] == 0:
         ledger.result["strategy"] = "greedy"
@@ -57,7 +57,7 @@ def _read_filters(ledger: Ledger) -> None:
     ledger.result.update(filters, strategy="sample", order=list(_FILTERS))
 
 
-def _read_lengths(ledger: Ledger) -> None:
+def _read_lengths(ledger: Conversion) -> None:
     result = ledger.result
     unlimited = "messages" in ledger.unread or "max_tokens" in ledger.nulls
     most = ledger.take_first("max_completion_tokens", "max_tokens", default=ENDLESS if unlimited else 16)
@@ -70,7 +70,7 @@ def _read_lengths(ledger: Ledger) -> None:
             ledger.lose("ignore_eos", "here a minimum length suspends stops too")
 
 
-def _read_constraint(ledger: Ledger) -> None:
+def _read_constraint(ledger: Conversion) -> None:
     for kind, value in ledger.take("structured_outputs", {}).items():
         if kind == "grammar" and isinstance(value, str):
             ledger.result["grammar"] = gbnf.respell(value)
@@ -80,7 +80,7 @@ def _read_constraint(ledger: Ledger) -> None:
             ledger.lose(f"structured_outputs.{kind}", "no such constraint")
 
 
-def from_profile(ledger: Ledger, profile: Profile) -> None:
+def from_profile(ledger: Conversion, profile: Profile) -> None:
     """Neutral values are written too, or its server would fill them from the model's generation config."""
     result = ledger.result
     chat.write_prompt(ledger, profile)
@@ -105,7 +105,7 @@ def from_profile(ledger: Ledger, profile: Profile) -> None:
     check_order(ledger, profile, _ORDER)
 
 
-def _write_bad_words(ledger: Ledger) -> None:
+def _write_bad_words(ledger: Conversion) -> None:
     words = ledger.take("bad_words", [])
     texts = [word for word in words if isinstance(word, str)]
     if texts:
@@ -114,7 +114,7 @@ def _write_bad_words(ledger: Ledger) -> None:
         ledger.lose("bad_words", "it takes no ids in a row")
 
 
-def _write_stop_ids(ledger: Ledger) -> None:
+def _write_stop_ids(ledger: Conversion) -> None:
     stops = [stop if isinstance(stop, list) else [stop] for stop in ledger.take("stop_token_ids", [])]
     single = [ids[0] for ids in stops if len(ids) == 1]
     if single:
@@ -123,7 +123,7 @@ def _write_stop_ids(ledger: Ledger) -> None:
         ledger.lose("stop_token_ids", "it takes no ids in a row")
 
 
-def _write_constraint(ledger: Ledger) -> None:
+def _write_constraint(ledger: Conversion) -> None:
     for kind, key in _CONSTRAINTS.items():
         if key in ledger.unread:
             value = take_schema(ledger) if kind == "json" else ledger.take(key)

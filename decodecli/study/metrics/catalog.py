@@ -87,8 +87,8 @@ def check_metric(flag: str, typed: str, *, graded: bool) -> None:
     name = metric_name(typed)
     known = ["accuracy", "answered", *OVERLAP_METRICS, *_plain_metrics()]
     if name not in known and not re.fullmatch(r"finish_.+|(pass|majority)_at_\d+", name):
-        advice = suggest(name, known) or f"; there are pass@K, majority@K, finish_REASON, {', '.join(known)}"
-        raise DecodeError(f"{flag}: no metric is named {typed!r:.60}{advice}")
+        advice = suggest(name, known) or f"there are pass@K, majority@K, finish_REASON, {', '.join(known)}"
+        raise DecodeError(f"{flag}: no metric is named {typed!r:.60}", advice)
     if name.startswith(GRADED) and not graded:
         raise DecodeError(f"{flag} {typed} needs --grade RULE")
 
@@ -97,7 +97,9 @@ def check_direction(flag: str, typed: str) -> None:
     name = metric_name(typed)
     plain = _plain_metrics().get(name)
     if name.startswith("finish_") or (plain and plain.better is None):
-        raise DecodeError(f"{flag} {typed}: neither more nor less of it is better; choose one such as accuracy or chrf")
+        raise DecodeError(
+            f"{flag} {typed}: neither more nor less of it is better", "choose one such as accuracy or chrf"
+        )
 
 
 def _plain_metrics() -> dict[str, Metric]:

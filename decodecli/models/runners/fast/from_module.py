@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from decodecli.errors import first_line
-from decodecli.models.borrowed import has_hooks
 from decodecli.models.checkpoint import bare_name
+from decodecli.models.in_memory import has_hooks
 from decodecli.models.probe import agree, probe_logits, probe_tokens
-from decodecli.models.runners.contract import Feed
+from decodecli.models.runners.contract import ForwardInput
 from decodecli.models.runners.fast.load import build_fast, check_family
 from decodecli.models.runners.fast.ops import Stored
 from decodecli.models.runners.fast.runner import FastRunner
@@ -32,7 +32,7 @@ def fast_from_module(model: Any, device: str, dtype: str) -> FastRunner:
         raise Unsupported(f"a second copy of its weights does not fit ({first_line(error)})") from None
     tokens = probe_tokens(model)
     source = tokens if runner.shape.encoder_decoder else ()
-    [reading] = runner.forward([Feed(tokens, source=source, logits_at=tuple(range(-len(tokens), 0)))])
+    [reading] = runner.forward([ForwardInput(tokens, source=source, logits_at=tuple(range(-len(tokens), 0)))])
     if not agree(np.stack([row.values for row in reading.logits]), probe_logits(model, tokens), dtype):
         raise Unsupported("it computes something other than its config says")
     return runner

@@ -36,7 +36,7 @@ def load_fast(checkpoint: Checkpoint, device: str, dtype: str) -> FastRunner:
         runner = build_fast(checkpoint.config, tensors, device, dtype)
     except (MemoryError, RuntimeError) as error:
         raise DecodeError(
-            f"{checkpoint.name} does not fit on {device} ({first_line(error)}); try a smaller model"
+            f"{checkpoint.name} does not fit on {device} ({first_line(error)})", "try a smaller model"
         ) from None
     tensors.note_unused_layers()
     return runner

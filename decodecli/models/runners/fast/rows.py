@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from decodecli.models.arrays import Ints
-from decodecli.models.runners.contract import Feed
+from decodecli.models.runners.contract import ForwardInput
 from decodecli.models.runners.slots import Path, Source
 
 # Reading only this many tokens at once bounds the memory of activations, and lets Ctrl-C in.
@@ -45,7 +45,9 @@ class Rows(NamedTuple):
         return self.sight.paths.take(self.sight.spans[:, 0] + self.positions)
 
 
-def decoder_steps(feeds: Sequence[Feed], paths: Sequence[Path], sources: Sequence[Source | None]) -> Iterator[Rows]:
+def decoder_steps(
+    feeds: Sequence[ForwardInput], paths: Sequence[Path], sources: Sequence[Source | None]
+) -> Iterator[Rows]:
     spans: list[tuple[int, int]] = []
     scored: list[int] = []
     inspected: list[int] = []

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from decodecli.errors import PoolFull
 from decodecli.models.arrays import Floats
-from decodecli.models.runners.contract import Feed, Reading, Resumes
+from decodecli.models.runners.contract import Capabilities, ForwardInput, ForwardOutput
 from decodecli.models.runners.fast.family import Family
 from decodecli.models.runners.fast.ops import SCRATCH, Ops, Sent, Tensor
 from decodecli.models.runners.fast.rows import Rows, decoder_steps, encoder_steps
-from decodecli.models.runners.slots import SlotPool, capacity_for
+from decodecli.models.runners.slots import KVSlotPool, capacity_for
 
 
 class Results(NamedTuple):
@@ -22,7 +22,6 @@ class Results(NamedTuple):
 
 class FastRunner:
     name = "fast"
-    resumes: Resumes = "anywhere"
 
     def __init__(self, model: Family, ops: Ops, device: str, dtype: str) -> None:
         self.model = model
@@ -32,10 +31,13 @@ class FastRunner:
         self.dtype = dtype
         numbers = 2 * model.shape.layers * model.kv_heads * model.head_width
         self.shape = replace(model.shape, token_bytes=numbers * (4 if dtype == "float32" else 2))
-        self.pool = SlotPool(self.shape.token_bytes, reserved=SCRATCH + 1)
+        # On the kernel, a causal model reaches full speed by 32 rows. T5 and torch keep gaining beyond that.
+        is_small = ops.name.startswith("kernel") and not self.shape.encoder_decoder
+        self.capabilities = Capabilities(batch_size=32 if is_small else 128)
+        self.pool = KVSlotPool(self.shape.token_bytes, reserved=SCRATCH + 1)
         self._caches: list[Tensor] = [None] * self.shape.layers
 
-    def forward(self, feeds: Sequence[Feed]) -> list[Reading]:
+    def forward(self, feeds: Sequence[ForwardInput]) -> list[ForwardOutput]:
         sources = [self.pool.source_of(feed) for feed in feeds]
         unread = [source for feed, source in zip(feeds, sources, strict=True) if source and feed.source]
         slots, paths = zip(*map(self.pool.extend, feeds, sources), strict=True)
@@ -56,7 +58,7 @@ class FastRunner:
             own_rows = slice(inspected, inspected + len(feed.tokens))
             own_hidden = {layer: hidden[layers.index(layer % depth)][own_rows] for layer in feed.layers}
             own_logits = list(islice(logits, len(feed.logits_at)))
-            readings.append(Reading(own, own_logits, own_hidden, source if feed.source else None))
+            readings.append(ForwardOutput(own, own_logits, own_hidden, source if feed.source else None))
             if feed.layers:
                 inspected = own_rows.stop
         return readings

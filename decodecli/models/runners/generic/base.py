@@ -9,7 +9,7 @@ import torch
 
 from decodecli.models.arrays import Floats
 from decodecli.models.quiet import quiet_transformers
-from decodecli.models.runners.contract import Feed, ModelShape, Reading, Resumes
+from decodecli.models.runners.contract import Capabilities, ForwardInput, ForwardOutput, ModelShape, Resumes
 from decodecli.models.runners.generic.on_kernel import is_on_kernel, torch_aside
 from decodecli.models.runners.generic.wrapper import Wrapped
 from decodecli.models.runners.transfer import Summariser, download
@@ -24,12 +24,13 @@ class GenericRunner:
         self.model = model
         self.shape = shape
         self._is_on_kernel = is_on_kernel(model.model)
+        self.capabilities = Capabilities(self.resumes)
         self.backend = f"transformers{' on the kernel' if self._is_on_kernel else ''}, {self.caching}"
         self.device = str(model.model.device)
         self.dtype = str(model.model.dtype).removeprefix("torch.")
 
-    def forward(self, feeds: Sequence[Feed]) -> list[Reading]:
-        readings: dict[Feed, Reading] = {}
+    def forward(self, feeds: Sequence[ForwardInput]) -> list[ForwardOutput]:
+        readings: dict[ForwardInput, ForwardOutput] = {}
         tokens = max(len(feed.tokens) + len(feed.source) for feed in feeds)
         threads = torch_aside(tokens) if self._is_on_kernel else nullcontext()
         with torch.inference_mode(), quiet_transformers(), threads:
@@ -51,17 +52,17 @@ class GenericRunner:
         """It is a limit only. The tensors are the model's to shape, so they grow as needed."""
         self.shape = replace(self.shape, pool_bytes=size)
 
-    def calls(self, feeds: Sequence[Feed]) -> Iterator[list[Feed]]:
-        groups: dict[Hashable, list[Feed]] = {}
+    def calls(self, feeds: Sequence[ForwardInput]) -> Iterator[list[ForwardInput]]:
+        groups: dict[Hashable, list[ForwardInput]] = {}
         for feed in feeds:
             # A model keeps the states of every layer and row or of none, and those of long feeds are large.
             keeps_states = bool(feed.layers) and len(feed.tokens) > 1
             groups.setdefault((self.kind(feed), keeps_states), []).append(feed)
         yield from groups.values()
 
-    def kind(self, feed: Feed) -> Hashable:
+    def kind(self, feed: ForwardInput) -> Hashable:
         """Feeds of one kind can share a call."""
         raise NotImplementedError
 
-    def run(self, feeds: Sequence[Feed]) -> list[Reading]:
+    def run(self, feeds: Sequence[ForwardInput]) -> list[ForwardOutput]:
         raise NotImplementedError

@@ -8,7 +8,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from decodecli.models.arrays import Floats
-from decodecli.models.runners.contract import Feed, ModelShape
+from decodecli.models.runners.contract import ForwardInput, ModelShape
 from decodecli.models.runners.generic.base import GenericRunner
 from decodecli.models.runners.generic.longrope import LongRopeRunner, rope_switch
 from decodecli.models.runners.generic.native import NativeRunner
@@ -103,8 +103,8 @@ def _trial(runner: GenericRunner) -> Floats:
     return np.stack(logits)
 
 
-def _feed(before: _Sequence, tokens: tuple[int, ...]) -> Feed:
+def _feed(before: _Sequence, tokens: tuple[int, ...]) -> ForwardInput:
     logits_at = (-3, -1) if len(tokens) > 2 else (-1,)
     if before.state is None:
-        return Feed(before.tokens + tokens, source=before.source, logits_at=logits_at)
-    return Feed(tokens, before.state, logits_at=logits_at)
+        return ForwardInput(before.tokens + tokens, source=before.source, logits_at=logits_at)
+    return ForwardInput(tokens, before.state, logits_at=logits_at)

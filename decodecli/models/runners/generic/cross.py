@@ -11,7 +11,7 @@ from decodecli.models.runners.contract import ModelShape
 from decodecli.models.runners.generic.in_place import Seen
 from decodecli.models.runners.generic.store import BLANK, DISCARD, RESERVED, Access, SlotStore
 from decodecli.models.runners.generic.wrapper import Wrapped
-from decodecli.models.runners.slots import SlotPool, Source
+from decodecli.models.runners.slots import KVSlotPool, Source
 from decodecli.models.runners.transfer import upload
 
 
@@ -24,7 +24,7 @@ class Cross(NamedTuple):
 class Sources:
     def __init__(self, model: Wrapped, shape: ModelShape) -> None:
         # A token also holds the encoder's output, which is about as large as one layer's keys.
-        self.pool = SlotPool(shape.token_bytes + shape.token_bytes // max(2 * shape.layers, 1), RESERVED)
+        self.pool = KVSlotPool(shape.token_bytes + shape.token_bytes // max(2 * shape.layers, 1), RESERVED)
         self._model = model
         self._layers = shape.layers
         self._store = SlotStore()

@@ -32,10 +32,12 @@ def load_module(checkpoint: Checkpoint, device: str, dtype: str) -> Any:
     except DecodeError:
         raise
     except (MemoryError, torch.OutOfMemoryError):
-        raise DecodeError(f"{checkpoint.name} does not fit on {device}; try --dtype bfloat16") from None
+        raise DecodeError(f"{checkpoint.name} does not fit on {device}", "try --dtype bfloat16") from None
     except Exception as error:  # loaders for many formats and families, each with errors of its own
         if "trust_remote_code" in str(error):
-            raise DecodeError(f"{checkpoint.name} needs its own code; read it, then pass --trust-remote-code") from None
+            raise DecodeError(
+                f"{checkpoint.name} needs its own code", "read it, then pass --trust-remote-code"
+            ) from None
         if type(error).__name__ in ("SafetensorError", "UnpicklingError"):
             raise checkpoint.damaged("its weights") from None
         raise DecodeError(f"cannot load {checkpoint.name}: {first_line(error)}") from None
@@ -62,7 +64,7 @@ def _load(checkpoint: Checkpoint, device: str, dtype: str) -> Any:
     config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=checkpoint.trust_remote_code)
     _check_writes_text(checkpoint.name, config)
     if getattr(config, "num_hidden_layers", 1) < 1:
-        raise DecodeError(f"the config of {checkpoint.name} names no layers; correct config.json")
+        raise DecodeError(f"the config of {checkpoint.name} names no layers", "correct config.json")
     # SDPA silently skips the cap that such models put on attention scores.
     attention = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
     kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
@@ -99,8 +101,8 @@ def _without_adapter(checkpoint: Checkpoint) -> Iterator[Path]:
 def _check_writes_text(name: str, config: Any) -> None:
     if not _writes_text(config):
         raise DecodeError(
-            f"{name} is an encoder-only or non-text model ({config.model_type}), which cannot generate; "
-            "choose a causal or encoder-decoder one, such as openai-community/gpt2"
+            f"{name} is an encoder-only or non-text model ({config.model_type}), which cannot generate",
+            "choose a causal or encoder-decoder one, such as openai-community/gpt2",
         )
 
 

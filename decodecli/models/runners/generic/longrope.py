@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from decodecli.models.runners.contract import Feed, ModelShape, Reading
+from decodecli.models.runners.contract import ForwardInput, ForwardOutput, ModelShape
 from decodecli.models.runners.generic.slotted import SlottedRunner, length_before
 from decodecli.models.runners.generic.wrapper import Wrapped
 
@@ -23,26 +23,26 @@ class LongRopeRunner(SlottedRunner):
         super().__init__(model, shape, pads=False)
         self._switch = switch
 
-    def forward(self, feeds: Sequence[Feed]) -> list[Reading]:
+    def forward(self, feeds: Sequence[ForwardInput]) -> list[ForwardOutput]:
         plain = [feed for feed in feeds if not self._crosses(feed)]
         readings = dict(zip(plain, super().forward(plain), strict=True)) if plain else {}
         return [readings.get(feed) or self._across(feed) for feed in feeds]
 
-    def _crosses(self, feed: Feed) -> bool:
+    def _crosses(self, feed: ForwardInput) -> bool:
         return 0 <= self._switch - length_before(feed) < len(feed.tokens)
 
-    def _across(self, feed: Feed) -> Reading:
+    def _across(self, feed: ForwardInput) -> ForwardOutput:
         """Each position gets the numbers that it would have had if the tokens had come one at a time."""
         late = length_before(feed) + len(feed.tokens) - self._switch
         early = self._up_to_switch(feed, late)
 
         earlier = [slot.token for slot in feed.state.lineage()] if feed.state else []
         logits_at = tuple(offset for offset in feed.logits_at if offset >= -late)
-        [whole] = super().forward([Feed((*earlier, *feed.tokens), layers=feed.layers, logits_at=logits_at)])
+        [whole] = super().forward([ForwardInput((*earlier, *feed.tokens), layers=feed.layers, logits_at=logits_at)])
         first: Any = whole.states[-late]
         first.size *= first.length  # It alone keeps the second copy of its ancestors alive.
 
-        return Reading(
+        return ForwardOutput(
             [*early.states, *whole.states[-late:]],
             [*early.logits, *whole.logits],
             {
@@ -51,10 +51,10 @@ class LongRopeRunner(SlottedRunner):
             },
         )
 
-    def _up_to_switch(self, feed: Feed, late: int) -> Reading:
+    def _up_to_switch(self, feed: ForwardInput, late: int) -> ForwardOutput:
         """All but the last `late` tokens. They are read only if something is wanted of them."""
         tokens = feed.tokens[:-late]
         logits_at = tuple(offset + late for offset in feed.logits_at if offset < -late)
         if not tokens or not (logits_at or feed.layers):
-            return Reading([None] * len(tokens), [], {})
-        return super().forward([Feed(tokens, feed.state, layers=feed.layers, logits_at=logits_at)])[0]
+            return ForwardOutput([None] * len(tokens), [], {})
+        return super().forward([ForwardInput(tokens, feed.state, layers=feed.layers, logits_at=logits_at)])[0]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from decodecli.models.logits import Logits
-from decodecli.models.runners.contract import Feed, ModelShape, Reading
+from decodecli.models.runners.contract import ForwardInput, ForwardOutput, ModelShape
 from decodecli.models.runners.generic.base import GenericRunner
 from decodecli.models.runners.generic.wrapper import Wrapped
 
@@ -30,12 +30,12 @@ class NativeRunner(GenericRunner):
         # Some models forget their state when they are given several tokens to go on with.
         self._one_at_a_time = one_at_a_time
 
-    def kind(self, feed: Feed) -> Hashable:
+    def kind(self, feed: ForwardInput) -> Hashable:
         if feed.state is None:
             return id(feed)
         return id(feed.state.cache), len(feed.tokens)
 
-    def run(self, feeds: Sequence[Feed]) -> list[Reading]:
+    def run(self, feeds: Sequence[ForwardInput]) -> list[ForwardOutput]:
         first = feeds[0]
         if self._one_at_a_time and first.state is not None and len(first.tokens) > 1:
             return [self._token_by_token(feed) for feed in feeds]
@@ -66,18 +66,18 @@ class NativeRunner(GenericRunner):
         states = [[*unsaved, _State(cache, row, length, encoded, size)] for row in range(len(feeds))]
         return self.model.readings(output, feeds, states)
 
-    def _token_by_token(self, feed: Feed) -> Reading:
+    def _token_by_token(self, feed: ForwardInput) -> ForwardOutput:
         state = feed.state
         logits: list[Logits] = []
         hidden = []
         for offset, token in enumerate(feed.tokens, -len(feed.tokens)):
             logits_at = (-1,) if offset in feed.logits_at else ()
-            [reading] = self.run([Feed((token,), state, layers=feed.layers, logits_at=logits_at)])
+            [reading] = self.run([ForwardInput((token,), state, layers=feed.layers, logits_at=logits_at)])
             state = reading.states[0]
             logits += reading.logits
             hidden.append(reading.hidden)
         joined = {layer: np.concatenate([one[layer] for one in hidden]) for layer in feed.layers}
-        return Reading([*[None] * (len(feed.tokens) - 1), state], logits, joined)
+        return ForwardOutput([*[None] * (len(feed.tokens) - 1), state], logits, joined)
 
 
 def _bytes_in(value: Any, seen: set[int]) -> int:

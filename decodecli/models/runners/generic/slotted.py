@@ -10,13 +10,13 @@ from transformers import DynamicCache, EncoderDecoderCache
 
 from decodecli.errors import PoolFull
 from decodecli.models.arrays import Ints
-from decodecli.models.runners.contract import Feed, ModelShape, Reading
+from decodecli.models.runners.contract import ForwardInput, ForwardOutput, ModelShape
 from decodecli.models.runners.generic.base import GenericRunner
 from decodecli.models.runners.generic.cross import Sources
 from decodecli.models.runners.generic.in_place import Seen
 from decodecli.models.runners.generic.store import BLANK, DISCARD, RESERVED, Access, SlotStore
 from decodecli.models.runners.generic.wrapper import Wrapped
-from decodecli.models.runners.slots import Slot, SlotPool
+from decodecli.models.runners.slots import KVSlotPool, Slot
 from decodecli.models.runners.transfer import upload
 
 _MOST_TOKENS = 2048  # In one call, padding included. It bounds the memory of activations.
@@ -30,22 +30,22 @@ class SlottedRunner(GenericRunner):
     def __init__(self, model: Wrapped, shape: ModelShape, *, pads: bool) -> None:
         super().__init__(model, shape)
         self.pads = pads  # Whether rows of different lengths may share a call.
-        self.pool = SlotPool(shape.token_bytes, RESERVED)
+        self.pool = KVSlotPool(shape.token_bytes, RESERVED)
         # An encoder-decoder's config may give the encoder's depth as the model's.
         self._layers = shape.layers if shape.encoder_decoder else len(DynamicCache(config=model.model.config).layers)
         self._store = SlotStore()
         self._sources = Sources(model, shape)
 
-    def kind(self, feed: Feed) -> Hashable:
+    def kind(self, feed: ForwardInput) -> Hashable:
         if self.pads:
             return feed.state is None
         return feed.state is None, length_before(feed), len(feed.tokens)
 
-    def calls(self, feeds: Sequence[Feed]) -> Iterator[list[Feed]]:
+    def calls(self, feeds: Sequence[ForwardInput]) -> Iterator[list[ForwardInput]]:
         for group in super().calls(feeds):
             yield from _of_like_length(group)
 
-    def run(self, feeds: Sequence[Feed]) -> list[Reading]:
+    def run(self, feeds: Sequence[ForwardInput]) -> list[ForwardOutput]:
         sources = [self._sources.pool.source_of(feed) for feed in feeds]
         slots, paths = zip(*map(self.pool.extend, feeds, sources), strict=True)
         if self.pool.bytes_in_use + self._sources.pool.bytes_in_use > (self.shape.pool_bytes or math.inf):
@@ -75,13 +75,13 @@ class SlottedRunner(GenericRunner):
         return [replace(reading, encoded=source) for reading, source in zip(readings, sources, strict=True)]
 
 
-def length_before(feed: Feed) -> int:
+def length_before(feed: ForwardInput) -> int:
     return feed.state.length if isinstance(feed.state, Slot) else 0
 
 
-def _of_like_length(feeds: list[Feed]) -> Iterator[list[Feed]]:
+def _of_like_length(feeds: list[ForwardInput]) -> Iterator[list[ForwardInput]]:
     """Padding is computed like any token, so a short feed does not share a call with a much longer one."""
-    group: list[Feed] = []
+    group: list[ForwardInput] = []
     real = 0
     for feed in sorted(feeds, key=_new_tokens):
         length = _new_tokens(feed)
@@ -95,7 +95,7 @@ def _of_like_length(feeds: list[Feed]) -> Iterator[list[Feed]]:
     yield group
 
 
-def _new_tokens(feed: Feed) -> int:
+def _new_tokens(feed: ForwardInput) -> int:
     return len(feed.source) + len(feed.tokens)
 
 

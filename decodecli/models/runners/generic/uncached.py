@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from decodecli.models.runners.contract import Feed, Reading
+from decodecli.models.runners.contract import ForwardInput, ForwardOutput
 from decodecli.models.runners.generic.base import GenericRunner
 
 
@@ -19,11 +19,11 @@ class UncachedRunner(GenericRunner):
     caching = "no cache"
     resumes = "never"
 
-    def kind(self, feed: Feed) -> Hashable:
+    def kind(self, feed: ForwardInput) -> Hashable:
         source_length = len(feed.source) if feed.state is None else feed.state.states.shape[1]
         return len(feed.tokens), source_length
 
-    def run(self, feeds: Sequence[Feed]) -> list[Reading]:
+    def run(self, feeds: Sequence[ForwardInput]) -> list[ForwardOutput]:
         ids = self.model.tensor([feed.tokens for feed in feeds])
         unsaved = [[None] * len(feed.tokens) for feed in feeds]
         if not self.model.encoder_decoder:

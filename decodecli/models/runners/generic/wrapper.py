@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from decodecli.models.logits import rows_of
-from decodecli.models.runners.contract import Feed, ModelShape, Reading, State
+from decodecli.models.runners.contract import ForwardInput, ForwardOutput, KVState, ModelShape
 from decodecli.models.runners.transfer import Summariser, download
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -38,7 +38,7 @@ class Wrapped:
         window = None if self.config.model_type in _NO_WINDOW or (window or 0) <= 0 else window
         with torch.inference_mode():  # configs name these two in many ways; one token through the model settles them
             source = self.encode([(0,)]) if self.encoder_decoder else ()
-            output = self.call(self.tensor([[0]]), [Feed((0,), layers=frozenset([0]))], *source)
+            output = self.call(self.tensor([[0]]), [ForwardInput((0,), layers=frozenset([0]))], *source)
         states = self._hidden_states(output) or [output.logits[..., :0]]
         layers = len(states) - 1
         tied = bool(getattr(self.model.config, "tie_word_embeddings", False))
@@ -66,7 +66,7 @@ class Wrapped:
     def call(
         self,
         ids: torch.Tensor,  # [rows, new]
-        feeds: Sequence[Feed],
+        feeds: Sequence[ForwardInput],
         encoded: torch.Tensor | None = None,
         source_mask: torch.Tensor | None = None,
         *,
@@ -88,7 +88,9 @@ class Wrapped:
             inputs["logits_to_keep"] = self._logits_to_keep(_scored_columns(feeds))
         return self.model(**inputs, output_hidden_states=any(feed.layers for feed in feeds), return_dict=True)
 
-    def readings(self, output: Any, feeds: Sequence[Feed], states: Sequence[Sequence[State | None]]) -> list[Reading]:
+    def readings(
+        self, output: Any, feeds: Sequence[ForwardInput], states: Sequence[Sequence[KVState | None]]
+    ) -> list[ForwardOutput]:
         """Rows are aligned at their ends. What the feeds want of them crosses to the host at once."""
         logits = _wanted_logits(output.logits, feeds)
         wanted = [(row, layer) for row, feed in enumerate(feeds) for layer in feed.layers]
@@ -104,7 +106,7 @@ class Wrapped:
         readings = []
         for row, feed in enumerate(feeds):
             own_hidden = {layer: found[row, layer] for layer in feed.layers}
-            readings.append(Reading(states[row], list(islice(rows, len(feed.logits_at))), own_hidden))
+            readings.append(ForwardOutput(states[row], list(islice(rows, len(feed.logits_at))), own_hidden))
         return readings
 
     def _logits_to_keep(self, columns: Sequence[int]) -> int | torch.Tensor:
@@ -123,7 +125,7 @@ class Wrapped:
         return (MoEModelOutput if hasattr(self.config, "num_experts") else BaseModelOutput)(last_hidden_state=encoded)
 
 
-def _wanted_logits(logits: torch.Tensor, feeds: Sequence[Feed]) -> torch.Tensor:
+def _wanted_logits(logits: torch.Tensor, feeds: Sequence[ForwardInput]) -> torch.Tensor:
     """[rows, columns, vocabulary] to those that the feeds ask for, one after another."""
     columns = _scored_columns(feeds)
     if logits.shape[1] != len(columns):  # The model scored every position.
@@ -135,6 +137,6 @@ def _wanted_logits(logits: torch.Tensor, feeds: Sequence[Feed]) -> torch.Tensor:
     return logits.flatten(0, 1)[wanted]
 
 
-def _scored_columns(feeds: Sequence[Feed]) -> list[int]:
+def _scored_columns(feeds: Sequence[ForwardInput]) -> list[int]:
     """Counted from the end. The last is always among them, since a model cannot be asked for none."""
     return sorted({-1, *(offset for feed in feeds for offset in feed.logits_at)})

@@ -8,7 +8,7 @@ from decodecli.errors import DecodeError
 _NUMBER = (int, float)
 
 
-class Ledger:
+class Conversion:
     """A translation takes settings out of `unread` and writes into `result`. What it never takes is lost."""
 
     def __init__(self, given: Mapping[str, Any], origin: str) -> None:

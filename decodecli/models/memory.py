@@ -32,7 +32,7 @@ def give_pool(runner: Runner, asked: int | None) -> None:
         runner.fix_pool(size)
     except (MemoryError, RuntimeError, ValueError, TypeError) as error:  # An absurd size overflows in several ways.
         cause = f"a pool of {size / 2**20:,.0f} MiB does not fit on {runner.device} ({first_line(error)})"
-        raise DecodeError(f"{cause}; lower --pool-size") from None
+        raise DecodeError(cause, "lower --pool-size") from None
 
 
 def _default_pool(runner: Runner) -> int:

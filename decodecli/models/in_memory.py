@@ -31,7 +31,7 @@ class Loan:
     def check(self) -> None:
         # What was read with the old weights is kept for reuse, and would be mixed with what the new ones give.
         if self._running is not None and fingerprint(_samples(self._running)) != self._running_fingerprint:
-            raise DecodeError("the model's weights have changed since this workbench was made; make a new one")
+            raise DecodeError("the model's weights have changed since this workbench was made", "make a new one")
         given = self._given()
         if given is not None and (now := fingerprint(_samples(given))) != self._given_fingerprint:
             self._given_fingerprint = now
@@ -50,10 +50,12 @@ def checked(model: Any) -> Any:
         )
     if not body.can_generate():
         raise DecodeError(
-            f"a {type(body).__name__} cannot generate; load it with AutoModelForCausalLM or AutoModelForSeq2SeqLM"
+            f"a {type(body).__name__} cannot generate", "load it with AutoModelForCausalLM or AutoModelForSeq2SeqLM"
         )
     if any(parameter.is_meta for parameter in model.parameters()):
-        raise DecodeError("some of the model's weights are offloaded or not loaded; load it whole, or give its folder")
+        raise DecodeError(
+            "some of the model's weights are offloaded or not loaded", "load it whole, or give its folder"
+        )
     return model
 
 
@@ -78,7 +80,7 @@ def twin(model: Any, device: str | None, dtype: str) -> Any:
         return copy.deepcopy(model, replacements).eval()
     except (TypeError, RuntimeError) as error:
         raise DecodeError(
-            f"cannot use this model in place ({first_line(error)}); save it, and give its folder"
+            f"cannot use this model in place ({first_line(error)})", "save it, and give its folder"
         ) from None
 
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from decodecli.errors import DecodeError
-from decodecli.jobs.departures import Baseline
-from decodecli.jobs.parcels import rows_of, take
-from decodecli.models.room import bytes_to_load, release_memory
+from decodecli.jobs.chunks import rows_of, take
+from decodecli.jobs.kl import Baseline
+from decodecli.models.memory import bytes_to_load, release_memory
 from decodecli.profiles.profile import Profile
 from decodecli.prompts.prompt import Prompt
 from decodecli.records.output import Output
@@ -31,7 +31,7 @@ _TEXT_IN_TURN = 64_000
 _Shares = dict[str, list[Profile]]  # By model.
 
 
-class Lineup:
+class ModelPool:
     """It stands in for a `Workbench`, and runs each profile on the model that its key `model` names."""
 
     def __init__(self, arguments: Mapping[str, Any], *, warm_up: bool = False) -> None:
@@ -78,7 +78,7 @@ class Lineup:
             except DecodeError as error:
                 if model in str(error):
                     raise
-                raise type(error)(f"{model}: {error}") from None
+                raise error.at(model) from None
 
     def _generate_parcels(
         self, prompts: Iterator[Prompt], profiles: Sequence[Profile], options: Mapping[str, Any]
