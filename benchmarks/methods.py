@@ -56,7 +56,7 @@ class _Ours:
 
     def _spoil_drafts(self) -> None:
         """The draft model does all its work, and then prefers its least likely token."""
-        runner: Any = self.bench._companions.loaded[_DRAFT].runner
+        runner: Any = self.bench._auxiliary.loaded[_DRAFT].runner
 
         def forward(feeds: Any) -> Any:
             readings = type(runner).forward(runner, feeds)

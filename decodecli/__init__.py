@@ -1,6 +1,6 @@
 """A workbench for decoding strategies. Only the names exported here, and by `decodecli.plugin`, are public."""
 
-TYPE_CHECKING = False  # Type checkers take this for true, and it saves importing `typing`.
+TYPE_CHECKING = False  # Type checkers treat this as true. Defining it here avoids importing `typing`.
 
 if TYPE_CHECKING:
     from decodecli.api import *  # noqa: F403
@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        """The API is imported at its first use, so that the command can take over Ctrl-C before anything slow."""
+        """The API is imported at its first use, so that the command can handle Ctrl-C before any slow import."""
         from importlib import import_module
 
         api = import_module("decodecli.api")

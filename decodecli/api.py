@@ -1,26 +1,30 @@
 """The names that `decodecli` exports. Only these, and those of `decodecli.plugin`, are public."""
 
-import decodecli.render.notebook  # noqa: F401 - It registers how results appear in a notebook.
+import decodecli.render.notebook  # noqa: F401 - Importing this registers how results appear in a notebook.
 from decodecli.errors import DecodeError
 from decodecli.profiles.catalog import register
 from decodecli.records.explanation import Explanation
 from decodecli.records.loading import load
-from decodecli.records.output import Output
+from decodecli.records.output import Output, Token
 from decodecli.records.usage import Usage
 from decodecli.study.report import Report
 from decodecli.study.study import report
 from decodecli.version import VERSION as __version__
 from decodecli.workbench.call import Call
+from decodecli.workbench.engine_thread import EngineThread
 from decodecli.workbench.partial import Partial
-from decodecli.workbench.workbench import Workbench
+from decodecli.workbench.workbench import Piece, Workbench
 
 __all__ = [
     "Call",
     "DecodeError",
+    "EngineThread",
     "Explanation",
     "Output",
     "Partial",
+    "Piece",
     "Report",
+    "Token",
     "Usage",
     "Workbench",
     "__version__",

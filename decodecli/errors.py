@@ -127,7 +127,3 @@ def first_line(error: BaseException) -> str:
     while lines and first.endswith((":", ",")):  # The sentence continues on the next line.
         first += f" {lines.pop(0)}"
     return first[:300]
-
-
-OUT_OF_MEMORY = "out of memory; lower --batch-size, --cache-size or max_new_tokens"
-POOL_IS_FULL = "the cache's pool is full; raise --pool-size, or lower max_new_tokens"

@@ -59,3 +59,14 @@ def write(tmp_path, monkeypatch):
         return name
 
     return write
+
+
+@pytest.fixture
+def register(monkeypatch):
+    """`decodecli.register`, for this test alone. Plug-in files that the test loads are forgotten too."""
+    from decodecli.profiles import catalog
+
+    monkeypatch.setattr(catalog, "_registered", {})
+    yield catalog.register
+    catalog._registered.clear()
+    catalog.forget()

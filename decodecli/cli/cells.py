@@ -9,12 +9,12 @@ from decodecli.cli.options.inputs import InputOptions
 from decodecli.cli.options.model import ModelOptions, ModelsOptions
 from decodecli.cli.terminal import say
 from decodecli.errors import DecodeError
+from decodecli.profiles.common import DEFAULT_MODEL
 from decodecli.profiles.files import Setting, Settings
 from decodecli.profiles.grid import axis, read_grid
 from decodecli.profiles.profile import Profile
 from decodecli.profiles.resolve import ProfileSpec, from_mapping, resolve
 from decodecli.records.identity import is_folder
-from decodecli.workbench.workbench import DEFAULT_MODEL
 
 Specs = ProfileSpec | Iterable[ProfileSpec]
 

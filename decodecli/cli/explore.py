@@ -13,7 +13,7 @@ from decodecli.cli.options.output import FileOptions
 from decodecli.cli.options.profiles import KeyOptions, default_profile, profile_option
 from decodecli.cli.options.record import RecordOptions
 from decodecli.prompts.prompt import Truncation
-from decodecli.workbench.workbench import EXPLAINED_ALTERNATIVES, MAX_ALTERNATIVES
+from decodecli.records.output import EXPLAINED_ALTERNATIVES, MAX_ALTERNATIVES
 
 
 @with_groups

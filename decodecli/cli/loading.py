@@ -5,8 +5,8 @@ from dataclasses import replace
 from decodecli import DecodeError, Output, Workbench
 from decodecli.cli.options.model import ModelOptions
 from decodecli.cli.terminal import say
+from decodecli.profiles.common import DEFAULT_MODEL
 from decodecli.records.identity import Runtime, is_named, recorded_adapter, recorded_model
-from decodecli.workbench.workbench import DEFAULT_MODEL
 
 
 def load_workbench(options: ModelOptions) -> Workbench:

@@ -13,10 +13,9 @@ from decodecli.cli.options.profiles import KeyOptions, profile_option
 from decodecli.cli.writing import Writer
 from decodecli.errors import DecodeError
 from decodecli.jobs.model_pool import ModelPool
-from decodecli.profiles.common import UNBOUND
+from decodecli.profiles.common import IGNORED_IN_SCORING, NEUTRAL, PROMPT_KEYS
 from decodecli.prompts.prompt import Prompt, to_prompt
 from decodecli.render.score_view import ScoreView
-from decodecli.workbench.workbench import NEUTRAL, PROMPT_KEYS
 
 _SUMMARY = ("perplexity", "possible_share", "smallest_top_k", "smallest_top_p")
 _DEPARTURE = ("mean_kl", "same_top_share")
@@ -51,7 +50,7 @@ def score(
     """
     _check_text(text, inputs, eos=eos, stride=stride)
     flags = keys.settings()
-    if idle := flags.keys() & UNBOUND.keys():
+    if idle := flags.keys() & IGNORED_IN_SCORING.keys():
         raise DecodeError(f"{flags[idle.pop()].origin} would be ignored, since the text is scored as it is given")
     profiles = read_cells(profile or NEUTRAL, flags, model, inputs)
     prompts = read_prompts(inputs, profiles)

@@ -13,9 +13,9 @@ from decodecli.cli.options.profiles import profile_option
 from decodecli.cli.terminal import say
 from decodecli.errors import RunError, needs_extra
 from decodecli.jobs.resume import whole_records
+from decodecli.profiles.common import DEFAULT_MODEL
 from decodecli.profiles.resolve import agreed, resolve
 from decodecli.render.sinks import JsonLinesSink
-from decodecli.workbench.workbench import DEFAULT_MODEL
 
 _KEY = "DECODE_API_KEY"
 

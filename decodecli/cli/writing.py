@@ -12,7 +12,9 @@ from decodecli.cli.destination import Destination
 from decodecli.cli.notes import Notes
 from decodecli.cli.signals import pump
 from decodecli.cli.terminal import is_quiet, make_console
+from decodecli.errors import as_flag
 from decodecli.prompts.sources import PromptSource
+from decodecli.records.output import with_failure
 from decodecli.render import sinks
 from decodecli.render.page import PageSink
 
@@ -69,6 +71,8 @@ class Writer:
             sink = sinks.Tee([kept, view(screen)])
 
         def add(output: Output) -> None:
+            if output.failure:
+                output = with_failure(output, output.failure, as_flag)
             output = prepare(output)
             self.notes.add(output)
             self._display.advance()

@@ -1,1 +1,1 @@
-"""Strategies, stages, and what they are written against. Selection runs on the host, in NumPy."""
+"""Decoding strategies and stages (logits processors), and the types that they use. All of it runs in NumPy."""

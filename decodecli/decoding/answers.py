@@ -1,4 +1,4 @@
-"""Taking the answer from a text, for votes and for grades. Answers that mean the same come out as equal strings."""
+"""Answer extraction, for voting and grading. Answers that mean the same are normalised to equal strings."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from typing import Any
 
 from decodecli.errors import DecodeError, suggest
 
-PATTERN_SECONDS = 2.0  # for one text
+PATTERN_SECONDS = 2.0  # The time that a user's pattern may take on one text.
 
 _CLOSING_PUNCTUATION = ".,;:!?…\u3002\u3001\uff0e\uff0c\uff1b\uff1a\uff01\uff1f\u0964\u0965\u060c\u061b\u061f\u06d4"
 
@@ -27,7 +27,7 @@ _NUMBER = re.compile(
 )
 _LATEX_FRACTION = re.compile(r"(?<!\d)\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 
-# As a word of a sentence, "A" and "I" are followed by another word.
+# "A" and "I" before a lower-case word are the article and the pronoun, and not choices.
 _LETTER = r"(?!A (?!is\b|because\b)[a-z]|I [a-z])([A-J])(?![\w'\u2019-]|\.\w)"
 _CHOICES = [  # The surest way of naming a choice comes first.
     re.compile(r"\A\W*([A-Ja-j])\W*\Z"),
@@ -41,34 +41,34 @@ _ANY_LETTER = re.compile(rf"(?<![\w'\u2019.°-]){_LETTER}")
 @dataclass(frozen=True)
 class Rule:
     name: str
-    find: Callable[[str], str | None]  # None where the text holds no answer
-    tidy: Callable[[str], str] | None = None  # Makes an answer of a whole text. None where no output could give that.
+    find: Callable[[str], str | None]  # This returns None if the text has no answer.
+    normalise: Callable[[str], str] | None = None  # This normalises a reference in which `find` finds nothing.
 
     def expected(self, reference: str) -> str | None:
-        """The answer in a reference, or else the whole of it."""
+        """The answer that a reference states. If it states none, some rules take the whole reference as the answer."""
         found = self.find(reference)
-        if found is None and self.tidy:
-            return self.tidy(reference)
+        if found is None and self.normalise:
+            return self.normalise(reference)
         return found
 
 
-def read_rule(spelled: str) -> Rule:
-    name, colon, pattern = spelled.partition(":")
+def read_rule(written: str) -> Rule:
+    name, colon, pattern = written.partition(":")
     if name == "regex" and colon:
-        return Rule(spelled, _last_match(pattern), _composed)
-    if spelled not in RULES:
-        advice = suggest(spelled, RULE_NAMES) or f"choose from {', '.join(RULE_NAMES)}"
-        raise DecodeError(f"{spelled!r:.60} is not a rule that takes an answer", advice)
-    return RULES[spelled]
+        return Rule(written, _last_match(pattern), _composed)
+    if written not in RULES:
+        advice = suggest(written, RULE_NAMES) or f"choose from {', '.join(RULE_NAMES)}"
+        raise DecodeError(f"{written!r:.60} is not a rule that extracts an answer", advice)
+    return RULES[written]
 
 
 def folded(text: str) -> str:
-    """Less case and outer spaces, in one Unicode form."""
+    """The text case-folded, stripped of outer whitespace, and in Unicode's composed form."""
     return _composed(unicodedata.normalize("NFD", text).casefold())
 
 
 def plain(text: str) -> str:
-    """Folded, and less its closing punctuation, unless it is nothing else."""
+    """The folded text without its closing punctuation, unless the text is only punctuation."""
     text = folded(text)
     return text.rstrip(_CLOSING_PUNCTUATION + " \t\r\n\xa0\u202f") or text
 
@@ -95,10 +95,10 @@ def _value(number: re.Match[str]) -> str:
         value = Decimal(number["digits"].replace(",", "") + (number["exponent"] or ""))
     else:
         value = Decimal(number["above"]) / Decimal(number["below"])
-    spelled = f"{value:f}"
-    if "." in spelled:
-        spelled = spelled.rstrip("0").removesuffix(".")
-    return f"-{spelled}" if number["minus"] and value else spelled
+    written = f"{value:f}"
+    if "." in written:
+        written = written.rstrip("0").removesuffix(".")
+    return f"-{written}" if number["minus"] and value else written
 
 
 def _choice(text: str) -> str | None:
@@ -111,7 +111,7 @@ def _choice(text: str) -> str | None:
 
 
 def _last_box(text: str) -> str | None:
-    opened: list[int | None] = []  # for each open brace, where its content starts if it is a box
+    opened: list[int | None] = []  # For each open brace, the start of its content if it is a \boxed.
     content = ""
     for brace in re.finditer(r"\\boxed\s*\{|\\[{}\\]|[{}]", text):
         if brace[0] == "{":
@@ -124,7 +124,7 @@ def _last_box(text: str) -> str | None:
 
 
 def _formula(text: str) -> str:
-    """Less what changes only its look. A lone number counts by its value."""
+    """Remove the LaTeX that only affects a formula's appearance. A lone number is normalised to its value."""
     text = re.sub(r"\\text(?:bf)?\{([^{}]*)\}", r"\1", _composed(text))
     text = re.sub(r"\s|\\?\$|\\[,;!]|\\(?:left|right)\b", "", text)
     text = re.sub(r"\\[dt]frac", r"\\frac", text)
@@ -133,7 +133,7 @@ def _formula(text: str) -> str:
 
 
 def _parsed(text: str) -> str | None:
-    """The whole text as JSON, or else its last fenced block."""
+    """Parse the whole text as JSON, or else its last fenced code block, and return it in a canonical form."""
     for candidate in [text, *re.findall(r"```(?i:json)?(.*?)```", text, re.DOTALL)[-1:]]:
         try:
             value = json.loads(candidate, parse_float=_whole_if_possible)
@@ -143,8 +143,8 @@ def _parsed(text: str) -> str | None:
     return None
 
 
-def _whole_if_possible(spelled: str) -> Any:
-    value = float(spelled)
+def _whole_if_possible(written: str) -> Any:
+    value = float(written)
     return int(value) if value.is_integer() else value
 
 
@@ -153,7 +153,7 @@ def _as_json_string(text: str) -> str:
 
 
 def _last_match(pattern: str) -> Callable[[str], str | None]:
-    import regex  # Unlike re, it can give up on a pattern that backtracks for ever.
+    import regex  # Unlike re, this library can time out on a pattern that backtracks for ever.
 
     if not pattern:
         raise DecodeError(r"regex: needs a pattern, as in 'regex:Answer: (\w+)'")
@@ -169,7 +169,7 @@ def _last_match(pattern: str) -> Callable[[str], str | None]:
             raise DecodeError(
                 f"regex:{pattern:.60} took over {PATTERN_SECONDS:g} s on one text", "simplify it"
             ) from None
-        # A pattern such as \d* also matches the nothing at the end of every text.
+        # A pattern such as \d* also matches the empty string at the end of every text.
         last = next((match for match in reversed(matches) if match[0]), None)
         if last is None:
             return None

@@ -1,18 +1,22 @@
-"""A hypothesis: an output so far, as a path from the prompt."""
+"""A branch is one hypothesis: the tokens generated so far, as a linked list that leads back to the prompt."""
 
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol, TypeVar
 
 import numpy as np
 
-from decodecli.decoding.draws import Draws, spell_further
-from decodecli.decoding.rules import Rules
+from decodecli.decoding.detokenize import Detokenizer, label
+from decodecli.decoding.draws import Draws, extend_stream
+from decodecli.decoding.options import Options
+from decodecli.decoding.rules import Context, Rules
 from decodecli.decoding.stops import StopScan
-from decodecli.decoding.text import Cursor
-from decodecli.engine.edges import Prediction
-from decodecli.engine.node import Node
+from decodecli.engine.prefix_cache import Node
+from decodecli.engine.task import Prediction
+from decodecli.errors import Kind
 from decodecli.models.arrays import Ints
+from decodecli.models.vocabulary import Codec
 from decodecli.records.output import FinishReason
 
 T = TypeVar("T")
@@ -20,7 +24,7 @@ T = TypeVar("T")
 
 @dataclass(slots=True)
 class Choice:
-    """One token, with the few numbers that outlive its step."""
+    """A chosen token, with the scores that go into its record. docs/records.md defines them."""
 
     token: int
     logprob: float
@@ -33,37 +37,36 @@ class Choice:
     terms: dict[str, Any]
 
 
-class SeenByStages(Protocol):
-    """The part of a job that a stage may use."""
+class JobView(Protocol):
+    """The part of a `Job` that a stage may use."""
 
     rules: Rules
     draws: Draws
     memo: dict[Hashable, Any]
     follows_one_path: bool
-    reach: int
+    fold_depth: int
 
-    def fail(self, branch: "Branch", cause: str) -> NoReturn: ...
+    def fail(self, branch: "Branch", cause: str, *fixes: str, key: str | None = None, kind: Kind = ...) -> NoReturn: ...
 
 
 @dataclass(slots=True, eq=False)
 class Branch:
-    job: SeenByStages = field(repr=False)
-    parent: "Branch | None" = field(default=None, repr=False)
-    length: int = 0  # New tokens so far.
+    job: JobView = field(repr=False)
+    parent: "Branch | None" = field(default=None, repr=False)  # The root, which is the empty output, has none.
+    length: int = 0  # The number of generated tokens.
     last: Choice | None = None
+    logprob: float = 0.0  # The sum of its tokens' log-probabilities under the model, before any stage.
     finish_reason: FinishReason | None = None
-    score: float | None = None  # Set by strategies that rank their outputs.
-    scan: StopScan | None = None
-    spelled: tuple[str, Cursor] | None = None  # Its token's text and the cursor after that, once someone has asked.
-    nodes: tuple[Node, ...] = ()  # Its place in the tree under each context, once it has been yielded.
-    predictions: tuple[Prediction, ...] = ()  # For each context. They are large, so they go at the next `yield`.
+    score: float | None = None  # A strategy or a method may set this. It becomes the record's `score`.
+
+    scan: StopScan | None = None  # The state of the search for stop strings.
+    detokenized: tuple[str, Detokenizer] | None = None  # The last token's text and the state after it, once computed.
+    nodes: tuple[Node, ...] = ()  # Its node in the prefix cache for each of `rules.prefills`, once it was yielded.
+    predictions: Mapping[Context | None, Prediction] | None = None  # Logits are large, so they last for one step.
 
     @property
-    def prediction(self) -> Prediction:
-        """Under the first context."""
-        if not self.predictions:
-            raise RuntimeError("a branch has logits only from the `yield` that names it until the next one")
-        return self.predictions[0]
+    def tokenizer(self) -> Codec:
+        return self.job.rules.vocabulary.codec
 
     @property
     def choice(self) -> Choice:
@@ -71,8 +74,25 @@ class Branch:
             raise RuntimeError("the root branch has no token")
         return self.last
 
-    def lineage(self, most: float = float("inf")) -> "list[Branch]":
-        """The branch that ends with each of its new tokens, or with the latest `most` of them, in order."""
+    @property
+    def prediction(self) -> Prediction:
+        """The main model's logits and hidden states after this branch."""
+        return self._prediction_in(None)
+
+    def options_in(self, context: Context) -> Options:
+        """The logits of the next token under one of a method's own contexts."""
+        options = Options.of(self._prediction_in(context).logits)
+        if not math.isfinite(options.moments.peak):
+            self.job.fail(self, "the model gave NaN or infinite logits under the other context", kind="model")
+        return options
+
+    def _prediction_in(self, context: Context | None) -> Prediction:
+        if self.predictions is None:
+            raise RuntimeError("a branch has logits only from the `yield` that names it until the next one")
+        return self.predictions[context]
+
+    def lineage(self, most: float = math.inf) -> "list[Branch]":
+        """The branches that end with each of its tokens, oldest first. `most` keeps only that many of the latest."""
         found: list[Branch] = []
         branch = self
         while branch.parent is not None and len(found) < most:
@@ -89,57 +109,96 @@ class Branch:
     def choices(self) -> list[Choice]:
         return [branch.choice for branch in self.lineage()]
 
-    def tokens(self, most: float = float("inf")) -> list[int]:
-        """All of them takes time in proportion, so a stage should ask for a few, or use `history` or `fold`."""
+    def tokens(self, most: float = math.inf) -> list[int]:
+        """The generated token ids, or the latest `most`. This walks the list, unlike `history` and `fold`."""
         return [branch.choice.token for branch in self.lineage(most)]
 
+    @property
+    def text(self) -> str:
+        """The generated text, as the record would have it if the output ended here."""
+        return "".join(self.pieces())
+
+    def pieces(self) -> list[str]:
+        """The text of each token, such that the pieces join to `text`."""
+        pieces, detokenizer = self.detokenize()
+        if self.scan and self.scan.cut:  # A stop string is cut from the end.
+            remaining = sum(map(len, pieces)) - self.scan.cut
+            for position, piece in enumerate(pieces):
+                pieces[position] = piece[: max(remaining, 0)]
+                remaining -= len(piece)
+        elif unfinished_character := detokenizer.flush():
+            ordinary = [at for at, token in enumerate(self.tokens()) if not self.tokenizer.is_special(token)]
+            pieces[ordinary[-1]] += unfinished_character
+        return pieces
+
+    def detokenize(self) -> tuple[list[str], Detokenizer]:
+        """The text that each token completes, and the detokenizer's state at the end. Each token is decoded once."""
+        pieces = []
+        detokenizer = self.job.rules.detokenizer
+        for branch in self.lineage():
+            branch.detokenized = branch.detokenized or detokenizer.advance(branch.choice.token)
+            piece, detokenizer = branch.detokenized
+            pieces.append(piece)
+        return pieces, detokenizer
+
+    def text_to_respell(self, of: str | None = None) -> str:
+        """What is left to spell of a rolled-back token. Nothing is left once a forced token has spelled other text."""
+        for rollback in reversed(self.job.rules.rollbacks):
+            text = label(self.tokenizer, rollback.token)
+            since = self.length - rollback.position
+            if of in (None, rollback.of) and 0 <= since < len(text):
+                spelled = "".join(label(self.tokenizer, token) for token in self.tokens(since))
+                if text.startswith(spelled) and text != spelled:
+                    return text.removeprefix(spelled)
+        return ""
+
     def history(self) -> Ints:
-        """What penalties look at: every token that the decoder has read. The array is read-only."""
-        tape = self.fold("history", lambda: _Tape(self.job.rules.start), _Tape.after)
-        view = tape.tokens[: len(self.job.rules.start) + self.length]
+        """Every token that the decoder has seen, starting with the prompt, as a read-only array."""
+        buffer = self.fold("history", lambda: _TokenBuffer(self.job.rules.start), _TokenBuffer.appended)
+        view = buffer.tokens[: len(self.job.rules.start) + self.length]
         view.flags.writeable = False
         return view
 
     def stream(self) -> bytes:
-        """For draws that must differ between the hypotheses of one step."""
-        return self.fold("stream", bytes, lambda spelled, branch: spell_further(spelled, branch.choice.token))
+        """The name of a random stream of this branch's own, for draws that must differ between beams."""
+        return self.fold("stream", bytes, lambda stream, branch: extend_stream(stream, branch.choice.token))
 
     def fold(self, key: Hashable, first: Callable[[], T], after: "Callable[[T, Branch], T]") -> T:
-        """A value that follows from the parent's: `first()` at the root, and then `after(value, branch)`.
+        """Compute a running value: `first()` at the root, and `after(value, child)` for each token.
 
-        Values are kept only as far back as the job's `reach`, which is enough to make each step's cost constant.
-        Siblings start from the same value, so `after` must leave it usable.
+        The values of recent branches are cached under `key`, so a step usually calls `after` only once.
+        Sibling branches start from the same value, so `after` must not change the value that it is given.
         """
         by_length: dict[int, dict[Branch, T]] = self.job.memo.setdefault(key, {})
-        unfolded = []
+        uncached = []
         branch = self
         while branch.parent is not None and branch not in by_length.get(branch.length, ()):
-            unfolded.append(branch)
+            uncached.append(branch)
             branch = branch.parent
-        known = by_length.setdefault(branch.length, {})
-        if branch not in known:
-            known[branch] = first()
-        value = known[branch]
-        for branch in reversed(unfolded):
+        cached = by_length.setdefault(branch.length, {})
+        if branch not in cached:
+            cached[branch] = first()
+        value = cached[branch]
+        for branch in reversed(uncached):
             value = after(value, branch)
         by_length.setdefault(self.length, {})[self] = value
-        for length in [length for length in by_length if length < self.length - self.job.reach]:
+        for length in [length for length in by_length if length < self.length - self.job.fold_depth]:
             del by_length[length]
         return value
 
 
-class _Tape:
-    """Tokens with room to append. A line of branches shares one tape, each seeing its own length of it."""
+class _TokenBuffer:
+    """A growable array of tokens. A branch shares its parent's buffer, unless a sibling has appended to it first."""
 
     def __init__(self, tokens: tuple[int, ...] | Ints) -> None:
         self.used = len(tokens)
         self.tokens = np.empty(2 * self.used + 64, np.int64)
         self.tokens[: self.used] = tokens
 
-    def after(self, branch: Branch) -> "_Tape":
+    def appended(self, branch: Branch) -> "_TokenBuffer":
         position = len(branch.job.rules.start) + branch.length - 1
-        is_free = self.used == position < len(self.tokens)
-        tape = self if is_free else _Tape(self.tokens[:position])
-        tape.tokens[position] = branch.choice.token
-        tape.used += 1
-        return tape
+        can_share = self.used == position < len(self.tokens)
+        buffer = self if can_share else _TokenBuffer(self.tokens[:position])
+        buffer.tokens[position] = branch.choice.token
+        buffer.used += 1
+        return buffer

@@ -1,180 +1,292 @@
-"""One search on one prompt: what a strategy works with, and what it leaves."""
+"""A job is the unit of work: one search on one prompt. The engine schedules it, and the strategy decodes through it."""
 
 import math
-from collections.abc import Hashable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Generator, Hashable, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
 from decodecli.decoding.branch import Branch, Choice
 from decodecli.decoding.draws import Draws
-from decodecli.decoding.method import Method
+from decodecli.decoding.lazy_options import raw_options
+from decodecli.decoding.memory_estimate import GIVEN_CHUNK, estimate_memory
+from decodecli.decoding.method import Drafter, Method
 from decodecli.decoding.options import Options
-from decodecli.decoding.rules import Rules
-from decodecli.decoding.sketch import raw_options
+from decodecli.decoding.rules import Rollback, Rules
 from decodecli.decoding.stage import Stage
 from decodecli.decoding.stops import StopScan
 from decodecli.decoding.trace import Fate, Staged, Trace
-from decodecli.errors import StepError
+from decodecli.engine.task import LogitsRequest, Prediction, Steps, Task
+from decodecli.errors import Kind, StepError, out_of_memory
 from decodecli.records.output import FinishReason
 
+Search = Generator[Sequence[Branch], None, list[Branch]]
 
-class Job:
-    def __init__(self, rules: Rules, stages: Sequence[Stage], sample: int = 0, trace: Trace | None = None) -> None:
-        self.rules = rules
-        self.stages = stages
-        self.methods = [stage for stage in stages if isinstance(stage, Method)]
-        # Whoever starts a strategy's search sets these two. A job that follows given text does neither.
-        self.follows_one_path = False
-        self.is_drawn = False
-        self.reach = 1  # How many steps back its search usually goes on from.
-        self.sample = sample
-        self.trace = trace
-        self.draws = Draws(rules.seed, rules.prompt, sample)
-        self.memo: dict[Hashable, Any] = {}  # Whatever a stage would be too slow to work out afresh at each step.
-        self.root = Branch(self, scan=StopScan(rules.cursor) if rules.stop_strings else None)
-        self.leader = self.root  # The best branch so far, for live views and for what a failed job leaves.
-        self.results: list[Branch] = []
-        self.error: str | None = None
-        shaping = [stage for stage in stages if type(stage).apply is not Stage.apply]
-        self._predicting: list[Stage] = [stage for stage in shaping if isinstance(stage, Method) and stage.predicts]
-        self._later = [stage for stage in shaping if stage not in self._predicting]
-        self._vocabulary = [_InVocabulary()] if rules.vocabulary.unknown_ids else []
+
+class _Strategy(Protocol):
+    """The part of a `Strategy` that a job uses."""
 
     @property
-    def task(self) -> Rules:
-        """Another name for the rules, which plug-ins may use."""
-        return self.rules
+    def samples(self) -> bool: ...
+    @property
+    def follows_one_path(self) -> bool: ...
+    @property
+    def hidden_layers(self) -> frozenset[int]: ...
+    def rows(self, outputs: int) -> int: ...
+    def search(self, job: "Job", root: Branch) -> Search: ...
+
+
+class Job(Task):
+    def __init__(
+        self,
+        rules: Rules,
+        strategy: _Strategy,
+        stages: Sequence[Stage],
+        sample: int = 0,
+        trace: Trace | None = None,
+        expected_tokens: tuple[int, ...] = (),
+    ) -> None:
+        """`expected_tokens` is how the output will probably start. By default it is the given tokens or the prefix."""
+        rows = strategy.rows(rules.outputs)
+        super().__init__(list(rules.prefills.values()), rows, estimate_memory(self, rules, rows))
+        self.rules = rules
+        self.task = rules  # An older name for the rules, which plug-ins may use.
+        self.strategy = strategy
+        self.stages = stages
+        self.methods = [stage for stage in stages if isinstance(stage, Method)]
+        self.follows_one_path = strategy.follows_one_path
+        self.sample = sample  # The job's number among the samples of its prompt.
+        self.trace = trace
+        self.draws = Draws(rules.seed, rules.prompt, sample)
+        self.memo: dict[Hashable, Any] = {}  # Stages are immutable and shared, so they keep a job's state here.
+        self.fold_depth = 1  # For how many earlier steps `Branch.fold` keeps its values.
+
+        self.root = Branch(self, scan=StopScan(rules.detokenizer) if rules.stop_strings else None)
+        self.leader = self.root  # The best branch so far. Live views show it, and a failed job's record keeps it.
+        self.results: list[Branch] = []
+
+        self._expected_tokens = expected_tokens or rules.given or rules.prefix
+        self._layers = strategy.hidden_layers | rules.layers
+        applied = [stage for stage in stages if type(stage).apply is not Stage.apply]
+        self._first_stages: list[Stage] = [stage for stage in applied if isinstance(stage, Method) and stage.runs_first]
+        self._other_stages = [stage for stage in applied if stage not in self._first_stages]
+        self._vocabulary_filter = [_InVocabulary()] if rules.vocabulary.unknown_ids else []
+
+    # What the engine calls.
+
+    def run(self) -> Steps:
+        """Run the strategy's search. Each list of branches that it yields becomes a list of requests for logits."""
+        if self.rules.room < 1:
+            self.root.finish_reason = "context"
+            self.results = [self.root]
+            return
+        search = self.strategy.search(self, self.root)
+        drafters = [method for method in self.methods if isinstance(method, Drafter) and self.follows_one_path]
+        expected = self._expected_tokens
+        requests: list[LogitsRequest] = []
+        try:
+            branches = next(search)
+            while True:
+                first = branches[0]
+                if len(branches) > 1 or not _is_on_path(first, expected):
+                    expected = ()
+                lookahead = self._next_chunk(first, expected)
+                for drafter in () if expected else drafters:
+                    lookahead = lookahead or (yield from drafter.propose_draft(first, requests, self.spare_rows))
+
+                requests = [request for branch in branches for request in self._requests_for(branch)]
+                with_lookahead = [replace(one, lookahead=lookahead) for one in requests] if lookahead else requests
+                try:
+                    predictions = yield [
+                        *with_lookahead,
+                        *(one for drafter in drafters for one in drafter.pinned(first)),
+                    ]
+                except StepError as error:
+                    raise error.at(f"step {first.length + 1}") from None
+
+                self._attach(predictions, branches)
+                try:
+                    following = next(search)
+                finally:
+                    for branch in branches:
+                        branch.predictions = None
+                branches = following
+                # Among several candidates none has won yet, so the leader is the branch that the first one extends.
+                self.leader = branches[0] if len(branches) == 1 else branches[0].parent or self.root
+                if self.leader.length and self.stats.first_token is None:
+                    self.stats.first_token = self.stats.elapsed
+        except StopIteration as finished:
+            self.results = finished.value
+            if self.stats.first_token is None:
+                self.stats.first_token = self.stats.elapsed
+        except MemoryError:
+            raise out_of_memory().at(f"step {self.leader.length + 1}") from None
+        finally:
+            search.close()
+
+    def _requests_for(self, branch: Branch) -> list[LogitsRequest]:
+        """One request for each of `rules.prefills`. Only the main model is asked for hidden states."""
+        rules = self.rules
+        window = rules.window_at(branch.length)
+        if branch.parent is not None and window == rules.window_at(branch.parent.length):
+            requests = [LogitsRequest(node, (branch.choice.token,)) for node in branch.parent.nodes]
+        else:  # The branch is the root, or the window has just slid on, so everything in the window is prefilled.
+            in_window = tuple(branch.history()[window.start :].tolist())
+            requests = [replace(rules.prefill, tokens=in_window), *self.prefills[1:]]
+        if self._layers:
+            requests[0] = replace(requests[0], layers=requests[0].layers | self._layers)
+        return requests
+
+    def _next_chunk(self, branch: Branch, expected: tuple[int, ...]) -> tuple[int, ...]:
+        """The expected tokens to run in the same forward pass as `branch`, as a chunked prefill would."""
+        window_end = self.rules.window_at(branch.length).stop - len(self.rules.start)
+        return expected[branch.length : min(branch.length + GIVEN_CHUNK, window_end) - 1]
+
+    def _attach(self, predictions: Sequence[Prediction], branches: Sequence[Branch]) -> None:
+        """Give each branch its predictions, which come in the order of the requests."""
+        contexts = self.rules.prefills
+        for place, branch in enumerate(branches):
+            own = predictions[place * len(contexts) : (place + 1) * len(contexts)]
+            branch.predictions = dict(zip(contexts, own, strict=True))
+            branch.nodes = tuple(prediction.node for prediction in own)
+
+    # What a strategy calls.
 
     def options(self, branch: Branch, *first: Stage, may_be_empty: bool = False) -> Options:
-        """What may follow `branch`, after the stages `first` and then the job's own."""
+        """The tokens that may follow `branch`, after the stages `first` and then the job's own stages."""
         name, options = self.trail(branch, *first)[-1]
         if branch.length < len(self.rules.given):
             return options.confined_to(self.rules.given[branch.length])
         if not options.kept and not may_be_empty:
-            cure = "loosen that setting"
-            if 0 < branch.length == len(self.rules.prefix):
-                cure += ", or change the prefix"
-            self.fail(branch, f"no token is left after {name}; {cure}")
+            follows_prefix = 0 < branch.length == len(self.rules.prefix)
+            fixes = ["loosen that setting", *(["change the prefix"] if follows_prefix else [])]
+            self.fail(branch, f"no token is left after {name}", *fixes, key=name)
         return options
 
     def trail(self, branch: Branch, *first: Stage) -> list[Staged]:
-        """The model's prediction, and what each stage made of it."""
+        """The model's raw prediction, followed by the options that each stage left."""
         options = raw_options(branch.prediction.logits)
         if not math.isfinite(options.moments.peak):
-            self.fail(branch, "the model gave NaN or infinite logits")
+            self.fail(branch, "the model gave NaN or infinite logits", kind="model")
         if self.rules.on_logprobs:
             options = options.normalised()
         trail = [Staged("raw", options)]
-        forced = self._forced_after(branch)
-        if forced is None:
-            trail += self._staged(options, branch, (*self._vocabulary, *first, *self._later))
-        else:
+        if (forced := self._forced_after(branch)) is not None:
             trail.append(Staged("forced", Options.only(forced)))
+        else:
+            trail += self._run_stages(options, branch, (*self._vocabulary_filter, *first, *self._other_stages))
         if self.trace:
             self.trace.note_trail(branch, trail)
         return trail
 
     def extend(self, branch: Branch, token: int, options: Options, **terms: float) -> Branch:
-        """`branch` plus one token chosen from `options`, scored and checked for an ending.
+        """A new branch with `token` appended, scored against `options` and checked for an ending.
 
-        On a single path, a stage may take that token back, and more. An ancestor is returned then.
+        `terms` are recorded with the token. If a method backtracks, the result is an ancestor of `branch` instead.
         """
         logits = branch.prediction.logits
         raw = raw_options(logits)
         options = options.whole or options
         alternatives = logits.likeliest(self.rules.alternatives)
-        leaders = [leader for leader, _ in alternatives]
+        likeliest = [other for other, _ in alternatives]
         choice = Choice(
-            token=token,
+            token=int(token),
             logprob=raw.logprob(token),
             final_logprob=options.logprob(token),
-            rank=1 + leaders.index(token) if token in leaders else raw.rank(token),
+            rank=1 + likeliest.index(token) if token in likeliest else raw.rank(token),
             entropy=raw.moments.entropy,
             kept=options.kept,
             forced=self._forced_after(branch) is not None,
             alternatives=alternatives,
             terms={name: term(token) if callable(term) else term for name, term in options.terms.items()} | terms,
         )
-        child = Branch(self, branch, branch.length + 1, choice)
-        child.scan = self._scan(branch, token)
-        child.finish_reason = self._stop(child) or self.rules.limit_at(child.length)
+        child = Branch(self, branch, branch.length + 1, choice, branch.logprob + choice.logprob)
+        child.scan = self._scan_after(branch, token)
+        child.finish_reason = self._stop_reason(child) or self.rules.limit_at(child.length)
         if self.trace:
             self.trace.note_choice(branch, child)
         for method in self.methods:
-            if (resumed := method.after(child)) is not child:
+            if (resumed := method.after_token(child)) is not child:
                 return resumed
         return child
 
-    def settled(self, branch: Branch) -> Branch:
-        """As much of an unfinished output as no stage can take back."""
-        return min((method.settled(branch) for method in self.methods), key=lambda one: one.length, default=branch)
-
     def judge(self, candidate: Branch, fate: Fate) -> None:
-        """Strategies that weigh several candidates say here what became of each."""
+        """Say whether a candidate was kept, finished or pruned, so that `explain` and `--tree` can show it."""
         if self.trace:
             self.trace.fates[candidate] = fate
 
-    def fail(self, branch: Branch, cause: str) -> NoReturn:
-        """End the job. Its record keeps `branch`."""
+    def fail(self, branch: Branch, cause: str, *fixes: str, key: str | None = None, kind: Kind = "setting") -> NoReturn:
+        """End the job with an error. Its record keeps the tokens of `branch`."""
         self.leader = branch
-        dtype = self.rules.contexts[0].origin.runner.dtype
-        raise StepError(f"step {branch.length + 1}: {cause} (dtype {dtype})")
+        if kind == "model":  # The usual cause is overflow in a 16-bit type.
+            cause += f" (dtype {self.rules.runner.dtype})"
+        raise StepError(cause, *fixes, key=key, kind=kind).at(f"step {branch.length + 1}")
 
     def _forced_after(self, branch: Branch) -> int | None:
         forced = self.rules.forced_after(branch.length)
         if forced is not None or branch.length < len(self.rules.given):
             return forced
-        return next((token for method in self.methods if (token := method.forces(branch)) is not None), None)
+        return next((token for method in self.methods if (token := method.forced_token(branch)) is not None), None)
 
-    def _staged(self, options: Options, branch: Branch, stages: Sequence[Stage]) -> list[Staged]:
-        """Guidance keeps only plausible tokens. If a later stage wants none of those, that stage goes before it."""
+    def _run_stages(self, raw: Options, branch: Branch, others: Sequence[Stage]) -> list[Staged]:
+        """Run the methods that have `runs_first`, and then the other stages.
+
+        Such a method may keep only a few plausible tokens. If a later stage then removes all of them, the step is
+        tried again with the method placed after that stage.
+        """
         place = 0
         while True:
-            trail = self._through_stages(options, branch, (*stages[:place], *self._predicting, *stages[place:]))
-            emptied_at = len(trail) - len(self._predicting)
-            if not self._predicting or trail[-1].options.kept or emptied_at <= place:
+            options = raw
+            trail = []
+            with np.errstate(over="ignore", divide="ignore"):  # Extreme settings push values to -inf, as they should.
+                for stage in (*others[:place], *self._first_stages, *others[place:]):
+                    options = stage.apply(options, branch)
+                    trail.append(Staged(stage.name, options))
+                    if options.is_empty:
+                        break
+            others_run = len(trail) - len(self._first_stages)
+            if not self._first_stages or options.kept or others_run <= place:
                 return trail
-            place = emptied_at
+            place = others_run
 
-    def _through_stages(self, options: Options, branch: Branch, stages: Sequence[Stage]) -> list[Staged]:
-        trail = []
-        # Extreme settings push values to -inf, as they should.
-        with np.errstate(over="ignore", divide="ignore"):
-            for stage in stages:
-                options = stage.apply(options, branch)
-                trail.append(Staged(stage.name, options))
-                if options.is_empty:
-                    break
-        return trail
-
-    def _scan(self, branch: Branch, token: int) -> StopScan | None:
+    def _scan_after(self, branch: Branch, token: int) -> StopScan | None:
+        """Advance the search for stop strings. No stop string may start inside the prefix."""
+        rules = self.rules
         if branch.scan is None:
             return None
-        if branch.length < len(self.rules.prefix) or ("prefix", branch.length, token) in self.rules.healed:
+        if branch.length < len(rules.prefix) or Rollback("prefix", branch.length, token) in rules.rollbacks:
             return branch.scan.skip(token)
-        return branch.scan.advance(token, self.rules.stop_strings, armed=self.rules.may_stop_at(branch.length + 1))
+        return branch.scan.advance(token, rules.stop_strings, may_stop=rules.may_stop_at(branch.length + 1))
 
-    def _stop(self, branch: Branch) -> FinishReason | None:
+    def _stop_reason(self, branch: Branch) -> FinishReason | None:
+        """Whether the branch's last token ends it, by being an EOS or completing a stop."""
         rules = self.rules
         token = branch.choice.token
-        unforced = branch.length - len(rules.prefix)
-        if unforced <= 0:
+        after_prefix = branch.length - len(rules.prefix)
+        if after_prefix <= 0:
             return None
-        if branch.scan and branch.scan.overshoot:
+        if branch.scan and branch.scan.cut:
             return "stop"
         if token in rules.vocabulary.eos_ids and branch.length >= len(rules.given):
             return "eos"
         if branch.scan and branch.scan.matched:
-            return "stop"  # It matched special tokens alone, so there is no text to cut.
+            return "stop"  # The stop string matched only special tokens, so there is no text to cut.
         if rules.may_stop_at(branch.length):
             for ids in rules.stop_sequences:
-                if ids[-1] == token and branch.tokens(min(len(ids), unforced)) == ids:
+                if ids[-1] == token and branch.tokens(min(len(ids), after_prefix)) == ids:
                     return "stop"
         return None
 
 
+def _is_on_path(branch: Branch, tokens: tuple[int, ...]) -> bool:
+    """Whether the branch's last token is the one that `tokens` has at that position."""
+    return branch.length <= len(tokens) and (branch.last is None or branch.last.token == tokens[branch.length - 1])
+
+
 class _InVocabulary(Stage):
+    """Removes the ids for which the model has a logit but the tokenizer has no token."""
+
     key = "vocabulary"
 
     def apply(self, options: Options, branch: Branch) -> Options:

@@ -18,7 +18,7 @@ class Column(NamedTuple):
 
 
 class Keys(BaseModel):
-    """A group of profile keys. Validation, the JSON Schema, `--help` and the docs all come from its pydantic fields."""
+    """A group of profile keys. Validation, the JSON Schema, `--help` and the docs all come from its fields."""
 
     model_config = ConfigDict(strict=True, frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 

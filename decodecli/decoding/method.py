@@ -1,67 +1,85 @@
-"""A stage that does more than reshape one step: it may read a second context, look ahead, go back, or end an output."""
+"""The base classes of methods: stages that need more than one step's logits, such as guidance and speculation."""
 
-from collections.abc import Generator, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, ClassVar
 
 from decodecli.decoding.branch import Branch
+from decodecli.decoding.rules import Context, Rollback
 from decodecli.decoding.stage import Stage
-from decodecli.engine.edges import Edge, Prediction
+from decodecli.engine.task import LogitsRequest, Prediction
 from decodecli.models.runners.contract import ModelShape
-
-# It may ask the engine for predictions, as a search does, and returns the tokens that it expects next.
-Guess = Generator[Sequence[Edge], list[Prediction], tuple[int, ...]]
-
-
-class Context(NamedTuple):
-    """A second reading of the output, by another model or after another prompt."""
-
-    model_key: str  # The profile key that names the model, for messages.
-    model: str | None = None  # None is the main one.
-    prompt: str | None = None  # None is the prompt itself.
-    last_token_only: bool = False  # Of that prompt.
-    on_demand: bool = False  # It is in `rules.aside`, and not among the predictions of every branch.
+from decodecli.models.vocabulary import Vocabulary
 
 
 class Method(Stage):
-    """Each member has a default that does nothing. One that defines no `apply` is left out of a step's trail."""
+    """A stage that may also use other contexts, force tokens, backtrack, end the output, and add to the record.
 
+    Every member is optional, `apply` included.
+    """
+
+    order = 50  # After the built-in penalties, and before the sampling filters.
     movable = False
-    predicts: ClassVar[bool] = False  # It makes the prediction that all other stages start from.
-    needs_one_path: ClassVar[bool] = False
-    only_for: ClassVar[tuple[str, ...]] = ()  # The keys of the strategies that take it, if not all do.
+    runs_first: ClassVar[bool] = False  # The method replaces the model's prediction, so other stages start from it.
+    needs_one_path: ClassVar[bool] = False  # Searches that keep several hypotheses, such as beam search, refuse it.
+    needs_lm_head: ClassVar[bool] = False  # The method calls `Runner.head` on hidden states.
+    only_for: ClassVar[tuple[str, ...]] = ()  # If not empty, only the strategies with these keys take the method.
 
     @property
-    def context(self) -> Context | None:
-        return None
+    def contexts(self) -> Sequence[Context]:
+        """Other prompts or models to run beside the main one. `branch.options_in(context)` gives their logits."""
+        return ()
 
     def hidden_layers(self, shape: ModelShape) -> frozenset[int]:
-        """Those that its predictions must hold. Raises `DecodeError` if the model does not suit it."""
+        """The layers that `branch.prediction.hidden` must hold. Raise `DecodeError` if the model is unsuitable."""
         return frozenset()
 
-    def forces(self, branch: Branch) -> int | None:
-        """The token that must follow, whatever the other stages say."""
+    def forced_token(self, branch: Branch) -> int | None:
+        """The token that must follow the branch, if there is one. No stage can remove it."""
         return None
 
-    def after(self, child: Branch) -> Branch:
-        """Where the output goes on from: the child, which it may end, or an ancestor if `job.follows_one_path`."""
+    def after_token(self, child: Branch) -> Branch:
+        """Called on each new branch, whose `finish_reason` and `score` it may set. Return the branch to continue from.
+
+        To backtrack, return an ancestor of `child`. That is allowed only if `child.job.follows_one_path`.
+        """
         return child
 
     def settled(self, branch: Branch) -> Branch:
-        """The longest part of an unfinished output that `after` can no longer take back."""
+        """For a method that backtracks: the longest start of `branch` that it will never undo, for streaming."""
         return branch
 
-    def guess(self, branch: Branch, held: Sequence[Edge], spare_rows: int) -> Guess:
-        """Tokens to read in the same pass as `branch`. They change no result.
-
-        `held` are edges that have been met. Asking for them again beside its own keeps their cache.
-        """
-        yield from ()
-        return ()
-
-    def holds(self, branch: Branch) -> Sequence[Edge]:
-        """Edges of its own that have been met, and whose cache should stay while `branch` is read."""
-        return ()
-
     def summary(self, output: Branch) -> dict[str, Any]:
-        """Further fields of a finished output's record."""
+        """Further fields for the output's record. Each number among them is also a metric in reports."""
         return {}
+
+
+# A drafter's generator may ask the engine for logits, as a task does. It returns the draft tokens.
+Draft = Generator[Sequence[LogitsRequest], list[Prediction], tuple[int, ...]]
+
+
+class Drafter(Method):
+    """A method that proposes tokens for the next forward pass to verify. Drafts change the speed, and nothing else."""
+
+    needs_one_path = True
+
+    def propose_draft(self, branch: Branch, previous: Sequence[LogitsRequest], spare_rows: int) -> Draft:
+        """Guess up to `spare_rows` tokens after `branch`.
+
+        `previous` holds the job's last requests. Yield them beside your own, so that their KV cache stays pinned.
+        """
+        raise NotImplementedError
+
+    def pinned(self, branch: Branch) -> Sequence[LogitsRequest]:
+        """The drafter's own last requests, whose KV cache should stay pinned while the main model runs."""
+        raise NotImplementedError
+
+
+class Retokenizer(Method):
+    """A method that has the last token of given text rolled back, so that the model can tokenize that text anew."""
+
+    def can_roll_back(self, token: int, vocabulary: Vocabulary) -> bool:
+        raise NotImplementedError
+
+    def recorded_rollbacks(self, fields: Mapping[str, Any]) -> tuple[Rollback, ...]:
+        """Read the rollbacks that `summary` put in a record's fields. This is called even if the method is inactive."""
+        raise NotImplementedError

@@ -1,4 +1,4 @@
-"""The tokens that a step may choose from."""
+"""The candidate tokens of one step with their logits, which is what every stage takes and returns."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,15 +10,16 @@ import numpy as np
 from decodecli.models.arrays import Floats, Ints, Mask, Moments, largest, moments
 from decodecli.models.logits import Logits
 
-# A value that is at a filter's edge on paper may miss it by this share in float32, and then counts as at the edge.
+# A value that equals a filter's threshold in exact arithmetic may miss it by this much in float32. It still passes.
 ROUNDING = 1e-6
 
-Term = float | Sequence[str] | Sequence[int] | Callable[[int], float]  # A function is given the token that was chosen.
+# A term is a value that a stage records with the chosen token. If it is a function, it is called with that token.
+Term = float | Sequence[str] | Sequence[int] | Callable[[int], float]
 
 
 def count_to_reach(probabilities: Floats, total: float) -> int:
-    """How many of the first it takes for their sum to reach `total`: at least one, and at most all."""
-    # The allowance is a share of the last one taken, so it vanishes in a long tail, where no sum is exact.
+    """The length of the shortest prefix whose sum reaches `total`. It is at least 1, and at most the whole array."""
+    # The rounding tolerance is relative to each probability, so that it cannot drop many tiny ones in a long tail.
     sums = np.cumsum(probabilities) + ROUNDING * probabilities
     return 1 + int(np.count_nonzero(sums[:-1] < total))
 
@@ -30,12 +31,12 @@ def all_ids(size: int) -> Ints:
 
 @dataclass(frozen=True, eq=False)
 class Options:
-    """Unnormalised log-probabilities. A removed token is absent or at -inf; no method changes an array in place."""
+    """Token ids with unnormalised log-probabilities. A removed token is absent or at -inf. It is immutable."""
 
     ids: Ints  # [n], ascending
     values: Floats  # [n]
-    terms: Mapping[str, Term] = field(default_factory=dict)  # What stages want recorded with the chosen token.
-    whole: "Options | None" = None  # Where a replay dictates the token, this is what it was first chosen from.
+    terms: Mapping[str, Term] = field(default_factory=dict)  # The terms that stages have added so far.
+    whole: "Options | None" = None  # If `confined_to` made these options, the options that it started from.
 
     @staticmethod
     def dense(values: Floats) -> "Options":
@@ -43,7 +44,7 @@ class Options:
 
     @staticmethod
     def of(logits: Logits) -> "Options":
-        """The model's own prediction. Its moments are worked out once, for all the jobs that share it."""
+        """The model's raw prediction. Its moments are computed once, for all the jobs that share the logits."""
         options = Options.dense(logits.values)
         vars(options)["moments"] = logits.moments
         return options
@@ -54,10 +55,12 @@ class Options:
 
     @cached_property
     def moments(self) -> Moments:
+        """The largest value, the log of the sum of exp(value - largest), and the entropy in nats."""
         return moments(self.values)
 
     @cached_property
     def kept(self) -> int:
+        """The number of tokens that have not been removed."""
         return int(np.count_nonzero(self.values > -np.inf))
 
     @property
@@ -66,6 +69,7 @@ class Options:
 
     @property
     def log_total(self) -> float:
+        """The logsumexp of the values."""
         return self.moments.peak + self.moments.log_sum
 
     def logprobs(self) -> Floats:
@@ -87,7 +91,7 @@ class Options:
         return value - self.moments.peak - self.moments.log_sum if value > -np.inf else value
 
     def rank(self, token: int) -> int:
-        """1-based; among equals, lower ids come first."""
+        """The token's rank, counted from 1. Among equal values, the lower id ranks first."""
         position = self.ids.searchsorted(token)
         value = self.value(token)
         ahead = np.count_nonzero(self.values[:position] >= value) + np.count_nonzero(self.values[position:] > value)
@@ -101,7 +105,7 @@ class Options:
         return list(self.ids[largest(self.values, count)].tolist()) if count else []
 
     def ranked(self, expected: int) -> Iterator[tuple[int, float]]:
-        """Every token and its value, best first. Only what is read gets sorted; `expected` sizes the first batch."""
+        """Every token and its value, best first. Tokens are sorted lazily, starting with the best `expected`."""
         done = 0
         count = expected
         while len(positions := largest(self.values, count)[done:]):
@@ -110,14 +114,14 @@ class Options:
             count *= 8
 
     def positions(self, tokens: Sequence[int] | Ints) -> Ints:
-        """Where those of `tokens` that are present stand in `values`."""
+        """The indices of `tokens` in `ids` and `values`. Absent tokens are left out."""
         positions, present = self._locate(tokens)
         return positions[present]
 
     def _locate(self, tokens: Sequence[int] | Ints) -> tuple[Ints, Mask]:
         wanted = np.asarray(tokens, dtype=np.int64)
         size = len(self.ids)
-        if not size or self.ids[-1] == size - 1:  # No id is missing, so each stands at its own position.
+        if not size or self.ids[-1] == size - 1:  # No id is missing, so each id is its own index.
             return wanted, (wanted >= 0) & (wanted < size)
         positions = np.minimum(self.ids.searchsorted(wanted), size - 1)
         return positions, self.ids[positions] == wanted
@@ -126,47 +130,47 @@ class Options:
         return Options(self.ids, values, {**self.terms, **terms})
 
     def keep(self, which: Ints | Mask) -> "Options":
-        """Only these positions (or those where a mask is true)."""
+        """Keep only the tokens at these indices, or where this mask is true."""
         positions = np.flatnonzero(which) if which.dtype == np.bool_ else np.sort(which.astype(np.intp))
         return Options(self.ids[positions], self.values[positions], self.terms)
 
     def present(self) -> "Options":
-        """Without the tokens at -inf."""
+        """Drop the tokens at -inf from the arrays."""
         return self if self.kept == len(self.ids) else self.keep(self.values > -np.inf)
 
     def normalised(self) -> "Options":
-        """With log-probabilities as its values."""
+        """Replace the values with log-probabilities."""
         return self.with_values(self.logprobs())
 
     def divided_by(self, divisor: float) -> "Options":
         return self.with_values(self.values / divisor)
 
     def top(self, count: int) -> "Options":
-        """Only the `count` likeliest tokens."""
+        """Keep only the `count` likeliest tokens."""
         return self if count >= self.kept else self.keep(largest(self.values, count))
 
     def holding(self, share: float) -> "Options":
-        """The likeliest tokens, in some number that holds more than this share of the probability."""
-        # Tokens below (1 - share) / n hold less than 1 - share between them.
+        """Keep enough of the likeliest tokens to hold more than `share` of the probability. This avoids a sort."""
+        # The tokens whose probability is below (1 - share) / n together hold less than 1 - share.
         floor = self.log_total + math.log((1 - share) / len(self.ids))
         return self.keep(self.values >= min(floor, self.moments.peak))
 
     def at_least(self, floor: float) -> "Options":
-        """The tokens whose value reaches `floor`, or else the best one."""
+        """Keep the tokens whose value is at least `floor`. The best token is always kept."""
         floor -= ROUNDING
         if floor > self.moments.peak:
             return self.keep(np.array([self.values.argmax()]))
         return self.keep(self.values >= floor)
 
     def shifted(self, tokens: Sequence[int] | Ints, amounts: Floats) -> "Options":
-        """With each amount added to its token. A token may be named twice."""
+        """Add each amount to its token's value. A token may be listed more than once."""
         positions, present = self._locate(tokens)
         values = self.values.copy()
         np.add.at(values, positions[present], amounts[present])
         return self.with_values(values)
 
     def confined_to(self, token: int) -> "Options":
-        """Only `token`, at its own value if it has one."""
+        """Keep only `token`, even if it was removed. A replay uses this to make any strategy take a given token."""
         value = self.value(token) if self.holds(token) else 0.0
         return Options(np.array([token]), np.array([value]), self.terms, whole=self)
 

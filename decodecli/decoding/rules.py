@@ -1,59 +1,82 @@
-"""What every strategy shares, in token ids: where an output starts, which tokens are forced, and where it ends."""
+"""A request in terms of token ids: the prompt, the tokens that are forced, and the limits at which an output ends."""
 
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from decodecli.decoding.text import Cursor
-from decodecli.engine.edges import Edge
+from decodecli.decoding.detokenize import Detokenizer
+from decodecli.engine.task import LogitsRequest
+from decodecli.models.runners.contract import Runner
 from decodecli.models.vocabulary import Vocabulary
 from decodecli.records.output import FinishReason
 
 
-class Healed(NamedTuple):
-    """A last token that was taken back, and that the output must spell from a position on."""
+class Context(NamedTuple):
+    """Another prompt or model, under which a method wants the next token predicted too."""
+
+    prompt: str | None = None  # None means the request's own prompt.
+    model: str | None = None  # A Hub name or a folder. None means the main model.
+    last_token_only: bool = False  # Keep only the last token of the prompt, which makes it nearly unconditional.
+    prompt_key: str | None = None  # The profile keys that gave `prompt` and `model`, for error messages.
+    model_key: str | None = None
+    on_demand: bool = False  # The context is not run at every step. A `Drafter` runs it when it chooses to.
+
+
+class Rollback(NamedTuple):
+    """A token that was removed from the end of some given text. The output has to spell that token's text again."""
 
     of: Literal["prompt", "prefix", "force"]
-    position: int
+    position: int  # The length of the output at which the spelling starts.
     token: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
-    # A context is a model and a prompt, and each reads the whole output. Tokens are scored by the first.
-    contexts: tuple[Edge, ...]
-    aside: tuple[Edge, ...] = ()  # Contexts that a stage reads only when it wants to.
-    layers: frozenset[int] = frozenset()  # Those whose hidden states the stages need, under the first context.
+    """What a job must follow, whatever its strategy. `workbench/request.py` builds these."""
+
+    prefill: LogitsRequest  # The prompt on the main model. A token's recorded scores come from here.
+    contexts: Mapping[Context, LogitsRequest] = field(default_factory=dict)  # The prefill of each method's contexts.
+    layers: frozenset[int] = frozenset()  # The main model's layers whose hidden states the job needs at every step.
     vocabulary: Vocabulary
-    cursor: Cursor  # Where the output's text begins.
-    max_new_tokens: int
-    room: float = math.inf  # The new tokens that the model's window can hold.
-    stride: int | None = None  # For one context: a full window moves on by this many tokens, and the output goes on.
-    min_new_tokens: int = 0
+    detokenizer: Detokenizer  # Its state at the start of the output.
+    chat: bool = False  # Whether the prompt went through the chat template.
+    seed: int = 0
+    outputs: int = 1  # The profile's `num_return_sequences`.
+    alternatives: int = 0  # How many of the likeliest tokens to record at each step.
+    on_logprobs: bool = False  # Whether stages are given log-probabilities rather than logits.
+
+    # How the output starts.
     prefix: tuple[int, ...] = ()
-    given: tuple[int, ...] = ()  # How a branch or a scored text starts, the prefix included.
-    imposed: frozenset[int] = frozenset()  # The positions in `given` that are forced. The rest score as if chosen.
-    recalled: Sequence[Mapping[str, Any]] = ()  # The terms of the first of those tokens, where a record gave them.
-    healed: tuple[Healed, ...] = ()
+    given: tuple[int, ...] = ()  # The known start of a replay, a branch or a scored text. It includes the prefix.
+    forced_positions: frozenset[int] = frozenset()  # Other positions in `given` are scored as if they were chosen.
+    recorded_terms: Sequence[Mapping[str, Any]] = ()  # The terms of the given tokens that came from a record.
+    rollbacks: tuple[Rollback, ...] = ()
+
+    # How the output ends.
+    max_new_tokens: int
+    min_new_tokens: int = 0
+    room: float = math.inf  # How many new tokens fit in the context window after the prompt.
+    stride: int | None = None  # If set, a full window slides on by this many tokens instead of ending the output.
     forced_eos: int | None = None
     stop_strings: Sequence[str] = ()
     stop_sequences: Sequence[list[int]] = ()
-    on_logprobs: bool = False  # Whether stages see log-probabilities rather than logits.
-    outputs: int = 1
-    alternatives: int = 0
-    seed: int = 0
+
+    @property
+    def runner(self) -> Runner:
+        return self.prefill.root.runner
 
     @property
     def start(self) -> tuple[int, ...]:
-        """What the decoder reads first: the prompt, or an encoder-decoder's start token."""
-        return self.contexts[0].tokens
+        """The decoder's first input: the prompt, or the start token of an encoder-decoder."""
+        return self.prefill.tokens
 
     @property
     def source(self) -> tuple[int, ...]:
-        """What the encoder reads, if there is one."""
-        return self.contexts[0].origin.source
+        """The encoder's input, which is empty for a causal model."""
+        return self.prefill.root.source
 
     @property
     def prompt(self) -> tuple[int, ...]:
@@ -61,20 +84,26 @@ class Rules:
 
     @property
     def limit(self) -> int:
+        """The most tokens that the output can have."""
         return int(min(self.max_new_tokens, self.room))
 
+    @cached_property
+    def prefills(self) -> dict[Context | None, LogitsRequest]:
+        """The prefills of everything that runs at each step. The main prompt comes first, under the key None."""
+        return {None: self.prefill} | {context: one for context, one in self.contexts.items() if not context.on_demand}
+
     def forced_after(self, length: int) -> int | None:
-        """The token that must follow an output of that length, whatever the stages say."""
+        """The token that must follow an output of this length, if there is one. No stage can remove it."""
         if length < len(self.given):
-            is_forced = length in self.imposed or length < len(self.prefix)
+            is_forced = length in self.forced_positions or length < len(self.prefix)
             return self.given[length] if is_forced else None
         if length < len(self.prefix):
             return self.prefix[length]
         return self.forced_eos if length + 1 == self.max_new_tokens else None
 
-    def view_at(self, length: int) -> range:
-        """The positions, counted from the prompt's start, of the window in which the next token is predicted."""
-        window = self.contexts[0].origin.runner.shape.window
+    def window_at(self, length: int) -> range:
+        """The positions, counted from the prompt's start, that the model sees after an output of this length."""
+        window = self.runner.shape.window
         if self.stride is None or window is None:
             return range(sys.maxsize)
         overflow = len(self.start) + length - window
@@ -85,6 +114,7 @@ class Rules:
         return length >= max(self.min_new_tokens, len(self.given))
 
     def limit_at(self, length: int) -> FinishReason | None:
+        """The limit that ends an output of this length, if one does."""
         if length >= self.max_new_tokens:
             return "length"
         return "context" if length >= self.room else None

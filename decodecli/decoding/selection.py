@@ -1,4 +1,4 @@
-"""Choosing among a prompt's outputs once they are all there: best-of-n, minimum Bayes risk, and votes."""
+"""Reranking a prompt's finished outputs: best-of-n, minimum Bayes risk, and majority voting."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,14 +7,14 @@ from typing import Literal
 
 from pydantic import Field, field_validator
 
-from decodecli.decoding.agreement import mean_chrf
 from decodecli.decoding.answers import read_rule
 from decodecli.decoding.keys import Keys
+from decodecli.decoding.mbr import mean_chrf
 from decodecli.errors import DecodeError, needs_extra
-from decodecli.records.output import Output
+from decodecli.records.output import Output, with_failure
 
-MAX_CANDIDATES = 4096  # All are held until the last has ended.
-MAX_MBR = 1024  # It compares every pair.
+MAX_CANDIDATES = 4096  # All candidates stay in memory until the last one has finished.
+MAX_MBR = 1024  # MBR compares every pair of candidates.
 
 
 class Selection(Keys):
@@ -23,10 +23,10 @@ class Selection(Keys):
         description="Ranks the outputs by log-probability, its mean, their mean chrF against each other, "
         "or how many give the same answer.",
     )
-    keep: int = Field(1, ge=1, description="How many of the best `select` returns.")
+    keep: int = Field(1, ge=1, description="How many of the best outputs `select` returns.")
     answer: str | None = Field(
         None,
-        description="How `select: vote` takes an output's answer: exact (if unset), number, choice, boxed, json "
+        description="How `select: vote` extracts an output's answer: exact (if unset), number, choice, boxed, json "
         "or regex:PATTERN.",
     )
 
@@ -36,18 +36,19 @@ class Selection(Keys):
         try:
             return answer if answer is None else read_rule(answer).name
         except DecodeError as error:
-            raise ValueError(str(error)) from None
+            raise error.at("answer", key="answer") from None
 
     def check(self, outputs: int) -> None:
         if self.keep > 1 and not self.select:
-            raise ValueError("keep needs select: logprob, mean_logprob, mbr or vote")
+            raise DecodeError("keep needs select", "set it to logprob, mean_logprob, mbr or vote", key="keep")
         if self.answer and self.select != "vote":
-            raise ValueError("answer would be ignored without select: vote; set that too")
+            raise DecodeError("answer would be ignored without select: vote", "set that too", key="answer")
         if self.keep > outputs:
-            raise ValueError(f"keep is {self.keep}, above num_return_sequences, {outputs}; raise that")
+            raise DecodeError(f"keep is {self.keep}, above num_return_sequences, {outputs}", "raise that", key="keep")
         limit = MAX_MBR if self.select == "mbr" else MAX_CANDIDATES
         if self.select and outputs > limit:
-            raise ValueError(f"num_return_sequences is above the limit of {limit:,} for select: {self.select}")
+            cause = f"num_return_sequences is above the limit of {limit:,} for select: {self.select}"
+            raise DecodeError(cause, key="num_return_sequences")
 
     def check_installed(self) -> None:
         if self.select == "mbr":
@@ -59,12 +60,12 @@ class Selection(Keys):
             ranked = self._ranked([output for output in outputs if not output.error])
         except DecodeError as error:
             ranked = []
-            failed = [replace(one, finish_reason="error", error=f"prompt {one.id}: {error}") for one in outputs]
+            failed = [with_failure(output, error) for output in outputs]
         if failed:
             ranked = _noted(ranked, f"{len(failed)} of {len(outputs)} candidates failed: {failed[0].error}")
         best = [*ranked, *failed][: self.keep]
 
-        # The losers were paid for too, so those that are kept share the whole cost.
+        # The discarded candidates were computed too, so the kept outputs share the cost of all of them.
         rows = sum(output.timing.rows for output in outputs) / len(best)
         spent = {"spent_tokens": sum(len(output.tokens) for output in outputs) / len(best)}
         return [
@@ -73,7 +74,7 @@ class Selection(Keys):
         ]
 
     def _ranked(self, outputs: Sequence[Output]) -> list[Output]:
-        """Best first. Among equals, the earlier sample stays first."""
+        """The outputs with their scores, best first. Among equal scores, the earlier sample comes first."""
         scores = self._scores(outputs)
         scored = [replace(output, score=score) for output, score in zip(outputs, scores, strict=True)]
         if self.select == "vote" and not any(scores):
@@ -91,7 +92,7 @@ class Selection(Keys):
 
 
 def _vote_shares(texts: Sequence[str], rule: str) -> list[float]:
-    """For each text, the share of all that give its answer. A text with no answer has no vote."""
+    """For each text, the share of all the texts that give the same answer. A text with no answer has no vote."""
     answers = list(map(read_rule(rule).find, texts))
     votes = Counter(answer for answer in answers if answer is not None)
     return [0.0 if answer is None else votes[answer] / len(texts) for answer in answers]

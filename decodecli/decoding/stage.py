@@ -1,52 +1,65 @@
-"""What a penalty or a filter is."""
+"""The base class of stages. A stage is what transformers and vLLM call a logits processor."""
 
 from collections.abc import Iterable
 from typing import ClassVar
 
+import numpy as np
+
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.keys import Keys
 from decodecli.decoding.options import Options
+from decodecli.models.arrays import Floats
 from decodecli.models.vocabulary import Vocabulary
 
 
 class Stage(Keys):
-    """A pure function from a step's options to fewer or reweighted ones."""
+    """Removes or reweights the tokens that a step may choose from. Its pydantic fields are its profile keys."""
 
-    key: ClassVar[str]  # The profile key that turns it on.
-    order: ClassVar[int]  # Stages run from low to high.
-    sampling: ClassVar[bool] = False  # A filter is for strategies that sample; a penalty is for all.
-    alias: ClassVar[str | None] = None  # A shorter name, for the profile key `order`.
-    movable: ClassVar[bool] = True  # Whether that key may move it.
+    key: ClassVar[str]  # The profile key that turns the stage on.
+    order: ClassVar[int]  # Stages run in ascending order.
+    sampling: ClassVar[bool] = False  # True for a filter, which only sampling strategies take. False for a penalty.
+    alias: ClassVar[str | None] = None  # A shorter name for the stage in the profile key `order`.
+    movable: ClassVar[bool] = True  # Whether the profile key `order` may move the stage.
+    # True for a built-in stage that is newer than the plug-in interface. An older plug-in may have the same key, and
+    # then takes the stage's place.
+    yields_to_plugins: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
+        """The stage's name in `explain` and in messages."""
         return self.key
 
     @property
     def active(self) -> bool:
+        """Whether the profile turns the stage on. An inactive stage never runs."""
         default = type(self).model_fields[self.key].get_default(call_default_factory=True)
         return bool(getattr(self, self.key) != default)
 
     @property
     def leaves_one_token(self) -> bool:
+        """Whether the stage makes sampling deterministic, as temperature 0 does."""
         return False
 
     @property
     def by_chance(self) -> bool:
-        """It draws, so a token that it removed might have stayed."""
+        """Whether the stage is random, so that a token which it removed might have stayed under another seed."""
         return False
 
     def check(self, vocabulary: Vocabulary) -> None:
         """Raise `DecodeError` if the settings do not suit this model."""
 
     def apply(self, options: Options, branch: Branch) -> Options:
-        """`options` always holds at least one token."""
+        """Return the options for the token after `branch`. The given options always hold at least one token."""
         raise NotImplementedError
 
     def notes(self, output: Branch) -> Iterable[str]:
-        """For a finished output's record: likely mistakes in the settings."""
+        """Warnings for a finished output's record, such as a likely mistake in the settings."""
         return ()
 
     def unmet(self, output: Branch) -> str | None:
-        """For a stage that promises something of the whole output: a note, if this one ended before keeping it."""
+        """For a constraint on the whole output: a note if the output ended before satisfying it, and otherwise None."""
         return None
+
+    def random_numbers(self, branch: Branch, count: int = 1) -> Floats:
+        """Uniform numbers in (0, 1) for this step, from a random stream that belongs to this stage alone."""
+        return branch.job.draws.uniform(branch.length, np.arange(count), self.name)

@@ -4,22 +4,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from decodecli.decoding.text import Cursor
+from decodecli.decoding.detokenize import Detokenizer
 
-# What each character of a tail is: in the output's text, or in the spelling of a special token that the text omits.
+# The kinds of character in a tail: part of the output's text, or the first or a later character of a special token
+# that the text leaves out.
 _SHOWN = "t"
 _HIDDEN_FIRST = "S"
 _HIDDEN_LATER = "s"
 
 
 class _Tail(NamedTuple):
-    """Just enough recent characters for a stop to straddle two pieces."""
+    """The most recent characters, which are kept so that a stop string can span several tokens."""
 
     text: str = ""
-    kinds: str = ""
+    kinds: str = ""  # The kind of each character.
 
     def matches(self, stops: Sequence[str], old: int) -> Iterator[int]:
-        """The length of shown text to cut for each match that ends after the first `old` characters."""
+        """For each match that ends after the first `old` characters, the length of the output's text to cut."""
         for stop in stops:
             start = self.text.find(stop, max(0, old - len(stop) + 1))
             # The stop "end" is not meant to match inside <|im_end|>.
@@ -37,22 +38,22 @@ class _Tail(NamedTuple):
 
 @dataclass(frozen=True)
 class StopScan:
-    """A stop may match the text as it is shown, or with special tokens spelled out, so there is a tail of each."""
+    """The state of the search. A stop may match with special tokens left out or written out, so there are two tails."""
 
-    cursor: Cursor
+    detokenizer: Detokenizer
     tails: tuple[_Tail, ...] = (_Tail(), _Tail())
     matched: bool = False
-    overshoot: int = 0  # Once a stop has matched: the characters from its start to the end of the text.
+    cut: int = 0  # After a match, the number of characters from the stop string's start to the end of the text.
 
     def skip(self, token: int) -> "StopScan":
-        """Past a token in which no stop may start."""
-        return StopScan(self.cursor.advance(token)[1])
+        """Advance past a token in which no stop string may start."""
+        return StopScan(self.detokenizer.advance(token)[1])
 
-    def advance(self, token: int, stops: Sequence[str], *, armed: bool) -> "StopScan":
-        piece, cursor = self.cursor.advance(token)
+    def advance(self, token: int, stops: Sequence[str], *, may_stop: bool) -> "StopScan":
+        piece, detokenizer = self.detokenizer.advance(token)
         shown = spelled = _Tail(piece, _SHOWN * len(piece))
-        if self.cursor.hides(token):
-            spelling = cursor.codec.spelling(token) or " "
+        if self.detokenizer.hides(token):
+            spelling = detokenizer.codec.spelling(token) or " "
             spelled = _Tail(spelling, _HIDDEN_FIRST.ljust(len(spelling), _HIDDEN_LATER))
 
         keep = max(map(len, stops))
@@ -60,13 +61,13 @@ class StopScan:
         cuts: list[int] = []
         for old, new in zip(self.tails, (shown, spelled), strict=True):
             whole = _Tail(old.text + new.text, old.kinds + new.kinds)
-            # Only matches that end in this piece count: earlier ones fell while stops were suspended.
-            cuts += whole.matches(stops, len(old.text)) if armed else ()
+            # Only matches that end in this piece count: any earlier match came before stopping was allowed.
+            cuts += whole.matches(stops, len(old.text)) if may_stop else ()
             tails.append(_Tail(whole.text[-keep:], whole.kinds[-keep:]))
         if cuts:
-            return StopScan(cursor, matched=True, overshoot=max(cuts))
-        return StopScan(cursor, tuple(tails))
+            return StopScan(detokenizer, matched=True, cut=max(cuts))
+        return StopScan(detokenizer, tuple(tails))
 
     def undecided(self, stops: Sequence[str]) -> int:
-        """How many of the last characters may yet turn out to start a stop."""
+        """The number of characters at the end of the text that could be the start of a stop string."""
         return max(tail.undecided(stops) for tail in self.tails)

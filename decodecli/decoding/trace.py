@@ -1,4 +1,4 @@
-"""What a job did on the way to its outputs, kept only for those who ask: `explain` and trees."""
+"""A log of a job's intermediate results, which is kept only for `explain` and `--tree`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,17 +11,19 @@ Fate = Literal["kept", "finished", "pruned"]
 
 
 class Staged(NamedTuple):
+    """The result of one stage. A step's trail is the list of these, starting with the raw prediction."""
+
     name: str
-    options: Options  # As that stage left them.
+    options: Options
 
 
 @dataclass
 class Trace:
     path: Sequence[int] = ()  # The tokens of the output that is being explained.
-    steps: range = range(0)  # The steps of it that matter, counted from 1.
-    # Trails are large, so each is handed over as soon as the path's next token has been chosen from it.
-    take: Callable[[Branch, list[Staged]], None] = lambda chosen, trail: None
-    fates: dict[Branch, Fate] = field(default_factory=dict)  # Of the candidates that the strategy weighed.
+    steps: range = range(0)  # The steps to explain, counted from 1.
+    # This receives each explained step's new branch and trail. Trails are large, so the trace does not keep them.
+    on_step: Callable[[Branch, list[Staged]], None] = lambda chosen, trail: None
+    fates: dict[Branch, Fate] = field(default_factory=dict)  # What the strategy reported through `Job.judge`.
     _on_path: set[Branch] = field(default_factory=set)
     _trails: dict[Branch, list[Staged]] = field(default_factory=dict)
 
@@ -34,17 +36,17 @@ class Trace:
         if self._is_on_path(parent) and child.choice.token in self.path[parent.length : child.length]:
             self._on_path.add(child)
             if parent in self._trails:
-                self.take(child, self._trails[parent])
+                self.on_step(child, self._trails[parent])
 
-    def weighs(self, step: int) -> bool:
-        """Whether anyone will ask about the candidates that were pruned at that step."""
+    def explains(self, step: int) -> bool:
+        """Whether the step is being explained, so that its pruned candidates are worth reporting too."""
         return step in self.steps
 
     def dead_ends(self, results: Sequence[Branch]) -> list[Branch]:
         """Hypotheses that were kept for a time, but led to no output."""
-        lived = [branch for branch, fate in self.fates.items() if fate != "pruned"]
-        went_on = {*results, *(branch.parent for branch in lived)}
-        return [branch for branch in lived if branch not in went_on]
+        survivors = [branch for branch, fate in self.fates.items() if fate != "pruned"]
+        continued = {*results, *(branch.parent for branch in survivors)}
+        return [branch for branch in survivors if branch not in continued]
 
     def _is_on_path(self, branch: Branch) -> bool:
         return branch.parent is None or branch in self._on_path

@@ -1,1 +1,1 @@
-"""The stored tree, its budget, and the one loop that runs the model."""
+"""Continuous batching over a prefix cache. The engine runs the model, and knows nothing about decoding strategies."""

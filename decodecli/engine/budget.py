@@ -1,4 +1,4 @@
-"""How much memory the engine may use: for work in progress, and for what it keeps to reuse."""
+"""The memory budget, which covers both running tasks and what the prefix cache keeps for reuse."""
 
 import contextlib
 import logging
@@ -10,75 +10,72 @@ from typing import NamedTuple
 
 import psutil
 
-from decodecli.engine.tree import SPARE_SHARE
+from decodecli.engine.prefix_cache import DROPPABLE_SHARE
 from decodecli.models.runners.contract import Runner
 
 log = logging.getLogger("decodecli")
 
 DEFAULT_CACHE_SIZE = 1 << 30
 
-_HEADROOM = 0.9
-# A cache's tensors grow by half at a time, and work in progress needs room beside them.
-_MOST_FOR_REUSE = 1 / 2
+_USABLE_SHARE = 0.9  # Of the host's free memory.
+_REUSE_SHARE = 1 / 2  # The rest is for running tasks, and for the KV cache's tensors, which grow by half at a time.
 
-# The limit, the use and the details of a container's memory, under the second and the first version of cgroups.
+# For cgroups v2 and v1: the folder, the files of the limit and the usage, and the entry for reclaimable memory.
 _CGROUPS = (
     ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
     ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
 
 
-class Need(NamedTuple):
-    """Something that work will hold. All the work that has the same need shares its bytes."""
+class Allocation(NamedTuple):
+    """Names a piece of memory. Tasks that name the same one, such as a shared prompt's KV cache, count it only once."""
 
     owner: Hashable
-    pool: Runner | None = None  # The runner whose fixed pool it lies in. With none, it is in the host's memory.
+    pool: Runner | None = None  # The runner whose fixed-size KV pool holds it. None means the host's memory.
 
 
 class Budget:
     def __init__(self, cache_size: int | None, available: Callable[[], float], pool_bytes: int | None = None) -> None:
-        """`available` gives the bytes that the host could still allocate. Other processes change it at any time.
-
-        `pool_bytes` is the size of the main model's pool, if that is fixed.
-        """
-        self._asked = DEFAULT_CACHE_SIZE if cache_size is None else cache_size
+        """`available` returns the host's free bytes. `pool_bytes` is the size of the KV pool, if it is fixed."""
+        self._requested = DEFAULT_CACHE_SIZE if cache_size is None else cache_size
         self._available = available
         self._pool_bytes = pool_bytes
-        self._largest_tree = 0
-        self.free = 0.0  # On the host, for caches and logits, in use or not.
+        self._peak_cache_size = 0
+        self.host_bytes = 0.0  # What KV caches and logits may take on the host, including what they hold already.
         self.measure()
         if cache_size is not None and self.cache_size < cache_size:
-            short = "memory is short" if pool_bytes is None else "it may take half of --pool-size"
-            log.warning("%s, so the cache is held to %.0f MiB", short, self.cache_size / 2**20)
+            reason = "memory is short" if pool_bytes is None else "it may take half of --pool-size"
+            log.warning("%s, so the cache is held to %.0f MiB", reason, self.cache_size / 2**20)
 
     @property
     def cache_size(self) -> float:
-        """The bytes that the tree is trimmed to."""
+        """The size in bytes above which the prefix cache evicts."""
         if self._pool_bytes is None:
-            return min(self._asked, self.free * _MOST_FOR_REUSE)
-        # Of all that the tree holds, only its logits can still burden the host.
-        return min(self._asked, self._pool_bytes * _MOST_FOR_REUSE, self.free * _MOST_FOR_REUSE / SPARE_SHARE)
+            return min(self._requested, self.host_bytes * _REUSE_SHARE)
+        # With a fixed pool, the keys and values are in the pool, and only the cached logits take the host's memory.
+        return min(self._requested, self._pool_bytes * _REUSE_SHARE, self.host_bytes * _REUSE_SHARE / DROPPABLE_SHARE)
 
-    def room_in(self, pool: Runner | None) -> float:
-        return self.free if pool is None else pool.shape.pool_bytes or 0
+    def capacity(self, pool: Runner | None) -> float:
+        return self.host_bytes if pool is None else pool.shape.pool_bytes or 0
 
-    def holds(self, needs: Mapping[Need, float]) -> bool:
+    def holds(self, allocations: Mapping[Allocation, float]) -> bool:
         totals: dict[Runner | None, float] = defaultdict(float)
-        for need, size in needs.items():
-            totals[need.pool] += size
-        return all(total <= self.room_in(pool) for pool, total in totals.items())
+        for allocation, size in allocations.items():
+            totals[allocation.pool] += size
+        return all(total <= self.capacity(pool) for pool, total in totals.items())
 
     def measure(self) -> None:
-        # Runners keep the memory of evicted slots, so the most that the tree has ever held is still ours.
-        self.free = _HEADROOM * self._available() + self._largest_tree
+        """Look at the host's free memory again, since other processes change it."""
+        # Runners keep the memory of evicted slots for later use, so the cache's peak size is still available to us.
+        self.host_bytes = _USABLE_SHARE * self._available() + self._peak_cache_size
 
-    def note_size(self, tree_size: int) -> None:
+    def note_cache_size(self, size: int) -> None:
         if self._pool_bytes is None:
-            self._largest_tree = max(self._largest_tree, tree_size)
+            self._peak_cache_size = max(self._peak_cache_size, size)
 
 
 def available_on_host() -> float:
-    """The least that the machine, a container and `ulimit -v` leave."""
+    """The bytes that can still be allocated, within the limits of the machine, a container and `ulimit -v`."""
     left = [psutil.virtual_memory().available]
     for folder, limit, used, reclaimable in _CGROUPS:
         with contextlib.suppress(OSError, ValueError, KeyError):  # There is no such container, or it has no limit.
@@ -90,6 +87,6 @@ def available_on_host() -> float:
 
 
 def _left_in_container(folder: Path, limit: str, used: str, reclaimable: str) -> int:
-    """psutil sees only the whole machine."""
+    """Read a container's free memory from cgroups, because psutil sees only the whole machine."""
     details = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
     return int((folder / limit).read_text()) - int((folder / used).read_text()) + int(details[reclaimable])

@@ -1,31 +1,30 @@
-"""The only step loop. It lasts as long as its workbench, and work joins and leaves at any step."""
+"""The scheduler. It does continuous batching: tasks join and leave the batch at any step."""
 
+import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from time import perf_counter
 
 from decodecli.engine.budget import Budget
-from decodecli.engine.edges import Demand, Edge
-from decodecli.engine.node import Node
-from decodecli.engine.reader import Fresh, Reader
-from decodecli.engine.ticket import Ticket
-from decodecli.engine.tree import Tree
-from decodecli.errors import StepError
+from decodecli.engine.executor import BatchExecutor, Computed
+from decodecli.engine.prefix_cache import Node, PrefixCache
+from decodecli.engine.task import PendingLogits, Task
 
-_MOST_AHEAD = 256  # Tokens read ahead in one step. Each has a row of logits.
-_MOST_FROM_THE_TREE = 16  # Turns that a ticket takes in one step along a stored path, so that it holds up no other.
+_MAX_LOOKAHEAD = 256  # The most lookahead tokens in one step, since each takes a row of logits.
+_MAX_CACHE_HITS = 16  # The most cached tokens that one task decodes in one step, so that it cannot stall the others.
 
 
 class Engine:
     def __init__(self, batch_size: int, budget: Budget) -> None:
-        self.tree = Tree()
-        self.reader = Reader(self.tree, batch_size, self._free_memory)
+        self.cache = PrefixCache()
+        self.executor = BatchExecutor(self.cache, batch_size, self._evict_all_unpinned)
         self.budget = budget
         self._batch_size = batch_size
-        self._waiting: deque[Ticket] = deque()
-        self._running: list[Ticket] = []
+        self._waiting: deque[Task] = deque()
+        self._running: list[Task] = []
         self._busy = False
+        self._last_thread = 0
 
     @property
     def has_queue(self) -> bool:
@@ -33,148 +32,155 @@ class Engine:
 
     @property
     def has_room(self) -> bool:
-        return not self._waiting and sum(ticket.rows for ticket in self._running) < self._batch_size
+        return not self._waiting and self._rows_in_use() < self._batch_size
 
-    def submit(self, ticket: Ticket) -> None:
-        self._waiting.append(ticket)
-        self._work(self._admit)
-
-    def cancel(self, tickets: Iterable[Ticket]) -> None:
-        """End these, whatever they are doing. All others go on."""
-        for ticket in tickets:
-            ticket.ended = True
-        # The garbage collector may close an abandoned call in the middle of a step, which then tidies up itself.
-        if not self._busy:
-            self._waiting = deque(ticket for ticket in self._waiting if not ticket.ended)
-            self._work(self._trim)
+    def submit(self, task: Task) -> None:
+        self._waiting.append(task)
+        with self._exclusive():
+            self._admit()
 
     def step(self) -> None:
-        self._work(self._admit, self._evaluate, self._advance_all, self._trim)
+        """Run the model on what the running tasks have asked for, and let each task make its next requests."""
+        with self._exclusive():
+            self._admit()
+            self._forward()
+            spare_rows = self._spare_rows_per_task()
+            for task in self._running:
+                task.spare_rows = spare_rows
+                self._advance(task)
+            self._evict()
 
-    def _work(self, *phases: Callable[[], None]) -> None:
+    def cancel(self, tasks: Iterable[Task]) -> None:
+        """End these tasks, whether they are waiting or running."""
+        for task in tasks:
+            task.ended = True
+        # The garbage collector may cancel a dropped call during a step, or on another thread. A step then cleans up.
+        if not self._busy and threading.get_ident() == self._last_thread:
+            self._waiting = deque(task for task in self._waiting if not task.ended)
+            with self._exclusive():
+                self._evict()
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
         if self._busy:
             raise RuntimeError("a workbench was used from two threads at once, or from inside one of its own stages")
         self._busy = True
+        self._last_thread = threading.get_ident()
         try:
-            for phase in phases:
-                self._running = [ticket for ticket in self._running if not ticket.ended]
-                phase()
+            self._drop_ended()
+            yield
         finally:
-            self._running = [ticket for ticket in self._running if not ticket.ended]
+            self._drop_ended()
             self._busy = False
 
+    def _drop_ended(self) -> None:
+        self._running = [task for task in self._running if not task.ended]
+
     def _admit(self) -> None:
-        """Start waiting work, in order, while its rows fit in a pass and its cache fits in memory."""
+        """Start waiting tasks, first come first served, while the batch and the memory budget have room."""
         while self._waiting and (self._waiting[0].ended or self._fits(self._waiting[0])):
-            ticket = self._waiting[0]
-            if not ticket.ended:
-                self._running.append(ticket)
-            self._waiting.popleft()
-            ticket.clock.started = perf_counter()
-            ticket.spare_rows = self._spare_rows()
-            self._advance(ticket)
+            task = self._waiting[0]
+            if not task.ended:
+                self._running.append(task)
+            self._waiting.popleft()  # The task leaves the queue last, so that Ctrl-C cannot lose it in between.
+            task.stats.started = perf_counter()
+            task.spare_rows = self._spare_rows_per_task()
+            self._advance(task)
+            if task.ended:  # The prefix cache answered all of its requests.
+                self._drop_ended()
 
-    def _spare_rows(self) -> int:
-        """For each running ticket."""
-        taken = sum(ticket.rows for ticket in self._running)
-        return max(self._batch_size - taken, 0) // max(len(self._running), 1)
-
-    def _fits(self, ticket: Ticket) -> bool:
-        together = [ticket, *(other for other in self._running if not other.ended)]
-        if len(together) == 1:
+    def _fits(self, task: Task) -> bool:
+        if not self._running:
             return True
-        if sum(one.rows for one in together) > self._batch_size:
+        if self._rows_in_use() + task.rows > self._batch_size:
             return False
-        return self.budget.holds({need: size for one in together for need, size in one.sizes.items()})
+        return self.budget.holds({key: size for one in (task, *self._running) for key, size in one.memory.items()})
 
-    def _evaluate(self) -> None:
-        """Run the model on what the running work waits for."""
-        tickets = _within_reach(self._running)
+    def _rows_in_use(self) -> int:
+        return sum(task.rows for task in self._running)
+
+    def _spare_rows_per_task(self) -> int:
+        return max(self._batch_size - self._rows_in_use(), 0) // max(len(self._running), 1)
+
+    def _forward(self) -> None:
+        tasks = _within_lookahead_limit(self._running)
         started = perf_counter()
-        fresh = self.reader.meet([demand for ticket in tickets for demand in ticket.demands])
-        _charge(tickets, fresh, perf_counter() - started)
+        computed = self.executor.run([pending for task in tasks for pending in task.pending])
+        _charge(tasks, computed, perf_counter() - started)
 
-    def _advance_all(self) -> None:
-        spare_rows = self._spare_rows()
-        for ticket in self._running:
-            ticket.spare_rows = spare_rows
-            self._advance(ticket)
-
-    def _advance(self, ticket: Ticket) -> None:
-        """Let a ticket go on until it needs the model, or has had its turns."""
-        # What was read ahead is used up at once, since nothing would keep it in the tree.
-        turns = _MOST_FROM_THE_TREE + sum(len(demand.ahead) for demand in ticket.demands)
+    def _advance(self, task: Task) -> None:
+        """Resume the task's generator repeatedly, until it asks for something that the prefix cache does not hold."""
+        # Lookahead logits must be used in this step, because nothing pins them afterwards.
+        most_turns = _MAX_CACHE_HITS + sum(len(pending.lookahead) for pending in task.pending)
         try:
-            for _ in range(turns):
-                if ticket.ended or not all(demand.failure or demand.is_met for demand in ticket.demands):
+            for _ in range(most_turns):
+                if task.ended or not all(pending.error or pending.is_ready for pending in task.pending):
                     break
-                edges = _resume(ticket)
-                ticket.demands = [Demand(self.tree, edge) for edge in edges]
+                if task.steps is None:
+                    task.steps = task.run()
+                    requests = next(task.steps)
+                else:
+                    task.stats.prefill = task.stats.prefill or 0.0  # A prompt that was fully cached took no time.
+                    if error := next((pending.error for pending in task.pending if pending.error), None):
+                        requests = task.steps.throw(error)
+                    else:
+                        requests = task.steps.send([pending.prediction() for pending in task.pending])
+                task.pending = [PendingLogits(self.cache, request) for request in requests]
         except StopIteration:
-            ticket.ended = True
+            task.ended = True
         except Exception as error:
-            ticket.crash = error
-            ticket.ended = True
+            task.error = error
+            task.ended = True
         except BaseException:
-            # Ctrl-C has killed its generator. If its owner is still reading, it starts again.
-            ticket.steps = None
-            ticket.demands = []
+            # Ctrl-C has killed the generator. The task starts over, in case it belongs to a call that continues.
+            task.steps = None
+            task.pending = []
             raise
-        ticket.clock.total = ticket.clock.elapsed
+        task.stats.total = task.stats.elapsed
 
-    def _trim(self) -> None:
-        self.budget.note_size(self.tree.size)
-        pinned = self._in_use()
-        for ticket in islice(self._waiting, 1):  # Its siblings may have read the prompt of the next in line.
-            pinned.update(self.tree.grow(edge.start, edge.tokens)[-1] for edge in ticket.prompts)
-        self.tree.trim(self.budget.cache_size, pinned)
+    def _evict(self) -> None:
+        self._drop_ended()
+        self.budget.note_cache_size(self.cache.size)
+        pinned = self._pinned()
+        if self._waiting:  # Other samples of the next task's prompt may have prefilled it already, so it is kept.
+            pinned.update(self.cache.insert(one.start, one.tokens)[-1] for one in self._waiting[0].prefills)
+        self.cache.evict(self.budget.cache_size, pinned)
 
-    def _free_memory(self) -> bool:
-        before = self.tree.size
-        self.tree.trim(0, self._in_use())
-        return self.tree.size < before
+    def _evict_all_unpinned(self) -> bool:
+        """Returns whether that freed any memory."""
+        before = self.cache.size
+        self.cache.evict(0, self._pinned())
+        return self.cache.size < before
 
-    def _in_use(self) -> set[Node]:
-        """What running work stands on."""
-        return {node for ticket in self._running for demand in ticket.demands for node in demand.pins()}
-
-
-def _resume(ticket: Ticket) -> Sequence[Edge]:
-    if ticket.steps is None:
-        ticket.steps = ticket.start()
-        return next(ticket.steps)
-    if ticket.clock.prefill is None:
-        ticket.clock.prefill = 0.0
-    for demand in ticket.demands:
-        if demand.failure:
-            return ticket.steps.throw(StepError(demand.failure))
-    return ticket.steps.send([demand.prediction() for demand in ticket.demands])
+    def _pinned(self) -> set[Node]:
+        """The nodes that running tasks pin against eviction."""
+        return {node for task in self._running for pending in task.pending for node in pending.pinned()}
 
 
-def _within_reach(tickets: Sequence[Ticket]) -> list[Ticket]:
-    """Those that this step serves. Logits are large, so work that reads far ahead takes turns."""
-    served = []
-    ahead: set[Node] = set()
-    for ticket in tickets:
-        more = {node for demand in ticket.demands for node in demand.ahead} - ahead
-        if not ahead or not more or len(ahead) + len(more) <= _MOST_AHEAD:
-            served.append(ticket)
-            ahead |= more
-    return served
+def _within_lookahead_limit(tasks: Sequence[Task]) -> list[Task]:
+    """The tasks to run in this step. A task whose lookahead would exceed the limit waits for a later step."""
+    chosen = []
+    lookahead: set[Node] = set()
+    for task in tasks:
+        more = {node for pending in task.pending for node in pending.lookahead} - lookahead
+        if not lookahead or not more or len(lookahead) + len(more) <= _MAX_LOOKAHEAD:
+            chosen.append(task)
+            lookahead |= more
+    return chosen
 
 
-def _charge(tickets: Sequence[Ticket], fresh: Fresh, seconds: float) -> None:
-    """Share out the cost of a step's passes."""
-    rows = [
-        [node for demand in ticket.demands for node in (demand.nodes[-1], *demand.ahead) if node in fresh.scored]
-        for ticket in tickets
+def _charge(tasks: Sequence[Task], computed: Computed, seconds: float) -> None:
+    """Add the cost of one step's forward passes to the statistics of the tasks that needed them."""
+    rows_of_each = [
+        [node for one in task.pending for node in (one.nodes[-1], *one.lookahead) if node in computed.logits]
+        for task in tasks
     ]
-    askers = Counter(node for own in rows for node in own)
-    for ticket, own in zip(tickets, rows, strict=True):
-        clock = ticket.clock
-        clock.rows += sum(1 / askers[node] for node in own)
-        if clock.prefill is None and ticket.demands:
-            prompt = ticket.demands[0].nodes
-            clock.prefill = seconds
-            clock.source_read = fresh.claim(prompt[0].parent)
-            clock.tokens_read = sum(map(fresh.claim, prompt))
+    sharers = Counter(node for rows in rows_of_each for node in rows)
+    for task, rows in zip(tasks, rows_of_each, strict=True):
+        stats = task.stats
+        stats.rows += sum(1 / sharers[node] for node in rows)
+        if stats.prefill is None and task.pending:
+            prompt = task.pending[0].nodes
+            stats.prefill = seconds
+            stats.ran_encoder = computed.charge(prompt[0].parent)
+            stats.prefilled_tokens = sum(map(computed.charge, prompt))

@@ -12,10 +12,11 @@ from decodecli.explorer import turning
 from decodecli.explorer.line import Line
 from decodecli.explorer.recipes import Fork, Question, Recipe, Settings, Start
 from decodecli.explorer.session import EXPLAINED, Session
+from decodecli.profiles.common import FIXED_IN_A_BRANCH
 from decodecli.profiles.resolve import resolve
 from decodecli.records.identity import is_named
 from decodecli.study.names import split_name
-from decodecli.workbench.workbench import FIXED_IN_A_BRANCH, Force
+from decodecli.workbench.branching import Force
 
 _MORE_TOKENS = 64
 _SEEDS = 10_000  # Few enough to remember and type.

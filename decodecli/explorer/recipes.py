@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from decodecli import DecodeError, Output, Partial, Workbench
-from decodecli.workbench.workbench import FIXED_IN_A_BRANCH, Force, Watcher
+from decodecli.profiles.common import FIXED_IN_A_BRANCH
+from decodecli.workbench.branching import Force
+from decodecli.workbench.partial import Watcher
 
 Settings = dict[str, Any]
 

@@ -8,7 +8,7 @@ from time import monotonic
 from typing import TypeVar
 
 from decodecli import Output, Partial
-from decodecli.workbench.workbench import Watcher
+from decodecli.workbench.partial import Watcher
 
 T = TypeVar("T")
 

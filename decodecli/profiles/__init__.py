@@ -1,1 +1,1 @@
-"""YAML files, mappings and flags to checked profiles. Nothing here needs a model."""
+"""Profiles: reading settings from files and flags, merging them, and validating them."""

@@ -1,11 +1,14 @@
-"""Every strategy, stage and key: those in our packages, in plug-ins, and registered by a program."""
+"""The registry of strategies, stages and their profile keys, both built in and from plug-ins."""
 
 import importlib
 import importlib.metadata
 import logging
 import pkgutil
+import sys
+import traceback
 from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -15,9 +18,11 @@ from decodecli.decoding.selection import Selection
 from decodecli.decoding.stage import Stage
 from decodecli.decoding.strategy import Strategy
 from decodecli.errors import DecodeError, first_line
+from decodecli.files.text import read_small_file
 from decodecli.profiles.common import About, Common
 
-PLUG_INS = "decodecli.plugins"
+PLUG_INS = "decodecli.plugins"  # The group of entry points.
+_MAX_PLUGIN_BYTES = 1 << 24
 
 log = logging.getLogger("decodecli")
 
@@ -25,17 +30,11 @@ Algorithm = type[Stage] | type[Strategy]
 A = TypeVar("A", bound=Algorithm)
 Schema = dict[str, Any]
 
-# These stages came after plug-ins did, so a plug-in that has one of their keys takes their place.
-_GIVE_WAY = {
-    *("guidance_scale", "dola_layers", "speculation", "banned_strings", "token_healing", "thinking_budget"),
-    *("stop_on_loop", "adaptive_target", "smoothing_factor", "p_less"),
-}
-
-_registered: dict[tuple[bool, str], Algorithm] = {}  # By whether it is a stage, and its key.
+_registered: dict[tuple[bool, str], Algorithm] = {}  # The dict's key is whether the class is a stage, and its `key`.
 
 
 def register(algorithm: A) -> A:
-    """Make a `Stage` or `Strategy` class usable in profiles. It may be used as a decorator.
+    """Make a `Stage`, `Method` or `Strategy` class usable in profiles. It may be used as a decorator.
 
     Registering a key again replaces the class, so that a notebook's cell can be run twice.
     """
@@ -51,9 +50,28 @@ def register(algorithm: A) -> A:
     return algorithm
 
 
+def load_plugin(path: Path) -> None:
+    """Run a Python file, and register every stage and strategy that it defines."""
+    name = f"decode_plugin_{path.stem}"
+    module = ModuleType(name)
+    module.__file__ = str(path)
+    sys.modules[name] = module  # pydantic and dataclasses look a class's module up by its name.
+    source = read_small_file(path, _MAX_PLUGIN_BYTES)
+    try:
+        exec(compile(source, path, "exec"), vars(module))
+        for algorithm in (algorithms := _defined_in(module)):
+            register(algorithm)
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        cause = str(error) if isinstance(error, DecodeError) else f"{type(error).__name__}: {first_line(error)}"
+        raise DecodeError(cause).at(f"{path}, line {lines[-1]}" if lines else str(path)) from None
+    if not algorithms:
+        raise DecodeError(f"{path} defines no public subclass of Stage, Method or Strategy", "see docs/plugins.md")
+
+
 def forget() -> None:
-    """Drop all that was worked out from the list of algorithms."""
-    for cached in (all_strategies, all_stages, owners):
+    """Clear the caches that depend on the list of algorithms."""
+    for cached in (all_strategies, all_stages, owners, columns, per_prompt_keys):
         cached.cache_clear()
 
 
@@ -73,19 +91,23 @@ def _installed() -> list[Algorithm]:
             offered = _defined_in(importlib.import_module(entry.module))
             for algorithm in offered:
                 _check(algorithm, found)
-        except Exception as error:  # A stranger's code must not take the other strategies with it.
+        except Exception as error:  # A broken package must not make the other strategies unusable.
             log.warning("the plug-in %s is left out: %s", entry.name, first_line(error))
         else:
             found += offered
     return found
 
 
-def _gives_way(algorithm: Algorithm) -> bool:
-    return algorithm.key in _GIVE_WAY and algorithm.__module__.startswith(stages.__name__)
+def _is_replaceable(algorithm: Algorithm) -> bool:
+    return (
+        issubclass(algorithm, Stage)
+        and algorithm.yields_to_plugins
+        and algorithm.__module__.startswith(stages.__name__)
+    )
 
 
 def _check(algorithm: Algorithm, others: Sequence[Algorithm]) -> None:
-    """Raises `ValueError` if it is incomplete, or takes a name that is in use."""
+    """Raise `ValueError` if the class is incomplete, or uses a key that is taken."""
     if not isinstance(getattr(algorithm, "key", None), str):
         raise ValueError(f"{algorithm.__name__} needs a key")
     if required := [name for name, field in algorithm.model_fields.items() if field.is_required()]:
@@ -94,7 +116,7 @@ def _check(algorithm: Algorithm, others: Sequence[Algorithm]) -> None:
         if any(issubclass(other, Strategy) and other.key == algorithm.key for other in others):
             raise ValueError(f"there is a strategy named {algorithm.key} already")
         return
-    declarations: list[type[Keys]] = [About, Common, Selection, *(one for one in others if not _gives_way(one))]
+    declarations: list[type[Keys]] = [About, Common, Selection, *(one for one in others if not _is_replaceable(one))]
     if taken := [key for key in algorithm.model_fields if any(key in one.model_fields for one in declarations)]:
         raise ValueError(f"the key {taken[0]} is taken")
     has_switch = algorithm.key in algorithm.model_fields or algorithm.active is not Stage.active
@@ -110,9 +132,11 @@ def all_strategies() -> dict[str, type[Strategy]]:
 @cache
 def all_stages() -> list[type[Stage]]:
     every = (*_installed(), *_registered.values())
-    taken = {key for one in every if not _gives_way(one) for key in one.model_fields}
+    taken = {key for one in every if not _is_replaceable(one) for key in one.model_fields}
     found = [
-        one for one in every if issubclass(one, Stage) and not (_gives_way(one) and taken & one.model_fields.keys())
+        one
+        for one in every
+        if issubclass(one, Stage) and not (_is_replaceable(one) and taken & one.model_fields.keys())
     ]
     return sorted(found, key=lambda stage: stage.order)
 
@@ -123,7 +147,7 @@ def declarations() -> list[type[Keys]]:
 
 @cache
 def owners() -> dict[str, type[Keys]]:
-    """Each key's declaration. Where two share a key (`top_k`), the first stands for its type."""
+    """The class that declares each key. If two classes share a key, as with `top_k`, the first gives its type."""
     found: dict[str, type[Keys]] = {}
     for declaration in declarations():
         for key in declaration.model_fields:
@@ -131,9 +155,17 @@ def owners() -> dict[str, type[Keys]]:
     return found
 
 
+@cache
 def columns() -> dict[str, Column]:
     """The token terms and record fields that stages and strategies declare, by name."""
     return {name: column for one in declarations() for name, column in one.record_columns.items()}
+
+
+@cache
+def per_prompt_keys() -> list[str]:
+    """The keys of stages that a prompt's own record may set."""
+    extras = ((key, field.json_schema_extra) for stage in all_stages() for key, field in stage.model_fields.items())
+    return [key for key, extra in extras if isinstance(extra, dict) and extra.get("per_prompt")]
 
 
 def known_keys() -> list[str]:

@@ -10,8 +10,17 @@ from decodecli.prompts.prompt import Prompt
 Text = Annotated[str, Field(min_length=1)]
 IdsInARow = Annotated[list[NonNegativeInt], Field(min_length=1)]
 
-# A text that is scored is given whole, so nothing in a profile may start or end it.
-UNBOUND: dict[str, object] = {
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+NEUTRAL = {"name": "score", "strategy": "sample"}  # The profile under which `score` removes no token.
+
+# These keys build the prompt, and have no effect on any later token.
+PROMPT_KEYS = {"template", "chat", "system", "tools", "chat_template_kwargs", "src_lang", "tgt_lang"}
+# A branch is one output that has already begun, so it cannot change the prompt or the number of outputs.
+FIXED_IN_A_BRANCH = {*PROMPT_KEYS, "prefix", "num_return_sequences", "select", "keep"}
+
+# A scored text is given whole, so the keys that would start or end an output are reset to these values.
+IGNORED_IN_SCORING: dict[str, object] = {
     "prefix": None,
     "max_length": None,
     "forced_eos_token_id": None,
@@ -21,53 +30,62 @@ UNBOUND: dict[str, object] = {
 
 
 class About(Keys):
-    """Keys that say what a profile is, and what it runs on. They are no part of how it decodes."""
+    """The keys that describe a profile and name its model and prompt. They do not affect how it decodes."""
 
-    name: Text | None = Field(None, description="Shown in tables and records. Not inherited.")
-    description: str | None = Field(None, description="One line for `decode profile list`. Not inherited.")
-    extends: Text | None = Field(None, description="A file (relative to this one) or shipped profile to start from.")
-    model: Text | None = Field(None, description="Hub name or folder, used when `--model` is not given.")
-    prompt: str | None = Field(None, description="Used when no prompt is given.")
+    name: Text | None = Field(None, description="The name in tables and records. It is not inherited.")
+    description: str | None = Field(None, description="One line for `decode profile list`. It is not inherited.")
+    extends: Text | None = Field(
+        None, description="A shipped profile, or a file relative to this one, to inherit from."
+    )
+    model: Text | None = Field(None, description="A Hub name or a folder, used when `--model` is not given.")
+    prompt: str | None = Field(None, description="The prompt to use when none is given.")
     template: Text | None = Field(None, description="Builds each prompt from `{prompt}` or any field of its record.")
 
 
 class Common(Keys):
     chat: bool | Literal["auto"] = Field(
-        "auto", description="Wrap the prompt in the tokenizer's chat template; auto does so if it has one."
+        "auto", description="Whether to apply the chat template. With auto, it is applied if the model has one."
     )
-    system: str | None = Field(None, description="The system message. Needs a chat template.")
+    system: str | None = Field(None, description="The system message. It needs a chat template.")
     tools: list[dict[str, Any]] | None = Field(
-        None, description="The JSON schemas of tools, for the chat template. A prompt's own take their place."
+        None, description="The JSON schemas of tools, for the chat template. A prompt's own tools replace them."
     )
     chat_template_kwargs: dict[str, Any] | None = Field(
-        None, description="Variables for the chat template, such as `{enable_thinking: false}`. A prompt's own win."
+        None,
+        description="Variables for the chat template, such as `{enable_thinking: false}`. A prompt may override them.",
     )
-    src_lang: Text | None = Field(None, description="The prompt's language, for NLLB, M2M100 and mBART: `eng_Latn`.")
-    tgt_lang: Text | None = Field(None, description="The language that such a translator writes.")
+    src_lang: Text | None = Field(
+        None, description="The prompt's language, such as `eng_Latn`, for NLLB, M2M100 and mBART."
+    )
+    tgt_lang: Text | None = Field(None, description="The output's language, for NLLB, M2M100 and mBART.")
     prefix: str | None = Field(None, description="Text forced as the start of the output.")
-    max_new_tokens: int = Field(64, ge=1, le=2**31, description="The most tokens in an output, forced ones included.")
+    max_new_tokens: int = Field(64, ge=1, le=2**31, description="The most tokens in an output.")
     max_length: int | None = Field(
-        None, ge=2, description="The most tokens that the decoder holds: prompt (or start token) and output together."
+        None, ge=2, description="The most tokens in the prompt (or start token) and the output together."
     )
     forced_eos_token_id: NonNegativeInt | None = Field(
-        None, description="Forced as the last token at the length limit."
+        None, description="A token id to force as the last token when the length limit is reached."
     )
     stop_strings: list[Text] = Field([], description="Texts that end the output, and are cut from it.")
     stop_token_ids: list[NonNegativeInt | IdsInARow] = Field(
-        [], description="Ids that end the output; an inner list is ids in a row."
+        [], description="Token ids that end the output. An inner list is a sequence of ids."
     )
     skip_special_tokens: bool = Field(
         True, description="Leaves special tokens out of the text; false keeps T5's sentinels and turn markers."
     )
     order: list[Text] = Field(
-        [], description="Stages by key, first to last. Other penalties come before them, and other filters after."
+        [], description="The order of stages, by key. Unlisted penalties run before these, and unlisted filters after."
     )
-    seed: int | None = Field(None, description="Keys every random draw. Unset, each prompt gets a fresh one.")
-    num_return_sequences: int = Field(1, ge=1, le=100_000, description="Outputs for each prompt.")
+    seed: int | None = Field(None, description="Random seed. Without one, each prompt gets a fresh seed.")
+    num_return_sequences: int = Field(1, ge=1, le=100_000, description="The number of outputs for each prompt.")
+
+    @property
+    def stop_sequences(self) -> list[list[int]]:
+        return [ids if isinstance(ids, list) else [ids] for ids in self.stop_token_ids]
 
     @property
     def chat_keys(self) -> list[str]:
-        """Those that are set, and that only a chat template can honour."""
+        """The keys that are set and that need a chat template."""
         asked = {
             "chat": self.chat is True,
             "system": self.system is not None,
@@ -77,14 +95,14 @@ class Common(Keys):
         return [key for key, is_set in asked.items() if is_set]
 
     def prefix_for(self, prompt: Prompt, continued: str | None = None) -> str | None:
-        """The prompt's own or else the profile's, after the text of a last message that the output continues."""
+        """The output's first text: a `continued` message, and then the prompt's prefix or else the profile's."""
         prefix = self.prefix if prompt.prefix is None else prompt.prefix
         if continued:
             return continued + (prefix or "")
         return prefix
 
     def chat_settings(self, prompt: Prompt) -> dict[str, Any]:
-        """The keys for the chat template, with the prompt's own over the profile's."""
+        """The keys for the chat template, where the prompt's own values override the profile's."""
         variables = (self.chat_template_kwargs or {}) | (prompt.chat_template_kwargs or {})
         return {
             "tools": self.tools if prompt.tools is None else prompt.tools,

@@ -1,4 +1,4 @@
-"""A checked profile, and how flat settings become one."""
+"""A validated profile, and the function that builds one from flat settings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,6 @@ from decodecli.errors import DecodeError, suggest
 from decodecli.profiles import catalog
 from decodecli.profiles.common import About, Common
 from decodecli.profiles.files import Settings
-from decodecli.prompts.layout import STAGE_FIELDS
 from decodecli.prompts.prompt import Prompt
 
 K = TypeVar("K", bound=Keys)
@@ -28,12 +27,12 @@ class Profile:
     common: Common
     selection: Selection
     strategy: Strategy
-    stages: tuple[Stage, ...]  # all that the strategy takes, active or not
-    given: Settings
+    stages: tuple[Stage, ...]  # Every stage that the strategy takes, whether or not it is active.
+    given: Settings  # The keys that were set, each with the place where it was set.
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """Every key that bears on the output, defaults included. It is itself a valid profile."""
+        """Every key that affects the output, including defaults. The result is itself a valid profile."""
         found = {"strategy": self.strategy.key}
         for part in (self.strategy, *self.stages, self.common, self.selection):
             found |= part.model_dump()
@@ -41,7 +40,7 @@ class Profile:
 
     @property
     def changed(self) -> dict[str, Any]:
-        """The settings that do something. A search's main keys count even at their defaults, which are not neutral."""
+        """The settings that have an effect. A strategy's main keys are included even at their defaults."""
         found = {"strategy": self.strategy.key}
         found |= self.strategy.model_dump(include={"num_beams", "top_k", "penalty_alpha", "mirostat_tau"})
         active = [stage for stage in self.stages if stage.active]
@@ -51,7 +50,7 @@ class Profile:
 
     @property
     def active_stages(self) -> list[Stage]:
-        """In the order that they run: unlisted penalties, then what `order` lists, then unlisted filters."""
+        """The stages in running order: unlisted penalties, then what `order` lists, then unlisted filters."""
         listed = stage_keys(self.common.order)
 
         def place(stage: Stage) -> tuple[int, int]:
@@ -65,18 +64,20 @@ class Profile:
         return sorted((stage for stage in stages if stage.active), key=place)
 
     def for_prompt(self, prompt: Prompt) -> "Profile":
-        """With the prompt's own keys in the active stages that take them. It is itself if there are none."""
+        """The profile with a prompt's own keys applied to its active stages. Without any, the same object."""
         stages = []
         for stage in self.stages:
-            keys = [key for key in STAGE_FIELDS if key in prompt.fields and key in type(stage).model_fields]
+            keys = [
+                key for key in catalog.per_prompt_keys() if key in prompt.fields and key in type(stage).model_fields
+            ]
             own = {key: prompt.fields[key] for key in keys}
             stages.append(stage.model_copy(update=own) if own and stage.active else stage)
         return self if tuple(stages) == self.stages else replace(self, stages=tuple(stages))
 
     def own_settings(self, prompt: Prompt) -> dict[str, Any]:
-        """The keys, other than the prefix, that a prompt may set for itself, as they stand for this one."""
+        """The keys, other than the prefix, that a prompt may set for itself, with their values for this prompt."""
         settings = self.for_prompt(prompt).settings
-        return self.common.chat_settings(prompt) | {key: settings.get(key) for key in STAGE_FIELDS}
+        return self.common.chat_settings(prompt) | {key: settings.get(key) for key in catalog.per_prompt_keys()}
 
     @property
     def outputs(self) -> int:
@@ -91,120 +92,114 @@ class Profile:
 
 
 def build(name: str, settings: Settings) -> Profile:
-    """`settings` holds known keys only, and no nulls."""
+    """Validate settings that hold only known keys and no nulls. Each error names the place where its key was set."""
     strategy = build_strategy(name, settings)
-    taken = catalog.keys_taken(strategy)
-    for key, setting in settings.items():
-        if key not in taken:
-            raise DecodeError(f"{setting.origin}: strategy {strategy.key} would ignore {key}", _cure(strategy, key))
-    for key in strategy.required:
-        if key not in settings:
-            raise DecodeError(f"{settings['strategy'].origin}: strategy {strategy.key} needs the key {key}", "set it")
-
+    try:
+        taken = catalog.keys_taken(strategy)
+        for key in settings:
+            if key not in taken:
+                raise DecodeError(f"strategy {strategy.key} would ignore {key}", *_ways_to_use(key, strategy), key=key)
+        for key in strategy.required:
+            if key not in settings:
+                raise DecodeError(f"strategy {strategy.key} needs the key {key}", "set it", key=key)
+    except DecodeError as error:
+        raise _placed(error, settings) from None
     stages = tuple(validate(stage, settings) for stage in catalog.all_stages() if strategy.takes(stage))
-    profile = Profile(
-        name=name,
-        about=validate(About, settings),
-        common=validate(Common, settings),
-        selection=validate(Selection, settings),
-        strategy=strategy,
-        stages=stages,
-        given=settings,
-    )
+    parts = validate(About, settings), validate(Common, settings), validate(Selection, settings)
+    profile = Profile(name, *parts, strategy, stages, settings)
     try:
         _check_together(profile)
-    except ValueError as error:
-        key = next((key for key in settings if str(error).startswith(key)), "strategy")
-        raise DecodeError(f"{settings[key].origin}: {error}") from None
+    except DecodeError as error:
+        raise _placed(error, settings) from None
+    except ValueError as error:  # A plug-in's strategy may raise this.
+        raise _placed(DecodeError(str(error), key="strategy"), settings) from None
     return profile
+
+
+def _placed(error: DecodeError, settings: Settings) -> DecodeError:
+    """The error, with the place where its key was set. If that key was left at its default, the strategy's place."""
+    return error.at(settings.get(error.key or "", settings["strategy"]).origin)
 
 
 def build_strategy(name: str, settings: Settings) -> Strategy:
     known = catalog.all_strategies()
     if "strategy" not in settings:
-        raise DecodeError(f"{name}: the key strategy is required", f"choose from {', '.join(known)}")
+        raise DecodeError("the key strategy is required", f"choose from {', '.join(known)}", key="strategy").at(name)
     setting = settings["strategy"]
     spelled = str(setting.value).replace("-", "_")
     if spelled not in known:
         advice = suggest(spelled, known) or f"choose from {', '.join(known)}"
-        raise DecodeError(f"{setting.origin}: strategy: unknown strategy {setting.value!r}", advice)
+        raise DecodeError(f"unknown strategy {setting.value!r}", advice, key="strategy").at(setting.origin)
     return validate(known[spelled], settings)
 
 
 def validate(declaration: type[K], settings: Settings) -> K:
+    """Build one group of keys from those of the settings that it declares."""
     own = {key: settings[key] for key in declaration.model_fields if key in settings}
     try:
         return declaration.model_validate({key: setting.value for key, setting in own.items()})
     except ValidationError as failure:
-        raise DecodeError(_describe(failure, own)) from None
+        error = _from_pydantic(failure, next(iter(own)))
+    except DecodeError as raised:  # Our own validators raise this, and pydantic lets it through.
+        error = raised
+    key = error.key or next(iter(own))
+    raise error.at(own[key].origin, key=key)
 
 
-def _describe(failure: ValidationError, given: Settings) -> str:
-    """pydantic's first complaint as one line, with the place where its key was set."""
+def _from_pydantic(failure: ValidationError, default_key: str) -> DecodeError:
+    """pydantic's first error as one line. A validator of several keys names none, and is put down to `default_key`."""
     errors = failure.errors()
     first = errors[0]
-    # A key that takes several types has an error for each.
+    # A key that takes several types has one error for each type.
     expected = dict.fromkeys(error["msg"] for error in errors if error["loc"][:1] == first["loc"][:1])
     message = " or ".join(expected).removeprefix("Value error, ")
     message = message.replace(" or Input should be ", " or ").replace("Input should", "should")
-
-    if first["loc"]:
-        key = str(first["loc"][0])
-    else:  # A check across keys starts its message with the key at fault.
-        named = [key for key in given if message.startswith(key)]
-        key = (named or list(given))[0]
-    if not message.startswith(key):
-        message = f"{key}: {message}"
     if first["type"] != "value_error":
         message += f", got {first['input']!r:.60}"
-    return f"{given[key].origin}: {message}"
+    key = str(first["loc"][0]) if first["loc"] else default_key
+    return DecodeError(f"{key}: {message}", key=key)
 
 
 def _check_together(profile: Profile) -> None:
-    """Each message starts with the key at fault."""
+    """Check the rules that involve keys of different groups."""
     common = profile.common
     minimum = profile.settings["min_new_tokens"]
     if minimum > common.max_new_tokens:
-        raise ValueError(f"min_new_tokens is {minimum}, above max_new_tokens, {common.max_new_tokens}; raise that")
+        cause = f"min_new_tokens is {minimum}, above max_new_tokens, {common.max_new_tokens}"
+        raise DecodeError(cause, "raise that", key="min_new_tokens")
     if common.chat_keys and common.chat is False:
-        raise ValueError(f"{common.chat_keys[0]} needs the chat template, but chat is false; remove one of them")
+        key = common.chat_keys[0]
+        raise DecodeError(f"{key} needs the chat template, but chat is false", "remove one of them", key=key)
     if common.num_return_sequences > 1 and not profile.outputs_can_differ:
-        raise ValueError("num_return_sequences is above 1, but every output would be the same; sample, or use beam")
+        cause = "num_return_sequences is above 1, but every output would be the same"
+        raise DecodeError(cause, "sample", "use beam", key="num_return_sequences")
     profile.strategy.check(common.num_return_sequences, profile.active_stages)
     profile.selection.check(common.num_return_sequences)
-    _check_none_is_ignored(profile)
 
-
-def _check_none_is_ignored(profile: Profile) -> None:
-    """A stage's further keys need its main one, even if that is set to off. Stages may share such a key."""
+    # A stage's secondary keys need its main key to be set, even if only to off. Stages may share a secondary key.
     wanted = [stage for stage in profile.stages if stage.active or stage.key in profile.given]
-    heeded = {key for stage in wanted for key in type(stage).model_fields}
+    used_keys = {key for stage in wanted for key in type(stage).model_fields}
     for stage in profile.stages:
-        for key in stage.model_dump(exclude_defaults=True).keys() - heeded:
-            raise ValueError(f"{key} would be ignored without {stage.name}; set that too")
+        for key in stage.model_dump(exclude_defaults=True).keys() - used_keys:
+            raise DecodeError(f"{key} would be ignored without {stage.name}", "set that too", key=key)
 
 
 def stage_keys(names: Sequence[str]) -> list[str]:
-    """The profile key `order`, with aliases spelled out."""
+    """The value of the profile key `order`, with each alias replaced by its stage's key."""
     movable = [stage for stage in catalog.all_stages() if stage.movable]
     known = {name: stage.key for stage in movable for name in (stage.key, stage.alias) if name}
     keys: list[str] = []
     for name in names:
         if name not in known:
-            advice = suggest(name, known) or f"choose from {', '.join(stage.key for stage in movable)}"
-            raise ValueError(f"order names {name!r}, which is not a stage that can be moved; {advice}")
+            fix = suggest(name, known) or f"choose from {', '.join(stage.key for stage in movable)}"
+            raise DecodeError(f"order names {name!r}, which is not a stage that can be moved", fix, key="order")
         if known[name] in keys:
-            raise ValueError(f"order names {name} twice; remove one")
+            raise DecodeError(f"order names {name} twice", "remove one", key="order")
         keys.append(known[name])
     return keys
 
 
-def _cure(strategy: Strategy, key: str) -> str:
-    cure = f"remove it, or use a strategy that takes it: {', '.join(catalog.strategies_taking(key))}"
-    if "do_sample" in type(strategy).model_fields and _is_sampling_key(key):
-        return f"set do_sample: true, {cure}"
-    return cure
-
-
-def _is_sampling_key(key: str) -> bool:
-    return any(stage.sampling and key in stage.model_fields for stage in catalog.all_stages())
+def _ways_to_use(key: str, strategy: Strategy) -> list[str]:
+    fixes = ["remove it", f"use a strategy that takes it: {', '.join(catalog.strategies_taking(key))}"]
+    is_filter = any(stage.sampling and key in stage.model_fields for stage in catalog.all_stages())
+    return ["set do_sample: true", *fixes] if is_filter and "do_sample" in type(strategy).model_fields else fixes

@@ -1,4 +1,4 @@
-"""Precedence: a profile's inline overrides, then flags, then the profile, then what it extends."""
+"""Merges the sources of settings. From the strongest: inline overrides, flags, the profile, and what it extends."""
 
 import os
 import re
@@ -32,14 +32,14 @@ _OVERRIDE = re.compile(
 
 
 @dataclass(frozen=True)
-class _Draft:
-    """A profile that has been read, but has not met the flags or been checked."""
+class _Unchecked:
+    """A profile that has been read, but not yet merged with the flags or validated."""
 
-    stem: str | None  # of its file
-    settings: Settings  # its own and those that it inherits
-    inline: Settings  # the overrides after its name
-    typed: str = ""  # those overrides as typed, for the name
-    source: str = "profile"  # for messages
+    stem: str | None  # The name of its file, without the ending.
+    settings: Settings  # Its own settings, and those that it inherits.
+    inline: Settings  # The overrides after its name, as in `top_p,top_p=0.5`.
+    typed: str = ""  # The same overrides as they were typed, which become part of its name.
+    label: str = "profile"  # The profile's name in error messages.
 
     def merged(self, flags: Settings) -> Settings:
         return _without_nulls(self.settings | flags | self.inline)
@@ -51,14 +51,14 @@ def resolve(
     listed = [specs] if isinstance(specs, str | Mapping) or not isinstance(specs, Iterable) else list(specs)
     if not listed:
         raise DecodeError("no profile was given")
-    drafts = [_draft(spec) for spec in listed]
+    unchecked = [_read(spec) for spec in listed]
     flags = flags or {}
     if "extends" in flags:
-        raise DecodeError(f"{flags['extends'].origin}: extends belongs in a profile", "use --profile")
+        raise DecodeError("extends belongs in a profile", "use --profile", key="extends").at(flags["extends"].origin)
     if grid:
-        drafts = _cells(drafts, flags, grid)
-    shares = [flags] if len(drafts) == 1 else _share_out(flags, drafts)
-    profiles = [_finish(draft, share) for draft, share in zip(drafts, shares, strict=True)]
+        unchecked = _cells(unchecked, flags, grid)
+    shares = [flags] if len(unchecked) == 1 else _share_out(flags, unchecked)
+    profiles = [_finish(source, share) for source, share in zip(unchecked, shares, strict=True)]
     return _with_distinct_names(profiles)
 
 
@@ -69,13 +69,13 @@ def from_mapping(mapping: Mapping[str, Any], origin: str) -> Settings:
 
 
 def from_assignments(pairs: Iterable[tuple[str, str]], origin: str) -> Settings:
-    """Keys and values as typed on the command line."""
+    """Parse keys and values that were typed on the command line."""
     settings: Settings = {}
     for typed, text in pairs:
         key = typed.strip().replace("-", "_")
         files.check_key(key, origin)
         if key in settings:
-            raise DecodeError(f"{origin}: {key} is set twice", "remove one")
+            raise DecodeError(f"{key} is set twice", "remove one", key=key).at(origin)
         settings[key] = files.setting(key, values.from_text(key, text), origin)
     return settings
 
@@ -89,11 +89,11 @@ def agreed(profiles: Iterable[Profile], key: str, cure: str) -> str | None:
     return next(iter(named), None)
 
 
-def _draft(spec: ProfileSpec) -> _Draft:
+def _read(spec: ProfileSpec) -> _Unchecked:
     if isinstance(spec, Profile):
-        return _Draft(None, {**spec.given, "name": Setting(spec.name, spec.name)}, {})
+        return _Unchecked(None, {**spec.given, "name": Setting(spec.name, spec.name)}, {})
     if isinstance(spec, Mapping):
-        return _Draft(None, _inherit(from_mapping(spec, "profile"), []), {})
+        return _Unchecked(None, _inherit(from_mapping(spec, "profile"), []), {})
     if not isinstance(spec, str | os.PathLike):
         raise DecodeError(f"a profile is a name, a path or a mapping, not {type(spec).__name__}")
     text = os.fspath(spec)
@@ -103,20 +103,20 @@ def _draft(spec: ProfileSpec) -> _Draft:
     if "extends" in inline:
         raise DecodeError(f"-p {text}: extends belongs in a profile file")
     if "name" in inline:
-        typed = ""  # A name that is given is used as it stands.
-    return _Draft(path.stem, _inherit(files.read(path), [path]), inline, typed, name)
+        typed = ""  # An explicit name does not get the overrides appended.
+    return _Unchecked(path.stem, _inherit(files.read(path), [path]), inline, typed, name)
 
 
 def _split_overrides(text: str) -> tuple[str, str]:
     """The profile's name, and the overrides after it. An existing file's name is never split."""
     first = _OVERRIDE.search(text)
-    if first is None or os.path.isfile(text):  # noqa: PTH113 - Path raises on overlong names
+    if first is None or os.path.isfile(text):  # noqa: PTH113 - Path raises on overlong names.
         return text, ""
     return text[: first.start()], text[first.start() :]
 
 
 def _inherit(settings: Settings, chain: list[Path]) -> Settings:
-    """`settings` laid over what they extend. `chain` is the files that led here."""
+    """Merge `settings` over the profile that they extend. `chain` lists the files that led here, to detect cycles."""
     parent_name = validate(About, _without_nulls(settings)).extends
     own = {key: setting for key, setting in settings.items() if key != "extends"}
     if parent_name is None:
@@ -126,7 +126,7 @@ def _inherit(settings: Settings, chain: list[Path]) -> Settings:
     try:
         path = files.find(parent_name, child.parent if child else Path(), but_not=child)
     except DecodeError as error:
-        raise DecodeError(f"{origin}: extends: {error}") from None
+        raise error.at("extends", key="extends").at(origin) from None
     if any(path.samefile(earlier) for earlier in chain):
         circle = " > ".join(file.name for file in [*chain, path])
         raise DecodeError(f"{origin}: extends goes in a circle: {circle}")
@@ -137,31 +137,31 @@ def _inherit(settings: Settings, chain: list[Path]) -> Settings:
     return inherited | own
 
 
-def _cells(drafts: list[_Draft], flags: Settings, grid: Grid) -> list[_Draft]:
-    """A grid's key goes where a flag would, so a profile that would ignore it is not run again for each value."""
+def _cells(unchecked: list[_Unchecked], flags: Settings, grid: Grid) -> list[_Unchecked]:
+    """Expand each profile over the grid. A grid key applies only to the profiles that would take it as a flag."""
     if twice := grid.keys() & flags.keys():
         raise DecodeError(f"{flags[twice.pop()].origin} and --grid set the same key", "remove one")
-    cells: list[_Draft] = []
+    cells: list[_Unchecked] = []
     used: set[str] = set()
-    for draft in drafts:
+    for source in unchecked:
         seen: set[str] = set()
         for points in product(*grid.values()):
-            cell = _points_taken(dict(zip(grid, points, strict=True)), flags, draft, alone=len(drafts) == 1)
-            typed = draft.typed + "".join(f",{key}={point.typed}" for key, point in cell.items())
+            cell = _points_taken(dict(zip(grid, points, strict=True)), flags, source, alone=len(unchecked) == 1)
+            typed = source.typed + "".join(f",{key}={point.typed}" for key, point in cell.items())
             if typed not in seen:
                 seen.add(typed)
                 used.update(cell)
-                cells.append(replace(draft, inline=draft.inline | _settings_of(cell), typed=typed))
+                cells.append(replace(source, inline=source.inline | _settings_of(cell), typed=typed))
                 check_size(len(cells))
     if unused := [key for key in grid if key not in used]:
         raise DecodeError(f"--grid: none of these profiles takes {unused[0]}, or each has it as an override")
     return cells
 
 
-def _points_taken(cell: dict[str, Point], flags: Settings, draft: _Draft, *, alone: bool) -> dict[str, Point]:
-    """Those of a cell's values that this profile takes and does not override."""
-    offered = {key: point for key, point in cell.items() if key not in draft.inline}
-    taken = _keys_for_flags(flags | _settings_of(offered), draft, alone=alone)
+def _points_taken(cell: dict[str, Point], flags: Settings, source: _Unchecked, *, alone: bool) -> dict[str, Point]:
+    """The values of a grid cell that this profile takes, and does not override inline."""
+    offered = {key: point for key, point in cell.items() if key not in source.inline}
+    taken = _keys_for_flags(flags | _settings_of(offered), source, alone=alone)
     return {key: point for key, point in offered.items() if key in taken}
 
 
@@ -169,20 +169,19 @@ def _settings_of(cell: dict[str, Point]) -> Settings:
     return {key: point.setting for key, point in cell.items()}
 
 
-def _share_out(flags: Settings, drafts: list[_Draft]) -> list[Settings]:
-    """For each profile, the flags that it takes. Every flag must find a taker."""
-    shares = [_flags_taken(flags, draft) for draft in drafts]
+def _share_out(flags: Settings, unchecked: list[_Unchecked]) -> list[Settings]:
+    """For each profile, the flags that it takes. A flag that no profile takes is an error."""
+    shares = [_flags_taken(flags, source) for source in unchecked]
     for key, setting in flags.items():
         if not any(key in share for share in shares):
-            raise DecodeError(
-                f"{setting.origin}: none of these profiles takes {key} as a flag", f"see -p NAME,{key}=VALUE"
-            )
+            cause = f"none of these profiles takes {key} as a flag"
+            raise DecodeError(cause, f"see -p NAME,{key}=VALUE", key=key).at(setting.origin)
     return shares
 
 
-def _keys_for_flags(flags: Settings, draft: _Draft, *, alone: bool = False) -> set[str]:
-    """`alone` is for a profile that has the flags to itself."""
-    strategy = build_strategy(draft.source, draft.merged(flags))
+def _keys_for_flags(flags: Settings, source: _Unchecked, *, alone: bool = False) -> set[str]:
+    """The keys that flags may set in this profile. `alone` says that it is the only profile."""
+    strategy = build_strategy(source.label, source.merged(flags))
     taken = catalog.keys_taken(strategy)
     if alone:
         return taken
@@ -191,21 +190,21 @@ def _keys_for_flags(flags: Settings, draft: _Draft, *, alone: bool = False) -> s
     return taken - {key for stage in refused for key in stage.model_fields}
 
 
-def _flags_taken(flags: Settings, draft: _Draft) -> Settings:
-    taken = _keys_for_flags(flags, draft)
+def _flags_taken(flags: Settings, source: _Unchecked) -> Settings:
+    taken = _keys_for_flags(flags, source)
     share = {key: setting for key, setting in flags.items() if key in taken and key != "num_return_sequences"}
-    # A profile that would only repeat itself keeps its one output.
+    # A deterministic profile does not take -n, since its outputs would all be equal.
     outputs = flags.get("num_return_sequences")
-    if outputs and (outputs.value == 1 or _finish(draft, share).outputs_can_differ):
+    if outputs and (outputs.value == 1 or _finish(source, share).outputs_can_differ):
         share["num_return_sequences"] = outputs
     return share
 
 
-def _finish(draft: _Draft, flags: Settings) -> Profile:
-    settings = draft.merged(flags)
-    strategy = build_strategy(draft.source, settings)
-    name = validate(About, settings).name or draft.stem or strategy.key
-    return build(name + draft.typed, settings)
+def _finish(source: _Unchecked, flags: Settings) -> Profile:
+    settings = source.merged(flags)
+    strategy = build_strategy(source.label, settings)
+    name = validate(About, settings).name or source.stem or strategy.key
+    return build(name + source.typed, settings)
 
 
 def _without_nulls(settings: Settings) -> Settings:
@@ -213,7 +212,7 @@ def _without_nulls(settings: Settings) -> Settings:
 
 
 def _with_distinct_names(profiles: list[Profile]) -> list[Profile]:
-    """A repeated name gets -2, -3 and so on, passing over names that other profiles were given."""
+    """A repeated name gets -2, -3 and so on, skipping names that other profiles were given."""
     given = {profile.name for profile in profiles}
     used: set[str] = set()
     named = []

@@ -1,1 +1,1 @@
-"""What decoding leaves behind, and reading it back."""
+"""The records of outputs and explanations, and the reading of saved records."""

@@ -1,10 +1,9 @@
-"""One step of a record, stage by stage. docs/records.md describes its JSON."""
+"""What each stage did at one step of a record. docs/records.md describes its JSON."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from decodecli.records.display import Shown
-from decodecli.records.output import Output, Token, strict_json
+from decodecli.records.output import Output, Shown, Token, strict_json
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class StageResult:
     name: str
     kept: int
     entropy: float
-    tokens: list[TokenChance]  # One for each of the explanation's tokens.
+    tokens: list[TokenChance]  # The probability after this stage of each of the explanation's tokens.
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class TokenFate:
 class Candidate:
     id: int
     text: str
-    hypothesis: str  # The text that it extends.
+    hypothesis: str  # The text that the candidate extends.
     fate: str
     chosen: bool
     score: float | None
@@ -49,13 +48,13 @@ class Explanation(Shown):
     profile: str
     index: int
     step: int
-    token: Token  # As it was replayed.
+    token: Token  # The chosen token, with the scores from the replay.
     reproduced: bool
     differences: list[str]
     stages: list[StageResult]
     tokens: list[TokenFate]
     candidates: list[Candidate]
-    output: Output = field(repr=False, compare=False)  # The one that it explains. It is not part of the JSON.
+    output: Output = field(repr=False, compare=False)  # The explained output. It is left out of the JSON.
 
     def to_dict(self) -> dict[str, Any]:
         """What `decode explain --format json` prints."""

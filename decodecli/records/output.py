@@ -1,16 +1,33 @@
 """The record of one output. docs/records.md describes every field."""
 
+import copy
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from functools import singledispatch
+from typing import Any, ClassVar, Literal
 
-from decodecli.errors import DecodeError
-from decodecli.records.display import Shown
+from decodecli.errors import DecodeError, OptionStyle, as_argument
 
 SCHEMA = 1
 
+# How many of the likeliest tokens are listed at each step.
+DEFAULT_ALTERNATIVES = 3
+EXPLAINED_ALTERNATIVES = 8
+MAX_ALTERNATIVES = 1000
+
 FinishReason = Literal["eos", "stop", "length", "context", "loop", "error"]
+
+
+@singledispatch
+def as_html(result: object) -> str | None:
+    """How a result appears in a notebook. `render/` registers the renderers, and None means the plain `repr`."""
+    return None
+
+
+class Shown:
+    def _repr_html_(self) -> str | None:
+        return as_html(self)
 
 
 @dataclass(frozen=True)
@@ -46,7 +63,7 @@ class Timing:
     decode_seconds: float = 0.0
     tokens_per_second: float | None = None
     rows: float = 0.0
-    cached_tokens: int | None = None  # The prompt's tokens that were not read again. Older records do not say.
+    cached_tokens: int | None = None  # Prompt tokens that came from the prefix cache. Older records lack this.
 
     def to_dict(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None or name != "cached_tokens"}
@@ -54,10 +71,10 @@ class Timing:
 
 @dataclass(frozen=True)
 class DeadEnd:
-    """A hypothesis that a search gave up."""
+    """A hypothesis that a search kept for a time, and then dropped."""
 
     tokens: list[Token]
-    score: float | None  # It has one if it had finished.
+    score: float | None  # Only a hypothesis that had finished has a score.
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -81,12 +98,15 @@ class Output(Shown):
     notes: list[str] = field(default_factory=list)
     error: str | None = None
     extra: dict[str, Any] = field(default_factory=dict)  # The fields that only some records have, such as perplexity.
-    # These two are not saved.
+    # The remaining fields are not saved.
     dead_ends: list[DeadEnd] = field(default_factory=list, compare=False)
-    row: int = field(default=0, compare=False)  # Its prompt's 1-based place in the input.
+    row: int = field(default=0, compare=False)  # The prompt's position in the input, counted from 1.
+    failure: DecodeError | None = field(default=None, compare=False)  # `error` with its kind, key and hint.
+
+    __pydantic_config__: ClassVar[Any] = {"arbitrary_types_allowed": True}
 
     def __repr__(self) -> str:
-        """Short, so that a list of outputs can be read."""
+        """Only the main fields, so that a list of outputs stays readable."""
         ending = f"error={self.error!r}" if self.error else f"finish_reason={self.finish_reason!r}"
         return f"Output(id={self.id!r}, profile={self.profile!r}, index={self.index}, text={self.text!r}, {ending})"
 
@@ -96,7 +116,7 @@ class Output(Shown):
 
     @property
     def answer(self) -> str:
-        """What is graded: the text, less any thinking that a `thinking_budget` watched."""
+        """The text that is graded, which leaves out any thinking that the record marks."""
         return str(self.extra.get("after_thinking", self.text))
 
     @property
@@ -113,7 +133,7 @@ class Output(Shown):
         return dict(self.extra.get("fields") or {})
 
     def token_at(self, step: int) -> Token:
-        """Steps count from 1."""
+        """The token at a step. Steps count from 1."""
         if type(step) is int and 1 <= step <= len(self.tokens):
             return self.tokens[step - 1]
         steps = f"steps 1 to {len(self.tokens)}" if self.tokens else f"none ({self.error or 'it is empty'})"
@@ -141,13 +161,20 @@ OWN_FIELDS = {
 }
 
 
+def with_failure(output: Output, error: DecodeError, style: OptionStyle = as_argument) -> Output:
+    """The output marked as failed. The options in the error's hint are written in a front end's `style`."""
+    message = f"prompt {output.id}: {error.describe(style)}"
+    # The copy has no traceback, which would keep the job and its model in memory.
+    return replace(output, finish_reason="error", error=message, failure=copy.copy(error))
+
+
 def method_numbers(fields: Mapping[str, Any]) -> dict[str, float]:
     """The numbers that methods added to a record, given its JSON or an output's `extra`. Each is a report metric."""
     return {name: value for name, value in fields.items() if name not in OWN_FIELDS and type(value) in (int, float)}
 
 
 def unflatten(record: dict[str, Any]) -> dict[str, Any]:
-    """A saved record as the arguments of `Output`: `to_dict` undone."""
+    """The inverse of `Output.to_dict`: a saved record as the arguments of `Output`."""
 
     def scored(fields: dict[str, Any]) -> dict[str, Any]:
         return {name: -math.inf if value is None and "logprob" in name else value for name, value in fields.items()}

@@ -1,4 +1,4 @@
-"""What a workbench has cost."""
+"""Counters of the work that a workbench has done."""
 
 from dataclasses import astuple, dataclass
 
@@ -7,8 +7,8 @@ from dataclasses import astuple, dataclass
 class Usage:
     load_seconds: float = 0.0
     passes: int = 0  # Forward passes of the model.
-    rows: int = 0  # The rows of logits that they gave.
-    cache_bytes: int = 0  # What its tree holds now, in use or kept for reuse.
+    rows: int = 0  # Rows of logits that those passes computed.
+    cache_bytes: int = 0  # The size of the prefix cache now.
 
     def since(self, earlier: "Usage") -> "Usage":
         return Usage(self.load_seconds, self.passes - earlier.passes, self.rows - earlier.rows, self.cache_bytes)

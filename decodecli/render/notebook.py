@@ -6,9 +6,8 @@ from collections.abc import Callable
 from rich.console import Console
 from rich.padding import Padding
 
-from decodecli.records.display import as_html
 from decodecli.records.explanation import Explanation
-from decodecli.records.output import Output
+from decodecli.records.output import Output, as_html
 from decodecli.render import explain_view, parts, report_view
 from decodecli.render.token_table import token_table
 from decodecli.study.report import Report

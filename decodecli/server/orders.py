@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from decodecli import Call, Output, Workbench
-from decodecli.errors import OUT_OF_MEMORY
 from decodecli.profiles.profile import Profile
-from decodecli.records.output import Token
+from decodecli.records.output import DEFAULT_ALTERNATIVES, Token
 from decodecli.server import limits
 from decodecli.server.bodies import Body, ChatBody, CompletionBody
 from decodecli.server.limits import Refusal
-from decodecli.workbench.workbench import DEFAULT_ALTERNATIVES, Piece
+from decodecli.workbench.workbench import Piece
 
 _LOGGED_FIELDS = {"user", "metadata", "safety_identifier", "prompt_cache_key"}
 
@@ -117,18 +116,17 @@ class Order:
     def _recorded_alternatives(self) -> int:
         return max(self.alternatives or 0, DEFAULT_ALTERNATIVES)
 
-    def _poll(self, call: Call) -> list[Output]:
+    def _poll(self, call: Call[Output]) -> list[Output]:
         outputs = call.poll()
         self.records += [output for output in outputs if output.tokens]
         for output in outputs:
-            if output.error:
-                status = 503 if OUT_OF_MEMORY in output.error else 400
-                raise Refusal(output.error.removeprefix(f"prompt {output.id}: "), status=status)
+            if output.failure:
+                raise Refusal(str(output.failure), status=503 if output.failure.kind == "memory" else 400)
             if not output.tokens:
                 raise Refusal("the prompt fills the model's window; shorten it", code="context_length_exceeded")
         return outputs
 
-    def _streamed(self, call: Call) -> Iterator[Event]:
+    def _streamed(self, call: Call[Output]) -> Iterator[Event]:
         for partial in call.partials():
             choice = self._choice(partial.id, partial.sample)
             sent = self._sent.setdefault(choice, [])

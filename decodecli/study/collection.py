@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from decodecli.decoding.stages.stop_on_loop import ends_in_a_loop
+from decodecli.decoding.history import ends_in_a_loop
 from decodecli.errors import DecodeError
 from decodecli.records import saved
 from decodecli.records.identity import is_named, model_key

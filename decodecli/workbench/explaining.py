@@ -1,115 +1,131 @@
-"""A replay's trace to an explanation. Every number in it is one that the engine used."""
+"""The jobs of `Workbench.explain`. It traces a replay of the real job, so it shows the numbers that decoding used."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any
 
 from decodecli.decoding.branch import Branch
-from decodecli.decoding.spelling import pieces
-from decodecli.decoding.text import label
+from decodecli.decoding.detokenize import label
+from decodecli.decoding.job import Job
+from decodecli.decoding.strategy import Strategy
+from decodecli.decoding.teacher_forcing import TeacherForcing
 from decodecli.decoding.trace import Fate, Staged, Trace, removed_by
-from decodecli.models.vocabulary import Codec
+from decodecli.profiles import catalog
 from decodecli.records.explanation import Candidate, Explanation, StageResult, TokenChance, TokenFate
+from decodecli.records.identity import model_changes
 from decodecli.records.output import Token
-from decodecli.workbench.replay import Replay, runtime_differences
-from decodecli.workbench.request import tokens_of
+from decodecli.workbench.recording import as_record_data, tokens_of
+from decodecli.workbench.replay import Replay
 
-_CONTEXT = 4  # The tokens shown before one that a candidate resembles.
-
-
-class _Table(NamedTuple):
-    """What is kept of a step's trail."""
-
-    stages: list[StageResult]
-    tokens: list[TokenFate]
+TOLERANCE = 1e-3  # A replayed log-probability may differ from the record's by this much.
 
 
-def explain(replay: Replay, steps: range, top: int, followed: Sequence[int] = ()) -> list[Explanation]:
-    """One replay serves all the steps, which count from 1."""
+def run_explain(
+    replay: Replay, steps: range, top: int, followed: Sequence[int]
+) -> Generator[Job, None, list[Explanation]]:
+    """Explain these steps, which count from 1. Each shows the `top` likeliest tokens, and those in `followed`."""
+    if not steps:
+        return []
     record = replay.record
-    codec = replay.plan.model.tokenizer
-    lead = len(replay.lead)
-    lengths = range(steps.start + lead, steps.stop + lead)
-    tables: dict[Branch, _Table] = {}
+    lengths = range(steps.start + replay.offset, steps.stop + replay.offset)
+    tables: dict[Branch, tuple[list[StageResult], list[TokenFate]]] = {}
 
-    def take(chosen: Branch, trail: list[Staged]) -> None:
-        tables[chosen] = _table(trail, chosen.choice.token, top, followed, codec)
+    def keep_table(chosen: Branch, trail: list[Staged]) -> None:
+        tables[chosen] = _table(chosen, trail, top, followed)
 
-    trace = Trace(replay.tokens, lengths, take)
-    branch = replay.again(trace)
-    mismatch = replay.mismatch(branch)
+    trace = Trace(replay.tokens, lengths, keep_table)
+    if replay.is_scored:
+        [branch] = yield from replay.teacher_force(TeacherForcing(), trace)
+    else:
+        _, branch = yield from replay.search_again(trace)
+    mismatch = _mismatch(record.tokens, branch, replay.offset)
     if tuple(branch.tokens()[: lengths[-1]]) != replay.tokens[: lengths[-1]]:
-        trace = Trace(replay.tokens, lengths, take)
-        branch = replay.followed(trace)
+        # The search chose other tokens this time, so the record's own tokens are forced in order to explain them.
+        trace = Trace(replay.tokens, lengths, keep_table)
+        [branch] = yield from replay.teacher_force(TeacherForcing(), trace)
 
-    tokens = tokens_of(branch)
-    lineage = branch.lineage()
-    rivals: dict[int, dict[Branch, Fate]] = {length: {} for length in lengths}
+    fates: dict[int, dict[Branch, Fate]] = {length: {} for length in lengths}
     for candidate, fate in trace.fates.items():
-        if candidate.length in rivals:
-            rivals[candidate.length][candidate] = fate
+        if candidate.length in fates:
+            fates[candidate.length][candidate] = fate
     changes = runtime_differences(record.runtime, replay.plan.model.runtime)
+    replayed = list(zip(branch.lineage(), tokens_of(branch), strict=True))[lengths.start - 1 :]
     return [
         Explanation(
             id=record.id,
             profile=record.profile,
             index=record.index,
-            step=length - lead,
-            token=_as_drafted(tokens[length - 1], record.token_at(length - lead)),
+            step=step,
+            token=_with_recorded_terms(token, record.token_at(step)),
             reproduced=mismatch is None,
             differences=[mismatch, *changes] if mismatch else changes,
-            stages=tables[lineage[length - 1]].stages,
-            tokens=tables[lineage[length - 1]].tokens,
-            candidates=list(_candidates(rivals[length], lineage[length - 1], codec)),
+            stages=tables[chosen][0],
+            tokens=tables[chosen][1],
+            candidates=list(_candidates(fates[chosen.length], chosen, replay.plan.profile.strategy)),
             output=record,
         )
-        for length in lengths
+        for step, (chosen, token) in zip(steps, replayed, strict=False)
     ]
 
 
-def _as_drafted(replayed: Token, saved: Token) -> Token:
-    """Whether a token was drafted depends on the run, and a replay drafts nothing."""
-    terms = {name: value for name, value in replayed.terms.items() if name != "drafted"}
-    return replace(replayed, terms=terms | {name: saved.terms[name] for name in saved.terms.keys() & {"drafted"}})
+def runtime_differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """How the model, device, runner and library versions differ from those that wrote a record."""
+    before = {**saved, **(saved.get("versions") or {})}
+    after = {**now, **(now.get("versions") or {})}
+    keys = ["device", "dtype", "runner", "backend", *(now.get("versions") or {})]
+    changed = [key for key in keys if key in after and before.get(key) != after[key]]
+    return model_changes(saved, now) + [f"{key} was {before.get(key)}, now {after[key]}" for key in changed]
 
 
-def _table(trail: Sequence[Staged], chosen: int, top: int, followed: Sequence[int], codec: Codec) -> _Table:
+def _mismatch(recorded: Sequence[Token], replayed: Branch, offset: int) -> str | None:
+    """The first place where the replayed output differs from the record, in words."""
+    choices = replayed.choices()[offset:]
+    for step, (saved, now) in enumerate(zip(recorded, choices, strict=False), 1):
+        if saved.id != now.token:
+            return f"step {step} chose token {now.token}, where the record has {saved.id}"
+        if abs(saved.logprob - now.logprob) > TOLERANCE:
+            return f"step {step} has log-probability {now.logprob:.4f}, where the record has {saved.logprob:.4f}"
+    if len(choices) != len(recorded):
+        return f"it has {len(choices)} tokens, where the record has {len(recorded)}"
+    return None
+
+
+def _with_recorded_terms(replayed: Token, saved: Token) -> Token:
+    """Take the terms that vary between equal runs from the record, and not from the replay."""
+    varying = {name for name, column in catalog.columns().items() if column.varies}
+    terms = {name: value for name, value in replayed.terms.items() if name not in varying}
+    return replace(replayed, terms=terms | {name: value for name, value in saved.terms.items() if name in varying})
+
+
+def _table(
+    chosen: Branch, trail: Sequence[Staged], top: int, followed: Sequence[int]
+) -> tuple[list[StageResult], list[TokenFate]]:
+    """What each stage did to the tokens of interest, and which stage removed each of them."""
+    token = chosen.choice.token
     raw = trail[0].options
-    ranks = {one: raw.rank(one) for one in _rows(trail, top, [chosen, *followed])}
-    ids = sorted(ranks, key=ranks.__getitem__)
-    fates = [
-        TokenFate(one, label(codec, one), ranks[one], one == chosen, one in followed, removed_by(trail, one))
-        for one in ids
+    shown = {token, *followed, *raw.head(top), *trail[-1].options.head(top // 2)}
+    for (_, before), (_, after) in pairwise(trail):  # The likeliest token that each stage removed is shown too.
+        shown.update(before.remove(after.ids[after.values > -math.inf]).head(1))
+    ranks = {one: raw.rank(one) for one in shown}
+    texts = {one: label(chosen.tokenizer, one) for one in sorted(ranks, key=ranks.__getitem__)}
+
+    stages = []
+    for name, options in trail:
+        chances = [TokenChance(one, text, math.exp(options.logprob(one))) for one, text in texts.items()]
+        stages.append(StageResult(name, options.kept, options.moments.entropy if options.kept else 0.0, chances))
+    return stages, [
+        TokenFate(one, text, ranks[one], one == token, one in followed, removed_by(trail, one))
+        for one, text in texts.items()
     ]
-    return _Table([_stage(staged, ids, codec) for staged in trail], fates)
 
 
-def _rows(trail: Sequence[Staged], top: int, wanted: Sequence[int]) -> set[int]:
-    """The likeliest before and after the stages, and the likeliest that each stage removed."""
-    raw = trail[0].options
-    ids = {*wanted, *raw.head(top), *trail[-1].options.head(top // 2)}
-    for (_, before), (_, after) in pairwise(trail):
-        ids.update(before.remove(after.ids[after.values > -math.inf]).head(1))
-    return ids
-
-
-def _stage(staged: Staged, ids: Sequence[int], codec: Codec) -> StageResult:
-    name, options = staged
-    chances = [TokenChance(one, label(codec, one), math.exp(options.logprob(one))) for one in ids]
-    return StageResult(name, options.kept, options.moments.entropy if options.kept else 0.0, chances)
-
-
-def _candidates(fates: Mapping[Branch, Fate], chosen: Branch, codec: Codec) -> Iterator[Candidate]:
-    hypotheses = {parent: "".join(pieces(parent)) for parent in {branch.parent for branch in fates} if parent}
+def _candidates(fates: Mapping[Branch, Fate], chosen: Branch, strategy: Strategy) -> Iterator[Candidate]:
+    texts = {parent: parent.text for parent in {branch.parent for branch in fates} if parent}
     for branch, fate in fates.items():
         assert branch.parent is not None
         token = branch.choice.token
-        terms = dict(branch.choice.terms)
-        if "resembles" in terms:
-            seen = branch.history()[: terms["resembles"] + 1][-_CONTEXT - 1 :].tolist()
-            *context, terms["resembles_text"] = (label(codec, one) for one in seen)
-            terms["resembles_context"] = "".join(context)
-        hypothesis = hypotheses[branch.parent]
-        yield Candidate(token, label(codec, token), hypothesis, fate, branch is chosen, branch.score, terms)
+        terms = as_record_data(branch.choice.terms | strategy.explain_candidate(branch), (), "a token's terms")
+        text = label(branch.tokenizer, token)
+        yield Candidate(token, text, texts[branch.parent], fate, branch is chosen, branch.score, terms)

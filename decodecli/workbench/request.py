@@ -1,182 +1,175 @@
-"""One profile on one prompt: the jobs whose records go out together, and those records."""
+"""A request is one profile applied to one prompt. Generating, scoring and replaying all prepare theirs here."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
+import math
+from collections.abc import Hashable
+from dataclasses import replace
 
-from decodecli.decoding.branch import Branch, Choice
-from decodecli.decoding.driver import ticket_for
-from decodecli.decoding.job import Job
-from decodecli.decoding.spelling import pieces
-from decodecli.decoding.text import label, spelled_out
-from decodecli.engine.ticket import Ticket
-from decodecli.models.vocabulary import Codec
-from decodecli.prompts.prompt import Prompt
-from decodecli.records.output import Alternative, DeadEnd, Output, Timing, Token
-from decodecli.workbench.encoding import Encoded
+from decodecli.decoding.detokenize import Detokenizer, encode_continuation
+from decodecli.decoding.memory_estimate import check_fits
+from decodecli.decoding.rules import Context, Rollback, Rules
+from decodecli.engine.budget import Budget
+from decodecli.engine.prefix_cache import CacheRoot
+from decodecli.engine.task import LogitsRequest
+from decodecli.errors import DecodeError, Option
+from decodecli.models.model import Model
+from decodecli.prompts.prompt import Prompt, Truncation
+from decodecli.workbench.encoding import Encoded, encode, encode_like, output_detokenizer
 from decodecli.workbench.plan import Plan
+from decodecli.workbench.truncation import fit_to_window
 
 
-@dataclass
 class Request:
-    prompt: Prompt
-    plan: Plan
-    seed: int | None
-    encoded: Encoded | None = None
-    tickets: dict[Job, Ticket] = field(default_factory=dict)
-    error: str | None = None  # Why there are no jobs.
-    notes: tuple[str, ...] = ()
-    conclude: Callable[[list[Output]], list[Output]] = list  # It may choose among the records, or add to them.
+    """`ScoreRequest` and `Replay` override the steps of `prepare` in which they differ from generating."""
+
+    rolls_back_prefix = True  # Whether a method may roll back the last token of the prefix.
+
+    def __init__(self, plan: Plan, prompt: Prompt, seed: int | None, truncate: Truncation | None = None) -> None:
+        self.plan = plan
+        self.prompt = prompt
+        self.seed = seed
+        self.truncate = truncate
+        self.prefix = plan.profile.common.prefix_for(prompt)
+        self.encoded: Encoded | None = None  # This stays None if the prompt cannot be encoded or does not fit.
+        self.notes: list[str] = []
 
     @property
-    def prefix(self) -> str | None:
-        return self.plan.profile.common.prefix_for(self.prompt, self.encoded.continued if self.encoded else None)
+    def rows(self) -> int:
+        return self.plan.profile.strategy.rows(self.plan.profile.common.num_return_sequences)
 
-    @property
-    def ended(self) -> bool:
-        # The last job is the likeliest to be still running.
-        return all(ticket.ended for ticket in reversed(self.tickets.values()))
+    def prepare(self, budget: Budget, layers: frozenset[int] = frozenset(), scope: Hashable = None) -> Rules:
+        """Turn the prompt and the profile into the rules of a job. Raises `DecodeError` if they cannot run.
 
-    def search(self, job: Job, course: tuple[int, ...] = ()) -> None:
-        """Add a job that runs the profile's strategy. It is expected to go through `course`, else the prefix."""
-        strategy = self.plan.profile.strategy
-        job.follows_one_path = strategy.follows_one_path
-        job.is_drawn = strategy.samples
-        course = course or job.rules.given or job.rules.prefix
-        self.tickets[job] = ticket_for(
-            job, strategy.search, rows=self.plan.rows, layers=strategy.hidden_layers, course=course
+        The prefill also caches the hidden states of `layers`, for other profiles on the same prompt.
+        A unique `scope` keeps the job from sharing anything in the prefix cache.
+        """
+        encoded = self.encode_prompt()
+        if encoded.chat:
+            self.plan = self.plan.in_chat
+        self.prefix = self.plan.profile.common.prefix_for(self.prompt, encoded.continued)
+        self.encoded = self.fit_prompt(encoded)
+        rules = self.build_rules(self.encoded, layers, scope)
+        check_fits(rules, self.rows, budget)
+        return rules
+
+    def encode_prompt(self) -> Encoded:
+        """Apply the chat template and tokenize."""
+        plan = self.plan
+        encoded = encode(plan.model, self.prompt, plan.profile.common, retokenizes=plan.retokenizer is not None)
+        self.plan = plan.with_keys_of(self.prompt)
+        return encoded
+
+    def fit_prompt(self, encoded: Encoded) -> Encoded:
+        """Truncate the prompt to the context window if that was asked for, and let a method roll back its end."""
+        return self.rolled_back(fit_to_window(self.plan.model, encoded, self.plan.profile.common, self.truncate))
+
+    def build_rules(self, encoded: Encoded, layers: frozenset[int], scope: Hashable) -> Rules:
+        plan = self.plan
+        common = plan.profile.common
+        prefill = _prefill(plan.model, encoded.ids, scope, layers | plan.layers)
+        contexts = {one: self._context_prefill(one, model, encoded, scope) for one, model in plan.contexts.items()}
+        every_step = [prefill, *(request for context, request in contexts.items() if not context.on_demand)]
+        prefix = self.forced_start(encoded)
+        limit = self._token_limit(len(prefill.tokens), len(prefix), encoded)
+
+        detokenizer = replace(output_detokenizer(plan.model, encoded), skips_special=common.skip_special_tokens)
+        rollbacks = []
+        if encoded.rolled_back is not None:
+            rollbacks.append(Rollback("prompt", 0, encoded.rolled_back))
+            detokenizer = replace(detokenizer, prompt_tail=detokenizer.advance(encoded.rolled_back)[0])
+        if self.rolls_back_prefix and self.prefix and prefix and plan.rolls_back(prefix[-1]):
+            rollbacks.append(Rollback("prefix", len(prefix) - 1, prefix[-1]))
+            prefix = prefix[:-1]
+
+        return Rules(
+            prefill=prefill,
+            contexts=contexts,
+            layers=plan.layers,
+            vocabulary=plan.model.vocabulary,
+            detokenizer=detokenizer,
+            chat=encoded.chat,
+            seed=self.seed or 0,
+            outputs=common.num_return_sequences,
+            alternatives=plan.alternatives,
+            on_logprobs=plan.profile.strategy.on_logprobs,
+            prefix=prefix,
+            rollbacks=tuple(rollbacks),
+            max_new_tokens=limit,
+            min_new_tokens=plan.profile.settings["min_new_tokens"],
+            room=min(map(_room_after, every_step)),
+            forced_eos=common.forced_eos_token_id,
+            stop_strings=common.stop_strings,
+            stop_sequences=common.stop_sequences,
         )
 
-    def outputs(self) -> list[Output]:
-        """Once it has ended."""
-        if not self.tickets:
-            return self.conclude([self._record(index=0, error=self.error)])
-        outputs = []
-        for job in self.tickets:
-            first = 0 if self.plan.profile.strategy.ranks_outputs else job.sample
-            for index, branch in enumerate(job.results or [job.leader], first):
-                outputs.append(self.output(job, branch, index))
-        return self.conclude(outputs)
+    def rolled_back(self, encoded: Encoded) -> Encoded:
+        """The prompt without its last token, if the output continues that token directly and a method asks for it."""
+        is_continued = not (self.prefix or encoded.chat or self.plan.model.runner.shape.encoder_decoder)
+        if is_continued and len(encoded.ids) > 1 and self.plan.rolls_back(encoded.ids[-1]):
+            return replace(encoded, ids=encoded.ids[:-1], rolled_back=encoded.ids[-1], templated=None)
+        return encoded
 
-    def output(self, job: Job, branch: Branch, index: int) -> Output:
-        blank = self._record(index, job.error)
-        unmet = [] if job.error else [note for stage in job.stages if (note := stage.unmet(branch))]
-        extra = {"given_tokens": len(job.rules.given), "cut_short": bool(unmet)}
-        dead_ends = job.trace.dead_ends(job.results) if job.trace and branch in job.results[:1] else []
-        return replace(
-            blank,
-            sample=self._sample(job),
-            finish_reason="error" if job.error else branch.finish_reason or "error",
-            score=branch.score,
-            tokens=tokens_of(branch),
-            timing=self._timing(job, branch),
-            notes=[*blank.notes, *self._notes(job, branch), *unmet],
-            extra=blank.extra | {name: value for name, value in extra.items() if value} | _summaries(job, branch),
-            dead_ends=[DeadEnd(tokens_of(dead), dead.score) for dead in dead_ends],
-        )
+    def forced_start(self, encoded: Encoded) -> tuple[int, ...]:
+        """The model's forced BOS and then the prefix. As in transformers, that BOS follows only a single token."""
+        model = self.plan.model
+        follows_one_token = model.runner.shape.encoder_decoder or len(encoded.ids) == 1
+        bos = (model.forced_bos,) if model.forced_bos is not None and follows_one_token else ()
+        return bos + self.tokenize_output(self.prefix or "", encoded)
 
-    def unfinished(self, job: Job, branch: Branch, index: int) -> Output:
-        blank = self._record(index, f"it was stopped after {branch.length} tokens, before its end")
-        given = {"given_tokens": min(len(job.rules.given), branch.length)} if job.rules.given else {}
-        return replace(
-            blank,
-            sample=self._sample(job),
-            tokens=tokens_of(branch),
-            extra=blank.extra | given | _summaries(job, branch),
-        )
+    def tokenize_output(self, text: str, encoded: Encoded, after: tuple[int, ...] = ()) -> tuple[int, ...]:
+        """Tokenize output text that follows the output tokens `after`. No token spans the boundary between them."""
+        if not text:
+            return ()
+        model = self.plan.model
+        before = Detokenizer.after(model.tokenizer, output_detokenizer(model, encoded).context + after)
+        ids = encode_continuation(model.tokenizer, text) if before.context else model.tokenizer.encode(text)
+        model.vocabulary.check(f"the text {text!r:.40}", ids)
+        return tuple(ids)
 
-    def _sample(self, job: Job) -> int | None:
-        is_drawn = self.plan.profile.strategy.samples and self.seed is not None
-        return job.sample if is_drawn else None
+    def _token_limit(self, prompt_length: int, prefix_length: int, encoded: Encoded) -> int:
+        common = self.plan.profile.common
+        limit = min(common.max_new_tokens, (common.max_length or 1 << 62) - prompt_length)
+        if limit < 1:
+            cause = f"the prompt has {prompt_length} tokens, but max_length is {common.max_length}"
+            raise DecodeError(cause, "raise it", key="max_length")
+        if prefix_length <= limit:
+            return limit
+        fixes: list[str | Option] = ["raise max_new_tokens"]
+        cause = f"the prefix has {prefix_length} tokens, but the output may have {limit}"
+        if encoded.continued:
+            cause = f"the output continues the assistant's last message, so {cause}"
+            fixes.append(Option("hold the message back with {}", "last_message", "reference"))
+        raise DecodeError(cause, *fixes, key="max_new_tokens")
 
-    def _record(self, index: int, error: str | None) -> Output:
-        """All that is known without decoding."""
-        profile = self.plan.profile
-        chat = self.encoded.chat if self.encoded else profile.common.chat
-        own = {"chat": chat, "prefix": self.prefix, "seed": self.seed, **profile.common.chat_settings(self.prompt)}
-        inputs = {"template": profile.about.template, "fields": self.prompt.fields, "rendered_prompt": self._rendered}
-        return Output(
-            id=self.prompt.id,
-            profile=profile.name,
-            index=index,
-            sample=None,
-            prompt=self.prompt.as_given,
-            prompt_ids=list(self.encoded.ids) if self.encoded else [],
-            reference=self.prompt.reference,
-            finish_reason="error",
-            score=None,
-            tokens=[],
-            seed=self.seed,
-            settings=profile.settings | own,
-            runtime=self.plan.model.runtime,
-            timing=Timing(cached_tokens=0),
-            notes=[*(self.encoded.notes if self.encoded else ()), *self.notes],
-            error=error and f"prompt {self.prompt.id}: {error}",
-            extra={name: value for name, value in inputs.items() if value},
-            row=self.prompt.row,
-        )
-
-    @cached_property
-    def _rendered(self) -> str | None:
-        """The prompt as the model saw it, where that is not as it was given."""
-        rendered = spelled_out(self.plan.model.tokenizer, self.encoded.ids) if self.encoded else None
-        return None if rendered == self.prompt.as_given else rendered
-
-    def _timing(self, job: Job, branch: Branch) -> Timing:
-        clock = self.tickets[job].clock
-        prefill = clock.prefill or 0.0
-        if clock.prefill is None or clock.source_read:
-            cached = 0
-        else:
-            cached = len(job.rules.source) or len(job.rules.start) - clock.tokens_read
-        return Timing(
-            prefill_seconds=prefill,
-            first_token_seconds=clock.first_token,
-            decode_seconds=max(clock.total - prefill, 0.0),
-            tokens_per_second=branch.length / clock.total if clock.total else None,
-            rows=clock.rows / max(len(job.results), 1),
-            cached_tokens=cached,
-        )
-
-    def _notes(self, job: Job, branch: Branch) -> Iterator[str]:
-        rules = job.rules
-        profile = self.plan.profile
-        for stage in job.stages:
-            yield from stage.notes(branch)
-        if profile.strategy.ranks_outputs and 0 < len(job.results) < rules.outputs:
-            yield f"only {len(job.results)} of the {rules.outputs} outputs asked for exist"
-        if self.plan.model.unknown in (*rules.prefix, *rules.given):
-            yield "the tokenizer cannot spell part of the given text, which became its unknown token"
-        if branch.finish_reason == "context":
-            window = min(filter(None, (context.origin.runner.shape.window for context in rules.contexts)))
-            yield f"the model's window of {window} tokens is full"
-        if branch.finish_reason == "length" and len(rules.start) + branch.length < (profile.common.max_length or 0):
-            yield f"max_new_tokens ({branch.length}) ended the output before max_length did"
+    def _context_prefill(self, context: Context, model: Model, encoded: Encoded, scope: Hashable) -> LogitsRequest:
+        ids = encoded.ids
+        name = "the prompt"
+        if context.prompt is not None:
+            name = context.prompt_key or "the other prompt"
+            try:
+                ids = encode_like(self.plan.model, context.prompt, encoded, self.plan.profile.common)
+            except DecodeError as error:
+                raise error.at(name, key=context.prompt_key) from None
+        if context.last_token_only:
+            ids = ids[-1:]
+        shape = model.runner.shape
+        window = shape.source_window if shape.encoder_decoder else shape.window
+        if window is not None and len(ids) >= window and not context.on_demand:
+            cause = (
+                f"the other context has {len(ids)} tokens, but the window of {model.runtime['model']} holds {window}"
+            )
+            raise DecodeError(cause, f"shorten {name}", key=context.prompt_key, kind="context_length")
+        return _prefill(model, ids, scope)
 
 
-def _summaries(job: Job, branch: Branch) -> dict[str, Any]:
-    return {name: value for method in job.methods for name, value in method.summary(branch).items()}
+def _prefill(
+    model: Model, ids: tuple[int, ...], scope: Hashable, layers: frozenset[int] = frozenset()
+) -> LogitsRequest:
+    if not model.runner.shape.encoder_decoder:
+        return LogitsRequest(CacheRoot(model.runner, (), scope), ids, layers)
+    assert model.decoder_start is not None
+    return LogitsRequest(CacheRoot(model.runner, ids, scope), (model.decoder_start,), layers)
 
 
-def tokens_of(branch: Branch) -> list[Token]:
-    return as_tokens(branch.choices(), pieces(branch), branch.job.rules.cursor.codec)
-
-
-def as_tokens(choices: Sequence[Choice], texts: Sequence[str], codec: Codec) -> list[Token]:
-    return [
-        Token(
-            id=choice.token,
-            text=piece,
-            label=label(codec, choice.token),
-            logprob=choice.logprob,
-            final_logprob=choice.final_logprob,
-            rank=choice.rank,
-            entropy=choice.entropy,
-            kept=choice.kept,
-            forced=choice.forced,
-            alternatives=[Alternative(token, label(codec, token), logprob) for token, logprob in choice.alternatives],
-            terms=choice.terms,
-        )
-        for choice, piece in zip(choices, texts, strict=True)
-    ]
+def _room_after(prefill: LogitsRequest) -> float:
+    window = prefill.root.runner.shape.window
+    return math.inf if window is None else window - len(prefill.tokens)

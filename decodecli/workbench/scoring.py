@@ -1,164 +1,152 @@
-"""`score`: given text goes through the model in chunks, and then through a profile's own stages."""
+"""The jobs of `Workbench.score`, which teacher-force a given text and run a profile's stages at each of its tokens."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from decodecli.decoding.driver import ticket_for
-from decodecli.decoding.following import follow
-from decodecli.decoding.footprint import check_fits
+from decodecli.decoding.detokenize import Detokenizer
 from decodecli.decoding.job import Job
 from decodecli.decoding.options import ROUNDING
 from decodecli.decoding.rules import Rules
-from decodecli.decoding.text import Cursor
+from decodecli.decoding.teacher_forcing import TeacherForcing
 from decodecli.engine.budget import Budget
-from decodecli.errors import DecodeError
+from decodecli.errors import DecodeError, InputError, Option
 from decodecli.models.runners.contract import ModelShape
-from decodecli.profiles.common import UNBOUND
+from decodecli.profiles.common import IGNORED_IN_SCORING
 from decodecli.prompts.prompt import Prompt, Truncation
 from decodecli.records.output import Output, perplexity
-from decodecli.workbench.encoding import Encoded, encode, fit, healed, output_cursor
-from decodecli.workbench.joins import join_notes
+from decodecli.workbench.call import Submission
+from decodecli.workbench.encoding import Encoded, join_notes, output_detokenizer
 from decodecli.workbench.plan import Plan
+from decodecli.workbench.recording import job_records, refused_record
 from decodecli.workbench.request import Request
+from decodecli.workbench.truncation import fit_to_window
 
 
-@dataclass(frozen=True)
-class Scoring:
-    plans: Sequence[Plan]
-    budget: Budget
-    truncate: Truncation | None
-    eos: bool  # An EOS is scored after the text.
-    stride: int | None
-    judged: bool  # Each token says what the profile would have done with it.
+class ScoreRequest(Request):
+    rolls_back_prefix = False
+    rows = 1
 
-    def groups(self, prompts: Iterable[Prompt]) -> Iterator[list[Request]]:
-        for prompt in prompts:
-            yield [self._request(prompt.under(plan.profile.about.template), plan) for plan in self.plans]
+    def __init__(self, plan: Plan, prompt: Prompt, truncate: Truncation | None, eos: bool, stride: int | None) -> None:
+        prompt = prompt.under(plan.profile.about.template)
+        super().__init__(_without_stops(plan, 0), prompt, plan.profile.common.seed, truncate)
+        self._eos = eos
+        self._stride = stride
+        self._start: tuple[int, ...] = ()  # The forced BOS and the prefix, which come before the scored text.
+        self._given: tuple[int, ...] = ()  # The start and then the text.
+        if stride and prompt.text and prompt.reference is None and prompt.reference_ids is None:
+            self.prompt = replace(prompt, text="", token_ids=None, reference=prompt.text)
+            self.notes.append("the input has no reference, so it is itself scored, after the model's first token")
 
-    def _request(self, prompt: Prompt, plan: Plan) -> Request:
-        request = Request(prompt, _unbound(plan, 0), plan.profile.common.seed)
-        if self.stride and prompt.text and prompt.reference is None and prompt.reference_ids is None:
-            request.prompt = replace(prompt, text="", token_ids=None, reference=prompt.text)
-            request.notes = ("the input has no reference, so it is itself scored, after the model's first token",)
+    def submission(self, budget: Budget, *, judge: bool) -> Submission[Output]:
+        """With `judge`, each token also records whether the profile's strategy could have chosen it."""
         try:
-            self._prepare(request)
+            rules = self.prepare(budget)
         except DecodeError as error:
-            request.error = str(error)
-        return request
+            return Submission(self, [], [refused_record(self, error)].copy)
+        strategy = TeacherForcing(judged_by=self.plan.profile.strategy if judge else None)
+        job = Job(rules, strategy, self.plan.stages, expected_tokens=self._given[:-1])
+        return Submission(self, [job], partial(self._outputs, job))
 
-    def _prepare(self, request: Request) -> None:
-        model = request.plan.model
-        common = request.plan.profile.common
-        encoded = encode(model, request.prompt, common, heals=request.plan.heals)
-        request.encoded = encoded
-        if request.plan.heals and not request.prefix and request.prompt.reference_ids is None:
-            encoded = request.encoded = healed(model, encoded)
-        request.plan = request.plan.for_prompt(request.prompt, encoded)
-        lead = request.plan.forced_start(encoded, request.prefix)
-        given = lead + self._text_ids(request, encoded, lead)
-        if not self.stride:
-            request.encoded = self._fitted(request.plan, encoded, len(given))
-        request.plan = _unbound(request.plan, len(given))
-        rules = request.plan.rules(request.encoded, request.prefix, request.seed, heals_prefix=False)
-        if len(rules.contexts) > 1 and len(given) > rules.room:
-            cure = "shorten it, since guidance cannot slide its windows"
-            raise DecodeError(f"the text has {len(given)} tokens, but there is room for {rules.room}", cure)
-        rules = scoring_rules(rules, given, self.stride)
-        check_fits(rules, 1, self.budget)
-
-        job = Job(rules, request.plan.stages)
-        search = partial(follow, judge=request.plan.profile.strategy if self.judged else None)
-        request.tickets[job] = ticket_for(job, search, course=given[:-1])
-        request.conclude = partial(_summarised, len(lead) if request.prefix else 0, rules.stride)
-
-    def _fitted(self, plan: Plan, encoded: Encoded, length: int) -> Encoded:
-        window = plan.model.runner.shape.window
+    def fit_prompt(self, encoded: Encoded) -> Encoded:
+        """Tokenize the text, and leave room for it in the context window."""
+        if self.prompt.reference_ids is None:
+            encoded = self.rolled_back(encoded)
+        self._start = self.forced_start(encoded)
+        self._given = self._start + self._text_ids(encoded)
+        length = len(self._given)
+        self.plan = _without_stops(self.plan, length)
+        if self._stride:
+            return encoded
+        window = self.plan.model.runner.shape.window
         if window is not None and length >= window:
-            cure = f"shorten it, or score it in overlapping windows with --stride {window // 2}"
-            raise DecodeError(f"the text has {length} tokens, but the model's window holds {window}", cure)
-        return fit(plan.model, encoded, plan.profile.common, self.truncate, reserve=length)
+            cause = f"the text has {length} tokens, but the model's window holds {window}"
+            slide = Option("score it in overlapping windows with {}", "stride", window // 2)
+            raise DecodeError(cause, "shorten it", slide, kind="context_length")
+        return fit_to_window(self.plan.model, encoded, self.plan.profile.common, self.truncate, reserve=length)
 
-    def _text_ids(self, request: Request, encoded: Encoded, lead: tuple[int, ...]) -> tuple[int, ...]:
-        prompt = request.prompt
-        model = request.plan.model
-        if prompt.reference_ids is not None:
-            model.vocabulary.check("reference_ids", prompt.reference_ids)
-            ids = tuple(prompt.reference_ids)
+    def build_rules(self, encoded: Encoded, layers: frozenset[int], scope: Hashable) -> Rules:
+        rules = super().build_rules(encoded, layers, scope)
+        if len(rules.prefills) > 1 and len(self._given) > rules.room:
+            cause = f"the text has {len(self._given)} tokens, but there is room for {rules.room}"
+            raise DecodeError(
+                cause, "shorten it, since windows cannot slide beside another context", kind="context_length"
+            )
+        return with_given_tokens(rules, self._given, self._stride)
+
+    def _text_ids(self, encoded: Encoded) -> tuple[int, ...]:
+        model = self.plan.model
+        if self.prompt.reference_ids is not None:
+            model.vocabulary.check("reference_ids", self.prompt.reference_ids)
+            ids = tuple(self.prompt.reference_ids)
         else:
-            text = _text_of(prompt)
-            if encoded.taken_back is None:
-                before = Cursor.after(model.tokenizer, output_cursor(model, encoded).context + lead)
-                request.notes += join_notes("the text", text, before)
+            text = _reference_of(self.prompt)
+            detokenizer = output_detokenizer(model, encoded)
+            if encoded.rolled_back is None:
+                before = Detokenizer.after(model.tokenizer, detokenizer.context + self._start)
+                self.notes += join_notes("the text", text, before)
             else:
-                text = output_cursor(model, encoded).advance(encoded.taken_back)[0] + text
-            ids = request.plan.spell(text, encoded, lead)
+                text = detokenizer.advance(encoded.rolled_back)[0] + text
+            ids = self.tokenize_output(text, encoded, self._start)
         eos_ids = model.vocabulary.eos_ids
-        if self.eos and not set(ids[-1:]) & set(eos_ids):
+        if self._eos and not set(ids[-1:]) & set(eos_ids):
             ids += eos_ids[:1]
         if not ids:
-            raise DecodeError("the text to score is empty")
-        # Ids from a record start with the model's forced tokens already.
-        repeats_lead = not request.prefix and ids[: len(lead)] == lead
-        return ids[len(lead) :] if repeats_lead else ids
+            raise InputError("the text to score is empty")
+        # Ids that come from a record already start with the model's forced BOS.
+        repeats_start = not self.prefix and ids[: len(self._start)] == self._start
+        return ids[len(self._start) :] if repeats_start else ids
+
+    def _outputs(self, job: Job) -> list[Output]:
+        """The record holds only the scored text, so a prefix's tokens are left out of it."""
+        [output] = job_records(self, [job])
+        output = replace(output, tokens=output.tokens[len(self._start) if self.prefix else 0 :])
+        if output.error:
+            return [output]
+        unforced = [token for token in output.tokens if not token.forced] or output.tokens
+        mass = max(token.terms["mass_before"] for token in unforced) * (1 + ROUNDING)
+        summary: dict[str, Any] = {
+            "given_tokens": len(output.tokens),
+            "perplexity": perplexity(output.logprob, len(output.tokens)),
+            "smallest_top_k": max(token.rank for token in unforced),
+            "smallest_top_p": min((math.floor(mass * 1e6) + 1) / 1e6, 1.0),
+        }
+        if verdicts := [token.terms["possible"] for token in output.tokens if "possible" in token.terms]:
+            summary["possible_share"] = sum(verdicts) / len(verdicts)
+        if job.rules.stride:
+            summary["stride"] = job.rules.stride
+        return [replace(output, extra=output.extra | summary)]
 
 
-def check_stride(stride: object, shape: ModelShape) -> None:
-    if stride is None:
-        return
-    if type(stride) is not int or stride < 1:
-        raise DecodeError(f"stride should be a whole number of at least 1, got {stride!r}")
+def check_stride(stride: int, shape: ModelShape) -> None:
     if shape.encoder_decoder:
-        raise DecodeError("--stride slides a causal model's window, but this is an encoder-decoder", "remove it")
+        cause = "a stride slides a causal model's window, but this is an encoder-decoder"
+        raise DecodeError(cause, Option("remove {}", "stride"))
     if shape.window is not None and stride >= shape.window:
-        raise DecodeError(
-            f"--stride is {stride}, which leaves no overlap in the model's window of {shape.window} tokens",
-            f"try {shape.window // 2}",
-        )
+        cause = f"a stride of {stride} leaves no overlap in the model's window of {shape.window} tokens"
+        raise DecodeError(cause, Option("try {}", "stride", shape.window // 2))
 
 
-def scoring_rules(rules: Rules, given: tuple[int, ...], stride: int | None) -> Rules:
-    """A model with no window reads any text whole, whatever the stride."""
-    if stride is None or rules.room == math.inf or len(rules.contexts) > 1:
+def with_given_tokens(rules: Rules, given: tuple[int, ...], stride: int | None) -> Rules:
+    """The stride is dropped for a model with no window, and when other contexts would have to slide too."""
+    if stride is None or rules.room == math.inf or len(rules.prefills) > 1:
         return replace(rules, given=given)
     return replace(rules, given=given, stride=stride, room=math.inf)
 
 
-def _text_of(prompt: Prompt) -> str:
+def _reference_of(prompt: Prompt) -> str:
     if prompt.reference is None:
-        raise DecodeError("there is no text to score", "give the prompt a reference")
+        raise InputError("there is no text to score", "give the prompt a reference")
     texts = [prompt.reference] if isinstance(prompt.reference, str) else prompt.reference
     if len(texts) != 1:
-        raise DecodeError(
-            f"it has {len(texts)} references, and only one can be scored", "give each a record of its own"
-        )
+        raise InputError(f"it has {len(texts)} references, and only one can be scored", "give each a record of its own")
     return texts[0]
 
 
-def _unbound(plan: Plan, length: int) -> Plan:
+def _without_stops(plan: Plan, length: int) -> Plan:
+    """The plan without the keys that would start or end the output, and with a limit of at least `length` tokens."""
     common = plan.profile.common
-    common = common.model_copy(update=UNBOUND | {"max_new_tokens": max(length, common.max_new_tokens)})
+    common = common.model_copy(update=IGNORED_IN_SCORING | {"max_new_tokens": max(length, common.max_new_tokens)})
     return replace(plan, profile=replace(plan.profile, common=common))
-
-
-def _summarised(lead: int, stride: int | None, outputs: list[Output]) -> list[Output]:
-    """The record holds the text alone, so the `lead` tokens of a prefix are left out of it."""
-    [output] = outputs
-    output = replace(output, tokens=output.tokens[lead:])
-    if output.error:
-        return [output]
-    free = [token for token in output.tokens if not token.forced] or output.tokens
-    mass = max(token.terms["mass_before"] for token in free) * (1 + ROUNDING)
-    summary: dict[str, Any] = {
-        "given_tokens": len(output.tokens),
-        "perplexity": perplexity(output.logprob, len(output.tokens)),
-        "smallest_top_k": max(token.rank for token in free),
-        "smallest_top_p": min((math.floor(mass * 1e6) + 1) / 1e6, 1.0),
-    }
-    if verdicts := [token.terms["possible"] for token in output.tokens if "possible" in token.terms]:
-        summary["possible_share"] = sum(verdicts) / len(verdicts)
-    if stride:
-        summary["stride"] = stride
-    return [replace(output, extra=output.extra | summary)]

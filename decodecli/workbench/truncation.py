@@ -1,22 +1,72 @@
-"""Shortening the user's text inside a prompt, so that the templates around it stay whole."""
+"""Truncates a prompt to the context window. Only the user's text is cut, so that templates around it stay whole."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
+from decodecli.errors import DecodeError, Option
 from decodecli.models.chat import continued_text, joined_text
+from decodecli.models.model import Model
 from decodecli.models.tokenizer import Tokenizer
+from decodecli.profiles.common import Common
 from decodecli.prompts.prompt import Prompt, Truncation
+from decodecli.workbench.encoding import Encoded, encode_text, with_special_tokens
 
 Fits = Callable[[Prompt], bool]
 
 _INSTRUCTING_ROLES = ("system", "developer")
 
 
-def shortened(prompt: Prompt, side: Truncation, tokenizer: Tokenizer, fits: Fits) -> Prompt | None:
-    """None if it does not fit even without the user's text.
+def fit_to_window(model: Model, encoded: Encoded, common: Common, side: Truncation | None, reserve: int = 0) -> Encoded:
+    """Cut the prompt on `side` if it is too long, or with no side refuse it. `reserve` tokens must fit after it."""
+    shape = model.runner.shape
+    window = shape.source_window if shape.encoder_decoder else shape.window
+    after = 0 if shape.encoder_decoder else reserve or int(bool(side))
+    length = len(encoded.ids)
+    if window is None or length + after <= window:
+        return encoded
+    if side is None:
+        subject = "the prompt and text have" if after else "the prompt has"
+        cause = f"{subject} {length + after} tokens, but the model's window holds {window}"
+        cuts = Option("pass {}", "truncate", "left"), Option("{}", "truncate", "right")
+        raise DecodeError(cause, "shorten it", *cuts, kind="context_length")
+    size = window if shape.encoder_decoder else window - (reserve or min(common.max_new_tokens, window // 2))
+    if encoded.templated is None:
+        ids = _cut_ids(model, encoded.ids, common, side, size)
+    else:
+        ids = _cut_text(model, encoded.templated, common, side, size)
+    note = f"the prompt was cut on the {side}, from {length} tokens to {len(ids)}"
+    return replace(encoded, ids=ids, notes=(*encoded.notes, note))
 
-    Every text of the user's may keep the same number of tokens, so a short question beside a long passage stays whole.
+
+def _cut_ids(model: Model, ids: Sequence[int], common: Common, side: Truncation, size: int) -> tuple[int, ...]:
+    """Cut the ids to `size`. A BOS or EOS that the tokenizer added is kept, because the model needs it."""
+    frame = set(with_special_tokens(model, "", common))
+    from_the_cut = ids if side == "left" else ids[::-1]
+    edge = len(list(takewhile(frame.__contains__, from_the_cut[: min(len(frame), size - 1)])))
+    front = edge if side == "left" else size - edge
+    return (*ids[:front], *ids[len(ids) - (size - front) :])
+
+
+def _cut_text(model: Model, prompt: Prompt, common: Common, side: Truncation, size: int) -> tuple[int, ...]:
+    def fits(shorter: Prompt) -> bool:
+        return len(encode_text(model, shorter, common).ids) <= size
+
+    cut = _shortened(prompt, side, model.tokenizer, fits)
+    if cut is None:
+        raise DecodeError(
+            f"the prompt may have {size} tokens, and its templates and system message leave none for the text",
+            "shorten them, or lower max_new_tokens",
+            kind="context_length",
+        )
+    return encode_text(model, cut, common).ids
+
+
+def _shortened(prompt: Prompt, side: Truncation, tokenizer: Tokenizer, fits: Fits) -> Prompt | None:
+    """The longest version of the prompt that fits, or None if none does.
+
+    Each of the user's texts is cut to the same number of tokens, so a short question beside a long passage stays whole.
     """
     if side == "left" and prompt.messages:
         prompt = _without_oldest_turns(prompt, fits)
@@ -32,7 +82,7 @@ def shortened(prompt: Prompt, side: Truncation, tokenizer: Tokenizer, fits: Fits
 
 
 def _without_oldest_turns(prompt: Prompt, fits: Fits) -> Prompt:
-    """Whole exchanges go, because many templates insist that a chat starts with the user."""
+    """Drop whole exchanges, because many templates insist that a chat starts with the user."""
     messages = prompt.messages or []
 
     def starting_at(first: int) -> Prompt:
@@ -46,7 +96,7 @@ def _without_oldest_turns(prompt: Prompt, fits: Fits) -> Prompt:
 
 
 def _user_texts(prompt: Prompt) -> dict[int, str]:
-    """By the number of their message, or of their span in the text."""
+    """The texts that may be cut, keyed by the index of their message, or of their span in a templated text."""
     if prompt.messages is None:
         text = prompt.text or ""
         return {at: text[start:end] for at, (start, end) in enumerate(_spans(prompt))}
@@ -75,7 +125,7 @@ def _spans(prompt: Prompt) -> Sequence[tuple[int, int]]:
 
 
 def _cut(text: str, starts: Sequence[int], count: int, side: Truncation) -> str:
-    """Its first or last `count` tokens. Spaces at the cut go too, or they would become tokens of their own."""
+    """Keep the first or last `count` tokens. Spaces at the cut are removed, or they would become separate tokens."""
     if count >= len(starts):
         return text
     return text[starts[-count] :].lstrip() if side == "left" else text[: starts[count]].rstrip()

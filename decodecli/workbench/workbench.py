@@ -1,60 +1,52 @@
-"""The Python API."""
+"""`Workbench`, the class through which programs and our own commands use a model."""
 
 import logging
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import TYPE_CHECKING, Any, get_args
 
-from decodecli.decoding.text import Piece as Piece
-from decodecli.decoding.text import split
+from decodecli.decoding.detokenize import Piece as Piece
+from decodecli.decoding.detokenize import split
+from decodecli.decoding.teacher_forcing import Distributions
 from decodecli.engine.budget import Budget, available_on_host
 from decodecli.engine.engine import Engine
-from decodecli.errors import DecodeError
+from decodecli.errors import DecodeError, InputError
 from decodecli.models.arrays import Floats
 from decodecli.models.devices import available_on_device
 from decodecli.models.model import Model, load_model
-from decodecli.profiles.common import Common
+from decodecli.profiles.common import DEFAULT_MODEL, FIXED_IN_A_BRANCH, NEUTRAL, PROMPT_KEYS, Common
 from decodecli.profiles.files import Setting, Settings
 from decodecli.profiles.resolve import ProfileSpec, from_mapping, resolve
 from decodecli.prompts.last_message import LastMessage, with_last_message
 from decodecli.prompts.layout import Layout
-from decodecli.prompts.prompt import PromptSpec, Truncation, each, numbered, to_prompt
+from decodecli.prompts.prompt import Prompt, PromptSpec, Truncation, each, numbered, to_prompt
 from decodecli.records.explanation import Explanation
-from decodecli.records.output import Output
+from decodecli.records.output import DEFAULT_ALTERNATIVES, EXPLAINED_ALTERNATIVES, MAX_ALTERNATIVES, Output
 from decodecli.records.usage import Usage
-from decodecli.workbench import explaining
-from decodecli.workbench.call import Call
-from decodecli.workbench.companions import Companions
+from decodecli.workbench.auxiliary_models import AuxiliaryModels
+from decodecli.workbench.branching import Force, branch_start, run_branch
+from decodecli.workbench.call import Call, call_in_sequence
 from decodecli.workbench.encoding import encode
-from decodecli.workbench.generating import Generating
-from decodecli.workbench.partial import Watcher as Watcher
+from decodecli.workbench.explaining import run_explain, runtime_differences
+from decodecli.workbench.generating import generation_groups
+from decodecli.workbench.partial import Watcher
 from decodecli.workbench.plan import Plan
-from decodecli.workbench.replay import Force as Force
-from decodecli.workbench.replay import Replay, runtime_differences
-from decodecli.workbench.scoring import Scoring, check_stride
-from decodecli.workbench.stream import Stream
+from decodecli.workbench.replay import Replay
+from decodecli.workbench.scoring import ScoreRequest, check_stride
 
 if TYPE_CHECKING:
     import torch
 
 log = logging.getLogger("decodecli")
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_ALTERNATIVES = 3
-EXPLAINED_ALTERNATIVES = 8
-MAX_ALTERNATIVES = 1000
-NEUTRAL = {"name": "score", "strategy": "sample"}
-
-# These keys build the prompt or choose among outputs. They judge no token, and cannot change an output that has begun.
-PROMPT_KEYS = {"template", "chat", "system", "tools", "chat_template_kwargs", "src_lang", "tgt_lang"}
-FIXED_IN_A_BRANCH = {*PROMPT_KEYS, "prefix", "num_return_sequences", "select", "keep"}
-
 Prompts = PromptSpec | Iterable[PromptSpec]
 Profiles = ProfileSpec | Iterable[ProfileSpec]
 
 
 class Workbench:
-    """A loaded model, and all that it has read. Use it from one thread at a time."""
+    """A loaded model with its prefix cache. Use it from one thread at a time."""
 
     def __init__(
         self,
@@ -74,9 +66,9 @@ class Workbench:
         """`model` is a Hub name, a folder, or a transformers or peft model, which needs its `tokenizer`.
 
         A name or folder may be a PEFT adapter's, or may be given an `adapter`. A model in memory is never modified.
-        `cache_size` bounds, in bytes, what is kept for reuse: by default 1 GiB, or less where memory is short.
-        `pool_size` fixes, in bytes, a model's whole cache, in use or kept. A GPU's is always fixed, by default at up
-        to half of its free memory.
+        `cache_size` is the prefix cache's limit in bytes. The default is 1 GiB, or less if memory is short.
+        `pool_size` fixes the size in bytes of the whole KV cache. On a GPU it is always fixed, and by default takes up
+        to half of the free memory.
         """
         if batch_size is not None:
             _check_count("batch_size", batch_size, 1)
@@ -97,7 +89,7 @@ class Workbench:
                 pool_size=pool_size,
             )
         self._model = model
-        self._companions = Companions(model, runner, trust_remote_code, pool_size)
+        self._auxiliary = AuxiliaryModels(model, runner, trust_remote_code, pool_size)
         budget = Budget(cache_size, available_on_host, model.runner.shape.pool_bytes)
         self._engine = Engine(batch_size or model.runner.capabilities.batch_size, budget)
 
@@ -112,20 +104,24 @@ class Workbench:
 
     @property
     def usage(self) -> Usage:
-        """What it has done since it was made, and what it holds now."""
-        reader = self._engine.reader
-        seconds = sum(model.load_seconds for model in (self._model, *self._companions.loaded.values()))
-        return Usage(seconds, reader.passes, reader.rows, self._engine.tree.size)
+        """The work done since the workbench was created, and the size of its prefix cache now."""
+        executor = self._engine.executor
+        seconds = sum(model.load_seconds for model in (self._model, *self._auxiliary.loaded.values()))
+        return Usage(seconds, executor.passes, executor.rows, self._engine.cache.size)
 
     @property
     def free_memory(self) -> float:
-        """The bytes that could still be allocated, on the host and on its device alike."""
+        """The bytes that could still be allocated, on the host or on the model's device, whichever has less."""
         return min(available_on_host(), available_on_device(self._model.runner.device))
 
     @property
     def vocabulary(self) -> tuple[str | None, ...]:
-        """Each token's entry in the tokenizer's table, by id. Models that have the same can be compared by token."""
+        """Each token's entry in the tokenizer's table, by id. Models with equal tables can be compared by token."""
         return self._model.spellings
+
+    def check(self, profiles: Profiles, **overrides: Any) -> None:
+        """Raise `DecodeError` unless the profiles suit this model. This loads any other model that they name."""
+        self._plans(profiles, overrides, DEFAULT_ALTERNATIVES)
 
     def generate(
         self,
@@ -139,23 +135,20 @@ class Workbench:
         watch: Watcher | None = None,
         dead_ends: bool = False,
         **overrides: Any,
-    ) -> Call:
+    ) -> Call[Output]:
         """Yield outputs by prompt, then profile, then index. Prompts are read lazily, and `close()` cancels the rest.
 
         A prompt is text, token ids, chat messages, or a record as in a prompt file. A profile is a name, a path or
         a mapping, and `overrides` act as flags do. Bad settings raise `DecodeError` here; a prompt that fails
         yields an output whose `error` says why. `isolate` runs each profile alone and reuses nothing, for timing.
-        `watch` is shown the unfinished outputs at the start and after each step, and cancels the call if it raises.
+        `watch` is called with the unfinished outputs at the start and after each step. If it raises, the call ends.
         `dead_ends` keeps the hypotheses that searches drop.
         """
         _check_choice("truncate", truncate, Truncation)
-        _check_choice("last_message", last_message, LastMessage)
         plans = self._plans(profiles, overrides, alternatives)
-        specs = each(prompts)
-        read = (with_last_message(prompt, last_message) for prompt in numbered(specs, _layouts(plans)))
-        groups = Generating(plans, self._engine.budget, truncate, isolate, dead_ends).groups(read)
-        ready = (lambda: False) if isolate else _readiness(specs)
-        return Call(Stream(self._engine, groups, ready, watch))
+        parsed, has_next = _read_prompts(prompts, plans, last_message, scoring=False)
+        groups = generation_groups(parsed, plans, self._engine.budget, truncate, isolate=isolate, dead_ends=dead_ends)
+        return Call(self._engine, groups, (lambda: False) if isolate else has_next, watch)
 
     def score(
         self,
@@ -169,7 +162,7 @@ class Workbench:
         stride: int | None = None,
         judge: bool | None = None,
         **overrides: Any,
-    ) -> Call:
+    ) -> Call[Output]:
         """Teacher-force each prompt's `reference`, as in `{"prompt": "A", "reference": " cat"}`.
 
         With profiles, each token also says which stage would have removed it, unless `judge` is false.
@@ -177,47 +170,68 @@ class Workbench:
         With a `stride`, a text may be longer than the model's window, which moves on by that many tokens at a time.
         """
         _check_choice("truncate", truncate, Truncation)
-        _check_choice("last_message", last_message, LastMessage)
-        check_stride(stride, self._model.runner.shape)
+        if stride is not None:
+            _check_count("stride", stride, 1)
+            check_stride(stride, self._model.runner.shape)
         plans = self._plans(NEUTRAL if profiles is None else profiles, overrides, alternatives)
         if judge is None:
             judge = profiles is not None or bool(overrides.keys() - PROMPT_KEYS)
-        specs = each(prompts)
-        read = (with_last_message(prompt, last_message, scoring=True) for prompt in numbered(specs, _layouts(plans)))
-        groups = Scoring(plans, self._engine.budget, truncate, eos, stride, judge).groups(read)
-        return Call(Stream(self._engine, groups, _readiness(specs)))
+        parsed, has_next = _read_prompts(prompts, plans, last_message, scoring=True)
+        budget = self._engine.budget
+        groups = (
+            [ScoreRequest(plan, prompt, truncate, eos, stride).submission(budget, judge=judge) for plan in plans]
+            for prompt in parsed
+        )
+        return Call(self._engine, groups, has_next)
 
     def step(self) -> None:
-        """Run the model once for all calls, for a program that polls them."""
+        """Run one step of the engine for all open calls. This is for a program that polls its calls."""
         self._engine.step()
 
     def tokenize(self, prompt: str | Sequence[int]) -> list[Piece]:
-        """A plain prompt's tokens, as the model is fed them."""
+        """The tokens of a plain prompt, as they would go into the model."""
         encoded = encode(self._model, to_prompt(prompt, 1), Common.model_validate({"chat": False}))
         return split(self._model.tokenizer, encoded.ids)
 
     def explain(
         self, output: Output, step: int, *, alternatives: int = EXPLAINED_ALTERNATIVES, tokens: Iterable[str] = ()
     ) -> Explanation:
-        """Replay an output, and give one step, counted from 1, stage by stage. `tokens` are followed too, by text."""
-        _check_count("alternatives", alternatives, 1, MAX_ALTERNATIVES)
+        """Replay an output, and show what each stage did at one step, counted from 1. `tokens` are shown too."""
         _checked(output).token_at(step)
-        replay = self._replay(output, {}, None)
-        followed = []
-        for text in [tokens] if isinstance(tokens, str) else tokens:
-            ids = replay.spell(step, text)
-            if len(ids) > 1:
-                log.warning("%r is %d tokens; following the first", text, len(ids))
-            followed.append(ids[0])
-        return explaining.explain(replay, range(step, step + 1), alternatives, followed)[0]
+        return next(self.start_explain(output, step, alternatives=alternatives, tokens=tokens))
 
     def explain_all(
         self, output: Output, *, alternatives: int = EXPLAINED_ALTERNATIVES, watch: Watcher | None = None
     ) -> list[Explanation]:
         """An explanation of every step, from one replay."""
         _check_count("alternatives", alternatives, 1, MAX_ALTERNATIVES)
+        return (
+            list(self.start_explain(output, alternatives=alternatives, watch=watch)) if _checked(output).tokens else []
+        )
+
+    def start_explain(
+        self,
+        output: Output,
+        step: int | None = None,
+        *,
+        alternatives: int = EXPLAINED_ALTERNATIVES,
+        tokens: Iterable[str] = (),
+        watch: Watcher | None = None,
+    ) -> Call[Explanation]:
+        """`explain`, or with no `step` `explain_all`, as a call that can be polled and cancelled."""
+        _check_count("alternatives", alternatives, 1, MAX_ALTERNATIVES)
         steps = range(1, len(_checked(output).tokens) + 1)
-        return explaining.explain(self._replay(output, {}, None, watch), steps, alternatives) if steps else []
+        if step is not None:
+            output.token_at(step)
+            steps = range(step, step + 1)
+        replay = self._replay(output)
+        followed = []
+        for text in [tokens] if isinstance(tokens, str) else tokens:
+            ids = replay.tokenize_at(steps.start, text)
+            if len(ids) > 1:
+                log.warning("%r is %d tokens; following the first", text, len(ids))
+            followed.append(ids[0])
+        return call_in_sequence(self._engine, replay, run_explain(replay, steps, alternatives, followed), watch)
 
     def branch(
         self,
@@ -229,69 +243,93 @@ class Workbench:
         watch: Watcher | None = None,
         **overrides: Any,
     ) -> Output:
-        """The output's tokens before `step`, then `force`, then what follows under the same noise.
+        """A new output: this one's tokens before `step`, then `force`, then decoding with the same random numbers.
 
-        `force` is text, a list of token ids, or None for nothing; then `step` may be the one after the last.
-        `overrides` change how it goes on. By default it has as many alternatives as the output.
+        `force` is text, a list of token ids, or None to force nothing. With None, `step` may be one past the end.
+        `overrides` change the settings from there on. `alternatives` defaults to as many as the output has.
         """
+        return next(self.start_branch(output, step, force, alternatives=alternatives, watch=watch, **overrides))
+
+    def start_branch(
+        self,
+        output: Output,
+        step: int,
+        force: Force,
+        *,
+        alternatives: int | None = None,
+        watch: Watcher | None = None,
+        **overrides: Any,
+    ) -> Call[Output]:
+        """`branch` as a call that can be polled and cancelled. It yields one output."""
         is_ids = isinstance(force, list | tuple) and {type(token) for token in force} == {int}
         if not is_ids and not isinstance(force, str | None):
             raise DecodeError(f"force should be text, a list of token ids or None, got {force!r:.40}")
-        writes_on = force is None and type(step) is int and step == len(_checked(output).tokens) + 1
-        if not writes_on or not output.prompt_ids:
+        is_past_the_end = force is None and type(step) is int and step == len(_checked(output).tokens) + 1
+        if not is_past_the_end or not output.prompt_ids:
             _checked(output).token_at(step)
         for key, flag in _as_flags(overrides).items():
             if key in FIXED_IN_A_BRANCH:
                 name = key if flag.origin == "overrides" else flag.origin
-                raise DecodeError(f"{name} cannot change a branch, which is one output that has begun")
-        replay = self._replay(output, overrides, alternatives, watch)
+                raise DecodeError(f"{name} cannot change a branch, which is one output that has begun", key=key)
+        replay = self._replay(output, overrides, alternatives)
         if changes := runtime_differences(output.runtime, replay.plan.model.runtime):
             log.warning("the branch may differ for other reasons too: %s", "; ".join(changes))
-        return replay.fork(step, force)
+        start = branch_start(replay, step, force)
+        return call_in_sequence(self._engine, replay, run_branch(replay, step, force, start), watch)
 
     def distributions(self, output: Output) -> Iterator[Floats]:
         """For each of the output's tokens, the model's log-probability of every token at that step: [vocabulary].
 
-        They are read as they are asked for, so an output of any length takes little memory.
+        The rows are computed as they are asked for, so an output of any length takes little memory.
         """
-        if not _checked(output).tokens:
-            return iter(())
-        return self._replay(output, {}, 0).distributions()
+        return self._distributions(self._replay(output, alternatives=0)) if _checked(output).tokens else iter(())
+
+    def _distributions(self, replay: Replay) -> Iterator[Floats]:
+        rows: deque[Floats] = deque()
+        strategy = Distributions(receive=rows.append, skip=replay.offset)
+        with closing(call_in_sequence(self._engine, replay, replay.teacher_force(strategy))) as call:
+            while not call.ended:
+                if not call.poll():
+                    self.step()
+                while rows:
+                    yield rows.popleft()
 
     def _replay(
-        self, output: Output, overrides: Mapping[str, Any], alternatives: int | None, watch: Watcher | None = None
+        self, output: Output, overrides: Mapping[str, Any] | None = None, alternatives: int | None = None
     ) -> Replay:
         if alternatives is None:
             alternatives = max((len(token.alternatives) for token in output.tokens), default=DEFAULT_ALTERNATIVES)
-        [plan] = self._plans({**output.settings, "name": output.profile}, overrides, alternatives)
-        return Replay(self._engine, plan, output, watch)
+        [plan] = self._plans({**output.settings, "name": output.profile}, overrides or {}, alternatives)
+        return Replay(plan, output, self._engine.budget)
 
     def _plans(self, profiles: Profiles, overrides: Mapping[str, Any], alternatives: int) -> list[Plan]:
         _check_count("alternatives", alternatives, 0, MAX_ALTERNATIVES)
         resolved = resolve(profiles, _as_flags(overrides))
-        return [Plan.fit(self._model, profile, alternatives, self._companions) for profile in resolved]
+        return [Plan.make(self._model, profile, alternatives, self._auxiliary) for profile in resolved]
+
+
+def _read_prompts(
+    prompts: Prompts, plans: Sequence[Plan], last_message: LastMessage | None, *, scoring: bool
+) -> tuple[Iterator[Prompt], Callable[[], bool]]:
+    """The prompts, parsed lazily, and a function that says whether the next one is available without blocking."""
+    _check_choice("last_message", last_message, LastMessage)
+    source = each(prompts)
+    layouts = Layout.for_each(plan.profile.about.template for plan in plans)
+    parsed = (with_last_message(prompt, last_message, scoring=scoring) for prompt in numbered(source, layouts))
+    return parsed, getattr(source, "ready", lambda: True)
 
 
 def _checked(output: object) -> Output:
     if not isinstance(output, Output):
-        raise DecodeError(f"expected an Output, from generate, score or decodecli.load, not {output!r:.40}")
+        raise InputError(f"expected an Output, from generate, score or decodecli.load, not {output!r:.40}")
     return output
 
 
 def _as_flags(overrides: Mapping[str, Any]) -> Settings:
-    """A value that is a `Setting` already keeps its origin, so that a message can name the flag that gave it."""
+    """A value that is already a `Setting` keeps its origin, so that an error can name the flag that gave it."""
     flags = {key: value for key, value in overrides.items() if isinstance(value, Setting)}
     plain = {key: value for key, value in overrides.items() if key not in flags}
     return flags | from_mapping(plain, "overrides")
-
-
-def _layouts(plans: Sequence[Plan]) -> list[Layout]:
-    return Layout.for_each(plan.profile.about.template for plan in plans)
-
-
-def _readiness(prompts: Iterator[object]) -> Callable[[], bool]:
-    """A source that can say when it would block is read only when that stalls no job."""
-    return getattr(prompts, "ready", lambda: True)
 
 
 def _check_count(name: str, value: object, least: int, most: int | None = None) -> None:

@@ -82,7 +82,7 @@ def test_a_full_window_ends_only_its_own_row(profile):
         (10, "length"),
         (0, "context"),
     ]
-    assert all(word in refused.error for word in ("17", "16", "--truncate"))
+    assert all(word in refused.error for word in ("17", "16", "truncate='left'"))
 
 
 @pytest.mark.parametrize(("side", "kept"), [("left", list(range(5, 17))), ("right", list(range(12)))])

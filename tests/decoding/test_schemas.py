@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from decodecli import DecodeError
+from decodecli.decoding.grammar.matching import gist
+from decodecli.decoding.grammar.tokens import byte_matcher
 from decodecli.decoding.stages.constraint import Constraint
-from decodecli.decoding.stages.grammar_tokens import byte_matcher
-from decodecli.decoding.stages.parsing import gist
 from decodecli.profiles.resolve import resolve
 from tests.support.command import decode
 from tests.support.real import DISTILGPT2, T5, real_bench
@@ -99,7 +99,7 @@ def test_what_would_hold_too_little_is_refused_before_the_model_loads(write, sch
     ("schema", "notes"),
     [
         ({**AGE, "title": "A", "x-own": 1}, []),
-        ({**AGE, "requierd": ["age"]}, ["requierd is not a keyword, so it holds nothing; did you mean required?"]),
+        ({**AGE, "requierd": ["age"]}, ["requierd is not a keyword, so it has no effect; did you mean required?"]),
         ({"type": "array", "items": {"typ": "string"}}, ["typ is not a keyword"]),
         ({"properties": AGE["properties"]}, ['add "type": "object"']),
         ({"title": "string", "description": "string"}, ["any JSON fits"]),

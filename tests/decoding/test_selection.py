@@ -7,7 +7,7 @@ import sacrebleu
 from sacrebleu.metrics import helpers
 
 from decodecli import DecodeError
-from decodecli.decoding.agreement import mean_chrf
+from decodecli.decoding.mbr import mean_chrf
 from tests.support.table import log, one, outputs, table
 
 KEYS = {"strategy": "sample", "num_return_sequences": 9, "max_new_tokens": 2}
@@ -33,7 +33,7 @@ def test_a_vote_without_answers_says_so():
     [
         ({"answer": "number"}, "without select: vote"),
         ({"select": "vote", "answer": "numbr"}, "did you mean number"),
-        ({"select": "vote", "answer": "command:true"}, "not a rule that takes an answer"),
+        ({"select": "vote", "answer": "command:true"}, "not a rule that extracts an answer"),
     ],
 )
 def test_a_bad_answer_rule_is_refused(keys, words):

@@ -65,8 +65,8 @@ def test_outputs_and_scores_are_bit_identical(strategy, extras, source, cache_si
 
 def with_draft(logits, draft_logits, **options):
     bench = table(logits, **options)
-    bench._companions.loaded["draft"] = table(draft_logits)._model
-    return bench, bench._model.runner, bench._companions.loaded["draft"].runner
+    bench._auxiliary.loaded["draft"] = table(draft_logits)._model
+    return bench, bench._model.runner, bench._auxiliary.loaded["draft"].runner
 
 
 @pytest.mark.parametrize("strategy", ["greedy", "sample"])

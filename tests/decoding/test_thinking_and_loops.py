@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import decodecli
-from decodecli.decoding.stages.stop_on_loop import ends_in_a_loop
+from decodecli.decoding.history import ends_in_a_loop
 from tests.support.table import EVERY_STRATEGY, one, pieces_table, table
 
 PIECES = ["<think>", "</think>", " 7", " 3", "<|end|>", "q"]

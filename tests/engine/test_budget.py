@@ -20,7 +20,7 @@ CHAIN = markov(7, 3)
 
 def cramp(bench, free):
     bench._engine.budget = Budget(0, lambda: free)
-    bench._engine.budget.note_size = lambda size: None
+    bench._engine.budget.note_cache_size = lambda size: None
     return bench
 
 
@@ -57,7 +57,7 @@ def test_a_recurrent_model_does_not_hold_a_state_for_every_token_of_a_live_outpu
     held = []
     list(
         bench.generate(
-            "w4", min_new_tokens=20, max_new_tokens=20, watch=lambda _: held.append(bench._engine.tree.spare_size)
+            "w4", min_new_tokens=20, max_new_tokens=20, watch=lambda _: held.append(bench._engine.cache.droppable_size)
         )
     )
     assert len(set(held[1:-1])) == 1
@@ -66,7 +66,7 @@ def test_a_recurrent_model_does_not_hold_a_state_for_every_token_of_a_live_outpu
 def test_a_kept_row_of_logits_does_not_pin_its_pass():
     bench = table(CHAIN)
     list(bench.generate(list("abc"), max_new_tokens=2))
-    assert {node.logits.values.base is None for node in bench._engine.tree._with_spares} == {True}
+    assert {node.logits.values.base is None for node in bench._engine.cache._with_droppable} == {True}
 
 
 def test_the_budget_is_held_to_the_memory_that_is_available(caplog):

@@ -1,50 +1,42 @@
-"""A hypothesis may be read under several contexts: other prompts, of other lengths, and other models."""
-
-from dataclasses import replace
+"""A method may have a branch predicted under several contexts: other prompts, of other lengths, and other models."""
 
 import numpy as np
 import pytest
 
-from decodecli.decoding.job import Job
-from decodecli.decoding.stage import Stage
-from decodecli.engine.edges import Edge
-from decodecli.engine.node import Origin
-from decodecli.prompts.prompt import Prompt
-from decodecli.workbench.encoding import Encoded
-from decodecli.workbench.request import Request
-from decodecli.workbench.stream import Stream
+from decodecli.plugin import Context, Method
 from tests.support import tiny
 
 PROMPT = (4, 5, 6, 7, 8, 9, 10)
-OTHERS = [(4, 5, 30), (31,) * 12]
+CONTEXTS = [Context(" ".join(["w31"] * 12)), Context("w4 w5 w30", model="second")]
 
 
-class Spy(Stage):
-    """It steers by all the contexts, and keeps what each predicted."""
+@pytest.fixture
+def seen(register):
+    """For each hypothesis, its logits under the prompt and then under each of `CONTEXTS`."""
+    found = {}
 
-    key = "spy"
+    @register
+    class Spy(Method):
+        key = "spy"
+        spy: int = 0
 
-    def apply(self, options, branch):
-        logits = [prediction.logits.values for prediction in branch.predictions]
-        branch.job.memo.setdefault("logits", {})[tuple(branch.tokens())] = logits
-        return options.with_values(options.values - 0.3 * np.sum(logits[1:], axis=0)[options.ids])
+        @property
+        def contexts(self):
+            return CONTEXTS[: self.spy]
 
+        def apply(self, options, branch):
+            others = [branch.options_in(context).values for context in self.contexts]
+            found[tuple(branch.tokens())] = [branch.prediction.logits.values, *others]
+            found["prefills"] = branch.job.prefills
+            return options.with_values(options.values - 0.3 * np.sum(others, axis=0)[options.ids])
 
-def context(model, prompt):
-    if model.runner.shape.encoder_decoder:
-        return Edge(Origin(model.runner, prompt), (model.decoder_start,))
-    return Edge(Origin(model.runner), prompt)
+    return found
 
 
 def search(bench, strategy, contexts):
-    profile = {"strategy": strategy, "prefix": "w20 w21", "min_new_tokens": 6, "max_new_tokens": 6}
-    [plan] = bench._plans(profile, {}, 0)
-    request = Request(Prompt("1"), plan, None, Encoded(PROMPT))
-    rules = plan.rules(request.encoded, request.prefix, None)
-    job = Job(replace(rules, contexts=(*rules.contexts, *contexts)), [Spy(), *plan.stages])
-    request.search(job)
-    [output] = Stream(bench._engine, [[request]]).outputs()
-    return output, job.memo["logits"]
+    keys = {"prefix": "w20 w21", "min_new_tokens": 6, "max_new_tokens": 6, "spy": contexts}
+    [output] = bench.generate([PROMPT], {"strategy": strategy, **keys})
+    return output
 
 
 @pytest.mark.parametrize("strategy", ["greedy", "beam", "contrastive"])
@@ -52,23 +44,23 @@ def search(bench, strategy, contexts):
     ("family", "runner", "second_family"),
     [("llama", "fast", "gpt2"), ("gemma2", "generic", "mamba"), ("t5", "generic", "bart")],
 )
-def test_each_context_predicts_as_a_plain_forward_pass_does(family, runner, second_family, strategy):
+def test_each_context_predicts_as_a_plain_forward_pass_does(seen, family, runner, second_family, strategy):
     bench = tiny.tiny_bench(family, runner)
-    families = [family, family, second_family]
-    models = [bench._model, bench._model, tiny.tiny_model(second_family, runner)]
-    edges = [context(model, prompt) for model, prompt in zip(models, [PROMPT, *OTHERS], strict=True)]
-    output, seen = search(bench, strategy, edges[1:])
+    bench._auxiliary.loaded["second"] = tiny.tiny_model(second_family, runner)
+    output = search(bench, strategy, contexts=2)
 
+    prefills = seen.pop("prefills")
+    assert len({prefill.root.source or prefill.tokens for prefill in prefills}) == 3
     assert tuple(output.token_ids[:5]) in seen
     for tokens, found in seen.items():
-        for name, edge, logits in zip(families, edges, found, strict=True):
-            expected, _ = tiny.plain_forward(tiny.reference(name), edge.tokens + tokens, edge.origin.source)
+        for name, prefill, logits in zip([family, family, second_family], prefills, found, strict=True):
+            expected, _ = tiny.plain_forward(tiny.reference(name), prefill.tokens + tokens, prefill.root.source)
             np.testing.assert_allclose(logits, expected[-1], atol=1e-3)
     own = tiny.teacher_forced(tiny.reference(family), PROMPT, output.token_ids)
     assert [token.logprob for token in output.tokens] == pytest.approx(own, abs=1e-3)
 
 
-def test_the_contexts_of_one_model_share_each_pass():
+def test_the_contexts_of_one_model_share_each_pass(seen):
     bench = tiny.tiny_bench("llama")
-    search(bench, "greedy", [context(bench._model, OTHERS[1])])
-    assert bench.usage.passes == 4  # One reads the prompts and the prefix, and three more the free tokens.
+    search(bench, "greedy", contexts=1)
+    assert bench.usage.passes == 4  # One prefills the prompts and the prefix, and three more decode the free tokens.

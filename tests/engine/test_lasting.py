@@ -80,7 +80,7 @@ def test_any_order_of_calls_cancellations_and_evictions_gives_the_bits_of_each_a
             owed = [one for prompt in some_prompts for one in alone(kind, prompt, profile)]
             reading.append((call(bench, *detail), owed))
         elif action == "evict":
-            engine.tree.trim(detail, engine._in_use())
+            engine.cache.evict(detail, engine._pinned())
         elif action == "cancel" and reading:
             reading.pop(detail % len(reading))[0].close()
         elif reading:
@@ -91,8 +91,8 @@ def test_any_order_of_calls_cancellations_and_evictions_gives_the_bits_of_each_a
         assert essence(outputs) == owed
 
     assert bench.usage.cache_bytes <= engine.budget.cache_size
-    engine.tree.trim(0, engine._in_use())
-    assert (own_model().runner.pool.in_use, engine.tree.size, engine.tree.spare_size) == (0, 0, 0)
+    engine.cache.evict(0, engine._pinned())
+    assert (own_model().runner.pool.in_use, engine.cache.size, engine.cache.droppable_size) == (0, 0, 0)
 
 
 def test_two_calls_read_in_turn_share_passes():
@@ -162,3 +162,21 @@ def test_ctrl_c_in_one_call_leaves_another_whole(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         next(bench.generate("b"))
     assert essence([first, *paused]) == expected
+
+
+def test_ctrl_c_raises_at_once_and_leaves_finished_outputs_to_poll(monkeypatch):
+    break_top_k(monkeypatch, KeyboardInterrupt(), at=3)
+    call = table(CHAIN).generate("a", ["top_k,seed=1", "greedy,max_new_tokens=1"])
+    with pytest.raises(KeyboardInterrupt):
+        next(call)
+    assert ([output.profile for output in call.poll()], call.ended) == (["greedy,max_new_tokens=1"], True)
+
+
+def test_a_polled_call_that_is_dropped_stops_decoding():
+    bench = table(CHAIN)
+    call = bench.generate("a", max_new_tokens=50)
+    assert call.poll() == []
+    bench.step()
+    del call
+    bench.step()
+    assert bench.usage.passes == 1

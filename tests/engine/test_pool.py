@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from decodecli import DecodeError, Workbench
-from decodecli.decoding import footprint
+from decodecli.decoding import memory_estimate
 from decodecli.engine.budget import Budget
 from decodecli.models import devices
 from decodecli.models import memory as room
@@ -48,12 +48,12 @@ def test_what_is_kept_gives_way_to_work_that_needs_the_whole_pool():
 @pytest.mark.parametrize("runner", ["fast", "generic"])
 def test_a_prompt_that_cannot_fit_is_refused_and_the_rest_run(runner):
     long, short = pooled(50, runner).generate([[4] * 60, [4] * 5], max_new_tokens=3)
-    assert "raise --pool-size, or shorten the prompt" in long.error
+    assert "raise pool_size, or shorten the prompt" in long.error
     assert short.error is None
 
 
 def test_long_outputs_that_fit_only_in_turn(monkeypatch):
-    monkeypatch.setattr(footprint, "_HORIZON", 10)
+    monkeypatch.setattr(memory_estimate, "_PLANNED_TOKENS", 10)
     outputs = pooled(70).generate([[4], [5]], min_new_tokens=50, max_new_tokens=50)
     assert [(output.error, len(output.tokens)) for output in outputs] == [(None, 50)] * 2
 
@@ -73,7 +73,7 @@ def test_an_encoders_attention_is_not_charged_to_the_pool():
 @pytest.mark.parametrize("runner", ["fast", "generic"])
 def test_an_output_that_outgrows_the_pool_keeps_its_tokens(runner):
     [output] = pooled(20, runner).generate([[4] * 10], min_new_tokens=30, max_new_tokens=30)
-    assert (len(output.tokens), "pool is full; raise --pool-size" in output.error) == (11, True)
+    assert (len(output.tokens), "pool is full; raise pool_size" in output.error) == (11, True)
 
 
 def test_a_draft_has_a_pool_of_its_own():
@@ -81,7 +81,7 @@ def test_a_draft_has_a_pool_of_its_own():
     profile = {"strategy": "greedy", "draft_model": str(tiny.folder("llama3")), "max_new_tokens": 10}
     [found], [expected] = (one.generate([[4] * 40], profile) for one in (bench, tiny.tiny_bench("llama")))
     assert essence([found]) == essence([expected])
-    assert [model.runner.shape.pool_bytes for model in bench._companions.loaded.values()] == [60 * TOKEN_BYTES]
+    assert [model.runner.shape.pool_bytes for model in bench._auxiliary.loaded.values()] == [60 * TOKEN_BYTES]
 
 
 def test_the_cache_follows_the_pool_and_not_the_host(caplog):

@@ -5,7 +5,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from decodecli.decoding.text import Cursor
+from decodecli.decoding.detokenize import Detokenizer
 from decodecli.models.checkpoint import Checkpoint
 from decodecli.models.tokenizer import FileTokenizer, TransformersTokenizer
 from decodecli.profiles.files import MAIN_SIX
@@ -19,7 +19,7 @@ FOX = [383, 2068, 7586, 21831]
 
 
 def stream(name, ids):
-    cursor, pieces = Cursor(real_model(name, "auto").tokenizer), []
+    cursor, pieces = Detokenizer(real_model(name, "auto").tokenizer), []
     for token in ids:
         piece, cursor = cursor.advance(token)
         pieces.append(piece)
@@ -77,7 +77,7 @@ def test_bart_inherits_its_forced_bos_but_not_its_beams_or_minimum():
 def test_outputs_without_a_token_are_never_chosen():
     [output] = real_bench(T5).generate("Hi", "top_k,top_k=0,temperature=1000", max_new_tokens=2, alternatives=1000)
     assert output.tokens[0].kept == 32100
-    from decodecli.decoding.text import label
+    from decodecli.decoding.detokenize import label
 
     assert label(real_model(T5, "auto").tokenizer, 32127) == "<id 32127>"
 
@@ -100,7 +100,7 @@ def test_characters_that_span_tokens():
 
 
 def test_a_continuation_gains_no_space():
-    from decodecli.decoding.text import encode_continuation
+    from decodecli.decoding.detokenize import encode_continuation
 
     tokenizer = real_model(T5, "auto").tokenizer
     texts = [tokenizer.decode([644, *encode_continuation(tokenizer, text)]) for text in ("boot", " Boot", ".")]

@@ -153,7 +153,7 @@ def test_two_thousand_mixed_requests_leave_nothing_behind(chat_model):
         statuses = list(pool.map(ask, range(2000)))
     assert min(statuses.count(200), statuses.count(400), statuses.count(None)) > 200
     assert (bench._engine._running, bench._engine.has_queue, bench.usage.cache_bytes <= 200_000) == ([], False, True)
-    bench._engine.tree.trim(0, ())
+    bench._engine.cache.evict(0, ())
     assert bench._model.runner.pool.in_use == 0
 
 

@@ -186,9 +186,12 @@ def final_chances(logits, prompt="a", **keys):
     [output] = bench.generate(prompt, {"strategy": "sample", "seed": 0, **keys, "max_new_tokens": length})
     assert output.error is None
     trails = []
-    bench._replay(output, {}, 0).again(
-        Trace(output.token_ids, range(length, length + 1), lambda _, t: trails.append(t))
-    )
+    trace = Trace(output.token_ids, range(length, length + 1), lambda _, trail: trails.append(trail))
+    replay = bench._replay(output, alternatives=0)
+    job = replay.search_job(replay.rules, trace)
+    bench._engine.submit(job)
+    while not job.ended:
+        bench.step()
     options = trails[0][-1].options
     chances = np.zeros(len(logits))
     chances[options.ids] = np.exp(options.logprobs().astype(np.float64))

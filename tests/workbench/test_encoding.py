@@ -107,10 +107,10 @@ def test_parts_stay_parts_for_a_template_that_reads_them(chat):
     assert one(bench, Prompt("1", messages=[user(PARTS)])).prompt_ids == templated(bench, [user(PARTS)])
 
 
-def test_what_a_template_never_reads_gets_a_note(chat):
+def test_what_a_template_never_uses_gets_a_note(chat):
     bench = chat("{% for m in messages %}{{ m.content }}{% endfor %}")
     notes = one(bench, "w4", tools=[{"name": "w8"}], chat_template_kwargs={"enable_thinking": False}).notes
-    assert ["never reads enable_thinking" in notes[1], "never reads tools" in notes[2]] == [True, True]
+    assert ["never uses enable_thinking" in notes[1], "never uses tools" in notes[2]] == [True, True]
 
 
 @pytest.mark.parametrize("keys", [{"tools": [{"name": "w8"}]}, {"chat_template_kwargs": {"a": 1}}])
@@ -211,9 +211,9 @@ def test_tools_switches_and_a_continued_message_are_saved_and_replayed(chat):
     assert bench.branch(output, 2, output.tokens[1].label).token_ids == output.token_ids
 
 
-def test_a_last_message_that_leaves_no_room_names_both_cures(chat):
+def test_a_last_message_that_leaves_no_room_names_both_fixes(chat):
     error = one(chat(), [user("w4"), assistant(words(4, 20))]).error
-    assert ["max_new_tokens" in error, "--last-message reference" in error] == [True, True]
+    assert ["max_new_tokens" in error, "last_message='reference'" in error] == [True, True]
 
 
 def test_a_text_is_scored_after_a_continued_message(chat):

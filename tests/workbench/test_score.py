@@ -131,11 +131,11 @@ def test_a_stride_scores_whole_documents(write):
     [record] = decode(*command, "--stride", 8).records
     expected = strided_loop(tiny.reference("gpt2-16"), [tiny.BOS, *range(4, 44)], 16, 8)
     assert [token["logprob"] for token in record["tokens"]] == pytest.approx(expected, abs=1e-4)
-    decode(*command, "--stride", 16).refused("no overlap", "try 8")
+    decode(*command, "--stride", 16).refused("no overlap", "try --stride 8")
 
 
 def test_a_text_longer_than_the_window_names_the_stride():
-    assert "--stride 4" in scored(table(markov(4, 0), window=8), "bcd" * 3).error
+    assert "stride=4" in scored(table(markov(4, 0), window=8), "bcd" * 3).error
     with pytest.raises(DecodeError, match="encoder-decoder"):
         tiny.tiny_bench("t5").score("w4", stride=4)
 

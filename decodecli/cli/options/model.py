@@ -11,7 +11,7 @@ from decodecli.cli.options.groups import option
 from decodecli.errors import DecodeError
 from decodecli.models.devices import Dtype
 from decodecli.models.model import RunnerChoice
-from decodecli.workbench.workbench import DEFAULT_MODEL
+from decodecli.profiles.common import DEFAULT_MODEL
 
 _MODEL_HELP = f"Hub name or folder, of a model or a PEFT adapter. Default: the profile's, else {DEFAULT_MODEL}."
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from decodecli.cli.options.groups import option
-from decodecli.workbench.workbench import DEFAULT_ALTERNATIVES, MAX_ALTERNATIVES
+from decodecli.records.output import DEFAULT_ALTERNATIVES, MAX_ALTERNATIVES
 
 OutputFormat = Literal["auto", "table", "text", "json", "jsonl", "csv", "html"]
 

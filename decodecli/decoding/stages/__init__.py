@@ -1,1 +1,1 @@
-"""Penalties and sampling filters. Every `Stage` defined in a module here is found by the catalogue."""
+"""Logits processors, one in each file. `profiles/catalog.py` finds every `Stage` that is defined here."""

@@ -1,4 +1,4 @@
-"""Adaptive-p: it favours tokens whose probability is near a target, and steers so that their mean stays there."""
+"""Adaptive-p favours tokens whose probability is near a target, and adapts so that the chosen tokens average it."""
 
 import math
 from typing import ClassVar
@@ -11,6 +11,7 @@ from decodecli.decoding.keys import Column
 from decodecli.decoding.method import Method
 from decodecli.decoding.options import Options
 
+# The shape of the curve that turns a token's distance from the target into its new logit, as in llama.cpp.
 _WIDTH = 0.3
 _PEAK = 5
 _SHARPNESS = 10
@@ -20,6 +21,7 @@ class AdaptiveP(Method):
     key = "adaptive_target"
     order = 300
     sampling = True
+    yields_to_plugins = True
     only_for = ("sample", "top_k", "top_p")
     record_columns: ClassVar = {
         "adaptive_aim": Column("aim", "the probability that adaptive-p favoured"),
@@ -27,9 +29,9 @@ class AdaptiveP(Method):
     }
 
     adaptive_target: float | None = Field(
-        None, ge=0, le=1, description="Favours tokens of about this probability. It is always the last filter."
+        None, ge=0, le=1, description="Adaptive-p: favours tokens of about this probability. It is the last filter."
     )
-    adaptive_decay: float = Field(0.9, ge=0, le=0.99, description="How long earlier draws count in its steering.")
+    adaptive_decay: float = Field(0.9, ge=0, le=0.99, description="The decay of adaptive-p's moving average.")
 
     def apply(self, options: Options, branch: Branch) -> Options:
         target = self.adaptive_target or 0.0
@@ -42,7 +44,7 @@ class AdaptiveP(Method):
         return present.with_values(values, adaptive_aim=aim, adaptive_p=lambda token: math.exp(present.logprob(token)))
 
     def _after_draw(self, sums: tuple[float, float], child: Branch) -> tuple[float, float]:
-        """A forced token, or a scored one that the stages had removed, teaches it nothing."""
+        """Update the moving average. Tokens that were not sampled, such as forced ones, are left out of it."""
         choice = child.choice
         if choice.forced or choice.final_logprob == -math.inf:
             return sums

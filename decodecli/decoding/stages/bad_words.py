@@ -4,9 +4,9 @@ from typing import Annotated
 from pydantic import Field, NonNegativeInt
 
 from decodecli.decoding.branch import Branch
+from decodecli.decoding.detokenize import encode_continuation
 from decodecli.decoding.options import Options
 from decodecli.decoding.stage import Stage
-from decodecli.decoding.text import encode_continuation
 from decodecli.models.vocabulary import Vocabulary
 
 Word = NonNegativeInt | Annotated[list[NonNegativeInt], Field(min_length=1)] | Annotated[str, Field(min_length=1)]
@@ -17,7 +17,7 @@ class BadWords(Stage):
     order = 25
 
     bad_words: list[Word] = Field(
-        [], description="Never completed: an id, ids in a row, or text as usually tokenised, with or without a space."
+        [], description="Token sequences to block: an id, a list of ids, or text, with or without a leading space."
     )
 
     def check(self, vocabulary: Vocabulary) -> None:

@@ -1,4 +1,4 @@
-"""Output held to a schema, a pattern, a list or a grammar."""
+"""Constrained decoding to a JSON Schema, a regular expression, a list of choices or a grammar."""
 
 import json
 from collections.abc import Iterator
@@ -8,23 +8,23 @@ from typing import Annotated, Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from decodecli.decoding.branch import Branch
-from decodecli.decoding.options import Options
-from decodecli.decoding.stage import Stage
-from decodecli.decoding.stages import schemas
-from decodecli.decoding.stages.grammar_tokens import (
+from decodecli.decoding.detokenize import is_in_a_word, label
+from decodecli.decoding.grammar import schemas
+from decodecli.decoding.grammar.matching import accepts, allowed, gist
+from decodecli.decoding.grammar.pattern_properties import merge_exhausted_patterns
+from decodecli.decoding.grammar.tokens import (
     byte_matcher,
     cannot_spell,
     first_unspellable,
     library,
     tokenizer_for,
 )
-from decodecli.decoding.stages.parsing import accepts, allowed, gist
-from decodecli.decoding.stages.schema_patterns import without_spent_patterns
-from decodecli.decoding.text import is_in_a_word, label
+from decodecli.decoding.options import Options
+from decodecli.decoding.stage import Stage
 from decodecli.errors import DecodeError
 from decodecli.models.vocabulary import Vocabulary
 
-# Free whitespace lets a small model write it for ever.
+# JSON's whitespace is fixed, because a small model can otherwise write whitespace for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _BEFORE_A_SPACE = ".,:;?!"
 
@@ -36,16 +36,18 @@ class Constraint(Stage):
 
     json_schema: dict[str, Any] | str | None = Field(
         None,
-        description="The output is JSON that fits this schema: inline, or a .json file.",
+        description="The output is JSON that matches this schema, given inline or as a .json file.",
         json_schema_extra={"files": [".json"]},
     )
-    regex: str | None = Field(None, description="The whole output matches this (Rust's syntax: no look-around).")
+    regex: str | None = Field(
+        None, description="The whole output matches this pattern. The syntax is Rust's, without look-around."
+    )
     choices: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)] | None = Field(
         None, description="The output is one of these texts."
     )
     grammar: str | None = Field(
         None,
-        description="The output follows this Lark or GBNF grammar: inline, or a .lark or .gbnf file.",
+        description="The output follows this Lark or GBNF grammar, given inline or as a .lark or .gbnf file.",
         json_schema_extra={"files": [".lark", ".gbnf"]},
     )
 
@@ -63,15 +65,15 @@ class Constraint(Stage):
 
     @field_validator("json_schema")
     @classmethod
-    def _open_envelopes(cls, given: dict[str, Any] | str | None) -> dict[str, Any] | str | None:
-        return None if given is None else schemas.opened(given)
+    def _unwrap(cls, given: dict[str, Any] | str | None) -> dict[str, Any] | str | None:
+        return None if given is None else schemas.unwrapped(given)
 
     @model_validator(mode="after")
-    def _is_sound(self) -> Self:
+    def _is_valid(self) -> Self:
         if len(self._given) > 1:
-            raise ValueError(f"{' and '.join(self._given)} are both set; keep one constraint")
+            raise DecodeError(f"{' and '.join(self._given)} are both set", "keep one constraint", key=self.name)
         if self._given and (problem := library().LLMatcher.validate_grammar(self.compiled)):
-            raise ValueError(f"{self.name} is not valid: {gist(problem)}")
+            raise DecodeError(f"{self.name} is not valid: {gist(problem)}", key=self.name)
         return self
 
     @cached_property
@@ -79,13 +81,13 @@ class Constraint(Stage):
         try:
             return str(self._compile())
         except RecursionError:
-            raise ValueError(f"{self.name} is nested too deeply") from None
+            raise DecodeError(f"{self.name} is nested too deeply", key=self.name) from None
         except ValueError as error:
-            raise ValueError(f"{self.name} is not valid: {gist(str(error))}") from None
+            raise DecodeError(f"{self.name} is not valid: {gist(str(error))}", key=self.name) from None
 
     def _compile(self) -> Any:
         if self.json_schema is not None:
-            schema = without_spent_patterns(schemas.as_mapping(self.json_schema))
+            schema = merge_exhausted_patterns(schemas.as_mapping(self.json_schema))
             return library().LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=_LAYOUT)
         if self.choices:
             return library().grammar_from("choice", json.dumps(self.choices))
@@ -96,7 +98,7 @@ class Constraint(Stage):
             raise DecodeError(f"{self.name} needs an EOS token to end on, and this model has none")
         if problem := library().LLMatcher.validate_grammar(self.compiled, tokenizer_for(vocabulary)):
             raise DecodeError(f"{self.name} does not suit this model: {gist(problem)}")
-        start = byte_matcher(self.compiled).compute_ff_bytes().decode(errors="ignore")  # Every output starts so.
+        start = byte_matcher(self.compiled).compute_ff_bytes().decode(errors="ignore")  # Every output starts with this.
         for text in self.choices or [start]:
             if character := first_unspellable(vocabulary, text):
                 raise DecodeError(
@@ -111,8 +113,8 @@ class Constraint(Stage):
         if self.json_schema is not None:
             yield from self._schema_notes
         elif self._forbids_the_usual_space(output):
-            cure = 'start each with a space, as in " blue"' if self.choices else "let it start with a space"
-            yield f"{self.name} makes the output follow the prompt directly; if it starts a new word, {cure}"
+            fix = 'start each with a space, as in " blue"' if self.choices else "let it start with a space"
+            yield f"{self.name} makes the output follow the prompt directly; if it starts a new word, {fix}"
 
     @cached_property
     def _schema_notes(self) -> list[str]:
@@ -120,12 +122,12 @@ class Constraint(Stage):
         return list(dict.fromkeys(schemas.weaknesses(schemas.as_mapping(self.json_schema))))
 
     def _forbids_the_usual_space(self, output: Branch) -> bool:
-        """A model gives little probability to a word that is joined to the one before, so its choice means little."""
+        """Whether the first word had to join the prompt's last word, which the model finds unlikely whatever it is."""
         rules = output.job.rules
-        if rules.prefix or rules.given or rules.healed or not rules.cursor.context or not output.length:
+        if rules.prefix or rules.given or rules.rollbacks or not rules.detokenizer.context or not output.length:
             return False
-        codec = rules.cursor.codec
-        last = label(codec, rules.cursor.context[-1])[-1:]
+        codec = rules.detokenizer.codec
+        last = label(codec, rules.detokenizer.context[-1])[-1:]
         first = label(codec, output.tokens()[0])
         if not is_in_a_word(first[:1]) or not (is_in_a_word(last) or last in _BEFORE_A_SPACE):
             return False

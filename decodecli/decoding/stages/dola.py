@@ -14,20 +14,22 @@ from decodecli.errors import DecodeError
 from decodecli.models.arrays import Floats
 from decodecli.models.runners.contract import ModelShape
 
-_PLAUSIBILITY = 0.1
-_WIDEST_RANGE = 20  # layers
+_PLAUSIBILITY = 0.1  # Tokens below this share of the top token's probability are removed.
+_WIDEST_RANGE = 20  # The most layers that `low` or `high` spans.
 
 
 class Dola(Method):
     key = "dola_layers"
     order = -20
-    predicts = True
+    yields_to_plugins = True
+    runs_first = True
+    needs_lm_head = True
     record_columns: ClassVar = {
         "dola_layer": Column("layer", "the layer that was contrasted with the last"),
     }
 
     dola_layers: Literal["low", "high"] | Annotated[list[NonNegativeInt], Field(min_length=1)] | None = Field(
-        None, description="Contrasts the last layer with whichever of these differs from it most. 0 is the embeddings."
+        None, description="DoLa: contrasts the last layer with the most different of these. 0 is the embeddings."
     )
 
     def hidden_layers(self, shape: ModelShape) -> frozenset[int]:
@@ -42,23 +44,24 @@ class Dola(Method):
             return frozenset(self.dola_layers)
         if self.dola_layers == "high":
             return frozenset(range(max(count // 2, count - _WIDEST_RANGE), count, 2))
-        # With tied embeddings, the head would read the first states as the input token itself.
+        # With tied embeddings, the LM head would turn the earliest hidden states back into the input token.
         first = min(2, count - 1) if shape.tied else 0
         return frozenset(range(first, min(count // 2, _WIDEST_RANGE), 2) or [first])
 
     def apply(self, options: Options, branch: Branch) -> Options:
         prediction = branch.prediction
-        layers = sorted(branch.job.rules.layers)
+        runner = branch.job.rules.runner
+        layers = sorted(self.hidden_layers(runner.shape))
         states = np.stack([prediction.hidden[layer][-1] for layer in layers])  # [layers, width]
-        early = [Options.dense(row) for row in prediction.node.origin.runner.head(states)]
+        early = [Options.dense(row) for row in runner.head(states)]
         if not all(math.isfinite(one.moments.peak) for one in early):
-            branch.job.fail(branch, "the model gave NaN hidden states")
+            branch.job.fail(branch, "the model gave NaN hidden states", kind="model")
         final = Options.of(prediction.logits).logprobs()  # [vocabulary]
         candidates = [one.logprobs() for one in early]
-        farthest = 0 if len(layers) == 1 else int(np.argmax(_divergences(final, np.stack(candidates))))
+        most_different = 0 if len(layers) == 1 else int(np.argmax(_divergences(final, np.stack(candidates))))
         plausible = options.normalised().at_least(-options.moments.log_sum + math.log(_PLAUSIBILITY))
-        contrast = plausible.values - candidates[farthest][plausible.ids]
-        return plausible.with_values(contrast, dola_layer=layers[farthest])
+        contrast = plausible.values - candidates[most_different][plausible.ids]
+        return plausible.with_values(contrast, dola_layer=layers[most_different])
 
 
 def _divergences(final: Floats, early: Floats) -> Floats:

@@ -5,12 +5,12 @@ import numpy as np
 from pydantic import Field
 
 from decodecli.decoding.branch import Branch
+from decodecli.decoding.detokenize import label
+from decodecli.decoding.history import followers
 from decodecli.decoding.options import Options
 from decodecli.decoding.stage import Stage
-from decodecli.decoding.stages.repeats import followers
-from decodecli.decoding.text import label
 
-_LARGEST_PENALTY = 1e30  # It is still finite in float32.
+_LARGEST_PENALTY = 1e30  # A penalty of this size is still finite in float32.
 
 
 class DontRepeatYourself(Stage):
@@ -21,14 +21,14 @@ class DontRepeatYourself(Stage):
     order = 15
 
     dry_multiplier: float = Field(
-        0.0, ge=0, description="Subtracted from a token that would extend a repeat of the allowed length; 0 is off."
+        0.0, ge=0, description="DRY: the penalty on a token that would extend a repeated sequence; 0 is off."
     )
-    dry_base: float = Field(1.75, ge=1, description="Multiplies that for each further token of the repeat.")
+    dry_base: float = Field(1.75, ge=1, description="Multiplies DRY's penalty for each further token of the repeat.")
     dry_allowed_length: int = Field(2, ge=1, description="The shortest repeat whose extension is penalised.")
     dry_sequence_breakers: list[Annotated[str, Field(min_length=1)]] = Field(
-        ["\n", ":", '"', "*"], description="A token holding one of these ends a repeat, and is never penalised."
+        ["\n", ":", '"', "*"], description="A token that contains one of these ends a repeat, and is never penalised."
     )
-    dry_window: int = Field(0, ge=0, description="Looks at only this many of the latest tokens; 0 is all.")
+    dry_window: int = Field(0, ge=0, description="DRY looks at only this many of the latest tokens; 0 looks at all.")
 
     def apply(self, options: Options, branch: Branch) -> Options:
         history = branch.history()[-self.dry_window :]
@@ -37,7 +37,7 @@ class DontRepeatYourself(Stage):
         def breaks(token: int) -> bool:
             return any(breaker in label(codec, token) for breaker in self.dry_sequence_breakers)
 
-        longest = np.zeros(branch.job.rules.vocabulary.size, np.int32)  # The longest repeat that each would extend.
+        longest = np.zeros(branch.job.rules.vocabulary.size, np.int32)  # By id: the longest repeat it would extend.
         for length, positions in enumerate(followers(history), 1):
             if length > self._saturating_length or breaks(int(history[-length])):
                 break
@@ -50,7 +50,7 @@ class DontRepeatYourself(Stage):
 
     @property
     def _saturating_length(self) -> float:
-        """A longer repeat gets no larger penalty, so there is no need to follow it further back."""
+        """The length at which the penalty reaches its maximum, so that longer repeats need not be searched for."""
         if self.dry_base == 1:
             return self.dry_allowed_length
         steps = (math.log(_LARGEST_PENALTY) - math.log(self.dry_multiplier)) / math.log(self.dry_base)

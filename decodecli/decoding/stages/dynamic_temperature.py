@@ -7,10 +7,11 @@ from decodecli.decoding.branch import Branch
 from decodecli.decoding.options import Options
 from decodecli.decoding.stage import Stage
 from decodecli.decoding.stages.temperature import Temperature
+from decodecli.errors import DecodeError
 
 
 class DynamicTemperature(Stage):
-    """Cool where the model is sure, hot where it is not."""
+    """A temperature that is low where the model is confident, and high where it is not."""
 
     key = "dynatemp_high"
     alias = "dynatemp"
@@ -18,15 +19,17 @@ class DynamicTemperature(Stage):
     sampling = True
 
     dynatemp_high: float | None = Field(
-        None, ge=0, le=1e6, description="Turns on a second temperature, which is this at the greatest entropy."
+        None, ge=0, le=1e6, description="Turns on dynamic temperature, and is its value at the highest entropy."
     )
-    dynatemp_low: float = Field(0.0, ge=0, le=1e6, description="That temperature at zero entropy.")
-    dynatemp_exponent: float = Field(1.0, ge=0, description="The power of the entropy's share of its maximum.")
+    dynatemp_low: float = Field(0.0, ge=0, le=1e6, description="The dynamic temperature at zero entropy.")
+    dynatemp_exponent: float = Field(
+        1.0, ge=0, description="The exponent of the normalised entropy in dynamic temperature."
+    )
 
     @model_validator(mode="after")
     def _low_is_below_high(self) -> Self:
         if self.dynatemp_high is not None and self.dynatemp_low > self.dynatemp_high:
-            raise ValueError("dynatemp_high is below the low end; swap them")
+            raise DecodeError("dynatemp_high is below dynatemp_low", "swap them", key="dynatemp_high")
         return self
 
     def apply(self, options: Options, branch: Branch) -> Options:

@@ -8,35 +8,40 @@ from pydantic import Field
 
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.keys import Column
-from decodecli.decoding.method import Context, Method
+from decodecli.decoding.method import Method
 from decodecli.decoding.options import Options
+from decodecli.decoding.rules import Context
 from decodecli.models.arrays import resized
 
-_LEAST_LOGPROB = -1e4  # It stands in for -inf under the other context, which would give NaN.
+_LEAST_LOGPROB = -1e4  # This replaces -inf under the other context, which would make the result NaN.
 
 
 class Guidance(Method):
     key = "guidance_scale"
     order = -10
-    predicts = True
+    yields_to_plugins = True
+    runs_first = True
     record_columns: ClassVar = {
         "other_logprob": Column("other", "logprob under the other context"),
     }
 
     guidance_scale: float = Field(
-        1.0, ge=-1e3, le=1e3, description="Above 1 moves the prediction away from the other context's; 1 is off."
+        1.0, ge=-1e3, le=1e3, description="Above 1, moves the prediction away from the negative context's; 1 is off."
     )
     negative_prompt: str | None = Field(
-        None, description="The other context's prompt. Unset, it is the prompt for an amateur, else its last token."
+        None,
+        description="The prompt to steer away from. The default is the whole prompt for an amateur model, and "
+        "otherwise the prompt's last token.",
+        json_schema_extra={"per_prompt": True},
     )
     amateur_model: str | None = Field(
         None,
         min_length=1,
-        description="The model that reads the other context; it needs the same vocabulary.",
+        description="The model to steer away from. It needs the same vocabulary.",
         json_schema_extra={"model": True},
     )
     plausibility: float = Field(
-        0.0, ge=0, le=1, description="Guidance keeps tokens at least this times as likely as the likeliest; 0 is off."
+        0.0, ge=0, le=1, description="Guidance removes tokens below this share of the top probability; 0 is off."
     )
 
     @property
@@ -44,21 +49,19 @@ class Guidance(Method):
         return self.guidance_scale != 1 or self.plausibility > 0
 
     @property
-    def context(self) -> Context | None:
+    def contexts(self) -> list[Context]:
         if self.guidance_scale == 1:
-            return None
-        has_nothing_else = self.negative_prompt is None and self.amateur_model is None
-        return Context("amateur_model", self.amateur_model, self.negative_prompt, last_token_only=has_nothing_else)
+            return []
+        unconditional = self.negative_prompt is None and self.amateur_model is None
+        return [Context(self.negative_prompt, self.amateur_model, unconditional, "negative_prompt", "amateur_model")]
 
     def apply(self, options: Options, branch: Branch) -> Options:
         options = options.normalised()
         if self.plausibility:
             options = options.at_least(options.moments.peak + math.log(self.plausibility))
-        if self.context is None:
+        if not self.contexts:
             return options
-        other = Options.of(branch.predictions[1].logits)
-        if not math.isfinite(other.moments.peak):
-            branch.job.fail(branch, "the model gave NaN or infinite logits under the other context")
+        other = branch.options_in(*self.contexts)
         options = options.present()
         base = np.maximum(resized(other.logprobs(), branch.job.rules.vocabulary.size)[options.ids], _LEAST_LOGPROB)
         return options.with_values(base + self.guidance_scale * (options.values - base), other_logprob=other.logprob)

@@ -5,9 +5,9 @@ import numpy as np
 from pydantic import Field
 
 from decodecli.decoding.branch import Branch
+from decodecli.decoding.detokenize import single_token
 from decodecli.decoding.options import Options
 from decodecli.decoding.stage import Stage
-from decodecli.decoding.text import single_token
 from decodecli.models.vocabulary import Vocabulary
 
 
@@ -16,7 +16,7 @@ class LogitBias(Stage):
     order = 5
 
     logit_bias: dict[str, Annotated[float, Field(ge=-1e30, le=1e30)]] = Field(
-        {}, description="Added to tokens' values. A name of digits alone is an id; any other is one token's text."
+        {}, description="Added to tokens' logits. A name made of digits is an id; any other is a token's text."
     )
 
     def check(self, vocabulary: Vocabulary) -> None:
@@ -30,5 +30,5 @@ class LogitBias(Stage):
 
 
 def as_id_or_text(name: str) -> int | str:
-    """JSON has only text for keys, so digits have to mean an id."""
+    """The keys of a JSON object are always strings, so a string of digits has to mean an id."""
     return int(name) if re.fullmatch(r"-?[0-9]{1,30}", name) else name

@@ -10,7 +10,7 @@ class MinLength(Stage):
     order = 29
 
     min_length: int = Field(
-        0, ge=0, description="Removes every EOS until the prompt (or start token) and output have this many tokens."
+        0, ge=0, description="Blocks EOS until the prompt (or start token) and the output have this many tokens."
     )
 
     def apply(self, options: Options, branch: Branch) -> Options:

@@ -10,7 +10,7 @@ class MinNewTokens(Stage):
     order = 30
 
     min_new_tokens: int = Field(
-        0, ge=0, description="Removes every EOS, and suspends stops, until this many tokens exist."
+        0, ge=0, description="Blocks EOS, and ignores stops, until the output has this many tokens."
     )
 
     def apply(self, options: Options, branch: Branch) -> Options:

@@ -1,10 +1,9 @@
 from pydantic import Field
 
 from decodecli.decoding.branch import Branch
+from decodecli.decoding.history import followers, seen
 from decodecli.decoding.options import Options
 from decodecli.decoding.stage import Stage
-from decodecli.decoding.stages.counting import seen
-from decodecli.decoding.stages.repeats import followers
 
 
 class NoRepeatNgram(Stage):

@@ -7,13 +7,16 @@ from decodecli.decoding.stage import Stage
 
 
 class PLess(Stage):
-    """A token stays if it is at least as likely as two draws are to agree."""
+    """The threshold is the probability that two independent samples are the same token."""
 
     key = "p_less"
     order = 142
     sampling = True
+    yields_to_plugins = True
 
-    p_less: bool = Field(False, description="Keeps tokens whose probability is at least the sum of all squared ones.")
+    p_less: bool = Field(
+        False, description="Keeps tokens whose probability is at least the sum of squared probabilities."
+    )
 
     def apply(self, options: Options, branch: Branch) -> Options:
         weights = np.exp(options.values.astype(np.float64) - options.moments.peak)

@@ -2,9 +2,9 @@ import numpy as np
 from pydantic import Field
 
 from decodecli.decoding.branch import Branch
+from decodecli.decoding.history import seen
 from decodecli.decoding.options import Options
 from decodecli.decoding.stage import Stage
-from decodecli.decoding.stages.counting import seen
 
 
 class RepetitionPenalty(Stage):
@@ -14,10 +14,12 @@ class RepetitionPenalty(Stage):
     order = 10
 
     repetition_penalty: float = Field(
-        1.0, ge=1e-6, le=1e6, description="Divides a seen token's value if that is positive, else multiplies it."
+        1.0, ge=1e-6, le=1e6, description="Divides a repeated token's logit if it is positive, and else multiplies it."
     )
 
-    repetition_window: int = Field(0, ge=0, description="It sees only this many of the latest tokens; 0 is all.")
+    repetition_window: int = Field(
+        0, ge=0, description="The repetition penalty looks at only this many of the latest tokens; 0 looks at all."
+    )
 
     def apply(self, options: Options, branch: Branch) -> Options:
         tokens, _ = seen(branch, self.repetition_window, with_prompt=True)

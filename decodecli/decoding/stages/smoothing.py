@@ -7,17 +7,18 @@ from decodecli.decoding.stage import Stage
 
 
 class Smoothing(Stage):
-    """Quadratic sampling: it evens out the best few tokens, and pushes the rest further down."""
+    """Quadratic sampling evens out the best few tokens, and pushes the rest further down."""
 
     key = "smoothing_factor"
     alias = "smoothing"
     order = 107
     sampling = True
+    yields_to_plugins = True
 
     smoothing_factor: float = Field(
-        0.0, ge=0, le=1e6, description="A value falls by this times its squared distance from the largest; 0 is off."
+        0.0, ge=0, le=1e6, description="Lowers each logit by this times its squared distance from the top; 0 is off."
     )
-    smoothing_curve: float = Field(1.0, ge=1, le=1e3, description="Above 1, a cubic term takes over from the square.")
+    smoothing_curve: float = Field(1.0, ge=1, le=1e3, description="Above 1, adds a cubic term to smoothing.")
 
     def apply(self, options: Options, branch: Branch) -> Options:
         present = options.present()

@@ -1,4 +1,8 @@
-"""Speculation that changes nothing. Drafts are only read ahead; the strategy then chooses as it always does."""
+"""Speculative decoding, with drafts from a smaller model or from prompt lookup.
+
+A draft only puts logits in the prefix cache ahead of time. The strategy then chooses each token as it always does, and
+a draft token is accepted if it is the one chosen. So the output is exactly the same as without speculation.
+"""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -10,57 +14,59 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from decodecli.decoding.branch import Branch
+from decodecli.decoding.history import followers
 from decodecli.decoding.job import Job
 from decodecli.decoding.keys import Column
-from decodecli.decoding.method import Context, Guess, Method
-from decodecli.decoding.stages.repeats import followers
-from decodecli.engine.edges import Edge
-from decodecli.errors import StepError
+from decodecli.decoding.method import Draft, Drafter, Method
+from decodecli.decoding.rules import Context
+from decodecli.decoding.stage import Stage
+from decodecli.engine.task import LogitsRequest
+from decodecli.errors import DecodeError, StepError
 from decodecli.models.arrays import resized
 from decodecli.models.logits import Logits
 
 _MOST_DRAFTS = 64
 _LONGEST_NGRAM = 8
-_PATIENCE = 3  # After this many rounds in a row in which no draft stood, it rests between tries.
-_LONGEST_REST = 32  # steps
+_PATIENCE = 3  # After this many drafts in a row with no accepted token, drafting pauses between tries.
+_LONGEST_PAUSE = 32  # In steps.
 
 
 @dataclass
-class _Rounds:
-    """How one output's drafts have fared."""
+class _DraftState:
+    """One job's open draft, and the counts that adapt the draft length to the acceptance rate."""
 
-    length: int  # Of the next draft.
-    tip: Branch | None = None  # Where the open round began, or its last draft that stood.
-    waiting: deque[int] = field(default_factory=deque)
-    stood: int = 0  # In the open round.
-    misses: int = 0
-    rest: int = 0
+    length: int  # The length of the next draft.
+    tip: Branch | None = None  # The end of the open draft's accepted part. None if there is no open draft.
+    waiting: deque[int] = field(default_factory=deque)  # The open draft's tokens that are not yet verified.
+    accepted: int = 0  # The number of accepted tokens in the open draft.
+    misses: int = 0  # Drafts in a row with no accepted token.
+    pause: int = 0  # Steps to wait before the next draft.
     proposed: int = 0
-    drafter: "_Drafter | None" = None
+    draft_model: "_DraftModel | None" = None
     failure: str | None = None
 
     def close(self) -> None:
         if self.tip is None:
             return
-        self.misses = 0 if self.stood else self.misses + 1
-        self.length = 2 * self.stood + 2
+        self.misses = 0 if self.accepted else self.misses + 1
+        self.length = 2 * self.accepted + 2
         if self.misses >= _PATIENCE:
             self.length = 1
-            self.rest = min(2 ** (self.misses - _PATIENCE + 1), _LONGEST_REST)
+            self.pause = min(2 ** (self.misses - _PATIENCE + 1), _LONGEST_PAUSE)
         self.tip = None
 
     def open(self, branch: Branch, draft: tuple[int, ...]) -> None:
         if draft:
             self.tip = branch
             self.waiting = deque(draft)
-            self.stood = 0
+            self.accepted = 0
             self.proposed += len(draft)
 
 
-class Speculation(Method):
+class Speculation(Drafter):
     key = "speculation"
     order = 2
-    needs_one_path = True
+    yields_to_plugins = True
     record_columns: ClassVar = {
         "drafted": Column("drafted", "an accepted draft token", bold=True, varies=True),
         "drafts": Column("draft tokens", "tokens that were proposed"),
@@ -70,18 +76,19 @@ class Speculation(Method):
     draft_model: str | None = Field(
         None,
         min_length=1,
-        description="A smaller model with the same vocabulary, whose guesses one pass checks. Outputs do not change.",
+        description="A smaller model with the same vocabulary that drafts tokens. Outputs do not change.",
         json_schema_extra={"model": True},
     )
-    num_draft_tokens: int = Field(3, ge=1, le=_MOST_DRAFTS, description="The most that it guesses at a time.")
+    num_draft_tokens: int = Field(3, ge=1, le=_MOST_DRAFTS, description="The longest draft of the draft model.")
     prompt_lookup_num_tokens: int = Field(
-        0, ge=0, le=_MOST_DRAFTS, description="Guesses up to this many from where the text ran alike before; 0 is off."
+        0, ge=0, le=_MOST_DRAFTS, description="Drafts up to this many tokens by copying earlier text; 0 is off."
     )
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
         if self.draft_model and self.prompt_lookup_num_tokens:
-            raise ValueError("draft_model and prompt_lookup_num_tokens are both set; keep one source of drafts")
+            cause = "draft_model and prompt_lookup_num_tokens are both set"
+            raise DecodeError(cause, "keep one source of drafts", key="draft_model")
         return self
 
     @property
@@ -93,134 +100,142 @@ class Speculation(Method):
         return bool(self.draft_model or self.prompt_lookup_num_tokens)
 
     @property
-    def context(self) -> Context | None:
-        return Context("draft_model", self.draft_model, on_demand=True) if self.draft_model else None
+    def contexts(self) -> list[Context]:
+        return [Context(model=self.draft_model, model_key="draft_model", on_demand=True)] if self.draft_model else []
 
-    def guess(self, branch: Branch, held: Sequence[Edge], spare_rows: int) -> Guess:
-        rounds = self._rounds(branch)
-        if branch is rounds.tip and rounds.stood:
-            return ()  # It was itself a draft, so it has been read.
-        rounds.close()
-        if rounds.rest:
-            rounds.rest -= 1
+    def propose_draft(self, branch: Branch, previous: Sequence[LogitsRequest], spare_rows: int) -> Draft:
+        state = self._state(branch)
+        if branch is state.tip and state.accepted:
+            return ()  # The branch is an accepted draft token, so its logits are already cached.
+        state.close()
+        if state.pause:
+            state.pause -= 1
             return ()
         most = self.prompt_lookup_num_tokens or self.num_draft_tokens
-        length = min(most, rounds.length, spare_rows, branch.job.rules.limit - branch.length - 1)
-        if length < 1 or rounds.failure or _is_recurrent(branch):
+        length = min(most, state.length, spare_rows, branch.job.rules.limit - branch.length - 1)
+        if length < 1 or state.failure or _is_recurrent(branch):
             return ()
         draft: tuple[int, ...] = ()
         if not self.draft_model:
             draft = _looked_up(branch, length)
-        elif held:  # The prompt is read first, so that its time is its own.
-            rounds.drafter = rounds.drafter or _Drafter(branch, most)
+        elif previous:  # The main model prefills first, so that its prefill time does not include drafting.
+            state.draft_model = state.draft_model or _DraftModel(branch, self.contexts[0], most)
             try:
-                draft = yield from rounds.drafter.draft(branch, length, held)
+                draft = yield from state.draft_model.draft(branch, length, previous)
             except StepError as error:
-                rounds.failure = str(error)
-                rounds.drafter = None
-        rounds.open(branch, draft)
+                state.failure = str(error)
+                state.draft_model = None
+        state.open(branch, draft)
         return draft
 
-    def holds(self, branch: Branch) -> Sequence[Edge]:
-        drafter = self._rounds(branch).drafter
-        return drafter.latest if drafter else ()
+    def pinned(self, branch: Branch) -> Sequence[LogitsRequest]:
+        draft_model = self._state(branch).draft_model
+        return draft_model.latest if draft_model else ()
 
-    def after(self, child: Branch) -> Branch:
+    def after_token(self, child: Branch) -> Branch:
         if not child.job.follows_one_path:
             return child
-        rounds = self._rounds(child)
-        stands = child.parent is rounds.tip and child.choice.token in islice(rounds.waiting, 1)
-        child.choice.terms["drafted"] = stands
-        if stands:
-            rounds.waiting.popleft()
-            rounds.tip = child
-            rounds.stood += 1
+        state = self._state(child)
+        is_accepted = child.parent is state.tip and child.choice.token in islice(state.waiting, 1)
+        child.choice.terms["drafted"] = is_accepted
+        if is_accepted:
+            state.waiting.popleft()
+            state.tip = child
+            state.accepted += 1
         return child
 
     def summary(self, output: Branch) -> dict[str, Any]:
         if not output.job.follows_one_path:
             return {}
-        stood = sum(choice.terms["drafted"] for choice in output.choices())
-        return {"drafts": self._rounds(output).proposed, "drafts_stood": stood}
+        accepted = sum(choice.terms["drafted"] for choice in output.choices())
+        return {"drafts": self._state(output).proposed, "drafts_stood": accepted}
 
     def notes(self, output: Branch) -> Iterator[str]:
         if _is_recurrent(output):
-            yield "this model cannot go back to a token within a pass, so nothing was drafted"
-        if failure := self._rounds(output).failure:
+            yield "this model's recurrent state cannot be rolled back after a rejected draft, so nothing was drafted"
+        if failure := self._state(output).failure:
             yield f"drafting was given up, which changes no token: {failure}"
 
-    def _rounds(self, branch: Branch) -> _Rounds:
+    def _state(self, branch: Branch) -> _DraftState:
         if self.key not in branch.job.memo:
-            branch.job.memo[self.key] = _Rounds(length=4)
-        rounds: _Rounds = branch.job.memo[self.key]
-        return rounds
+            branch.job.memo[self.key] = _DraftState(length=4)
+        state: _DraftState = branch.job.memo[self.key]
+        return state
 
 
 def _is_recurrent(branch: Branch) -> bool:
-    return any(context.origin.runner.capabilities.resumes != "anywhere" for context in branch.job.rules.contexts)
+    return any(one.root.runner.capabilities.resumes != "anywhere" for one in branch.job.rules.prefills.values())
 
 
 def _looked_up(branch: Branch, length: int) -> tuple[int, ...]:
-    """What followed the latest earlier copy of the longest n-gram that the text ends in."""
+    """Prompt lookup: find the longest repeated n-gram at the text's end, and copy what followed it the last time."""
     history = np.concatenate([np.array(branch.job.rules.source, np.int64), branch.history()])
     matches = list(islice(followers(history), _LONGEST_NGRAM))
     if not matches:
         return ()
-    # A copy that runs into the end is a loop, and is guessed to go round again.
+    # If the copy reaches the end of the text, the text is looping, so the draft repeats the loop.
     return tuple(np.resize(history[matches[-1][-1] :][:length], length).tolist())
 
 
-class _Drafter:
-    """The draft model decodes in a job of its own, with the real job's stages and noise, on a copy of its path."""
+def _suits_drafts(stage: Stage) -> bool:
+    """A draft has only the draft model's logits, so the only methods that it runs are filters that need no more."""
+    if not isinstance(stage, Method):
+        return True
+    return stage.sampling and not stage.contexts and type(stage).hidden_layers is Method.hidden_layers
 
-    def __init__(self, branch: Branch, most: int) -> None:
+
+class _DraftModel:
+    """Drafts in a job of its own, with the real job's stages and random numbers, so that it tends to choose alike."""
+
+    def __init__(self, branch: Branch, context: Context, most: int) -> None:
         real = branch.job
         assert isinstance(real, Job)
-        stages = [stage for stage in real.stages if stage.sampling or not isinstance(stage, Method)]
-        self._job = Job(replace(real.rules, alternatives=0), stages, real.sample)
-        self._job.reach = most + 1
-        self._samples = real.is_drawn
-        [self._context] = real.rules.aside
+        stages = list(filter(_suits_drafts, real.stages))
+        self._job = Job(replace(real.rules, alternatives=0), real.strategy, stages, real.sample)
+        self._job.follows_one_path = False  # No method may backtrack within a draft.
+        self._job.fold_depth = most + 1
+        self._prefill = real.rules.contexts[context]
         self._copies = {real.root: self._job.root}
-        self.latest: list[Edge] = []
+        self.latest: list[LogitsRequest] = []
 
-    def draft(self, branch: Branch, length: int, held: Sequence[Edge]) -> Guess:
-        window = self._context.origin.runner.shape.window
+    def draft(self, branch: Branch, length: int, previous: Sequence[LogitsRequest]) -> Draft:
+        window = self._prefill.root.runner.shape.window
         if window is not None:
-            length = min(length, window - len(self._context.tokens) - branch.length)
-        guessed = self._copy_of(branch)
+            length = min(length, window - len(self._prefill.tokens) - branch.length)
+        tip = self._copy_of(branch)
         draft: list[int] = []
-        while len(draft) < length and not guessed.finish_reason:
-            self.latest = [self._edge_to(guessed)]
-            prediction, *_ = yield [*self.latest, *held]
+        while len(draft) < length and not tip.finish_reason:
+            self.latest = [self._request_for(tip)]
+            prediction, *_ = yield [*self.latest, *previous]
             logits = Logits(resized(prediction.logits.values, self._job.rules.vocabulary.size))
-            guessed.nodes = (prediction.node,)
-            guessed.predictions = (replace(prediction, logits=logits),)
-            options = self._job.options(guessed, may_be_empty=True)
+            tip.nodes = (prediction.node,)
+            tip.predictions = {None: replace(prediction, logits=logits)}
+            options = self._job.options(tip, may_be_empty=True)
             if not options.kept:
                 break
-            draft.append(self._job.draws.choose(options, guessed.length) if self._samples else options.best())
-            child = self._job.extend(guessed, draft[-1], options)
-            guessed.predictions = ()
-            guessed = child
+            draft.append(self._job.draws.choose(options, tip.length) if self._job.strategy.samples else options.best())
+            child = self._job.extend(tip, draft[-1], options)
+            tip.predictions = None
+            tip = child
         return tuple(draft)
 
     def _copy_of(self, branch: Branch) -> Branch:
+        """The branch of the drafting job that has the same tokens as a branch of the real job."""
         uncopied = []
         while branch not in self._copies and branch.parent is not None:
             uncopied.append(branch)
             branch = branch.parent
         copy = self._copies[branch]
         for branch in reversed(uncopied):
-            copy = Branch(self._job, copy, branch.length, branch.last, scan=branch.scan)
+            copy = Branch(self._job, copy, branch.length, branch.last, branch.logprob, scan=branch.scan)
             self._copies[branch] = copy
         return copy
 
-    def _edge_to(self, branch: Branch) -> Edge:
-        """From the nearest place that the draft model has read."""
+    def _request_for(self, branch: Branch) -> LogitsRequest:
+        """Ask for the draft model's logits after `branch`, continuing from the nearest ancestor that it has run."""
         start = branch.parent
         while start is not None and not start.nodes:
             start = start.parent
         if start is None:
-            return replace(self._context, tokens=(*self._context.tokens, *branch.tokens()))
-        return Edge(start.nodes[0], tuple(branch.tokens(branch.length - start.length)))
+            return replace(self._prefill, tokens=(*self._prefill.tokens, *branch.tokens()))
+        return LogitsRequest(start.nodes[0], tuple(branch.tokens(branch.length - start.length)))

@@ -12,7 +12,7 @@ class Temperature(Stage):
     sampling = True
 
     temperature: float = Field(
-        1.0, ge=0, description="Divides the values: below 1 sharpens, above flattens, 0 is greedy."
+        1.0, ge=0, description="Divides the logits: below 1 is more focused, above 1 more random, 0 is greedy."
     )
 
     @property
@@ -24,6 +24,6 @@ class Temperature(Stage):
             return options.top(1)
         if 1e-3 <= self.temperature <= 1e3:
             return options.divided_by(self.temperature)
-        # float32 would overflow or flush to zero. Past these bounds the distribution no longer changes,
-        # and two temperatures in a row still fit in float64.
+        # An extreme temperature would overflow or underflow float32. It is clamped where the distribution stops
+        # changing, so that applying two temperatures still fits in float64.
         return options.with_values(options.values.astype(np.float64) / min(max(self.temperature, 1e-55), 1e55))

@@ -7,12 +7,11 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 from pydantic import Field
 
 from decodecli.decoding.branch import Branch
+from decodecli.decoding.detokenize import encode_continuation, label, spelled_out
 from decodecli.decoding.keys import Column
 from decodecli.decoding.method import Method
 from decodecli.decoding.options import Options
 from decodecli.decoding.rules import Rules
-from decodecli.decoding.spelling import pieces
-from decodecli.decoding.text import encode_continuation, label, spelled_out
 from decodecli.errors import DecodeError
 from decodecli.models.vocabulary import Vocabulary
 
@@ -20,13 +19,14 @@ from decodecli.models.vocabulary import Vocabulary
 class _Thought(NamedTuple):
     is_open: bool
     tail: str = ""  # The latest text, in which the next tag may have begun.
-    spent: int = 0  # Tokens inside the tags so far.
+    spent: int = 0  # The number of tokens inside the tags so far.
     closing: int = 0  # How many of the closing tag's tokens have been forced.
 
 
 class ThinkingBudget(Method):
     key = "thinking_budget"
     order = 3
+    yields_to_plugins = True
     record_columns: ClassVar = {
         "thinking_tokens": Column("thinking tokens", "tokens inside the thinking tags"),
     }
@@ -42,25 +42,27 @@ class ThinkingBudget(Method):
         ids = self._closing_ids(vocabulary)
         vocabulary.check("thinking_tags", ids)
         if self.thinking_tags[1] not in "".join(label(vocabulary.codec, token) for token in ids):
-            raise DecodeError(f"thinking_tags: this model's tokenizer cannot spell {self.thinking_tags[1]!r}")
+            raise DecodeError(
+                f"thinking_tags: this model's tokenizer cannot spell {self.thinking_tags[1]!r}", key="thinking_tags"
+            )
 
-    def forces(self, branch: Branch) -> int | None:
+    def forced_token(self, branch: Branch) -> int | None:
         thought = branch.fold(self.key, partial(self._first, branch.job.rules), self._next)
         if not self._is_overdue(thought):
             return None
         return self._closing_ids(branch.job.rules.vocabulary)[thought.closing]
 
     def apply(self, options: Options, branch: Branch) -> Options:
-        """Only given text gets here when the tag is due, and is then told what would have been forced."""
-        token = self.forces(branch)
+        """A forced token skips the stages, so this acts only on given text, to show what would have been forced."""
+        token = self.forced_token(branch)
         return options if token is None else options.keep(options.ids == token)
 
     def summary(self, output: Branch) -> dict[str, Any]:
         rules = output.job.rules
-        texts = pieces(output)
-        # A tag may be a special token, which the text leaves out, so tags are looked for with those spelled.
-        is_hidden = [rules.cursor.hides(token) for token in output.tokens()]
-        labels = (label(rules.cursor.codec, token) for token in output.tokens())
+        texts = output.pieces()
+        # A tag may be a special token, which the text leaves out, so special tokens are written out here.
+        is_hidden = [rules.detokenizer.hides(token) for token in output.tokens()]
+        labels = (label(rules.detokenizer.codec, token) for token in output.tokens())
         spelled = [own if hidden else text for own, text, hidden in zip(labels, texts, is_hidden, strict=True)]
         inside, answer_start = self._spans("".join(spelled), self._first(rules).is_open)
 
@@ -76,7 +78,7 @@ class ThinkingBudget(Method):
         return {"thinking": thinking, "thinking_tokens": tokens, "after_thinking": answer}
 
     def _spans(self, text: str, is_open: bool) -> tuple[list[range], int]:
-        """The characters inside the tags, and where those after the last thought start."""
+        """The ranges of characters inside the tags, and where the text after the last thought starts."""
         opening, closing = self.thinking_tags
         spans: list[range] = []
         at = 0
@@ -91,7 +93,7 @@ class ThinkingBudget(Method):
         return spans, at
 
     def _first(self, rules: Rules) -> _Thought:
-        """A tag that the prompt leaves open counts, unless a turn has ended since."""
+        """The output starts inside a thought if the prompt's last turn leaves a tag open."""
         codec = rules.vocabulary.codec
         opening, closing = self.thinking_tags
         start = 0

@@ -1,66 +1,58 @@
-"""Token healing. The last token of a prompt, a prefix or a forced text is taken back, and must be spelled again."""
+"""Token healing: the last token of a prompt, prefix or forced text is removed, and the output must spell it again."""
 
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 from pydantic import Field
 
 from decodecli.decoding.branch import Branch
-from decodecli.decoding.method import Method
+from decodecli.decoding.detokenize import label, tokens_spelling
+from decodecli.decoding.method import Retokenizer
 from decodecli.decoding.options import Options
-from decodecli.decoding.text import label, token_texts
-from decodecli.models.arrays import Ints
+from decodecli.decoding.rules import Rollback
+from decodecli.errors import DecodeError, InputError
 from decodecli.models.vocabulary import Vocabulary
 
 
-class TokenHealing(Method):
+class TokenHealing(Retokenizer):
     key = "token_healing"
     order = 1
+    yields_to_plugins = True
 
     token_healing: bool = Field(
-        False, description="Takes back the last token of the prompt or prefix, so that a longer one may spell it."
+        False, description="Removes the last token of the prompt or prefix, so that a longer token may spell its text."
     )
 
+    def can_roll_back(self, token: int, vocabulary: Vocabulary) -> bool:
+        """A special token is not part of a word, and part of a character cannot be matched as text."""
+        return not vocabulary.codec.is_special(token) and "\ufffd" not in label(vocabulary.codec, token)
+
     def apply(self, options: Options, branch: Branch) -> Options:
-        if text := owed(branch):
-            return options.keep(options.positions(spelling(branch.job.rules.vocabulary, text)))
+        if text := branch.text_to_respell():
+            return options.keep(options.positions(tokens_spelling(branch.job.rules.vocabulary, text)))
         return options
 
     def summary(self, output: Branch) -> dict[str, Any]:
-        codec = output.job.rules.vocabulary.codec
         healed = [
-            {"of": of, "step": position + 1, "id": token, "text": label(codec, token)}
-            for of, position, token in output.job.rules.healed
+            {"of": of, "step": position + 1, "id": token, "text": label(output.tokenizer, token)}
+            for of, position, token in output.job.rules.rollbacks
         ]
         return {"healed": healed} if healed else {}
 
+    def recorded_rollbacks(self, fields: Mapping[str, Any]) -> tuple[Rollback, ...]:
+        try:
+            found = tuple(Rollback(one["of"], int(one["step"]) - 1, int(one["id"])) for one in fields.get("healed", ()))
+        except (KeyError, TypeError, ValueError):
+            raise InputError("damaged record: healed is not as decode writes it") from None
+        if found and not self.active:
+            raise DecodeError("token_healing cannot be turned off in a branch of a healed output", key=self.key)
+        return found
+
     def notes(self, output: Branch) -> Iterator[str]:
-        if text := owed(output):
-            yield f"the output ended before it had spelled {text!r}, which token_healing took back"
-
-
-def can_heal(vocabulary: Vocabulary, token: int) -> bool:
-    """A special token is no part of a word, and part of a character cannot be matched as text."""
-    return not vocabulary.codec.is_special(token) and "\ufffd" not in label(vocabulary.codec, token)
-
-
-def owed(branch: Branch, of: str | None = None) -> str:
-    """What the next tokens must spell. A forced token that spells something else ends the debt."""
-    codec = branch.job.rules.vocabulary.codec
-    for healed in reversed(branch.job.rules.healed):
-        text = label(codec, healed.token)
-        if of in (None, healed.of) and 0 <= branch.length - healed.position < len(text):
-            spelled = "".join(label(codec, token) for token in branch.tokens(branch.length - healed.position))
-            if text.startswith(spelled) and text != spelled:
-                return text.removeprefix(spelled)
-    return ""
-
-
-@lru_cache(64)
-def spelling(vocabulary: Vocabulary, text: str) -> Ints:
-    """The tokens that spell a start of the text, or all of it and perhaps more."""
-    return np.flatnonzero(
-        [bool(own) and (own.startswith(text) or text.startswith(own)) for own in token_texts(vocabulary)]
-    )
+        rules = output.job.rules
+        continues_prompt = not (rules.chat or rules.source or rules.prefix)
+        is_healable = len(rules.start) > 1 and self.can_roll_back(rules.start[-1], rules.vocabulary)
+        if continues_prompt and not is_healable and not any(one.of == "prompt" for one in rules.rollbacks):
+            yield "token_healing left the prompt's last token, which is its only one, special, or part of a character"
+        if text := output.text_to_respell():
+            yield f"the output ended before it had spelled {text!r}, which token_healing removed"

@@ -14,7 +14,7 @@ class TopNSigma(Stage):
     sampling = True
 
     top_n_sigma: float = Field(
-        0.0, ge=0, description="Keeps values within this many standard deviations of the largest; 0 is off."
+        0.0, ge=0, description="Keeps logits within this many standard deviations of the largest; 0 is off."
     )
 
     def apply(self, options: Options, branch: Branch) -> Options:

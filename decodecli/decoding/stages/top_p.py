@@ -14,16 +14,17 @@ class TopP(Stage):
     sampling = True
 
     top_p: float = Field(
-        1.0, ge=0, le=1, description="Keeps the likeliest tokens until their probabilities reach p; 1 is off."
+        1.0, ge=0, le=1, description="Keeps the likeliest tokens until their probabilities add up to p; 1 is off."
     )
 
     def apply(self, options: Options, branch: Branch) -> Options:
-        head = options.holding(self.top_p)  # The nucleus lies within it, so only this is sorted.
+        head = options.holding(self.top_p)  # The nucleus lies within the head, so only the head is sorted.
         descending = np.sort(head.values)[::-1]
         logprobs = descending.astype(np.float64) - options.moments.peak - options.moments.log_sum
         size = count_to_reach(np.exp(logprobs), self.top_p)
 
         edge = descending[size - 1]
         above = np.flatnonzero(head.values > edge)
+        # Tokens that tie at the nucleus's edge are kept in order of id.
         tied = np.flatnonzero(head.values == edge)
         return head.keep(np.concatenate([above, tied[: size - len(above)]]))

@@ -14,7 +14,10 @@ class Typical(Stage):
     sampling = True
 
     typical_p: float = Field(
-        1.0, gt=0, le=1, description="Keeps this much probability, from tokens whose surprise is nearest the entropy."
+        1.0,
+        gt=0,
+        le=1,
+        description="Keeps this much probability, from the tokens whose surprisal is nearest the entropy.",
     )
 
     def apply(self, options: Options, branch: Branch) -> Options:

@@ -1,1 +1,1 @@
-"""Decoding strategies. Every `Strategy` defined in a module here is found by the catalogue."""
+"""Decoding strategies, one in each file. `profiles/catalog.py` finds every `Strategy` that is defined here."""

@@ -4,22 +4,23 @@ import numpy as np
 
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.draws import Draws
-from decodecli.decoding.job import Job
+from decodecli.decoding.job import Job, Search
 from decodecli.decoding.strategies.sample import Sample
-from decodecli.decoding.strategy import Search
 
 _FRESH_DIGITS = 2.0**-40
 
 
 class Arithmetic(Sample):
-    """Lay all sequences along [0, 1), each as wide as its probability, and read them off at evenly spaced codes."""
+    """Lay all sequences along [0, 1), each as wide as its probability, and pick those at evenly spaced codes."""
 
     key = "arithmetic"
 
     def search(self, job: Job, root: Branch) -> Search:
         # All the samples share one offset, so it is drawn as sample 0 would draw it.
         offset = Draws(job.rules.seed, job.rules.prompt, 0).number(0, "offset")
-        codes = [offset + job.sample / job.rules.outputs]  # By length, since a stage may go back.
+        codes = [
+            offset + job.sample / job.rules.outputs
+        ]  # The code is kept for each length, since a method may backtrack.
         branch = root
         while not branch.finish_reason:
             yield [branch]
@@ -30,7 +31,7 @@ class Arithmetic(Sample):
             point = (codes[branch.length] + _FRESH_DIGITS * job.draws.number(branch.length, self.key)) % 1 * edges[-1]
             at = int(edges[1:-1].searchsorted(point, "right"))
             codes[branch.length + 1 :] = [float((point - edges[at]) / max(edges[at + 1] - edges[at], 1e-300))]
-            is_dictated = options.whole is not None
-            token = options.best() if is_dictated else int(spread.ids[at])
+            is_given = options.whole is not None
+            token = options.best() if is_given else int(spread.ids[at])
             branch = job.extend(branch, token, options)
         return [branch]

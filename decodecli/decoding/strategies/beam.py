@@ -10,15 +10,16 @@ import numpy as np
 from pydantic import Field
 
 from decodecli.decoding.branch import Branch
-from decodecli.decoding.job import Job
+from decodecli.decoding.job import Job, Search
 from decodecli.decoding.keys import Column
 from decodecli.decoding.options import Options
 from decodecli.decoding.stage import Stage
-from decodecli.decoding.strategy import MAX_BEAMS, Search, Strategy
+from decodecli.decoding.strategy import MAX_BEAMS, Strategy
+from decodecli.errors import DecodeError
 
 
 class Hypothesis(NamedTuple):
-    total: float  # The sum of its tokens' values.
+    total: float  # The sum of its tokens' log-probabilities, after the stages.
     branch: Branch
 
 
@@ -35,7 +36,7 @@ class Candidate(NamedTuple):
 
 @dataclass
 class Group:
-    """A search of its own. Plain beam search is one group."""
+    """One group of diverse beam search. Plain beam search has a single group."""
 
     live: list[Hypothesis]
     finished: list[Hypothesis] = field(default_factory=list)
@@ -51,20 +52,24 @@ class Beam(Strategy):
         "beam_sum": Column("sum", "the beam's total logprob so far"),
     }
 
-    num_beams: int = Field(4, ge=1, le=MAX_BEAMS, description="Hypotheses kept at each step.")
+    num_beams: int = Field(4, ge=1, le=MAX_BEAMS, description="The number of hypotheses that beam search keeps.")
     length_penalty: float = Field(
-        1.0, ge=-20, le=20, description="Power of the length that divides a score: higher favours longer outputs."
+        1.0, ge=-20, le=20, description="Scores are divided by the length to this power. Higher favours longer outputs."
     )
     length_norm: Literal["power", "gnmt"] = Field(
-        "power", description="The length that is raised to that power: L, or (5 + L) / 6."
+        "power", description="The length that `length_penalty` uses: L for power, or (5 + L) / 6 for gnmt."
     )
     early_stopping: bool | Literal["never"] = Field(
-        False, description="With B finished: stop at once (true), when gain is unlikely (false) or impossible (never)."
+        False,
+        description="Once `num_beams` outputs have finished, the search stops at once (true), when a better one is "
+        "unlikely (false), or when a better one is impossible (never).",
     )
-    do_sample: bool = Field(False, description="Draw the candidates instead of taking the best; allows sampling keys.")
-    num_beam_groups: int = Field(1, ge=1, description="Splits the beams into this many searches, run in turn.")
+    do_sample: bool = Field(False, description="Samples the candidates instead of taking the best, and allows filters.")
+    num_beam_groups: int = Field(
+        1, ge=1, description="Splits the beams into this many groups, for diverse beam search."
+    )
     diversity_penalty: float = Field(
-        0.0, ge=0, le=1e6, description="Subtracted from a token for each beam of an earlier group that just took it."
+        0.0, ge=0, le=1e6, description="Subtracted from a token for each beam of an earlier group that just chose it."
     )
 
     @property
@@ -80,11 +85,14 @@ class Beam(Strategy):
 
     def check(self, outputs: int, stages: Sequence[Stage]) -> None:
         if outputs > self.num_beams:
-            raise ValueError(f"num_return_sequences is {outputs}, above num_beams, {self.num_beams}; raise num_beams")
+            cause = f"num_return_sequences is {outputs}, above num_beams, {self.num_beams}"
+            raise DecodeError(cause, "raise num_beams", key="num_return_sequences")
         if self.num_beams % self.num_beam_groups:
-            raise ValueError(f"num_beam_groups must divide num_beams, {self.num_beams}")
+            raise DecodeError(f"num_beam_groups must divide num_beams, {self.num_beams}", key="num_beam_groups")
         if self.diversity_penalty and self.num_beam_groups == 1:
-            raise ValueError("diversity_penalty would be ignored; set num_beam_groups above 1")
+            raise DecodeError(
+                "diversity_penalty would be ignored", "set num_beam_groups above 1", key="diversity_penalty"
+            )
 
     def search(self, job: Job, root: Branch) -> Search:
         groups = [Group([Hypothesis(0.0, root)]) for _ in range(self.num_beam_groups)]
@@ -102,15 +110,15 @@ class Beam(Strategy):
         live, ended = self._take(job, group, first)
         live.sort(key=lambda hypothesis: -hypothesis.total)
         group.finished = heapq.nlargest(self.width, group.finished + ended, key=self._score)
-        hopes = live
+        contenders = live
         if self.num_beam_groups > 1:
             # With groups, transformers judges by the step's best candidate, even one that has just ended.
-            hopes = live + ended
-        group.live = [] if not live or self._can_stop(job, hopes, group.finished) else live
+            contenders = live + ended
+        group.live = [] if not live or self._can_stop(job, contenders, group.finished) else live
         return [branch.choice.token for _, branch in live + ended if branch.finish_reason not in ("eos", "stop")]
 
     def _take(self, job: Job, group: Group, first: Sequence[Stage]) -> tuple[list[Hypothesis], list[Hypothesis]]:
-        """The best candidates that go on, and those that ended among the best."""
+        """Extend the best candidates. Returns those that continue, and those that finished while ranked in the beam."""
         is_last_step = group.live[0].branch.length + 1 == job.rules.limit
         candidates = self._candidates(job, group, first)
         live: list[Hypothesis] = []
@@ -128,19 +136,19 @@ class Beam(Strategy):
                 job.judge(hypothesis.branch, "pruned")
             if len(live) == self.width or (is_last_step and place == self.width):
                 break
-        if job.trace and job.trace.weighs(group.live[0].branch.length + 1):
+        if job.trace and job.trace.explains(group.live[0].branch.length + 1):
             for candidate in islice(candidates, self.width):
                 job.judge(candidate.take(job).branch, "pruned")
         return live, ended
 
     def _candidates(self, job: Job, group: Group, first: Sequence[Stage]) -> Iterator[Candidate]:
-        """Continuations of all live hypotheses, best first, for as far down as the caller reads."""
+        """Continuations of all live hypotheses, best first. They are generated lazily."""
         count = max(2, 1 + len(job.rules.vocabulary.eos_ids)) * self.width
         each = [self._continuations(job, hypothesis, first, count) for hypothesis in group.live]
         drawn = heapq.merge(*each, key=lambda candidate: (-candidate.priority, candidate.token))
         best = sorted(islice(drawn, count), key=lambda candidate: (-candidate.total, candidate.token))
         if not best and not group.finished:
-            job.options(group.live[0].branch)  # raises, naming the stage that left nothing
+            job.options(group.live[0].branch)  # This raises, and names the stage that removed every token.
         return chain(best, drawn)
 
     def _continuations(self, job: Job, parent: Hypothesis, first: Sequence[Stage], count: int) -> Iterator[Candidate]:
@@ -151,14 +159,14 @@ class Beam(Strategy):
             value = options.value(token) if self.do_sample else priority
             yield Candidate(total + value, token, branch, options, total + priority)
 
-    def _can_stop(self, job: Job, hopes: list[Hypothesis], finished: list[Hypothesis]) -> bool:
+    def _can_stop(self, job: Job, contenders: list[Hypothesis], finished: list[Hypothesis]) -> bool:
         if len(finished) < self.width:
             return False
         if self.early_stopping is True:
             return True
-        hopeful = self.early_stopping == "never" and self.length_penalty > 0
-        length = job.rules.max_new_tokens if hopeful else hopes[0].branch.length
-        return self._normalise(max(total for total, _ in hopes), length) <= self._score(finished[-1])
+        assumes_longest = self.early_stopping == "never" and self.length_penalty > 0
+        length = job.rules.max_new_tokens if assumes_longest else contenders[0].branch.length
+        return self._normalise(max(total for total, _ in contenders), length) <= self._score(finished[-1])
 
     def _score(self, hypothesis: Hypothesis) -> float:
         return self._normalise(hypothesis.total, hypothesis.branch.length)
@@ -169,7 +177,7 @@ class Beam(Strategy):
 
 
 class _Diversity(Stage):
-    """The paper's Hamming diversity."""
+    """The paper's Hamming diversity penalty, on tokens that earlier groups chose at this step."""
 
     key = "diversity_penalty"
 

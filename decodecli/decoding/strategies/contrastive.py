@@ -8,20 +8,23 @@ import numpy as np
 from pydantic import Field
 
 from decodecli.decoding.branch import Branch
-from decodecli.decoding.job import Job
+from decodecli.decoding.detokenize import label
+from decodecli.decoding.job import Job, Search
 from decodecli.decoding.keys import Column
 from decodecli.decoding.options import Options
 from decodecli.decoding.stage import Stage
 from decodecli.decoding.stages.top_k import TopK
-from decodecli.decoding.strategy import MAX_BEAMS, Search, Strategy
+from decodecli.decoding.strategy import MAX_BEAMS, Strategy
 from decodecli.errors import DecodeError
 from decodecli.models.arrays import Floats
 from decodecli.models.runners.contract import ModelShape
 from decodecli.models.vocabulary import Vocabulary
 
+_SHOWN_CONTEXT = 4  # In tokens.
+
 
 class Contrastive(Strategy):
-    """Among the k likeliest tokens, trade probability against likeness to the text so far."""
+    """Among the k likeliest tokens, trade probability against similarity to the text so far."""
 
     key = "contrastive"
     record_columns: ClassVar = {
@@ -31,8 +34,8 @@ class Contrastive(Strategy):
         **dict.fromkeys(("resembles", "resembles_text", "resembles_context"), Column(None)),
     }
 
-    top_k: int = Field(4, ge=1, le=MAX_BEAMS, description="Candidates fed through the model at each step.")
-    penalty_alpha: float = Field(0.6, ge=0, le=1, description="Weight of the degeneration penalty; 0 is greedy.")
+    top_k: int = Field(4, ge=1, le=MAX_BEAMS, description="The number of candidates that contrastive search weighs.")
+    penalty_alpha: float = Field(0.6, ge=0, le=1, description="The weight of the degeneration penalty; 0 is greedy.")
     hidden_layer: int = Field(
         -1, description="Which of transformers' `hidden_states` to compare: -1 is the last, 0 the embeddings."
     )
@@ -51,7 +54,8 @@ class Contrastive(Strategy):
     def pipeline(self, stages: Sequence[Stage], vocabulary: Vocabulary, shape: ModelShape) -> list[Stage]:
         if not -shape.layers - 1 <= self.hidden_layer <= shape.layers:
             raise DecodeError(
-                f"hidden_layer is {self.hidden_layer}, but this model's run from {-shape.layers - 1} to {shape.layers}"
+                f"hidden_layer is {self.hidden_layer}, but this model has {-shape.layers - 1} to {shape.layers}",
+                key="hidden_layer",
             )
         return [*stages, _Candidates(top_k=self.top_k)]
 
@@ -70,7 +74,7 @@ class Contrastive(Strategy):
                 confidence = math.exp(options.value(candidate.choice.token))
                 penalty = float(row.max())
                 if math.isnan(penalty):
-                    job.fail(candidate, "the model gave NaN hidden states")
+                    job.fail(candidate, "the model gave NaN hidden states", kind="model")
                 candidate.choice.terms.update(
                     confidence=confidence,
                     degeneration_penalty=penalty,
@@ -83,7 +87,14 @@ class Contrastive(Strategy):
             context = np.concatenate([context, self._directions(branch)])
         return [branch]
 
+    def explain_candidate(self, candidate: Branch) -> dict[str, str]:
+        """Name the earlier token that the candidate is most similar to, with a few tokens before it."""
+        ids = candidate.history()[: candidate.choice.terms["resembles"] + 1][-_SHOWN_CONTEXT - 1 :].tolist()
+        *context, text = (label(candidate.tokenizer, token) for token in ids)
+        return {"resembles_text": text, "resembles_context": "".join(context)}
+
     def _directions(self, branch: Branch) -> Floats:
+        """The hidden states of the branch's newest tokens, scaled to unit length: [tokens, width]"""
         hidden = branch.prediction.hidden[self.hidden_layer]
         with np.errstate(invalid="ignore"):
             directions: Floats = hidden / np.maximum(np.linalg.norm(hidden, axis=-1, keepdims=True), 1e-30)

@@ -1,7 +1,7 @@
 from decodecli.decoding.branch import Branch
-from decodecli.decoding.job import Job
+from decodecli.decoding.job import Job, Search
 from decodecli.decoding.options import Options
-from decodecli.decoding.strategy import Search, Strategy
+from decodecli.decoding.strategy import Strategy
 
 
 class Greedy(Strategy):

@@ -14,7 +14,7 @@ from decodecli.decoding.strategies.sample import Sample
 from decodecli.models.runners.contract import ModelShape
 from decodecli.models.vocabulary import Vocabulary
 
-_BIT = math.log(2)  # in nats
+_BIT = math.log(2)  # One bit, in nats.
 
 
 class Mirostat(Sample):
@@ -25,15 +25,15 @@ class Mirostat(Sample):
         "mu": Column("mu", "the most surprise allowed, in bits"),
     }
 
-    mirostat_tau: float = Field(5.0, ge=0, le=1000, description="The target surprise, in bits.")
-    mirostat_eta: float = Field(0.1, ge=0, le=1000, description="How far each token's error moves the bound.")
+    mirostat_tau: float = Field(5.0, ge=0, le=1000, description="Mirostat's target surprisal, in bits.")
+    mirostat_eta: float = Field(0.1, ge=0, le=1000, description="Mirostat's learning rate.")
 
     def pipeline(self, stages: Sequence[Stage], vocabulary: Vocabulary, shape: ModelShape) -> list[Stage]:
         return [*stages, _Bound(target=self.mirostat_tau, rate=self.mirostat_eta)]
 
 
 class _Bound(Stage):
-    """Each token records the bound that it was drawn under, so the next one follows from the history."""
+    """Each token records the bound `mu` that it was sampled under, so the next bound needs no other state."""
 
     key = "mirostat_tau"
 
@@ -52,5 +52,5 @@ class _Bound(Stage):
 
 
 def _was_drawn(choice: Choice) -> bool:
-    """A forced token, or a scored one that the stages had removed, teaches the bound nothing."""
+    """A forced token, or a scored token that the stages had removed, was not sampled and does not move the bound."""
     return not choice.forced and choice.final_logprob > -math.inf

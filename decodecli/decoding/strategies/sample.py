@@ -1,10 +1,10 @@
 from decodecli.decoding.branch import Branch
-from decodecli.decoding.job import Job
-from decodecli.decoding.strategy import Search, Strategy
+from decodecli.decoding.job import Job, Search
+from decodecli.decoding.strategy import Strategy
 
 
 class Sample(Strategy):
-    """Draw each token from what the filters leave."""
+    """Sample each token from what the filters leave."""
 
     key = "sample"
 
@@ -22,14 +22,14 @@ class Sample(Strategy):
 
 
 class TopKSample(Sample):
-    """Draw among the k likeliest tokens."""
+    """Sample among the k likeliest tokens."""
 
     key = "top_k"
     required = ("top_k",)
 
 
 class TopPSample(Sample):
-    """Draw among the fewest tokens whose probabilities reach p."""
+    """Sample among the fewest tokens whose probabilities add up to p."""
 
     key = "top_p"
     required = ("top_p",)

@@ -7,10 +7,11 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from decodecli.decoding.branch import Branch
-from decodecli.decoding.job import Job
+from decodecli.decoding.job import Job, Search
 from decodecli.decoding.keys import Column
 from decodecli.decoding.stage import Stage
-from decodecli.decoding.strategy import MAX_BEAMS, Search, Strategy
+from decodecli.decoding.strategy import MAX_BEAMS, Strategy
+from decodecli.errors import DecodeError
 from decodecli.models.arrays import Floats, largest
 
 
@@ -38,7 +39,9 @@ class StochasticBeam(Strategy):
 
     def check(self, outputs: int, stages: Sequence[Stage]) -> None:
         if outputs > MAX_BEAMS:
-            raise ValueError(f"num_return_sequences is above the limit of {MAX_BEAMS:,} beams")
+            raise DecodeError(
+                f"num_return_sequences is above the limit of {MAX_BEAMS:,} beams", key="num_return_sequences"
+            )
 
     def search(self, job: Job, root: Branch) -> Search:
         beam = [Hypothesis(0.0, 0.0, root)]
@@ -48,7 +51,7 @@ class StochasticBeam(Strategy):
             finished = [one for one in beam if one.branch.finish_reason]
             beam = heapq.nlargest(job.rules.outputs, finished + children, key=lambda one: one.gumbel)
             if not beam:
-                job.options(live[0].branch)  # raises, naming the stage that left nothing
+                job.options(live[0].branch)  # This raises, and names the stage that removed every token.
             for gumbel, _, branch in beam:
                 branch.score = gumbel if branch.finish_reason else None
             if job.trace:
@@ -82,7 +85,10 @@ def _judge(job: Job, children: Sequence[Hypothesis], beam: Sequence[Hypothesis])
 
 
 def _with_maximum(gumbels: Floats, maximum: float) -> Floats:
-    """-log(exp(-maximum) - exp(-largest) + exp(-gumbel)), in the paper's stable form. The first is the largest."""
+    """Shift descending Gumbel values so that the largest equals `maximum`.
+
+    Each becomes -log(exp(-maximum) - exp(-largest) + exp(-gumbel)), computed in the paper's numerically stable form.
+    """
     with np.errstate(divide="ignore"):
         gap = maximum - gumbels + np.log(-np.expm1(gumbels - gumbels[0]))
     conditioned: Floats = maximum - np.logaddexp(0, gap)

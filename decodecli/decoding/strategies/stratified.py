@@ -5,12 +5,12 @@ import numpy as np
 from pydantic import Field, NonNegativeInt
 
 from decodecli.decoding.branch import Branch
+from decodecli.decoding.detokenize import single_token
 from decodecli.decoding.keys import Column
 from decodecli.decoding.options import Options
 from decodecli.decoding.stage import Stage
 from decodecli.decoding.stages.temperature import Temperature
 from decodecli.decoding.strategies.sample import Sample
-from decodecli.decoding.text import single_token
 from decodecli.errors import DecodeError
 from decodecli.models.runners.contract import ModelShape
 from decodecli.models.vocabulary import Vocabulary
@@ -19,7 +19,7 @@ TokenName = NonNegativeInt | Annotated[str, Field(min_length=1)]
 
 
 class Stratified(Sample):
-    """Shape the chance of a special token apart from the choice among all the others."""
+    """Sample in two steps: first whether to take a special token, such as EOS, and if not, which other token."""
 
     key = "stratified"
     record_columns: ClassVar = {
@@ -28,12 +28,12 @@ class Stratified(Sample):
     }
 
     special_token: Annotated[list[TokenName], Field(min_length=1)] | None = Field(
-        None, description="The special stratum: an id, one token's text, or a list. Unset means the model's EOS ids."
+        None, description="The special tokens: an id, one token's text, or a list. The default is the model's EOS."
     )
     first_temperature: float = Field(
-        1.0, ge=0, description="Temperature of the choice between the strata: above 1 moves it towards even odds."
+        1.0, ge=0, description="The temperature of the choice between special and other tokens. Higher is more even."
     )
-    second_temperature: float = Field(1.0, ge=0, description="Temperature among the other tokens.")
+    second_temperature: float = Field(1.0, ge=0, description="The temperature among the other tokens.")
 
     def takes(self, stage: type[Stage]) -> bool:
         return super().takes(stage) and stage is not Temperature
@@ -43,7 +43,9 @@ class Stratified(Sample):
 
     def check(self, outputs: int, stages: Sequence[Stage]) -> None:
         if list(stages) != sorted(stages, key=lambda stage: stage.sampling):
-            raise ValueError("order puts a penalty after a filter, but stratified applies all penalties first")
+            raise DecodeError(
+                "order puts a penalty after a filter, but stratified applies penalties first", key="order"
+            )
 
     def pipeline(self, stages: Sequence[Stage], vocabulary: Vocabulary, shape: ModelShape) -> list[Stage]:
         special = self._special_ids(vocabulary)
@@ -56,12 +58,12 @@ class Stratified(Sample):
     def _special_ids(self, vocabulary: Vocabulary) -> list[int]:
         ids = {single_token(vocabulary, "special_token", name) for name in self.special_token or vocabulary.eos_ids}
         if not ids:
-            raise DecodeError("this model has no EOS token", "set special_token")
+            raise DecodeError("this model has no EOS token", "set special_token", key="special_token")
         return sorted(ids)
 
 
 class _Share(Stage):
-    """Gives the special stratum sigmoid(logit(s) / temperature), where s is the probability that it had."""
+    """Changes the special tokens' total probability from s to sigmoid(logit(s) / temperature)."""
 
     key = "first_temperature"
 
@@ -84,7 +86,7 @@ class _Share(Stage):
 
 
 class _AmongOthers(Stage):
-    """Runs a filter on the other tokens alone, and hands them back the share that they had."""
+    """Runs a filter on the other tokens alone, and rescales the result to the total probability that they had."""
 
     special: list[int]
     stage: Stage

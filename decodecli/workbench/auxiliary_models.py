@@ -1,11 +1,11 @@
-"""The other models that a workbench's profiles name, such as amateurs and drafts. Each is loaded once."""
+"""The other models that a method's contexts name. Each is loaded once, and kept as long as the workbench."""
 
 from decodecli.errors import DecodeError
 from decodecli.models.model import Model, load_model
 from decodecli.records.identity import is_named
 
 
-class Companions:
+class AuxiliaryModels:
     def __init__(self, main: Model, runner: str, trust_remote_code: bool, pool_size: int | None) -> None:
         self.loaded: dict[str, Model] = {}
         self._main = main
@@ -13,8 +13,8 @@ class Companions:
         self._trust_remote_code = trust_remote_code
         self._pool_size = pool_size
 
-    def get(self, key: str, name: str) -> Model:
-        """It runs where and as the main model does, and must be able to read its tokens. `key` is for messages."""
+    def get(self, name: str, key: str) -> Model:
+        """Load a model on the main model's device, and check that it has the same vocabulary. `key` named it."""
         main = self._main
         is_plain = not main.runtime.get("adapter") and not main.runtime.get("in_memory")
         if is_plain and is_named(main.runtime, name):

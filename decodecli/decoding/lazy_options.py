@@ -1,4 +1,4 @@
-"""Options whose row is still on a device. They answer from its summary, and fetch the row if that cannot tell."""
+"""Options whose logits are still on the GPU. They answer from a summary, and copy the whole row only if they must."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -12,23 +12,23 @@ from decodecli.decoding.options import ROUNDING, Options, all_ids
 from decodecli.models.arrays import Floats, Ints, Moments
 from decodecli.models.logits import Logits, SummarisedLogits, Summary
 
-_MARGIN = 1e-4  # Of probability. It is far above the rounding of a sum over the listed tokens.
+_MARGIN = 1e-4  # A probability that is far larger than the rounding error of a sum over the summary's tokens.
 
 
 def raw_options(logits: Logits) -> Options:
     if isinstance(logits, SummarisedLogits):
-        return Sketch(logits.size, logits.summary, lambda: logits.values)
+        return LazyOptions(logits.size, logits.summary, lambda: logits.values)
     return Options.of(logits)
 
 
-class Sketch(Options):
-    """Any method that is not redefined here reads `values`, and so works on the whole row.
+class LazyOptions(Options):
+    """The summary lists the likeliest tokens. A method that is not overridden here uses `values`, which copies the row.
 
-    An answer comes from the summary even once the row is here, so that it never depends on what other jobs asked.
+    The summary is used even after the row has been copied, so that results never depend on what other jobs did.
     """
 
     def __new__(cls, *parts: Any, **fields: Any) -> Any:
-        # `dataclasses.replace` calls the class with the fields of `Options`, the whole row among them.
+        # `dataclasses.replace` calls the class with the fields of `Options`, and then gets plain options.
         return Options(**fields) if fields else super().__new__(cls)
 
     def __init__(self, size: int, summary: Summary, fetch: Callable[[], Floats], /) -> None:
@@ -39,7 +39,7 @@ class Sketch(Options):
 
     @cached_property
     def values(self) -> Floats:
-        with np.errstate(over="ignore"):  # As when the stages run.
+        with np.errstate(over="ignore"):  # The fetch applies earlier stages, whose overflow is expected.
             return self._fetch()
 
     @cached_property
@@ -48,7 +48,7 @@ class Sketch(Options):
 
     @cached_property
     def kept(self) -> int:
-        if self._summary.of_others is None:  # A temperature may have pushed some of the others to -inf.
+        if self._summary.of_others is None:  # A temperature may have pushed some unlisted tokens to -inf.
             return super().kept
         return self._listed.kept + self._summary.others
 
@@ -84,7 +84,7 @@ class Sketch(Options):
         return leaders if held > share + _MARGIN else super().holding(share)
 
     def at_least(self, floor: float) -> Options:
-        # The comparison is in float32, as that of the values will be.
+        # This comparison is in float32, so that it rounds as the comparison of the values does.
         if len(self._summary.leaders) and np.float32(floor - ROUNDING) > self._summary.ceiling:
             return self._listed.at_least(floor)
         return super().at_least(floor)
@@ -93,7 +93,7 @@ class Sketch(Options):
         if not self._lists(tokens):
             return super().remove(tokens)
         summary = replace(self._summary, values=self._listed.remove(tokens).values)
-        return Sketch(len(self.ids), summary, lambda: Options.remove(self, tokens).values)
+        return LazyOptions(len(self.ids), summary, lambda: Options.remove(self, tokens).values)
 
     def normalised(self) -> Options:
         peak, log_sum, _ = self.moments
@@ -108,9 +108,9 @@ class Sketch(Options):
     def _lists(self, tokens: Sequence[int] | Ints) -> bool:
         return len(self._listed.positions(tokens)) == len(tokens)
 
-    def _mapped(self, rising: Callable[[Floats], Floats], of_others: Moments | None) -> "Sketch":
-        """`rising` keeps the order of values, so it takes the ceiling to the new ceiling."""
+    def _mapped(self, increasing: Callable[[Floats], Floats], of_others: Moments | None) -> "LazyOptions":
+        """Apply an increasing function to every value. It preserves their order, so the summary stays valid."""
         summary = self._summary
-        [ceiling] = rising(np.array([summary.ceiling], np.float32)).tolist()
-        mapped = replace(summary, values=rising(summary.values), ceiling=ceiling, of_others=of_others)
-        return Sketch(len(self.ids), mapped, lambda: rising(self.values))
+        [ceiling] = increasing(np.array([summary.ceiling], np.float32)).tolist()
+        mapped = replace(summary, values=increasing(summary.values), ceiling=ceiling, of_others=of_others)
+        return LazyOptions(len(self.ids), mapped, lambda: increasing(self.values))

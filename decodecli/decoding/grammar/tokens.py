@@ -1,13 +1,13 @@
-"""A model's tokens as llguidance sees them, and what they cannot spell."""
+"""Builds llguidance's view of a model's vocabulary, and finds the characters that the vocabulary cannot spell."""
 
 from functools import cache, lru_cache
 from typing import Any
 
-from decodecli.decoding.text import label
+from decodecli.decoding.detokenize import label
 from decodecli.errors import needs_extra
 from decodecli.models.vocabulary import Vocabulary
 
-_LONGEST_TOKEN = 64  # bytes
+_LONGEST_TOKEN = 64  # In bytes.
 
 
 def library() -> Any:
@@ -20,12 +20,12 @@ def tokenizer_for(vocabulary: Vocabulary) -> Any:
     eos = list(vocabulary.eos_ids)
     try:
         return llguidance.LLTokenizer(vocabulary.codec.serialised() or "{}", n_vocab=vocabulary.size, eos_token=eos)
-    except ValueError:  # It reads byte-level tokenizers only. For the rest, each token's text will do.
+    except ValueError:  # llguidance loads only byte-level tokenizers. Others are given as a list of texts.
         return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Spellings(vocabulary)), eos_token=eos)
 
 
 def byte_matcher(grammar: str) -> Any:
-    """A parser whose tokens are the 256 bytes, so that it shows the grammar apart from any model."""
+    """A parser whose tokens are the 256 bytes, for examining a grammar independently of any model."""
     return library().LLMatcher(_byte_tokenizer(), grammar, log_level=0)
 
 
@@ -35,7 +35,7 @@ def _byte_tokenizer() -> Any:
 
 
 def can_tokenise(vocabulary: Vocabulary, text: bytes) -> bool:
-    """Tokenizers without a token for every byte drop what they lack, and also any part of a character."""
+    """Whether the bytes survive tokenization. A tokenizer that lacks a token for some bytes silently drops them."""
     tokenizer = tokenizer_for(vocabulary)
     return bool(tokenizer.decode_bytes(tokenizer.tokenize_bytes(text)) == text)
 
@@ -60,7 +60,7 @@ def cannot_spell(character: str) -> str:
 
 @lru_cache(2)
 def token_bytes(vocabulary: Vocabulary) -> list[bytes]:
-    """By id. A special token spells nothing."""
+    """The bytes of each token, by id. A special token has none."""
     tokenizer = tokenizer_for(vocabulary)
     return [
         b"" if tokenizer.is_special_token(token) else tokenizer.decode_bytes([token])
@@ -80,7 +80,7 @@ class _Spellings:
         self._ids = {text: token for token, text in enumerate(self.tokens) if not codec.is_special(token)}
 
     def __call__(self, text: bytes) -> list[int]:
-        """Longest match first. The tokenizer's own rules would add a space before the text."""
+        """Tokenize by longest match, because the tokenizer's own rules would add a space before the text."""
         ids = []
         while start := self._longest_start(text):
             ids.append(self._ids[start])

@@ -1,4 +1,4 @@
-"""A prompt as a chat: the text that the model's template makes of it, and what the output must start with."""
+"""Renders a prompt with the model's chat template, including a last assistant message that the output continues."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ _PLACEHOLDER = "\ue000the last message\ue001"
 
 class Chat(NamedTuple):
     text: str
-    continued: str  # the assistant's last message, which the output continues
+    continued: str  # The assistant's last message, if the output continues it.
     notes: tuple[str, ...]
 
 
@@ -23,14 +23,14 @@ def render_chat(template: ChatTemplate, prompt: Prompt, common: Common) -> Chat:
     messages = prompt.messages or [{"role": "user", "content": prompt.text}]
     if common.system is not None:
         if messages[0]["role"] == "system":
-            raise DecodeError("the messages have a system message, and system is set too", "keep one")
+            raise DecodeError("the messages have a system message, and system is set too", "keep one", key="system")
         messages = [{"role": "system", "content": common.system}, *messages]
     settings = common.chat_settings(prompt)
     variables = dict(settings["chat_template_kwargs"] or {})
     if settings["tools"] is not None:
         variables["tools"] = settings["tools"]
 
-    notes = list(_unread(template, messages, variables))
+    notes = list(_notes_on_unused(template, messages, variables))
     if common.chat == "auto" and prompt.messages is None:
         notes.insert(0, "using the model's chat template; --no-chat turns it off")
     continued = continued_text(messages)
@@ -48,6 +48,7 @@ def render_chat(template: ChatTemplate, prompt: Prompt, common: Common) -> Chat:
 
 
 def _up_to_last_content(template: ChatTemplate, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    """The rendered chat up to the point where the last message's content would start."""
     *earlier, last = messages
     if earlier and not any(last.get(key) for key in REASONING_FIELDS):
         return template.render(earlier, {**variables, "add_generation_prompt": True})
@@ -55,14 +56,16 @@ def _up_to_last_content(template: ChatTemplate, messages: Sequence[Message], var
     whole = template.render([*earlier, last | {"content": _PLACEHOLDER}], {**variables, "add_generation_prompt": False})
     head = whole.partition(_PLACEHOLDER)[0]
     if head in ("", whole):
-        raise DecodeError("the chat template cannot continue the last message", "end with the user's, and use --prefix")
+        raise DecodeError("the chat template cannot continue the last message", "end with the user's, and set prefix")
     return head
 
 
-def _unread(template: ChatTemplate, messages: Sequence[Message], variables: Mapping[str, Any]) -> Iterator[str]:
+def _notes_on_unused(
+    template: ChatTemplate, messages: Sequence[Message], variables: Mapping[str, Any]
+) -> Iterator[str]:
     names = [name for name, value in variables.items() if name != "tools" or value]
     if any(message.get("tool_calls") for message in messages):
         names.append("tool_calls")
     for name in names:
         if not re.search(rf"\b{re.escape(name)}\b", template.source):
-            yield f"this model's chat template never reads {name}, so the prompt is the same without it"
+            yield f"this model's chat template never uses {name}, so the prompt is the same without it"

@@ -1,9 +1,9 @@
-"""JSON Schemas as people bring them: inside an API's envelope, or with keys that hold nothing."""
+"""Unwraps a JSON Schema from the API request or tool definition around it, and warns of keywords with no effect."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from decodecli.errors import first_line, suggest
+from decodecli.errors import DecodeError, first_line, suggest
 from decodecli.files.rows import parse_json
 
 Schema = dict[str, Any]
@@ -39,17 +39,17 @@ _FIXES_THE_TYPE = {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"}
 _IMPLIED_TYPES = {"properties": "object", "items": "array"}
 
 
-def opened(given: Schema | str) -> Schema | str:
-    """The schema inside any envelopes, or `given` itself if it has none. Raises `ValueError` with advice."""
+def unwrapped(given: Schema | str) -> Schema | str:
+    """The schema inside any envelopes, or `given` itself if it has none."""
     outermost = as_mapping(given)
     schema = outermost
-    while (inner := _enclosed(schema)) is not None:
+    while (inner := _envelope_content(schema)) is not None:
         schema = inner
     unknown = _unknown_keys(schema)
     if unknown and not schema.keys() & _CONSTRAINTS:
-        raise ValueError(
-            f"json_schema constrains nothing, since its keys ({', '.join(unknown):.80}) are not JSON Schema's; "
-            'give a schema such as {"type": "object", "properties": {"age": {"type": "integer"}}}'
+        raise DecodeError(
+            f"json_schema constrains nothing, since its keys ({', '.join(unknown):.80}) are not JSON Schema's",
+            'give a schema such as {"type": "object", "properties": {"age": {"type": "integer"}}}',
         )
     return given if schema is outermost else schema
 
@@ -60,15 +60,15 @@ def as_mapping(given: Schema | str) -> Schema:
     try:
         value = parse_json(given)
     except ValueError as error:
-        raise ValueError(f"json_schema is not valid JSON: {first_line(error)}") from None
+        raise DecodeError(f"json_schema is not valid JSON: {first_line(error)}") from None
     if isinstance(value, list) and len(value) == 1:  # A file of tools.
         [value] = value
     if not isinstance(value, dict):
-        raise ValueError(f"json_schema is not valid: it should be one JSON object, not {value!r:.40}")
+        raise DecodeError(f"json_schema is not valid: it should be one JSON object, not {value!r:.40}")
     return value
 
 
-def _enclosed(mapping: Schema) -> Schema | None:
+def _envelope_content(mapping: Schema) -> Schema | None:
     """What an envelope holds, or None if `mapping` is not one."""
     if mapping.get("type", "function") not in _ENVELOPE_TYPES or mapping.keys() & {"properties", "$ref"}:
         return None
@@ -76,26 +76,26 @@ def _enclosed(mapping: Schema) -> Schema | None:
     if not keys:
         return {"type": "object"} if mapping.get("type") == "json_object" else None
     if len(keys) > 1:
-        raise ValueError(f"json_schema has both {keys[0]} and {keys[1]}; give only the schema that you mean")
+        raise DecodeError(f"json_schema has both {keys[0]} and {keys[1]}", "give only the schema that you mean")
     [key] = keys
     others = {name: value for name, value in mapping.items() if name not in (key, "type", "tool_choice")}
     if stray := sorted(others.keys() & {*_CONSTRAINTS, "$defs", "definitions"}):
-        raise ValueError(f"json_schema has {stray[0]} beside {key}, where it holds nothing; move it into the schema")
+        raise DecodeError(f"json_schema has {stray[0]} beside {key}, where it has no effect", "move it into the schema")
     if isinstance(others.get("name"), dict):
         return None  # These are the properties of an object, and one happens to have an envelope's name.
     contents = mapping[key] if isinstance(mapping[key], list) else [mapping[key]]
     if not all(isinstance(one, dict) for one in contents):
         return None
     if len(contents) > 1:
-        raise ValueError(f"json_schema has {len(contents)} {key}; keep one, or join their schemas with anyOf")
+        raise DecodeError(f"json_schema has {len(contents)} {key}", "keep one", "join their schemas with anyOf")
     return dict(contents[0])
 
 
 def weaknesses(schema: Schema) -> Iterator[str]:
-    """Notes on the parts of a valid schema that hold less than they seem to."""
+    """Notes on the parts of a valid schema that constrain less than they seem to."""
     for part in every_part(schema):
         for key in _unknown_keys(part):
-            note = f"json_schema: {key:.60} is not a keyword, so it holds nothing"
+            note = f"json_schema: {key:.60} is not a keyword, so it has no effect"
             yield "; ".join(filter(None, [note, suggest(key, sorted(_CONSTRAINTS))]))
     for part in _values(schema):
         for keyword, implied in _IMPLIED_TYPES.items():
@@ -113,19 +113,19 @@ def every_part(schema: Schema) -> Iterator[Schema]:
     """The schema, and every schema inside it."""
     yield schema
     for keyword, value in schema.items():
-        for inner in held(keyword, value):
+        for inner in subschemas(keyword, value):
             yield from every_part(inner)
 
 
 def _values(schema: Schema) -> Iterator[Schema]:
-    """The parts that alone describe a value, unlike those that are combined with others."""
+    """The subschemas that describe a value on their own, and so need a type. Parts of an `allOf` do not."""
     yield schema
     for keyword in _IMPLIED_TYPES:
-        for inner in held(keyword, schema.get(keyword)):
+        for inner in subschemas(keyword, schema.get(keyword)):
             yield from _values(inner)
 
 
-def held(keyword: str, value: Any) -> list[Schema]:
+def subschemas(keyword: str, value: Any) -> list[Schema]:
     """The schemas in a keyword's value."""
     inner = []
     if keyword in _HOLDS_NAMED and isinstance(value, dict):

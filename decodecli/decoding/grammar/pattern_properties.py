@@ -1,47 +1,47 @@
-"""`patternProperties` that overlap `properties`, where llguidance would lead an output into a dead end."""
+"""Works around a dead end in llguidance, where a schema's `patternProperties` overlap its `properties`."""
 
 import json
 import re
 from copy import deepcopy
 from typing import Any
 
-from decodecli.decoding.stages.grammar_tokens import byte_matcher, library
-from decodecli.decoding.stages.schemas import Schema, every_part, held
+from decodecli.decoding.grammar.schemas import Schema, every_part, subschemas
+from decodecli.decoding.grammar.tokens import byte_matcher, library
 
 
-def without_spent_patterns(schema: Schema) -> Schema:
-    """Move each of `patternProperties` that can match only the listed properties into those properties.
+def merge_exhausted_patterns(schema: Schema) -> Schema:
+    """Merge each exhausted pattern, which matches only keys that `properties` lists, into those properties.
 
-    llguidance would allow a comma for one more such key, and then find that there is none.
+    Otherwise llguidance would allow a comma before one more matching key, and then find that no such key is left.
     """
     schema = deepcopy(schema)
     for part in list(every_part(schema)):
         patterns = _patterns(part)
         names = _names(part)
-        spent = [pattern for pattern in patterns if _is_spent(pattern, names)]
-        if not spent:
+        exhausted = [pattern for pattern in patterns if _is_exhausted(pattern, names)]
+        if not exhausted:
             continue
         part["properties"] = {name: {"allOf": _schemas_of(name, part)} for name in names}
-        part["patternProperties"] = {pattern: own for pattern, own in patterns.items() if pattern not in spent}
+        part["patternProperties"] = {pattern: own for pattern, own in patterns.items() if pattern not in exhausted}
     for part in every_part(schema):
-        _refuse_spent_across(_joined(part, schema))
+        _refuse_exhausted_across(_joined(part, schema))
     return schema
 
 
-def _refuse_spent_across(joined: list[Schema]) -> None:
+def _refuse_exhausted_across(joined: list[Schema]) -> None:
     names = [name for part in joined for name in _names(part)]
     for pattern in (pattern for part in joined for pattern in _patterns(part)):
-        if _is_spent(pattern, names):
+        if _is_exhausted(pattern, names):
             raise ValueError(f"patternProperties {pattern} matches only properties listed elsewhere; move it into them")
 
 
 def _joined(part: Schema, root: Schema) -> list[Schema]:
     """`part`, and the schemas that describe the same object."""
     joined = [part]
-    for one in joined:  # The list grows as it is read.
-        others = [*held("allOf", one.get("allOf")), *_referred(one, root)]
+    for one in joined:  # The loop also visits the schemas that it appends.
+        others = [*subschemas("allOf", one.get("allOf")), *_referred(one, root)]
         if _names(one) or _patterns(one):
-            others += held("anyOf", one.get("anyOf")) + held("oneOf", one.get("oneOf"))
+            others += subschemas("anyOf", one.get("anyOf")) + subschemas("oneOf", one.get("oneOf"))
         joined += [other for other in others if other not in joined]
     return joined
 
@@ -49,7 +49,7 @@ def _joined(part: Schema, root: Schema) -> list[Schema]:
 def _referred(part: Schema, root: Schema) -> list[Schema]:
     match str(part.get("$ref")).split("/"):
         case ["#", section, name] if isinstance(root.get(section), dict):
-            return held("allOf", [root[section].get(name)])
+            return subschemas("allOf", [root[section].get(name)])
     return []
 
 
@@ -59,7 +59,7 @@ def _patterns(part: Schema) -> dict[str, Any]:
 
 
 def _names(part: Schema) -> list[str]:
-    """The keys that it lists. A malformed list is left for llguidance to refuse."""
+    """The keys that the schema lists. A malformed list is left for llguidance to refuse."""
     properties = part.get("properties", {})
     required = part.get("required", [])
     if not isinstance(properties, dict) or not isinstance(required, list):
@@ -67,7 +67,7 @@ def _names(part: Schema) -> list[str]:
     return list(dict.fromkeys([*properties, *map(str, required)]))
 
 
-def _is_spent(pattern: str, names: list[str]) -> bool:
+def _is_exhausted(pattern: str, names: list[str]) -> bool:
     """Whether an object can have no key that matches `pattern` and is not one of `names`."""
     if not names:
         return False
@@ -83,7 +83,7 @@ def _is_spent(pattern: str, names: list[str]) -> bool:
 
 
 def _schemas_of(name: str, part: Schema) -> list[Any]:
-    """All that the property of that name must fit."""
+    """Every schema that the property of this name must satisfy."""
     found = [own for pattern, own in part["patternProperties"].items() if _matches(pattern, name)]
     if name in part.get("properties", {}):
         return [part["properties"][name], *found]

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from decodecli.decoding.lazy_options import raw_options
 from decodecli.decoding.options import Options
-from decodecli.decoding.sketch import raw_options
 from decodecli.models.logits import Logits
 from decodecli.models.runners.transfer import Summariser
 from tests.support.table import SHIPPED_FOR_ANY_MODEL, table

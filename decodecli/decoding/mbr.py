@@ -1,4 +1,4 @@
-"""How much each of some texts agrees with the others, for minimum Bayes risk: chrF between all pairs at once."""
+"""The utility for minimum Bayes risk (MBR) decoding: chrF between all pairs of candidates, computed at once."""
 
 import unicodedata
 from collections import Counter
@@ -11,7 +11,7 @@ from decodecli.errors import needs_extra
 from decodecli.models.arrays import Floats
 
 _LONGEST_NGRAM = 6
-_RECALL_WEIGHT = 4  # chrF's beta, squared
+_RECALL_WEIGHT = 4  # This is the square of chrF's beta.
 
 
 def mean_chrf(texts: Sequence[str]) -> list[float]:
@@ -30,7 +30,7 @@ def _chrf(texts: Sequence[str]) -> Floats:
     """sacrebleu's sentence score for each pair, as [text, reference]. Each text's n-grams are counted once."""
     count_ngrams = needs_extra("sacrebleu.metrics.helpers", "metrics").extract_all_char_ngrams
     precision = np.zeros((len(texts), len(texts)))
-    orders = np.zeros_like(precision)  # for how many lengths both texts have an n-gram
+    orders = np.zeros_like(precision)  # The number of n-gram orders that both texts are long enough for.
     for ngrams in zip(*(count_ngrams(text, _LONGEST_NGRAM) for text in texts), strict=True):
         shared = _shared(ngrams)
         sizes = shared.diagonal()
@@ -45,16 +45,16 @@ def _chrf(texts: Sequence[str]) -> Floats:
 def _shared(ngrams: Sequence[Counter[str]]) -> Any:
     """How many n-grams each pair of texts has in common.
 
-    The k-th occurrence of an n-gram has a column of its own, so a product of two rows sums the smaller counts.
+    The k-th occurrence of an n-gram has a column of its own, so a dot product of two rows sums the smaller counts.
     """
     from scipy.sparse import csr_array
 
     columns: dict[tuple[str, int], int] = {}
-    held: list[int] = []
+    filled: list[int] = []
     row_ends = [0]
     for counts in ngrams:
         for ngram, count in counts.items():
-            held.extend(columns.setdefault((ngram, occurrence), len(columns)) for occurrence in range(count))
-        row_ends.append(len(held))
-    table = csr_array((np.ones(len(held)), held, row_ends), shape=(len(ngrams), len(columns)))
+            filled.extend(columns.setdefault((ngram, occurrence), len(columns)) for occurrence in range(count))
+        row_ends.append(len(filled))
+    table = csr_array((np.ones(len(filled)), filled, row_ends), shape=(len(ngrams), len(columns)))
     return (table @ table.T).toarray()

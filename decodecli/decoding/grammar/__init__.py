@@ -1,0 +1,1 @@
+"""Constrained decoding with llguidance. `stages/constraint.py` is the stage that uses it."""

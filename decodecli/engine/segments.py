@@ -1,0 +1,82 @@
+"""Splits the uncomputed nodes of the prefix cache into the sequences of a batch, so that no token is computed twice."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from decodecli.engine.prefix_cache import Node
+from decodecli.engine.task import PendingLogits
+from decodecli.models.runners.contract import ForwardInput
+
+
+@dataclass(eq=False)
+class Segment:
+    """Consecutive nodes that go through the model as one sequence of a batch."""
+
+    nodes: list[Node]  # Each node is the parent of the next.
+    target: Node  # The node that a request needs. It is the last node, unless the segment was cut at a fork.
+    input: ForwardInput
+
+
+def next_segments(pending: Iterable[PendingLogits]) -> list[Segment]:
+    """The segments that can run now. A segment that forks from the middle of another has to wait for the next pass."""
+    need_logits: dict[Node, None] = {}
+    need_hidden: dict[Node, frozenset[int]] = {}
+    for one in pending:
+        need_logits.update(dict.fromkeys(one.missing_logits()))
+        for node in one.missing_hidden():
+            need_hidden[node] = one.layers | need_hidden.get(node, frozenset())
+
+    segments = []
+    for target, nodes in _paths_to({**need_logits, **need_hidden}).items():
+        before = nodes[0].parent
+        assert before is not None
+        forward_input = ForwardInput(
+            tokens=tuple(node.token for node in nodes),
+            state=before.state,
+            source=target.root.source if before.state is None else (),
+            layers=frozenset().union(*(need_hidden[node] for node in nodes if node in need_hidden)),
+            logits_at=tuple(offset for offset, node in enumerate(nodes, -len(nodes)) if node in need_logits),
+        )
+        segments.append(Segment(nodes, target, forward_input))
+    return segments
+
+
+def _paths_to(targets: Collection[Node]) -> dict[Node, list[Node]]:
+    """For each target that can run now, the nodes that lead to it from the nearest cached KV state.
+
+    Deeper targets are handled first, so that a target on the way to a deeper one needs no path of its own.
+    """
+    paths: dict[Node, list[Node]] = {}
+    path_through: dict[Node, list[Node]] = {}
+    for target in sorted(targets, key=lambda node: -node.depth):
+        if target in path_through:
+            continue
+        resumes = target.root.runner.capabilities.resumes
+        path = [target]
+        fork = None  # The node at which this path leaves one that was planned earlier.
+        while fork is None and (parent := _parent_to_compute(path[-1], targets)):
+            if parent in path_through and resumes != "never":
+                fork = parent
+            else:
+                path.append(parent)
+        path.reverse()
+        path_through.update(dict.fromkeys(path, path))
+        if fork is None or fork.state is not None:
+            paths[target] = path
+        elif resumes == "at_ends":
+            # A recurrent model saves a state only at a sequence's end, so the earlier path is cut at the fork.
+            earlier = path_through[fork]
+            del earlier[fork.depth - earlier[0].depth + 1 :]
+    # The targets' own order keeps each task's rows together, and in the same places from one pass to the next.
+    return {target: paths[target] for target in targets if target in paths}
+
+
+def _parent_to_compute(node: Node, targets: Collection[Node]) -> Node | None:
+    """The node's parent, if the parent has to run in the same segment."""
+    parent = node.parent
+    if parent is None or parent.parent is None:
+        return None
+    # A node that has a KV state is recomputed only for its logits or hidden states, and its new state is discarded.
+    # A new token must extend the state that the cache keeps, so it never shares a segment with recomputed nodes.
+    both_recomputed = node.state is not None and parent in targets
+    return parent if parent.state is None or both_recomputed else None

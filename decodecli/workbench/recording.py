@@ -1,0 +1,165 @@
+"""Turns a request and its job's branches into `Output` records."""
+
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pydantic_core import PydanticSerializationError, to_jsonable_python
+
+from decodecli.decoding.branch import Branch, Choice
+from decodecli.decoding.detokenize import label, spelled_out
+from decodecli.decoding.job import Job
+from decodecli.errors import DecodeError
+from decodecli.models.vocabulary import Codec
+from decodecli.records.output import OWN_FIELDS, Alternative, DeadEnd, Output, Timing, Token, with_failure
+from decodecli.workbench.request import Request
+
+
+def job_records(request: Request, jobs: Sequence[Job]) -> list[Output]:
+    """The records of jobs that have ended. A job that failed has one record, of the tokens that it had reached."""
+    outputs = []
+    for job in jobs:
+        first_index = 0 if request.plan.profile.strategy.ranks_outputs else job.sample
+        for index, branch in enumerate(job.results or [job.leader], first_index):
+            outputs.append(finished_record(request, job, branch, index))
+    return outputs
+
+
+def refused_record(request: Request, error: DecodeError) -> Output:
+    """The record of a request that could not be prepared."""
+    return with_failure(_empty_record(request, 0), error)
+
+
+def unfinished_record(request: Request, job: Job, branch: Branch, index: int) -> Output:
+    stopped = DecodeError(f"it was stopped after {branch.length} tokens, before its end", kind="run")
+    return with_failure(_record(request, job, branch, index, min(len(job.rules.given), branch.length)), stopped)
+
+
+def finished_record(request: Request, job: Job, branch: Branch, index: int) -> Output:
+    record = _record(request, job, branch, index, len(job.rules.given))
+    unmet = [] if job.error else [note for stage in job.stages if (note := stage.unmet(branch))]
+    dead_ends = job.trace.dead_ends(job.results) if job.trace and branch in job.results[:1] else []
+    record = replace(
+        record,
+        finish_reason=branch.finish_reason or "error",
+        score=None if branch.score is None else float(branch.score),
+        timing=_timing(job, branch),
+        notes=[*record.notes, *_notes(request, job, branch), *unmet],
+        extra=record.extra | ({"cut_short": True} if unmet else {}),
+        dead_ends=[DeadEnd(tokens_of(dead), dead.score) for dead in dead_ends],
+    )
+    return with_failure(record, job.error) if isinstance(job.error, DecodeError) else record
+
+
+def _record(request: Request, job: Job, branch: Branch, index: int, given_tokens: int) -> Output:
+    """The fields that a finished and an unfinished record share."""
+    record = _empty_record(request, index)
+    extra = record.extra | ({"given_tokens": given_tokens} if job.rules.given else {})
+    for method in job.methods:
+        extra |= as_record_data(method.summary(branch), OWN_FIELDS | extra.keys(), f"the summary of {method.name}")
+    is_sampled = request.plan.profile.strategy.samples and request.seed is not None
+    return replace(record, sample=job.sample if is_sampled else None, tokens=tokens_of(branch), extra=extra)
+
+
+def _empty_record(request: Request, index: int) -> Output:
+    """The fields that are known without decoding."""
+    prompt, encoded, profile = request.prompt, request.encoded, request.plan.profile
+    chat = encoded.chat if encoded else profile.common.chat
+    own_settings = {
+        "chat": chat,
+        "prefix": request.prefix,
+        "seed": request.seed,
+        **profile.common.chat_settings(prompt),
+    }
+    rendered = spelled_out(request.plan.model.tokenizer, encoded.ids) if encoded else None
+    inputs = {
+        "template": profile.about.template,
+        "fields": prompt.fields,
+        "rendered_prompt": None if rendered == prompt.as_given else rendered,
+    }
+    return Output(
+        id=prompt.id,
+        profile=profile.name,
+        index=index,
+        sample=None,
+        prompt=prompt.as_given,
+        prompt_ids=list(encoded.ids) if encoded else [],
+        reference=prompt.reference,
+        finish_reason="error",
+        score=None,
+        tokens=[],
+        seed=request.seed,
+        settings=profile.settings | own_settings,
+        runtime=request.plan.model.runtime,
+        timing=Timing(cached_tokens=0),
+        notes=[*(encoded.notes if encoded else ()), *request.notes],
+        extra={name: value for name, value in inputs.items() if value},
+        row=prompt.row,
+    )
+
+
+def _timing(job: Job, branch: Branch) -> Timing:
+    stats = job.stats
+    prefill = stats.prefill or 0.0
+    if stats.prefill is None or stats.ran_encoder:
+        cached = 0
+    else:
+        cached = len(job.rules.source) or len(job.rules.start) - stats.prefilled_tokens
+    return Timing(
+        prefill_seconds=prefill,
+        first_token_seconds=stats.first_token,
+        decode_seconds=max(stats.total - prefill, 0.0),
+        tokens_per_second=branch.length / stats.total if stats.total else None,
+        rows=stats.rows / max(len(job.results), 1),
+        cached_tokens=cached,
+    )
+
+
+def _notes(request: Request, job: Job, branch: Branch) -> Iterator[str]:
+    rules = job.rules
+    profile = request.plan.profile
+    for stage in job.stages:
+        yield from stage.notes(branch)
+    if profile.strategy.ranks_outputs and 0 < len(job.results) < rules.outputs:
+        yield f"only {len(job.results)} of the {rules.outputs} outputs asked for exist"
+    if request.plan.model.unknown in (*rules.prefix, *rules.given):
+        yield "the tokenizer cannot spell part of the given text, which became its unknown token"
+    if branch.finish_reason == "context":
+        window = min(filter(None, (prefill.root.runner.shape.window for prefill in job.prefills)))
+        yield f"the model's window of {window} tokens is full"
+    if branch.finish_reason == "length" and len(rules.start) + branch.length < (profile.common.max_length or 0):
+        yield f"max_new_tokens ({branch.length}) ended the output before max_length did"
+
+
+def tokens_of(branch: Branch) -> list[Token]:
+    return as_tokens(branch.choices(), branch.pieces(), branch.tokenizer)
+
+
+def as_tokens(choices: Sequence[Choice], texts: Sequence[str], codec: Codec) -> list[Token]:
+    return [
+        Token(
+            id=choice.token,
+            text=text,
+            label=label(codec, choice.token),
+            logprob=choice.logprob,
+            final_logprob=choice.final_logprob,
+            rank=choice.rank,
+            entropy=choice.entropy,
+            kept=choice.kept,
+            forced=choice.forced,
+            alternatives=[Alternative(token, label(codec, token), logprob) for token, logprob in choice.alternatives],
+            terms=choice.terms and as_record_data(choice.terms, Token.__dataclass_fields__, "a token's terms"),
+        )
+        for choice, text in zip(choices, texts, strict=True)
+    ]
+
+
+def as_record_data(values: Mapping[str, Any], taken: Container[str], what: str) -> dict[str, Any]:
+    """A plug-in's values as plain JSON data. Raises `DecodeError` if one would overwrite a field, or is not data."""
+    for name in values:
+        if name in taken:
+            raise DecodeError(f"{what} cannot use the name {name}, which the record has already", "rename it")
+    try:
+        return dict(to_jsonable_python(values, fallback=lambda value: value.tolist()))  # NumPy values have `tolist`.
+    except (AttributeError, PydanticSerializationError):
+        raise DecodeError(f"{what} must hold only numbers, text, lists and mappings, not {values!r:.80}") from None
