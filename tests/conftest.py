@@ -67,6 +67,7 @@ def register(monkeypatch):
     from decodecli.profiles import catalog
 
     monkeypatch.setattr(catalog, "_registered", {})
+    monkeypatch.setattr(catalog, "plugin_sources", {})
     yield catalog.register
     catalog._registered.clear()
     catalog.forget()

@@ -1,1 +1,1 @@
-"""Options in, exit status out. A file for each command."""
+"""The command line. `commands/` has the commands, `options/` their shared options, and the rest is plumbing."""

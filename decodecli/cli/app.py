@@ -1,57 +1,59 @@
-"""The commands of `decode`, and the exit status of a command line."""
+"""The list of commands, and the function that runs a command line and turns its errors into an exit status."""
 
 import logging
 import re
+from collections.abc import Callable
 from functools import cache
 from typing import Annotated, Any
 
 import typer
 
-from decodecli.cli import (
-    compare,
-    doctor,
-    explain,
-    explore,
-    guard,
-    profile,
-    report,
-    run,
-    score,
-    serve,
-    show,
-    sweep,
-    tune,
-)
-from decodecli.cli.command import App
-from decodecli.cli.options.jobs import with_ray_address
+from decodecli import DecodeError, __version__
+from decodecli.cli import explore, guard, serve
+from decodecli.cli.commands import compare, doctor, explain, profile, report, run, score, show, sweep, tune
+from decodecli.cli.options.output import with_ray_address
 from decodecli.cli.signals import Terminated
 from decodecli.cli.terminal import NoteHandler, be_quiet, say
-from decodecli.errors import DecodeError, RunError, as_flag, first_line
+from decodecli.cli.typer_app import App
+from decodecli.errors import RunError, as_flag, first_line
 from decodecli.models.kernel import CPU_BACKEND
-from decodecli.version import VERSION
 
 app = App(
     name="decode",
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(run.run)
-app.command()(compare.compare)
-app.command()(score.score)
-app.command()(explain.explain)
-app.command()(explore.explore)
-app.command()(show.show)
-app.command()(sweep.sweep)
-app.command()(tune.tune)
-app.command()(report.report)
-app.command()(serve.serve)
-app.command()(doctor.doctor)
-app.add_typer(profile.app, name="profile")
+_SAMPLING = "--profile --temperature --top-p --top-k --seed --max-new-tokens"
+_GRID = "--profile --grid --seed --max-new-tokens --prompts --template --grade --model --out --resume"
+
+# The commands by job, each with the options that its `-h` shows.
+_COMMANDS: dict[str, dict[Callable[..., int], str]] = {
+    "Decode": {
+        run.run: f"{_SAMPLING} -n --set --model --prompts --format --out",
+        compare.compare: f"{_SAMPLING} --set --model --prompts --tree --format --out",
+        explore.explore: f"{_SAMPLING} --set --model --from --out",
+    },
+    "Look closer": {
+        explain.explain: "--step --token --alternatives --id --profile --index --format",
+        score.score: "--text --profile --eos --stride --prompts --model --format --out",
+        show.show: "--id --profile --index --full --tree --format --out",
+    },
+    "Find the best settings": {
+        sweep.sweep: f"{_GRID} --baseline --dry-run",
+        tune.tune: f"{_GRID} --metric --save",
+        report.report: "--grade --baseline --metrics --sort --by --wrong --best --save --format --out",
+    },
+    "Set up and serve": {serve.serve: "--profile --model --host --port --log --device", doctor.doctor: ""},
+}
+for panel, commands in _COMMANDS.items():
+    for function, common in commands.items():
+        app.command(common=common, rich_help_panel=panel)(function)
+app.add_typer(profile.app, name="profile", rich_help_panel="Set up and serve")
 
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"decode {VERSION}\nCPU back end: {CPU_BACKEND}")
+        print(f"decode {__version__}\nCPU back end: {CPU_BACKEND}")
         raise typer.Exit
 
 
@@ -67,7 +69,6 @@ def _root(
 
     Examples:
         decode compare "Why is the sky blue?"
-        decode run --help
     """
     if context.invoked_subcommand is None:
         print(context.get_help())
@@ -83,7 +84,7 @@ def run_command(arguments: list[str]) -> int:
     handler = NoteHandler()
     logging.getLogger("decodecli").addHandler(handler)
     try:
-        # Not typer's own `main`, which gives a closed pipe and Ctrl-C other statuses than ours.
+        # Typer's own `main` is not used, because its exit statuses for a closed pipe and Ctrl-C differ from ours.
         with guard.guarding(), command.make_context("decode", with_ray_address(arguments)) as context:
             return int(command.invoke(context) or 0)
     except typer.Exit as done:

@@ -1,14 +1,14 @@
-"""A cell is one profile with its model and its template. A command's options may make many of each profile."""
+"""Expands profiles into cells. A cell is one profile with one model, one template and one value of each grid key."""
 
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from decodecli import DecodeError
 from decodecli.cli import guard
 from decodecli.cli.options.inputs import InputOptions
 from decodecli.cli.options.model import ModelOptions, ModelsOptions
 from decodecli.cli.terminal import say
-from decodecli.errors import DecodeError
 from decodecli.profiles.common import DEFAULT_MODEL
 from decodecli.profiles.files import Setting, Settings
 from decodecli.profiles.grid import axis, read_grid
@@ -30,12 +30,12 @@ def read_cells(
         if len(values) == 1:
             flags = flags | from_mapping({key: values[0]}, f"--{key}")
         elif values:
-            axes[key] = axis(key, [_tidy(value) for value in values] if key == "model" else values, f"--{key}")
+            axes[key] = axis(key, [_normalised(value) for value in values] if key == "model" else values, f"--{key}")
     return _with_models(resolve(specs, flags, axes), models.adapter or DEFAULT_MODEL)
 
 
 def read_cell(spec: ProfileSpec, flags: Settings, model: ModelOptions, inputs: InputOptions) -> Profile:
-    """For a command that runs only one."""
+    """The cell of a command that runs only one profile."""
     templates = inputs.template or []
     if len(templates) > 1:
         say(f"--template is given {len(templates)} times; only the last is used, but compare and sweep use all")
@@ -44,13 +44,13 @@ def read_cell(spec: ProfileSpec, flags: Settings, model: ModelOptions, inputs: I
     return cell
 
 
-def _tidy(model: str) -> str:
-    """So that `m`, `m/` and `./m` give a cell the same name."""
+def _normalised(model: str) -> str:
+    """Normalise a folder's path, so that `m`, `m/` and `./m` give a cell the same name."""
     return os.path.normpath(model) if is_folder(model) else model
 
 
 def _with_models(profiles: Sequence[Profile], default: str) -> list[Profile]:
-    """Each names its model, and where there are several, so does its name."""
+    """Give every profile a model. If there are several models, each profile's name gets its model appended."""
     named = list(dict.fromkeys(profile.about.model for profile in profiles if profile.about.model))
     guard.protect_models(named)
     if len(named) == 1:

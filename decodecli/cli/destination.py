@@ -1,4 +1,4 @@
-"""Where results go: standard output, or a file that is never overwritten unasked."""
+"""The destination of a command's results: standard output, or a file, which is overwritten only on request."""
 
 import contextlib
 import fcntl
@@ -26,7 +26,7 @@ _ENDINGS = {
     ".htm": "html",
 }
 
-# What a file of each format is worth when the writing has stopped part of the way.
+# What to tell the user about a file of each format after a write has failed.
 _LEFT_AFTER_FAILURE = {
     "jsonl": "it ends with its last whole record",
     "json": "it is not valid JSON until a closing ] is added; the records in it are whole",
@@ -36,7 +36,7 @@ _LEFT_AFTER_FAILURE = {
 
 
 class Destination:
-    """Opened before the model loads, so that a bad path costs nothing; changed only by the first write."""
+    """A file is opened before the model loads, so that a bad path fails early. The first write changes it."""
 
     def __init__(self, path: Path | None, *, overwrite: bool = False, resume: bool | None = None) -> None:
         """`resume` is None for a command that has no such option."""
@@ -47,7 +47,7 @@ class Destination:
         self._format = ""
         self._created = False
         self._holds_old_content = False
-        self._size = 0  # The bytes that whole writes have put in the file.
+        self._size = 0  # The bytes written by the writes that succeeded.
         if self.path:
             guard.claim(self.path)
             self._open(self.path, may_exist=overwrite or bool(resume))
@@ -66,7 +66,7 @@ class Destination:
             guard.release(self.path)
 
     def choose_format(self, asked: str, piped: str, *, tree: bool = False) -> str:
-        """The format that was asked for, else the one that the file's ending names, else `piped` off a terminal."""
+        """The format asked for, or else the one that the file's ending names. Otherwise a table, or `piped`."""
         chosen = asked
         if asked == "auto":
             chosen = self._format_by_ending("table" if self.is_terminal or tree else piped)
@@ -79,7 +79,7 @@ class Destination:
         return make_console(self if self.path else sys.stdout)
 
     def keep(self, size: int) -> None:
-        """Go on after the file's first `size` bytes."""
+        """Keep the file's first `size` bytes, and write after them."""
         assert self._file is not None
         self._file.truncate(size)
         self._size = size
@@ -91,13 +91,13 @@ class Destination:
                 check_reader(sys.stdout.fileno())
 
     def write(self, text: str) -> None:
-        """Always UTF-8, whatever the locale."""
+        """Write text as UTF-8, whatever the locale."""
         if self.is_terminal:
             text = visible(text.replace("\r\n", "\n"))
         self.write_bytes(text.encode(errors="backslashreplace"))
 
     def write_bytes(self, data: bytes) -> None:
-        """A write that fails leaves no torn piece in a file."""
+        """If the write fails, no part of `data` is left in a file."""
         try:
             if self._file is None:
                 sys.stdout.buffer.write(data)
@@ -108,10 +108,10 @@ class Destination:
             raise
         except OSError as error:
             where = self.path or "standard output"
-            raise RunError(f"cannot write to {where}: {error.strerror}", self._what_is_left()) from None
+            raise RunError(f"cannot write to {where}: {error.strerror}; {self._what_is_left()}") from None
 
     def flush(self) -> None:
-        """For rich, which takes this object for a file. Writes are never buffered."""
+        """rich needs this method on a file. It does nothing, since writes are never buffered."""
 
     def _format_by_ending(self, usual: str) -> str:
         if self.path is None or not self.path.suffix:
@@ -140,10 +140,10 @@ class Destination:
                 raise DecodeError(f"another process is writing to {path}", "wait for it, or choose another file")
             self._holds_old_content = path.is_file() and path.stat().st_size > 0
             if self._holds_old_content and not may_exist:
-                cure = "pass --overwrite to replace it"
+                fix = "pass --overwrite to replace it"
                 if self._can_resume and _ENDINGS.get(path.suffix) == "jsonl":
-                    cure += ", or --resume to finish it"
-                raise DecodeError(f"{path} exists", cure)
+                    fix += ", or --resume to finish it"
+                raise DecodeError(f"{path} exists", fix)
             unless_refused.pop_all()
         self._file = file
 
@@ -164,7 +164,7 @@ class Destination:
 
 
 def _lock(file: io.FileIO) -> bool:
-    """False if another process holds it. The system lets go when a process dies, however it dies."""
+    """Lock the file, or return False if another process has. The system releases the lock when a process dies."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:

@@ -6,17 +6,16 @@ from typing import Annotated
 import typer
 
 from decodecli import DecodeError
-from decodecli.cli.options.groups import option, with_groups
 from decodecli.cli.options.inputs import InputOptions
 from decodecli.cli.options.model import ModelOptions
 from decodecli.cli.options.output import FileOptions
 from decodecli.cli.options.profiles import KeyOptions, default_profile, profile_option
 from decodecli.cli.options.record import RecordOptions
+from decodecli.cli.typer_app import option
 from decodecli.prompts.prompt import Truncation
 from decodecli.records.output import EXPLAINED_ALTERNATIVES, MAX_ALTERNATIVES
 
 
-@with_groups
 def explore(
     model: ModelOptions,
     keys: KeyOptions,

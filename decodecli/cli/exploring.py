@@ -9,10 +9,8 @@ from decodecli import DecodeError, Output, load
 from decodecli.cli import signals
 from decodecli.cli.cells import read_cells
 from decodecli.cli.destination import Destination
-from decodecli.cli.inputs import read_prompts
-from decodecli.cli.loading import load_as_recorded, load_workbench
-from decodecli.cli.options.inputs import InputOptions
-from decodecli.cli.options.model import ModelOptions, ModelsOptions
+from decodecli.cli.options.inputs import InputOptions, read_prompts
+from decodecli.cli.options.model import ModelOptions, ModelsOptions, load_as_recorded, load_workbench
 from decodecli.cli.options.output import FileOptions
 from decodecli.cli.options.record import RecordOptions
 from decodecli.cli.terminal import say

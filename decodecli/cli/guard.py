@@ -1,4 +1,4 @@
-"""A command never writes to what it reads, under whatever name, and whichever of the two it opens first."""
+"""Stops a command from overwriting its own input, even through a link, and whichever of the two it opens first."""
 
 import os
 import stat
@@ -24,7 +24,7 @@ _outputs: list[Path] = []
 
 @contextmanager
 def guarding() -> Iterator[None]:
-    """For one command. Every text file that it opens is protected: profiles, schemas, grids and records."""
+    """Guard one command. Every text file that it opens is protected, including profiles, schemas and records."""
     _inputs[STDIN] = None
     try:
         with reporting_reads(protect):
@@ -72,7 +72,7 @@ def check_redirection(descriptor: int) -> None:
 
 def _check(output: Path, location: str | Path) -> None:
     identity = _identity(output)
-    if location != STDIN and os.path.isdir(location):  # noqa: PTH112 - Path raises on overlong names
+    if location != STDIN and os.path.isdir(location):  # noqa: PTH112 - Path raises on overlong names.
         folder = Path(location)
         is_linked_in = identity is not None and any(_is_same(identity, file) for file in files_in(folder))
         if is_linked_in or _lies_in(output, folder):
@@ -83,7 +83,7 @@ def _check(output: Path, location: str | Path) -> None:
 
 
 def _lies_in(output: Path, folder: Path) -> bool:
-    """Whether the output is there by its name or by where its links lead, or is in a folder that is linked in."""
+    """Whether the output is inside the folder, by its path as written or with its links resolved."""
     places = {Path(os.path.realpath(output)), *(Path(os.path.realpath(one)) for one in _written_parents(output))}
     return any(place.is_relative_to(os.path.realpath(folder)) for place in places)
 
@@ -100,9 +100,9 @@ def _is_same(identity: _Identity | None, location: str | Path) -> bool:
 
 
 def _identity(file: str | Path | int) -> _Identity | None:
-    """None unless it is a regular file, since writing to a terminal or a pipe destroys nothing."""
+    """None for anything but a regular file, since writing to a terminal or a pipe destroys nothing."""
     try:
-        status = os.stat(file)  # noqa: PTH116 - it may be a descriptor
+        status = os.stat(file)  # noqa: PTH116 - The file may be a descriptor.
     except (OSError, ValueError):
         return None
     return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None

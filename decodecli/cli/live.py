@@ -1,4 +1,4 @@
-"""What a terminal shows while the model works. It is erased before the results stay."""
+"""Streaming text and progress bars. They are erased from the terminal before the results are printed."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -21,13 +21,13 @@ _REFRESH_SECONDS = 1 / 30
 
 
 class Display:
-    """Shows nothing: for pipes and files."""
+    """The base class shows nothing, which suits pipes and files."""
 
     def watch(self, partials: Iterator[Partial]) -> None:
         pass
 
     def advance(self, count: int = 1) -> None:
-        """That many more are done."""
+        """Count this many more outputs as finished."""
 
 
 class _Streams(Display):
@@ -43,12 +43,12 @@ class _Streams(Display):
             self._live.update(Group(*lines), refresh=True)
 
     def advance(self, count: int = 1) -> None:
-        """The results may be printed next, and must not have the streams under them."""
+        """Clear the streams, since the results may be printed next."""
         self._live.update(Group(), refresh=True)
 
     @property
     def _height(self) -> int:
-        """Lines that scrolled off the screen could not be erased."""
+        """The display must fit on the screen, because lines that scroll off it cannot be erased."""
         return max(self._live.console.height - 2, 1)
 
     def _wrapped(self, partial: Partial) -> Sequence[Text]:
@@ -77,7 +77,7 @@ class _Bar(Display):
 
 @contextmanager
 def _cursor_restored(console: Console) -> Iterator[None]:
-    """rich leaves it hidden if a signal comes while a display is starting or stopping."""
+    """rich leaves the cursor hidden if a signal comes while a display is starting or stopping."""
     try:
         yield
     except KeyboardInterrupt:
@@ -97,7 +97,7 @@ def streams(console: Console) -> Iterator[Display]:
 
 @contextmanager
 def progress_bar(total: int | None, shared: Console | None, what: str = "outputs") -> Iterator[Display]:
-    """On standard error, unless tables are going to the same screen: then their console keeps the two apart."""
+    """A bar on standard error. If tables go to the same screen, pass their console as `shared` to keep them apart."""
     console = shared or make_console(sys.stderr)
     progress = Progress(
         *(TextColumn(what), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()),

@@ -1,4 +1,4 @@
-"""The entry point. It imports nothing slow until it has taken over Ctrl-C."""
+"""The entry point. It imports nothing slow until its handler for Ctrl-C is in place."""
 
 import os
 import signal
@@ -37,7 +37,7 @@ def execute(arguments: list[str]) -> int:
 
 
 def _leave_at_once_on_signals() -> None:
-    """For when there is nothing to save. An exception raised inside an import could come out as another."""
+    """Use this while there is nothing to save. A KeyboardInterrupt inside an import can turn into another error."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, frame: os._exit(128 + received))
 

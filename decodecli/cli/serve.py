@@ -6,11 +6,10 @@ from typing import Annotated
 
 from decodecli import DecodeError, Output
 from decodecli.cli.destination import Destination
-from decodecli.cli.loading import load_workbench
-from decodecli.cli.options.groups import option, with_groups
-from decodecli.cli.options.model import ModelOptions
+from decodecli.cli.options.model import ModelOptions, load_workbench
 from decodecli.cli.options.profiles import profile_option
 from decodecli.cli.terminal import say
+from decodecli.cli.typer_app import option
 from decodecli.errors import RunError, needs_extra
 from decodecli.jobs.resume import whole_records
 from decodecli.profiles.common import DEFAULT_MODEL
@@ -20,7 +19,6 @@ from decodecli.render.sinks import JsonLinesSink
 _KEY = "DECODE_API_KEY"
 
 
-@with_groups
 def serve(
     model: ModelOptions,
     profile: Annotated[list[str] | None, profile_option("Served beside the shipped ones; may be repeated.")] = None,

@@ -1,20 +1,19 @@
-"""Ctrl-C, SIGTERM and a closed pipe: stop soon, and keep what is finished."""
+"""Handling of Ctrl-C, SIGTERM and a closed pipe. A command stops promptly, and keeps the outputs that are finished."""
 
 import select
 import signal
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
-T = TypeVar("T")
+from decodecli import Call, Output
 
 
 class Terminated(KeyboardInterrupt):
-    """SIGTERM. It unwinds as Ctrl-C does, and differs only in its exit status."""
+    """Raised on SIGTERM. It is handled like Ctrl-C, except for the exit status."""
 
 
 class _Hold:
-    """While a write is under way, a signal waits here."""
+    """While `active`, a signal is stored in `pending` instead of being raised, so that it cannot tear a write."""
 
     active = False
     pending: KeyboardInterrupt | None = None
@@ -27,7 +26,7 @@ def install_handlers() -> None:
 
 @contextmanager
 def kept_handlers() -> Iterator[None]:
-    """For a library that installs its own."""
+    """Restore our signal handlers after a library, such as Ray or Textual, has installed its own."""
     before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     yield
     for number, handler in before.items():
@@ -41,26 +40,33 @@ def _interrupt(number: int, frame: object) -> None:
     _Hold.pending = interruption
 
 
-def pump(items: Generator[T], write: Callable[[T], None]) -> None:
-    """Write every item. A signal never tears a write: it is handed to the generator, which may still yield."""
+def uninterrupted(outputs: Generator[Output]) -> Generator[Output]:
+    """Yield the outputs, and delay any signal that arrives while the caller is writing one.
+
+    After a signal, the outputs that had finished and were only waiting for their turn are still yielded.
+    """
     try:
         while True:
             interruption = _Hold.pending
             _Hold.pending = None
             _Hold.active = False
-            item = items.throw(interruption) if interruption else next(items)
+            output = outputs.throw(interruption) if interruption else next(outputs)
             _Hold.active = True
-            write(item)
+            yield output
     except StopIteration:
         pass
+    except KeyboardInterrupt:
+        _Hold.active = True
+        yield from outputs.poll() if isinstance(outputs, Call) else ()
+        raise
     finally:
         _Hold.active = False
         _Hold.pending = None
-        items.close()
+        outputs.close()
 
 
 def check_reader(descriptor: int) -> None:
-    """Notice a closed pipe now, not at the next write, which may be minutes away."""
+    """Raise `BrokenPipeError` if the pipe's reader has gone. The next write might be minutes away."""
     if hasattr(select, "poll"):
         poller = select.poll()
         poller.register(descriptor, 0)

@@ -1,4 +1,4 @@
-"""Consoles, and the lines that go to standard error."""
+"""Rich consoles, and the notes and errors that go to standard error."""
 
 import logging
 import os
@@ -29,7 +29,7 @@ def make_console(file: IO[str] | Any = None, *, stderr: bool = False) -> Console
 
 
 def be_quiet(quiet: bool) -> None:
-    """Leave out notes and progress. Warnings and errors stay."""
+    """Hide notes and progress. Warnings and errors are still shown."""
     global _quiet
     _quiet = quiet
     if quiet:
@@ -42,7 +42,7 @@ def is_quiet() -> bool:
 
 @contextmanager
 def notes_above(console: Console) -> Iterator[None]:
-    """While `console` has a live display on the screen, only it can print a line there that will not be erased."""
+    """Print notes through `console` while it has a live display, which would erase lines from any other console."""
     _live_consoles.append(console)
     try:
         yield
@@ -51,7 +51,7 @@ def notes_above(console: Console) -> Iterator[None]:
 
 
 def say(message: str, kind: str = "note") -> None:
-    """One line on standard error."""
+    """Print one line on standard error."""
     if _quiet and kind == "note":
         return
     line = Text.assemble((f"{kind}: ", _STYLES.get(kind, "dim")), inline(message))

@@ -1,1 +1,1 @@
-"""Long jobs: resuming, and spreading prompts over Ray."""
+"""Long jobs: resuming, running several models, and spreading prompts over Ray."""

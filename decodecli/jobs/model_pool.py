@@ -1,9 +1,9 @@
-"""The models that a job's profiles name: loaded together where they fit, and otherwise in turn."""
+"""Runs profiles on several models. The models stay loaded together if they fit, and are otherwise loaded in turn."""
 
 import logging
 import secrets
 from bisect import insort
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,95 +15,89 @@ from decodecli.profiles.profile import Profile
 from decodecli.prompts.prompt import Prompt
 from decodecli.records.output import Output
 from decodecli.records.usage import Usage
-from decodecli.workbench.workbench import Workbench
+from decodecli.workbench.workbench import Call, Workbench
 
 log = logging.getLogger("decodecli")
 
-# Each model decodes a parcel of prompts in its turn. Parcels start small, so that results come soon, and then grow,
-# so that passes are full and loads are rare. The largest bounds the work that a kill can lose.
+# Each model decodes a chunk of prompts in its turn. Chunks start small, so that the first results come soon, and
+# then grow, so that batches are full and loads are rare. The largest size bounds the work lost if the job is killed.
 _FIRST_ROWS = 64
 _MOST_ROWS = 512
-# A parcel of texts to score, in characters. That is small enough for the trees to hold its logits, unless models
-# take turns, when loads cost more.
+# The characters in a chunk of texts to score. The first size lets the prefix caches hold the chunk's logits. The
+# second is for models that are loaded in turn, where loading costs more than recomputing.
 _TEXT_TOGETHER = 4_000
 _TEXT_IN_TURN = 64_000
 
-_Shares = dict[str, list[Profile]]  # By model.
+_ByModel = dict[str, list[Profile]]
 
 
 class ModelPool:
-    """It stands in for a `Workbench`, and runs each profile on the model that its key `model` names."""
+    """Used like a `Workbench`, but runs each profile on the model that the profile's key `model` names."""
 
     def __init__(self, arguments: Mapping[str, Any], *, warm_up: bool = False) -> None:
-        """`arguments` are those of each `Workbench`. With `warm_up`, no profile pays for a model's first pass."""
+        """`arguments` go to each `Workbench`. `warm_up` runs each model's slow first pass before anything is timed."""
         self.runtimes: dict[str, dict[str, Any]] = {}
         self._arguments = arguments
         self._warm_up = warm_up
         self._loaded: dict[str, Workbench] = {}
-        self._uncounted: dict[str, Usage] = {}  # The warming up of each.
+        self._uncounted: dict[str, Usage] = {}  # The usage of each model's warm-up.
         self._of_dropped = Usage()
         self._takes_turns = False
-        self._checked: set[str] = set()  # The names of profiles.
 
     @property
     def usage(self) -> Usage:
         loaded = (bench.usage.since(self._uncounted[model]) for model, bench in self._loaded.items())
         return sum(loaded, self._of_dropped)
 
+    def check(self, profiles: Sequence[Profile]) -> None:
+        """Load each model and check its profiles, so that an error is found before any work is done."""
+        by_model = _by_model(profiles)
+        for model in reversed(by_model):  # The first model is needed first, so it is loaded last.
+            self._bench(model)  # An error in loading names the model already.
+            try:
+                self._bench(model).check(by_model[model])
+            except DecodeError as error:
+                raise (error.at(model) if len(by_model) > 1 else error) from None
+
     def generate(self, prompts: Iterable[Prompt], profiles: Sequence[Profile], **options: Any) -> Generator[Output]:
-        """As `Workbench.generate`."""
-        shares = _by_model(profiles)
-        if len(shares) == 1:
-            return self._bench(*shares).generate(prompts, profiles, **options)
-        self._check(shares, lambda bench, own: bench.generate([], own, **options))
-        return self._generate_parcels(iter(prompts), profiles, options)
+        """Like `Workbench.generate`."""
+        by_model = _by_model(profiles)
+        if len(by_model) == 1:
+            return self._bench(*by_model).generate(prompts, profiles, **options)
+        return self._generate_chunks(iter(prompts), profiles, options)
 
     def score(self, prompts: Iterable[Prompt], profiles: Sequence[Profile], **options: Any) -> Generator[Output]:
-        """As `Workbench.score`. The tokens of later models say how far they depart from the first's."""
-        shares = _by_model(profiles)
-        if len(shares) == 1:
-            return self._bench(*shares).score(prompts, profiles, **options)
-        self._check(shares, lambda bench, own: bench.score([], own, **options))
-        return self._score_parcels(iter(prompts), profiles, options)
+        """Like `Workbench.score`. The tokens of each later model also get their KL divergence from the first model."""
+        by_model = _by_model(profiles)
+        if len(by_model) == 1:
+            return self._bench(*by_model).score(prompts, profiles, **options)
+        return self._score_chunks(iter(prompts), profiles, options)
 
-    def _check(self, shares: _Shares, start: Callable[[Workbench, list[Profile]], object]) -> None:
-        """A model that cannot load, or a setting that does not suit it, is found before any work is done."""
-        for model in reversed(shares):  # The first is needed first, so it is loaded last.
-            names = {profile.name for profile in shares[model]}
-            if names <= self._checked:
-                continue
-            try:
-                start(self._bench(model), shares[model])
-                self._checked |= names
-            except DecodeError as error:
-                if model in str(error):
-                    raise
-                raise error.at(model) from None
-
-    def _generate_parcels(
+    def _generate_chunks(
         self, prompts: Iterator[Prompt], profiles: Sequence[Profile], options: Mapping[str, Any]
     ) -> Generator[Output]:
         rows = _FIRST_ROWS
-        while parcel := _prepared(take(prompts, rows / rows_of(profiles))):
-            turns = (self._bench(model).generate(parcel, own, **options) for model, own in _by_model(profiles).items())
-            yield from _in_order(turns, parcel, profiles)
+        while chunk := _with_rows_and_seeds(take(prompts, rows / rows_of(profiles))):
+            turns = (self._bench(model).generate(chunk, own, **options) for model, own in _by_model(profiles).items())
+            yield from _merged(turns, chunk, profiles)
             rows = min(2 * rows, _MOST_ROWS)
 
-    def _score_parcels(
+    def _score_chunks(
         self, prompts: Iterator[Prompt], profiles: Sequence[Profile], options: Mapping[str, Any]
     ) -> Generator[Output]:
-        while parcel := _prepared(take(prompts, _TEXT_IN_TURN if self._takes_turns else _TEXT_TOGETHER, _length)):
-            yield from _in_order(self._scoring_turns(parcel, _by_model(profiles), options), parcel, profiles)
+        while chunk := take(prompts, _TEXT_IN_TURN if self._takes_turns else _TEXT_TOGETHER, _length):
+            chunk = _with_rows_and_seeds(chunk)
+            yield from _merged(self._scoring_turns(chunk, _by_model(profiles), options), chunk, profiles)
 
     def _scoring_turns(
-        self, parcel: list[Prompt], shares: _Shares, options: Mapping[str, Any]
+        self, chunk: list[Prompt], by_model: _ByModel, options: Mapping[str, Any]
     ) -> Iterator[Iterable[Output]]:
-        first, *later = shares
-        outputs = list(self._bench(first).score(parcel, shares[first], **options))
+        first, *later = by_model
+        outputs = list(self._bench(first).score(chunk, by_model[first], **options))
         yield outputs
         baseline = Baseline(self._bench(first), outputs, stays_loaded=not self._takes_turns)
         for model in later:
-            yield baseline.compare(self._bench(model), self._bench(model).score(parcel, shares[model], **options))
+            yield baseline.compare(self._bench(model), self._bench(model).score(chunk, by_model[model], **options))
 
     def _bench(self, model: str) -> Workbench:
         if model not in self._loaded:
@@ -132,19 +126,19 @@ class ModelPool:
         release_memory()
 
 
-def _by_model(profiles: Sequence[Profile]) -> _Shares:
-    shares: _Shares = {}
+def _by_model(profiles: Sequence[Profile]) -> _ByModel:
+    by_model: _ByModel = {}
     for profile in profiles:
         assert profile.about.model is not None
-        shares.setdefault(profile.about.model, []).append(profile)
-    return shares
+        by_model.setdefault(profile.about.model, []).append(profile)
+    return by_model
 
 
-def _prepared(parcel: Sequence[Prompt]) -> list[Prompt]:
-    """Each prompt has its row, and one fresh seed for all the models."""
+def _with_rows_and_seeds(chunk: Sequence[Prompt]) -> list[Prompt]:
+    """Give each prompt its row number, and one fresh seed that all the models share."""
     return [
         replace(prompt, row=prompt.row or row, seed=secrets.randbits(32) if prompt.seed is None else prompt.seed)
-        for row, prompt in enumerate(parcel, 1)
+        for row, prompt in enumerate(chunk, 1)
     ]
 
 
@@ -152,11 +146,11 @@ def _length(prompt: Prompt) -> int:
     return len(str(prompt.reference_ids or prompt.reference or prompt.as_given))
 
 
-def _in_order(
-    turns: Iterator[Iterable[Output]], parcel: Sequence[Prompt], profiles: Sequence[Profile]
+def _merged(
+    turns: Iterator[Iterable[Output]], chunk: Sequence[Prompt], profiles: Sequence[Profile]
 ) -> Generator[Output]:
-    """Each model's outputs, merged by prompt, then profile, then index. They go out during the last model's turn."""
-    rows = {prompt.row: place for place, prompt in enumerate(parcel)}
+    """Each model's outputs, merged by prompt, then profile, then index. They are yielded in the last model's turn."""
+    rows = {prompt.row: place for place, prompt in enumerate(chunk)}
     names = {profile.name: place for place, profile in enumerate(profiles)}
     last_model = {profile.name for profile in list(_by_model(profiles).values())[-1]}
 
@@ -164,6 +158,7 @@ def _in_order(
         return rows[output.row], names[output.profile], output.index
 
     waiting: list[Output] = []
+    turn: Iterable[Output] = ()
     try:
         for turn in turns:
             for output in turn:
@@ -171,6 +166,7 @@ def _in_order(
                 while output.profile in last_model and waiting and place(waiting[0]) <= place(output):
                     yield waiting.pop(0)
     except (KeyboardInterrupt, DecodeError):
-        yield from waiting  # What is finished is not lost.
+        # The outputs that have finished are not lost.
+        yield from sorted([*waiting, *(turn.poll() if isinstance(turn, Call) else ())], key=place)
         raise
     yield from waiting

@@ -4,6 +4,7 @@ import importlib
 import importlib.metadata
 import logging
 import pkgutil
+import re
 import sys
 import traceback
 from collections.abc import Sequence
@@ -30,7 +31,8 @@ Algorithm = type[Stage] | type[Strategy]
 A = TypeVar("A", bound=Algorithm)
 Schema = dict[str, Any]
 
-_registered: dict[tuple[bool, str], Algorithm] = {}  # The dict's key is whether the class is a stage, and its `key`.
+_registered: dict[tuple[bool, str], Algorithm] = {}
+plugin_sources: dict[Path, str] = {}  # The files from `load_plugin`, which Ray's workers have to load too.
 
 
 def register(algorithm: A) -> A:
@@ -40,7 +42,7 @@ def register(algorithm: A) -> A:
     """
     if not isinstance(algorithm, type) or not issubclass(algorithm, Stage | Strategy):
         raise DecodeError(f"register takes a subclass of decodecli.plugin's Stage or Strategy, not {algorithm!r:.60}")
-    place = issubclass(algorithm, Stage), getattr(algorithm, "key", "")
+    place = _place_of(algorithm)
     try:
         _check(algorithm, [*_installed(), *(other for key, other in _registered.items() if key != place)])
     except ValueError as error:
@@ -50,23 +52,30 @@ def register(algorithm: A) -> A:
     return algorithm
 
 
-def load_plugin(path: Path) -> None:
-    """Run a Python file, and register every stage and strategy that it defines."""
-    name = f"decode_plugin_{path.stem}"
-    module = ModuleType(name)
+def load_plugin(path: Path, source: str | None = None) -> None:
+    """Run a Python file, and register every stage and strategy that it defines. `source` stands in for its content."""
+    source = plugin_sources[path] = read_small_file(path, _MAX_PLUGIN_BYTES) if source is None else source
+    name = "decode_plugin_" + re.sub(r"\W", "_", str(path))
+    module = sys.modules[name] = ModuleType(name)  # pydantic and pickle look a class's module up by its name.
     module.__file__ = str(path)
-    sys.modules[name] = module  # pydantic and dataclasses look a class's module up by its name.
-    source = read_small_file(path, _MAX_PLUGIN_BYTES)
+    taken = {place for place, algorithm in _registered.items() if algorithm.__module__ != name}
     try:
         exec(compile(source, path, "exec"), vars(module))
         for algorithm in (algorithms := _defined_in(module)):
-            register(algorithm)
+            if _place_of(register(algorithm)) in taken:
+                raise DecodeError(f"another plug-in class has the key {algorithm.key} too", "rename one")
+            taken.add(_place_of(algorithm))
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        cause = str(error) if isinstance(error, DecodeError) else f"{type(error).__name__}: {first_line(error)}"
-        raise DecodeError(cause).at(f"{path}, line {lines[-1]}" if lines else str(path)) from None
+        cause = error if isinstance(error, DecodeError) else DecodeError(f"{type(error).__name__}: {first_line(error)}")
+        raise cause.at(f"{path}:{lines[-1]}" if lines else str(path)) from None
     if not algorithms:
-        raise DecodeError(f"{path} defines no public subclass of Stage, Method or Strategy", "see docs/plugins.md")
+        raise DecodeError(f"{path} defines no public subclass of Stage, Method or Strategy")
+
+
+def _place_of(algorithm: Algorithm) -> tuple[bool, str]:
+    """A stage and a strategy may have the same key, as `top_k` shows."""
+    return issubclass(algorithm, Stage), getattr(algorithm, "key", "")
 
 
 def forget() -> None:

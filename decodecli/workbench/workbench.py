@@ -27,7 +27,8 @@ from decodecli.records.output import DEFAULT_ALTERNATIVES, EXPLAINED_ALTERNATIVE
 from decodecli.records.usage import Usage
 from decodecli.workbench.auxiliary_models import AuxiliaryModels
 from decodecli.workbench.branching import Force, branch_start, run_branch
-from decodecli.workbench.call import Call, call_in_sequence
+from decodecli.workbench.call import Call as Call
+from decodecli.workbench.call import call_in_sequence
 from decodecli.workbench.encoding import encode
 from decodecli.workbench.explaining import run_explain, runtime_differences
 from decodecli.workbench.generating import generation_groups

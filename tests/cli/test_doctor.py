@@ -1,6 +1,6 @@
 import pytest
 
-from decodecli.cli import doctor
+from decodecli.cli.commands import doctor
 from decodecli.models import tiny_models as specimens
 from decodecli.models.runners.fast import torch_attention
 from tests.support.command import decode

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from decodecli.cli.signals import uninterrupted
 from tests.support.command import on_terminal, process, start
 from tests.support.hub import COMMIT, local_hub
 from tests.support.table import markov, table
@@ -69,6 +70,7 @@ def test_outputs_waiting_behind_a_slow_one_survive_ctrl_c():
             raise KeyboardInterrupt
 
     kept = []
+    call = table(markov(4, 0)).generate("a", ["greedy", "beam,max_new_tokens=2"], watch=interrupt)
     with pytest.raises(KeyboardInterrupt):
-        kept.extend(table(markov(4, 0)).generate("a", ["greedy", "beam,max_new_tokens=2"], watch=interrupt))
+        kept.extend(uninterrupted(call))
     assert [output.profile for output in kept] == ["beam,max_new_tokens=2"]

@@ -1,6 +1,7 @@
 """What every command has: help, `--quiet`, and flags given twice."""
 
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -41,10 +42,29 @@ def test_examples_use_real_flags(path):
     assert {"-q", "--quiet"} <= known
 
 
+@pytest.mark.parametrize("path", [path for path in COMMANDS if len(path) < 2 and path != ("doctor",)], ids=" ".join)
+def test_the_short_help_fits_on_one_screen(path):
+    lines = decode(*path, "-h", columns=80).out.splitlines()
+    assert len(lines) <= 23
+    assert max(map(len, lines)) <= 80
+
+
+def test_the_short_help_has_a_dozen_options_with_sampling_first_and_the_long_one_has_all():
+    flags = re.findall(r"^ {3}(?:-\w, )?(-[-\w]+)", decode("run", "-h").out, re.MULTILINE)
+    assert (len(flags), flags[:4]) == (12, ["--profile", "--temperature", "--top-p", "--top-k"])
+    whole = decode("run", "--help", columns=200).out
+    assert [flag for one in COMMANDS["run",].params for flag in one.opts if flag[0] == "-" and flag not in whole] == []
+    assert whole.index("--temperature") < whole.index("--prompts") < whole.index("--pool-size")
+
+
+def test_the_commands_are_grouped_with_the_main_three_first():
+    assert re.findall(r"^ {3}(\w+) ", decode("-h").out, re.MULTILINE)[:4] == ["run", "compare", "explore", "explain"]
+
+
 def test_the_help_says_truly_what_reads_an_escape(model):
     texts = {option.opts[0]: option.help for option in COMMANDS["run",].params}
-    assert all(r"Reads \n" in texts[flag] for flag in ("--stop", "--force", "--set"))
-    assert all(r"Does not read \n" in texts[flag] for flag in ("--prefix", "--template", "--system"))
+    assert all(r"\n means a newline" in texts[flag] for flag in ("--stop", "--force", "--set"))
+    assert all("backslash is kept as typed" in texts[flag] for flag in ("--prefix", "--template", "--system"))
 
     def record(*flags):
         return decode("run", "w4", "-m", model, "--format", "jsonl", *flags).records[0]

@@ -1,1 +1,1 @@
-"""Options that several commands share. A file for each group."""
+"""Groups of options that several commands share, each with the code that interprets it."""

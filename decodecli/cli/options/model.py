@@ -1,24 +1,26 @@
-"""Options that choose the model and how it runs."""
+"""Options that choose the model and how it runs, and the loading of the model that they or a record name."""
 
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Annotated, Any
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from decodecli.cli.options.groups import option
-from decodecli.errors import DecodeError
+from decodecli import DecodeError, Output, Workbench
+from decodecli.cli.terminal import say
+from decodecli.cli.typer_app import option
 from decodecli.models.devices import Dtype
 from decodecli.models.model import RunnerChoice
 from decodecli.profiles.common import DEFAULT_MODEL
+from decodecli.records.identity import Runtime, is_named, recorded_adapter, recorded_model
 
-_MODEL_HELP = f"Hub name or folder, of a model or a PEFT adapter. Default: the profile's, else {DEFAULT_MODEL}."
+_MODEL_HELP = f"A Hub name or a folder. It may be a PEFT adapter. Default: the profile's, or {DEFAULT_MODEL}."
 
 
 def byte_size(flag: str, text: str) -> int:
     try:
-        # The library would take the start of "1,5GB" and pass over the rest.
+        # pydantic would accept the start of "1,5GB" and ignore the rest.
         if re.fullmatch(r"[0-9]*\.?[0-9]+ ?([kmgt]i?)?b?", text, re.IGNORECASE):
             return int(TypeAdapter(ByteSize).validate_python(text if text[-1] in "bB" else f"{text}B"))
     except ValidationError:
@@ -36,13 +38,13 @@ def _pool_size(text: str) -> int:
 class LoadingOptions:
     adapter: Annotated[
         str | None,
-        option("Model", "A PEFT adapter for the --model, else for the base that it names.", metavar="FOLDER"),
+        option("Model", "A PEFT adapter, for --model or for the base model that it names.", metavar="FOLDER"),
     ] = None
     revision: Annotated[str | None, option("Model", "A branch, tag or commit on the Hub.")] = None
     trust_remote_code: Annotated[
         bool, option("Model", "Run code that comes with the model.", "--trust-remote-code")
     ] = False
-    device: Annotated[str, option("Model", "auto (cuda, then mps, then cpu), cpu, cuda, cuda:N or mps.")] = "auto"
+    device: Annotated[str, option("Model", "cpu, cuda, cuda:N or mps. Default: the best one.", metavar="NAME")] = "auto"
     dtype: Annotated[
         Dtype,
         option(
@@ -56,7 +58,7 @@ class LoadingOptions:
         int | None,
         option(
             "Model",
-            "Most rows in one pass. Default: 32 for a causal model on the kernel, else 128.",
+            "The most sequences in a batch. Default: 32 for a causal model on the CPU kernel, or 128.",
             min=1,
             metavar="N",
         ),
@@ -65,7 +67,7 @@ class LoadingOptions:
         int | None,
         option(
             "Model",
-            "Memory for reusing what was read, such as 500MB or 2GiB; 0 keeps nothing. Default: 1GiB.",
+            "The size of the prefix cache, such as 500MB. Default: 1GiB.",
             parser=partial(byte_size, "--cache-size"),
             metavar="SIZE",
         ),
@@ -74,25 +76,27 @@ class LoadingOptions:
         int | None,
         option(
             "Model",
-            "Memory for a model's whole cache, in use or kept. Default: up to half of a GPU's; as needed on a CPU.",
+            "A fixed size for the whole KV cache. Default: up to half of a GPU's memory, or no limit on a CPU.",
             parser=_pool_size,
             metavar="SIZE",
         ),
     ] = None
 
     def arguments(self) -> dict[str, Any]:
-        """For `Workbench`, whichever the model."""
+        """The keyword arguments for `Workbench`."""
         return {field.name: getattr(self, field.name) for field in fields(LoadingOptions)}
 
 
 @dataclass
 class _OneModel:
-    model: Annotated[str | None, option("Model", _MODEL_HELP, "--model", "-m")] = None
+    model: Annotated[str | None, option("Model", _MODEL_HELP, "--model", "-m", metavar="NAME")] = None
 
 
 @dataclass
 class _SeveralModels:
-    model: Annotated[list[str] | None, option("Model", f"{_MODEL_HELP} May be repeated.", "--model", "-m")] = None
+    model: Annotated[
+        list[str] | None, option("Model", f"{_MODEL_HELP} May be repeated.", "--model", "-m", metavar="NAME")
+    ] = None
 
 
 @dataclass
@@ -103,3 +107,42 @@ class ModelOptions(LoadingOptions, _OneModel):
 @dataclass
 class ModelsOptions(LoadingOptions, _SeveralModels):
     pass
+
+
+def load_workbench(options: ModelOptions) -> Workbench:
+    return Workbench(options.model or options.adapter or DEFAULT_MODEL, **options.arguments())
+
+
+def load_as_recorded(options: ModelOptions, record: Output) -> Workbench:
+    """Load a record's model with its revision, dtype and runner, unless flags say otherwise or that fails."""
+    runtime = record.runtime
+    if options.model is None:
+        plain = _with_recorded_model(options, runtime)
+    elif is_named(runtime, options.model):
+        plain = options
+    else:
+        return load_workbench(options)
+    try:
+        return load_workbench(_run_as_recorded(plain, runtime))
+    except DecodeError as error:
+        bench = load_workbench(plain)
+        say(f"cannot load the model as recorded: {error}")
+        return bench
+
+
+def _with_recorded_model(options: ModelOptions, runtime: Runtime) -> ModelOptions:
+    model = recorded_model(runtime)
+    adapter = options.adapter or recorded_adapter(runtime)
+    if runtime.get("in_memory"):
+        say(f"the record's model was in memory, so {model}, which it began as, stands in; name another with --model")
+    return replace(options, model=model, adapter=adapter)
+
+
+def _run_as_recorded(options: ModelOptions, runtime: Runtime) -> ModelOptions:
+    if options.revision is None and runtime.get("revision") and options.model == runtime["model"]:
+        options = replace(options, revision=str(runtime["revision"]))
+    if options.dtype == "auto":
+        options = replace(options, dtype=runtime.get("dtype", "auto"))
+    if options.runner == "auto":
+        options = replace(options, runner=runtime.get("runner", "auto"))
+    return options

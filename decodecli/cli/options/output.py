@@ -1,10 +1,13 @@
-"""Options that say where results go, and in what form."""
+"""Options that say where results go and in what form, and those for long jobs that write to a file."""
 
+import re
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Literal
 
-from decodecli.cli.options.groups import option
+from decodecli.cli.typer_app import option
+from decodecli.jobs.local_ray import LOCAL
 from decodecli.records.output import DEFAULT_ALTERNATIVES, MAX_ALTERNATIVES
 
 OutputFormat = Literal["auto", "table", "text", "json", "jsonl", "csv", "html"]
@@ -12,18 +15,25 @@ OutputFormat = Literal["auto", "table", "text", "json", "jsonl", "csv", "html"]
 FormatOption = Annotated[
     OutputFormat,
     option(
-        "Output", "auto (tables on a terminal), table, text, json, jsonl, csv or html.", "--format", metavar="FORMAT"
+        "Output",
+        "table, text, json, jsonl, csv or html. Default: auto, a table on a terminal.",
+        "--format",
+        metavar="FORMAT",
     ),
 ]
-FullOption = Annotated[bool, option("Output", "Fold nothing, and show the prompt as the model saw it.", "--full")]
-TreeOption = Annotated[bool, option("Output", "Draw the outputs as a prefix tree, pruned beams included.", "--tree")]
+FullOption = Annotated[
+    bool, option("Output", "Shorten nothing. Also show the rendered prompt and the engine's counts.", "--full")
+]
+TreeOption = Annotated[
+    bool, option("Output", "Draw the outputs as a prefix tree. Pruned beams are included.", "--tree")
+]
 
 
 @dataclass
 class FileOptions:
     out: Annotated[
         Path | None,
-        option("Output", "Write to this file; the format follows its ending.", "--out", "-o", metavar="FILE"),
+        option("Output", "Write to this file. Its ending sets the format.", "--out", "-o", metavar="FILE"),
     ] = None
     overwrite: Annotated[bool, option("Output", "Replace the --out file if it exists.", "--overwrite")] = False
 
@@ -35,7 +45,7 @@ class OutputOptions(FileOptions):
         int,
         option(
             "Output",
-            f"The N likeliest tokens at each step. Default: {DEFAULT_ALTERNATIVES}.",
+            f"Record the N likeliest tokens at each step. Default: {DEFAULT_ALTERNATIVES}.",
             min=0,
             max=MAX_ALTERNATIVES,
             metavar="N",
@@ -43,5 +53,45 @@ class OutputOptions(FileOptions):
     ] = DEFAULT_ALTERNATIVES
     full: FullOption = False
     strict: Annotated[
-        bool, option("Output", "Exit with status 1 if an output is cut short of its constraint.", "--strict")
+        bool, option("Output", "Exit with status 1 if an output ends before its constraint is met.", "--strict")
     ] = False
+
+
+_RAY_ADDRESS = re.compile(r"auto|local|\w+://\S+|[^\s-]\S*:\d+")
+
+
+@dataclass
+class JobOptions:
+    resume: Annotated[bool, option("Long jobs", "Finish the interrupted job in the --out file.", "--resume")] = False
+    shard: Annotated[str | None, option("Long jobs", "Run only every N-th prompt, from the I-th.", metavar="I/N")] = (
+        None
+    )
+    ray: Annotated[
+        str | None,
+        option(
+            "Long jobs",
+            "Spread the prompts over a Ray cluster, or with no address over this machine.",
+            metavar="[ADDRESS]",
+        ),
+    ] = None
+    workers: Annotated[
+        int | None,
+        option(
+            "Long jobs",
+            "The number of Ray workers. Default: one per GPU, or one per node and at least 2.",
+            min=1,
+            max=4096,
+            metavar="N",
+        ),
+    ] = None
+
+
+def with_ray_address(arguments: list[str]) -> list[str]:
+    """Typer has no option whose value may be left out, so a bare `--ray` is given one here."""
+    filled = list(arguments)
+    for at, (word, following) in enumerate(pairwise([*arguments, ""])):
+        if word == "--":  # No options come after it.
+            break
+        if word == "--ray" and not _RAY_ADDRESS.fullmatch(following):
+            filled[at] = f"--ray={LOCAL}"
+    return filled

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from decodecli.cli.options.groups import option
-from decodecli.errors import DecodeError
+from decodecli import DecodeError
+from decodecli.cli.typer_app import option
 from decodecli.profiles import catalog, files
 from decodecli.profiles.files import Settings
 from decodecli.profiles.resolve import ProfileSpec, from_assignments, from_mapping
@@ -21,57 +21,46 @@ def complete_profile(incomplete: str) -> list[str]:
 
 
 def default_profile(flags: Settings) -> ProfileSpec:
-    """A profile that only extends greedy keeps its prompt, but lets --strategy give the name."""
+    """With --strategy, the default only extends greedy, so that it is named after the strategy."""
     return {"extends": "greedy"} if "strategy" in flags else "greedy"
 
 
 def profile_option(text: str) -> Any:
-    text += " A file or shipped name; overrides may follow, as in top_p,top_p=0.8."
-    return typer.Option("--profile", "-p", help=text, metavar="PROFILE", autocompletion=complete_profile)
+    text += " Give a shipped name or a file, and optionally overrides, as in top_p,top_p=0.8."
+    return option("Decoding", text, "--profile", "-p", metavar="PROFILE", autocompletion=complete_profile)
 
 
 def profile_argument() -> Any:
-    return typer.Argument(
-        metavar="PROFILE", help="A file or shipped name; overrides may follow.", autocompletion=complete_profile
-    )
+    text = "A shipped name or a file. Overrides may follow, as in top_p,top_p=0.8."
+    return typer.Argument(metavar="PROFILE", help=text, autocompletion=complete_profile)
 
 
-def _key(key: str, metavar: str, *names: str) -> Any:
-    text = catalog.key_schema(key)["description"]
-    if metavar == "TEXT":
-        text += r" Does not read \n; use the shell's $'\n'."
-    return option("Profile keys", text, *names, metavar=metavar)
+def _key(metavar: str, text: str, *names: str) -> Any:
+    return option("Decoding", text, *names, metavar=metavar)
+
+
+_AS_TYPED = "A backslash is kept as typed."
 
 
 @dataclass
 class KeyOptions:
+    """Flags for the most common profile keys. Their values are text here, and are validated with the profile."""
+
+    temperature: Annotated[str | None, _key("T", "Below 1 is more focused, above 1 more random.")] = None
+    top_p: Annotated[str | None, _key("P", "Sample from this share of the probability.")] = None
+    top_k: Annotated[str | None, _key("K", "Sample from the K likeliest tokens.")] = None
+    seed: Annotated[str | None, _key("N", "Random seed.")] = None
+    max_new_tokens: Annotated[str | None, _key("N", "The most tokens in an output. Default: 64.")] = None
+    num_return_sequences: Annotated[str | None, _key("N", "The number of outputs for each prompt.", "-n")] = None
+    num_beams: Annotated[str | None, _key("B", "The number of beams in beam search.")] = None
+    strategy: Annotated[str | None, _key("NAME", f"One of {', '.join(catalog.all_strategies())}.")] = None
+    stop: Annotated[list[str] | None, _key("TEXT", r"Stop at this text. May be repeated. \n means a newline.")] = None
+    prefix: Annotated[str | None, _key("TEXT", f"Start the output with this text. {_AS_TYPED}")] = None
+    system: Annotated[str | None, _key("TEXT", f"The system message. {_AS_TYPED}")] = None
+    chat: Annotated[bool | None, _key("", "Use the model's chat template, if it has one.", "--chat/--no-chat")] = None
     assignments: Annotated[
         list[str] | None,
-        option(
-            "Profile keys",
-            r"""Any profile key; may be repeated. Reads \n only in double quotes: 'stop_strings="\n"'.""",
-            "--set",
-            metavar="KEY=VALUE",
-        ),
-    ] = None
-    strategy: Annotated[
-        str | None, option("Profile keys", f"{', '.join(catalog.all_strategies())}.", metavar="NAME")
-    ] = None
-    max_new_tokens: Annotated[str | None, _key("max_new_tokens", "N")] = None
-    num_return_sequences: Annotated[str | None, _key("num_return_sequences", "N", "-n")] = None
-    seed: Annotated[str | None, _key("seed", "N")] = None
-    temperature: Annotated[str | None, _key("temperature", "T")] = None
-    top_k: Annotated[str | None, _key("top_k", "K")] = None
-    top_p: Annotated[str | None, _key("top_p", "P")] = None
-    num_beams: Annotated[str | None, _key("num_beams", "B")] = None
-    stop: Annotated[
-        list[str] | None,
-        option("Profile keys", r"Ends the output; may be repeated. Reads \n, \t and \\.", metavar="TEXT"),
-    ] = None
-    prefix: Annotated[str | None, _key("prefix", "TEXT")] = None
-    system: Annotated[str | None, _key("system", "TEXT")] = None
-    chat: Annotated[
-        bool | None, option("Profile keys", "Use the chat template. Default: if there is one.", "--chat/--no-chat")
+        _key("KEY=VALUE", r"Set any profile key. May be repeated. In double quotes, \n means a newline.", "--set"),
     ] = None
 
     def settings(self) -> Settings:

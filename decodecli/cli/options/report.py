@@ -3,29 +3,28 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from decodecli.cli.options.groups import option
+from decodecli.cli.typer_app import option
 from decodecli.study.grading import GRADE_NAMES, GRADE_TIMEOUT
 from decodecli.study.metrics.overlap import TOKENIZERS
 
 
 @dataclass
 class ReportOptions:
-    """Each is a keyword of `decodecli.report`, and of `Study`."""
+    """Each field is a keyword argument of `decodecli.report` and of `Study`."""
 
     grade: Annotated[
-        str | None, option("Grading", f"Mark each output right or wrong: {', '.join(GRADE_NAMES)}.", metavar="RULE")
+        str | None,
+        option("Grading", f"Mark each output right or wrong. Rules: {', '.join(GRADE_NAMES)}.", metavar="RULE"),
     ] = None
     grade_timeout: Annotated[
         float,
-        option(
-            "Grading", f"How long a command may take over one score. Default: {GRADE_TIMEOUT:g}.", metavar="SECONDS"
-        ),
+        option("Grading", f"The time that a grading command may take. Default: {GRADE_TIMEOUT:g}.", metavar="SECONDS"),
     ] = GRADE_TIMEOUT
     wrong: Annotated[
-        bool, option("Grading", "List the prompts missed; with --baseline, those on which cells disagree.", "--wrong")
+        bool, option("Grading", "List the wrong answers. With --baseline, list the disagreements.", "--wrong")
     ] = False
     metrics: Annotated[
-        list[str] | None, option("Report", "Show these, such as accuracy,pass@8; or all.", metavar="NAMES")
+        list[str] | None, option("Report", "The metrics to show, as in accuracy,pass@8, or all.", metavar="NAMES")
     ] = None
     sort: Annotated[str | None, option("Report", "Rank the cells by this metric.", metavar="METRIC")] = None
     by: Annotated[str | None, option("Report", "Break the result down by this field.", metavar="FIELD")] = None

@@ -3,37 +3,37 @@ from typing import Annotated, Literal
 
 import typer
 
-from decodecli import Explanation
+from decodecli import DecodeError, Explanation
 from decodecli.cli.destination import Destination
-from decodecli.cli.loading import load_as_recorded
-from decodecli.cli.options.groups import option, with_groups
-from decodecli.cli.options.model import ModelOptions
+from decodecli.cli.options.model import ModelOptions, load_as_recorded
 from decodecli.cli.options.output import FileOptions
-from decodecli.cli.options.record import RecordOptions, as_meant
+from decodecli.cli.options.record import RecordOptions, token_text
 from decodecli.cli.terminal import say
-from decodecli.errors import DecodeError
+from decodecli.cli.typer_app import option
 from decodecli.records import saved
 from decodecli.render import explain_view
 
 
-@with_groups
 def explain(
-    records: Annotated[str, typer.Argument(metavar="RECORDS", help="A saved JSON Lines or JSON file; - is a pipe.")],
+    records: Annotated[str, typer.Argument(metavar="RECORDS", help="A file of records, or - for standard input.")],
     which: RecordOptions,
     model: ModelOptions,
     file: FileOptions,
-    profile: Annotated[str | None, option("Record", "The profile's name.", "--profile", "-p", metavar="NAME")] = None,
+    profile: Annotated[
+        str | None, option("Record", "Pick the record by its profile.", "--profile", "-p", metavar="NAME")
+    ] = None,
     token: Annotated[
-        list[str] | None, option("Output", r"Follow this token too; may be repeated. Reads \n.", metavar="TEXT")
+        list[str] | None, option("Output", r"Show this token too. May be repeated. \n means a newline.", metavar="TEXT")
     ] = None,
     alternatives: Annotated[
         int, option("Output", "Show the N likeliest tokens. Default: 8.", min=1, max=1000, metavar="N")
     ] = 8,
     output_format: Annotated[
-        Literal["auto", "table", "json", "jsonl"], option("Output", "A table, or JSON.", "--format")
+        Literal["auto", "table", "json", "jsonl"],
+        option("Output", "table, json or jsonl.", "--format", metavar="FORMAT"),
     ] = "auto",
 ) -> int:
-    """Replay a saved output, and show one step stage by stage.
+    """Show why a saved output chose its token at one step.
 
     Examples:
         decode explain run.jsonl --step 12 --token " however"
@@ -44,7 +44,7 @@ def explain(
         chosen = destination.choose_format(output_format, "table")
         if chosen in ("csv", "html"):
             raise DecodeError(f"explain writes a table or JSON, not {chosen}", "end the file's name with .json or .txt")
-        followed = [as_meant(text, record.token_at(step)) for text in token or ()]
+        followed = [token_text(text, record.token_at(step)) for text in token or ()]
         found = load_as_recorded(model, record).explain(record, step, alternatives=alternatives, tokens=followed)
         if not found.reproduced:
             say(f"the replay does not reproduce the record: {'; '.join(_causes(found))}", "warning")

@@ -17,9 +17,9 @@ from decodecli.profiles.files import MAIN_FILES
 if TYPE_CHECKING:
     from decodecli.models.tiny_models import Specimen
 
-# How far a log-probability may lie from the CPU's in float32. A wrong mask or position moves it by several times more.
+# How far a log-probability may differ from the CPU's float32 value. A wrong mask or position errs by far more.
 _TOLERANCES = {"float32": 0.005, "float16": 0.05, "bfloat16": 0.25}
-_PROMPTS = [list(range(5, 12)), list(range(40, 75))]  # Of unequal lengths, so that padding is tried.
+_PROMPTS = [list(range(5, 12)), list(range(40, 75))]  # The lengths differ, so that padding is tested.
 _TOKENS = 16
 _COLUMNS = ("model", "runner", "dtype", "back end", "largest error", "tokens/s", "result")
 
@@ -27,7 +27,7 @@ _COLUMNS = ("model", "runner", "dtype", "back end", "largest error", "tokens/s",
 def doctor(
     device: Annotated[str, typer.Option(help="auto (cuda, then mps, then cpu), cpu, cuda, cuda:N or mps.")] = "auto",
 ) -> int:
-    """Check a device: the six strategies on each runner and dtype, against the CPU. It downloads nothing.
+    """Check that a device gives the same results as the CPU.
 
     Examples:
         decode doctor
@@ -65,7 +65,7 @@ def _checks(specimen: "Specimen", folder: str, device: str) -> Iterator[tuple[st
 
 
 def _measured(bench: Workbench, specimen: "Specimen", tolerance: float) -> tuple[str, str, str]:
-    """Each output's own tokens are scored on the CPU, so a near tie that falls the other way is no failure."""
+    """The error, speed and verdict. The CPU scores the device's own tokens, so a flipped near tie does not fail."""
     list(bench.generate(_PROMPTS, MAIN_FILES, max_new_tokens=2))  # A device's first pass is slow.
     started = perf_counter()
     outputs = list(bench.generate(_PROMPTS, MAIN_FILES, seed=0, min_new_tokens=_TOKENS, max_new_tokens=_TOKENS))

@@ -6,16 +6,16 @@ from typing import Annotated, Literal
 import typer
 
 import decodecli
+from decodecli import DecodeError, Report
 from decodecli.cli import guard, live
 from decodecli.cli.destination import Destination
-from decodecli.cli.options.groups import option, with_groups
 from decodecli.cli.options.output import FileOptions
 from decodecli.cli.options.report import ReportOptions
 from decodecli.cli.terminal import say
-from decodecli.errors import DecodeError, needs_extra
+from decodecli.cli.typer_app import option
+from decodecli.errors import needs_extra
 from decodecli.render import plots, report_files, report_page, report_view
 from decodecli.study.judge import Progress
-from decodecli.study.report import Report
 from decodecli.study.winner import as_profile, depended_on
 
 ReportFormat = Literal["auto", "table", "json", "csv", "markdown", "latex", "html", "pdf", "svg", "png"]
@@ -34,24 +34,26 @@ _ENDINGS = {
 }
 
 
-@with_groups
 def report(
-    files: Annotated[list[str], typer.Argument(help="Records, or any JSON Lines with `text`; - is a pipe.")],
+    files: Annotated[list[str], typer.Argument(help="Records, any JSON Lines with `text`, or - for stdin.")],
     options: ReportOptions,
     file: FileOptions,
-    seed: Annotated[int, option("Report", "Of the resampling. Default: 0.", min=0, metavar="N")] = 0,
-    judge: Annotated[str | None, option("Judge", "Add coherence under this model.", metavar="MODEL")] = None,
-    device: Annotated[str, option("Judge", "auto, cpu, cuda, cuda:N or mps.")] = "auto",
+    seed: Annotated[int, option("Report", "The seed of the bootstrap. Default: 0.", min=0, metavar="N")] = 0,
+    judge: Annotated[str | None, option("Model", "Measure coherence with this model.", metavar="MODEL")] = None,
+    device: Annotated[str, option("Model", "The judge's device: auto, cpu, cuda, cuda:N or mps.")] = "auto",
     output_format: Annotated[
         ReportFormat,
         option(
-            "Output", "auto, table, json, csv, markdown, latex, html, pdf, svg or png.", "--format", metavar="FORMAT"
+            "Output",
+            "table, json, csv, markdown, latex or html. Figures: pdf, svg or png.",
+            "--format",
+            metavar="FORMAT",
         ),
     ] = "auto",
     best: Annotated[
-        str | None, option("Output", "Name the winner by this metric; or name it yourself.", metavar="METRIC")
+        str | None, option("Output", "Pick the winner by this metric, or by its name.", metavar="METRIC")
     ] = None,
-    save: Annotated[Path | None, option("Output", "Write the winner as a profile.", metavar="FILE")] = None,
+    save: Annotated[Path | None, option("Output", "Save the winner as a profile.", metavar="FILE")] = None,
 ) -> int:
     """Grade and measure saved outputs, and say which setting is best.
 
@@ -88,7 +90,7 @@ def report(
 
 
 def save_winner(found: Report, destination: Destination) -> bool:
-    """False if there is none."""
+    """Write the report's winner as a profile. Returns False if it has no winner."""
     if found.winner is None:
         return False
     cell = found.collection.cells[found.winner]

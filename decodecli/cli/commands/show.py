@@ -8,30 +8,30 @@ import typer
 from decodecli import DecodeError, Output, load
 from decodecli.cli import guard
 from decodecli.cli.destination import Destination
-from decodecli.cli.notes import Notes
-from decodecli.cli.options.groups import option, with_groups
 from decodecli.cli.options.output import FileOptions, FormatOption, FullOption, TreeOption
 from decodecli.cli.options.record import WhichOptions
-from decodecli.cli.writing import record_sink
+from decodecli.cli.typer_app import option
+from decodecli.cli.writer import Notes, record_sink
 from decodecli.records import saved
 from decodecli.render import sinks
 from decodecli.render.page import PageSink
 from decodecli.render.saved_view import SavedView
 
 
-@with_groups
 def show(
     records: Annotated[
-        list[str], typer.Argument(metavar="RECORDS...", help="Saved JSON Lines or JSON files; - is a pipe.")
+        list[str], typer.Argument(metavar="RECORDS...", help="Files of records, or - for standard input.")
     ],
     which: WhichOptions,
     file: FileOptions,
-    profile: Annotated[str | None, option("Record", "The profile's name.", "--profile", "-p", metavar="NAME")] = None,
+    profile: Annotated[
+        str | None, option("Record", "Pick records by their profile.", "--profile", "-p", metavar="NAME")
+    ] = None,
     output_format: FormatOption = "auto",
     full: FullOption = False,
     tree: TreeOption = False,
 ) -> int:
-    """Show saved records as tables, text, a tree or a page, without a model.
+    """Show saved records as tables, text, a tree or a page.
 
     Examples:
         decode show run.jsonl
@@ -74,6 +74,6 @@ def _chosen(locations: Sequence[str], which: WhichOptions, profile: str | None) 
 
 
 def _by_prompt(outputs: Iterator[Output]) -> Iterator[list[Output]]:
-    """Records that stand together and answer one prompt. Files may use one id for different prompts."""
+    """Group consecutive records of the same prompt. Different files may use one id for different prompts."""
     for row, (_, group) in enumerate(groupby(outputs, lambda output: (output.id, output.prompt)), 1):
         yield [replace(output, row=row) for output in group]

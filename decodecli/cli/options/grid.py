@@ -1,4 +1,4 @@
-"""What `sweep` and `tune` share: the cells of a grid, their one seed, and the count of their work."""
+"""The options that `sweep` and `tune` share: the grid, the one seed of its cells, and `--dry-run`."""
 
 import secrets
 import sys
@@ -6,17 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
-import typer
 from rich.console import Console
 
 from decodecli.cli.cells import read_cells
-from decodecli.cli.inputs import Prompts
-from decodecli.cli.options.inputs import InputOptions
-from decodecli.cli.options.jobs import JobOptions
+from decodecli.cli.options.inputs import InputOptions, Prompts
 from decodecli.cli.options.model import ModelsOptions
-from decodecli.cli.options.output import OutputOptions
+from decodecli.cli.options.output import JobOptions, OutputOptions
 from decodecli.cli.options.profiles import KeyOptions, profile_option
 from decodecli.cli.terminal import make_console, say
+from decodecli.cli.typer_app import option
 from decodecli.jobs.resume import saved_seed
 from decodecli.profiles.files import MAIN_FILES, Setting
 from decodecli.profiles.profile import Profile, build
@@ -27,16 +25,18 @@ from decodecli.render import parts
 
 @dataclass
 class GridOptions:
-    profile: Annotated[list[str] | None, profile_option("May be repeated. Default: the six main strategies.")] = None
+    profile: Annotated[
+        list[str] | None, profile_option("A profile to try. May be repeated. Default: the main six.")
+    ] = None
     grid: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="KEY=VALUES", help="top_p=0.5,0.9 or temperature=0.7:1.3:0.3 or a YAML file; may be repeated."
+        option(
+            "Decoding",
+            "Values to try, as in top_p=0.5,0.9. Also START:STOP:STEP, or a YAML file. May be repeated.",
+            metavar="KEY=VALUES",
         ),
     ] = None
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check every cell and count the work; load no model.")] = (
-        False
-    )
+    dry_run: Annotated[bool, option("Other", "Check and count the work, without a model.", "--dry-run")] = False
 
 
 def cells_of(options: GridOptions, keys: KeyOptions, models: ModelsOptions, inputs: InputOptions) -> list[Profile]:
@@ -46,7 +46,7 @@ def cells_of(options: GridOptions, keys: KeyOptions, models: ModelsOptions, inpu
 
 
 def with_one_seed(cells: list[Profile], output: OutputOptions, job: JobOptions) -> tuple[list[Profile], int | None]:
-    """The cells, under common noise, and the seed if one had to be picked."""
+    """Give the cells one seed, so that they use the same random numbers. Also returns the seed if it was picked."""
     if all(cell.common.seed is not None for cell in cells):
         return cells, None
     seed = saved_seed(output.out) if job.resume else None
@@ -57,7 +57,7 @@ def with_one_seed(cells: list[Profile], output: OutputOptions, job: JobOptions) 
 
 
 def report_console(output: OutputOptions, piped_format: str) -> Console:
-    """Standard output, unless the records have taken that."""
+    """The console for the report: standard output, or standard error if the records go to standard output."""
     chosen: str = output.output_format
     if chosen == "auto":
         chosen = "table" if sys.stdout.isatty() else piped_format
@@ -66,6 +66,7 @@ def report_console(output: OutputOptions, piped_format: str) -> Console:
 
 
 def count_work(cells: Sequence[Profile], prompts: Prompts) -> int:
+    """Print the table of `--dry-run`, and return the exit status."""
     listed = [prompts] if isinstance(prompts, Prompt) else prompts
     total = failed = 0
     for prompt in listed:

@@ -2,47 +2,46 @@ from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 
+from decodecli import DecodeError
 from decodecli.cli.cells import read_cells
 from decodecli.cli.destination import Destination
-from decodecli.cli.inputs import read_prompts
-from decodecli.cli.options.groups import option, with_groups
-from decodecli.cli.options.inputs import InputOptions
+from decodecli.cli.options.inputs import InputOptions, read_prompts
 from decodecli.cli.options.model import ModelsOptions
 from decodecli.cli.options.output import OutputOptions
 from decodecli.cli.options.profiles import KeyOptions, profile_option
-from decodecli.cli.writing import Writer
-from decodecli.errors import DecodeError
+from decodecli.cli.signals import uninterrupted
+from decodecli.cli.typer_app import option
+from decodecli.cli.writer import Writer
 from decodecli.jobs.model_pool import ModelPool
 from decodecli.profiles.common import IGNORED_IN_SCORING, NEUTRAL, PROMPT_KEYS
 from decodecli.prompts.prompt import Prompt, to_prompt
 from decodecli.render.score_view import ScoreView
 
 _SUMMARY = ("perplexity", "possible_share", "smallest_top_k", "smallest_top_p")
-_DEPARTURE = ("mean_kl", "same_top_share")
+_KL = ("mean_kl", "same_top_share")
 
 
-@with_groups
 def score(
     inputs: InputOptions,
     model: ModelsOptions,
     keys: KeyOptions,
     output: OutputOptions,
-    text: Annotated[
-        str | None, option("Input", "The text to score, leading space included. With --prompts, each `reference` is.")
-    ] = None,
+    text: Annotated[str | None, option("Input", "The text to score, with its leading space.", metavar="TEXT")] = None,
     eos: Annotated[bool, option("Input", "Score an EOS after the text too.", "--eos")] = False,
     stride: Annotated[
         int | None,
         option(
             "Input",
-            "Score a text longer than the window, which moves on by N tokens. With no text, the input is scored.",
+            "Score a long text in windows N tokens apart. With no text, the input is scored.",
             min=1,
             metavar="N",
         ),
     ] = None,
-    profile: Annotated[list[str] | None, profile_option("Says what it would have removed; may be repeated.")] = None,
+    profile: Annotated[
+        list[str] | None, profile_option("Show which tokens this profile would remove. May be repeated.")
+    ] = None,
 ) -> int:
-    """Score given text, and say whether a profile could have produced it.
+    """Score a text, and say whether a profile could have written it.
 
     Examples:
         decode score "The old man" --text " kept a zeppelin." --no-chat -p top_p
@@ -50,8 +49,8 @@ def score(
     """
     _check_text(text, inputs, eos=eos, stride=stride)
     flags = keys.settings()
-    if idle := flags.keys() & IGNORED_IN_SCORING.keys():
-        raise DecodeError(f"{flags[idle.pop()].origin} would be ignored, since the text is scored as it is given")
+    if ignored := flags.keys() & IGNORED_IN_SCORING.keys():
+        raise DecodeError(f"{flags[ignored.pop()].origin} would be ignored, since the text is scored as it is given")
     profiles = read_cells(profile or NEUTRAL, flags, model, inputs)
     prompts = read_prompts(inputs, profiles)
     if isinstance(prompts, Prompt):
@@ -64,7 +63,7 @@ def score(
         "eos": eos,
         "stride": stride,
         "judge": bool(profile or flags.keys() - PROMPT_KEYS - {"model"}),
-        # A message that was to become the reference did so as it was read.
+        # Reading the prompts has already applied --last-message, so the workbench must not apply it again.
         "last_message": "continue" if inputs.last_message else None,
     }
     with Destination(output.out, overwrite=output.overwrite) as destination:
@@ -72,10 +71,15 @@ def score(
         source = None if isinstance(prompts, Prompt) else prompts
         writer = Writer(destination, chosen, {one.name: 1 for one in profiles}, source, strict=output.strict)
         each = [prompts] if isinstance(prompts, Prompt) else prompts
-        outputs = ModelPool(model.arguments()).score(each, profiles, **options)
-        view = partial(ScoreView, expected=len(profiles), many=writer.many, full=output.full)
+        models = ModelPool(model.arguments())
+        models.check(profiles)
+        outputs = models.score(each, profiles, **options)
         has_several_models = len({cell.about.model for cell in profiles}) > 1
-        return writer.write(outputs, view, more_columns=(*_SUMMARY, *_DEPARTURE) if has_several_models else _SUMMARY)
+        columns = (*_SUMMARY, *_KL) if has_several_models else _SUMMARY
+        with writer.writing(partial(ScoreView, full=output.full), more_columns=columns):
+            for record in uninterrupted(outputs):
+                writer.write(record)
+    return writer.notes.status
 
 
 def _check_text(text: str | None, inputs: InputOptions, *, eos: bool, stride: int | None) -> None:
