@@ -1,1 +1,1 @@
-"""Records to tables, text, JSON and CSV."""
+"""Turning records and reports into tables, text, JSON, CSV, pages and charts."""

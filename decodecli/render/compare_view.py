@@ -11,41 +11,42 @@ from rich.text import Text
 
 from decodecli.records.output import Output
 from decodecli.records.usage import Usage
-from decodecli.render import parts, settings
+from decodecli.render import parts
 from decodecli.render.safe import inline
-from decodecli.render.tally import Tally
+from decodecli.render.summary import Summary, describe_profiles
+from decodecli.render.tables import TableColumn
 from decodecli.render.tree_view import tree
+from decodecli.render.view import View
 
 _NARROWEST_COLUMN = 30
 _GAP = 3
-_MOST_OUTPUTS = 4  # Of each profile, unless nothing is folded.
+_MAX_OUTPUTS = 4  # The limit is for each profile, and `--full` lifts it.
 
 
-class BranchView(parts.View):
-    """Outputs side by side or as a tree, and a line of figures for each profile."""
+class BranchView(View):
+    """Outputs side by side or as a tree, and a summary table."""
 
     def __init__(self, console: Console, expected: int, *, many: bool, full: bool, tree: bool) -> None:
         super().__init__(console, expected, many=many, full=full)
         self._tree = tree
-        self._tallies: dict[str, Tally] = {}
+        self.summary = Summary()
 
     def show(self, outputs: list[Output]) -> None:
-        shown = []
-        for name, own in parts.by_profile(outputs).items():
-            self._tallies.setdefault(name, Tally()).add(own)
-            shown += own if self.full or self._tree else own[:_MOST_OUTPUTS]
+        self.summary.add(outputs)
+        limit = None if self.full or self._tree else _MAX_OUTPUTS
+        shown = [output for own in parts.by_profile(outputs).values() for output in own[:limit]]
         # The settings and the key are the same for every prompt, so only the first has them.
         is_first = self.prompts == 1
-        summary = settings.summarise(outputs, full=self.full) if is_first else settings.Summary("", {})
+        shared, about = describe_profiles(outputs, full=self.full) if is_first else ("", {})
         self.console.print()
         if self._tree:
-            self._show_tree(shown, summary.own)
+            self._show_tree(shown, about)
         else:
-            for band in side_by_side(shown, self.console.width, summary.own, full=self.full):
-                self.console.print(band)
+            for grid in side_by_side(shown, self.console.width, about, full=self.full):
+                self.console.print(grid)
                 self.console.print()
 
-        remarks = [summary.shared, parts.seed_fact(outputs)]
+        remarks = [shared, parts.seed_fact(outputs)]
         if is_first:
             self._show_key()
         if hidden := len(outputs) - len(shown):
@@ -60,28 +61,24 @@ class BranchView(parts.View):
         self.console.print()
         for name, lines in about.items():
             if lines:
-                self.console.print(Text.assemble((inline(name), "bold"), "  ", parts.facts(*lines)))
+                self.console.print(parts.named_facts(name, *lines))
 
     def _show_key(self) -> None:
         dimmed = "shared with another output"
-        mark = "▸ where an output parts from all the others"
+        mark = "▸ where an output diverges from all the others"
         if self._tree:
             dimmed = "led to no output"
-            mark = "% is the model's for the token after a fork"
+            mark = "% is the probability of the first token after a fork"
         if parts.has_colour(self.console):
-            self.console.print(Text.assemble(parts.legend(), (f" · dim: {dimmed}", "dim")))
+            self.console.print(Text.assemble(parts.colour_key(), (f" · dim: {dimmed}", "dim")))
         self.console.print(parts.facts(mark))
 
     def summarise(self) -> None:
-        rows = {name: tally.cells() | self._cost(tally) for name, tally in self._tallies.items()}
-        self.console.print(parts.table_of("profile", rows))
-
-    def _cost(self, tally: Tally) -> dict[str, str]:
-        return {}
+        self.tables.print(self.summary.columns())
 
 
 class CompareView(BranchView):
-    """The same, and what it cost."""
+    """A `BranchView` that also shows the time taken."""
 
     def __init__(
         self, console: Console, expected: int, usage: Callable[[], Usage], *, isolated: bool, **layout: bool
@@ -94,56 +91,59 @@ class CompareView(BranchView):
     def summarise(self) -> None:
         seconds = perf_counter() - self._started
         usage = self._usage()
-        super().summarise()
-        rows_a_pass = usage.rows / (usage.passes or 1)
-        remarks = [
-            f"total {parts.seconds(seconds)}",
-            f"load {parts.seconds(usage.load_seconds)}",
-            f"{parts.counted(usage.passes, 'pass')} of {rows_a_pass:.1f} rows",
-        ]
+        self.tables.print(self.summary.columns() + self._cost_columns())
+        remarks = [f"total {parts.seconds(seconds)}", f"load {parts.seconds(usage.load_seconds)}"]
+        if self.full:
+            batch_size = usage.rows / (usage.passes or 1)
+            remarks.append(f"{parts.counted(usage.passes, 'forward pass')} with a mean batch of {batch_size:.1f} rows")
         if self._isolated:
             remarks.append("each profile ran alone")
-        elif len(self._tallies) > 1:
-            remarks.append("--isolate times each")
+        elif len(self.summary.totals) > 1:
+            remarks.append("--isolate times each profile")
         self.console.print()
         self.console.print(parts.facts(*remarks))
 
-    def _cost(self, tally: Tally) -> dict[str, str]:
-        if not self._isolated:
-            all_rows = sum(one.rows for one in self._tallies.values())
-            return {">share of rows": f"{tally.rows / (all_rows or 1):.0%}"}
-        speed = tally.tokens / tally.seconds if tally.seconds else None
-        return {">time": parts.seconds(tally.seconds), ">tokens/s": parts.number(speed, 1)}
+    def _cost_columns(self) -> list[TableColumn]:
+        totals = self.summary.totals.values()
+        if self._isolated:
+            speeds = [parts.number(one.tokens / one.seconds, 1) if one.seconds else "" for one in totals]
+            return [
+                TableColumn("time", [parts.seconds(one.seconds) for one in totals]),
+                TableColumn("tokens/s", speeds),
+            ]
+        all_rows = sum(one.rows for one in totals) or 1
+        shares = [f"{one.rows / all_rows:.0%}" for one in totals]
+        return [TableColumn("share of rows", shares, "its part of the batches")] if self.full else []
 
 
 def side_by_side(outputs: list[Output], width: int, about: Mapping[str, list[str]], *, full: bool) -> Iterator[Table]:
-    """Bands of equal columns: as few bands as fit, filled evenly. `about` has lines for each profile's title."""
+    """Spread the outputs evenly over as few rows of columns as fit. `about` holds lines for each profile's title."""
     room = width + _GAP  # The last column needs no gap after it.
     most_columns = max(room // (_NARROWEST_COLUMN + _GAP), 1)
-    bands = math.ceil(len(outputs) / most_columns)
-    columns = math.ceil(len(outputs) / bands)
+    grids = math.ceil(len(outputs) / most_columns)
+    columns = math.ceil(len(outputs) / grids)
     titles = list(_titles(outputs, about))
-    texts = [parts.output_text(output, full=full, shared=parts.parting(output, outputs)) for output in outputs]
+    texts = [parts.output_text(output, full=full, shared=parts.divergence(output, outputs)) for output in outputs]
     for start in range(0, len(outputs), columns):
-        band = Table.grid(padding=(0, _GAP, 0, 0))
+        grid = Table.grid(padding=(0, _GAP, 0, 0))
         for _ in range(columns):
-            band.add_column(width=max(room // columns - _GAP, 1), overflow="fold")
+            grid.add_column(width=max(room // columns - _GAP, 1), overflow="fold")
         own = slice(start, start + columns)
-        band.add_row(*titles[own])
-        band.add_row(*(Rule(style="dim") for _ in titles[own]))
-        band.add_row(*texts[own])
-        yield band
+        grid.add_row(*titles[own])
+        grid.add_row(*(Rule(style="dim") for _ in titles[own]))
+        grid.add_row(*texts[own])
+        yield grid
 
 
 def _titles(outputs: list[Output], about: Mapping[str, list[str]]) -> Iterator[Text]:
-    """An output that repeats an earlier one names it."""
+    """The title of each output, which names any earlier output that has the same tokens."""
     first_with: dict[tuple[int, ...], str] = {}
-    unsaid = dict(about)
+    remaining = dict(about)
     for output, name in zip(outputs, parts.output_names(outputs), strict=True):
         title = Text.assemble((inline(name), "bold"))
-        twin = first_with.setdefault(tuple(output.token_ids), name)
-        if twin != name and output.tokens:
-            title.append(f" = {inline(twin)}", "dim")
-        for line in unsaid.pop(output.profile, ()):
+        first = first_with.setdefault(tuple(output.token_ids), name)
+        if first != name and output.tokens:
+            title.append(f" = {inline(first)}", "dim")
+        for line in remaining.pop(output.profile, ()):
             title.append(f"\n{inline(line)}", "dim")
         yield title

@@ -1,14 +1,14 @@
-"""Naming the points of a chart, so that no name covers another, or a point."""
+"""Placing a chart's labels so that no label covers a point or another label."""
 
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-_DISTANCES = (7, 18, 32, 48, 68, 92, 120, 150)  # in points
-# Never straight up or down, where the line back to a point would hide in its error bar.
+_DISTANCES = (7, 18, 32, 48, 68, 92, 120, 150)  # These and the sizes below are in typographic points.
+# No angle is vertical, because the leader line would be hidden by the point's error bar.
 _DEGREES = (35, -35, 145, -145, 0, 180, 20, -20, 160, -160, 55, -55, 125, -125, 70, -70, 110, -110)
-_MARKER = 5  # points around each marker that stay clear
-_CROSSING = 60  # A name moves this many points further away, rather than meet a line.
+_MARKER = 5  # The margin that stays clear around each marker.
+_CROSSING = 60  # A label moves up to this much further away to avoid crossing a line.
 _LEADER = {"arrowstyle": "-", "color": "grey", "linewidth": 0.5, "shrinkA": 0, "shrinkB": 4}
 
 Position = tuple[float, float]
@@ -22,12 +22,12 @@ class Label(NamedTuple):
 
 class _Spot(NamedTuple):
     distance: float
-    box: Any  # in pixels, as is the line
-    line: Any  # from the point to the name
+    box: Any  # The box and the line are in pixels.
+    line: Any  # The leader line from the point to the label.
 
 
 def place(axes: Any, labels: Sequence[Label], points: Sequence[Position], bars: Sequence[Sequence[Position]]) -> None:
-    """Each takes the best free spot, with a line back to its point if that is far. The layout must be final."""
+    """Put each label in the best free spot, with a leader line if that is far away. The layout must be final."""
     from matplotlib.path import Path
     from matplotlib.transforms import Bbox
 
@@ -60,7 +60,7 @@ def place(axes: Any, labels: Sequence[Label], points: Sequence[Position], bars: 
 
 
 def _spots(centre: Position, size: Position, scale: float) -> Iterator[_Spot]:
-    """The name's nearest edge or corner lies at the end of the line."""
+    """Candidate spots for a label, each with its nearest edge or corner at the end of the leader line."""
     from matplotlib.path import Path
     from matplotlib.transforms import Bbox
 
@@ -75,7 +75,7 @@ def _spots(centre: Position, size: Position, scale: float) -> Iterator[_Spot]:
 
 
 def _behind(offset: float) -> float:
-    """The share of a name that lies before its anchor, along one axis."""
+    """The share of a label that lies before its anchor, along one axis."""
     if abs(offset) < 1e-6:
         return 0.5
     return 0.0 if offset > 0 else 1.0

@@ -9,16 +9,18 @@ from rich.padding import Padding
 from decodecli.records.explanation import Explanation
 from decodecli.records.output import Output, as_html
 from decodecli.render import explain_view, parts, report_view
-from decodecli.render.token_table import token_table
+from decodecli.render.tables import TablePrinter
+from decodecli.render.token_table import print_tokens
+from decodecli.render.view import prompt_text
 from decodecli.study.report import Report
 
 _COLUMNS = 110
-# It sets no colour of its own, so that it suits light and dark themes.
+# The frame sets no colour of its own, so that it suits light and dark themes.
 _FRAME = '<pre style="font-family:Menlo,Consolas,monospace;font-size:12px;line-height:1.3;overflow-x:auto">{code}</pre>'
 
 
-def drawn(draw: Callable[[Console], None]) -> str:
-    """What `draw` prints. rich escapes the text."""
+def _capture(draw: Callable[[Console], None]) -> str:
+    """Return what `draw` prints, as HTML that rich has escaped."""
     console = Console(file=io.StringIO(), record=True, width=_COLUMNS, force_jupyter=False, color_system="256")
     draw(console)
     return console.export_html(inline_styles=True, code_format=_FRAME)
@@ -27,23 +29,23 @@ def drawn(draw: Callable[[Console], None]) -> str:
 @as_html.register
 def _output(output: Output) -> str:
     def draw(console: Console) -> None:
-        console.print(parts.prompt_text(output, full=False))
+        console.print(prompt_text(output))
         console.print(Padding(parts.output_text(output, full=False), (1, 2), expand=False))
         console.print(parts.facts(output.profile, *parts.output_facts(output), parts.seed_fact([output])))
         for note in output.notes:
             console.print(parts.facts(f"note: {note}"))
         if output.tokens:
             console.print()
-            console.print(token_table(output.tokens, console.width, full=False))
+            print_tokens(TablePrinter(console), output.tokens, console.width, full=False)
 
-    return drawn(draw)
+    return _capture(draw)
 
 
 @as_html.register
 def _explanation(explanation: Explanation) -> str:
-    return drawn(lambda console: explain_view.show(console, explanation))
+    return _capture(lambda console: explain_view.show(console, explanation))
 
 
 @as_html.register
 def _report(report: Report) -> str:
-    return drawn(lambda console: report_view.show(console, report))
+    return _capture(lambda console: report_view.show(console, report))

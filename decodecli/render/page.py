@@ -1,17 +1,28 @@
-"""`--format html`: one file that needs no network, written a prompt at a time."""
+"""HTML pages that need no network: of outputs, of a report, or of a sweep's report followed by its outputs."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import islice
 from typing import Any
 
+from decodecli.errors import DecodeError
 from decodecli.records.output import Output, Token
-from decodecli.render import parts, settings
+from decodecli.render import parts, plots
+from decodecli.render.report_tables import facts, further_tables, main_table, remarks
 from decodecli.render.safe import inline, token_label, visible
-from decodecli.render.score_view import BOUNDARY, ScoreTally, admissions
+from decodecli.render.score_view import BOUNDARY, ScoreSummary
 from decodecli.render.sinks import GroupSink, Write
-from decodecli.render.tally import Tally
-from decodecli.render.token_table import terms_line
+from decodecli.render.summary import Summary, describe_profiles
+from decodecli.render.tables import legend_of
+from decodecli.render.token_table import terms_line, token_columns
+from decodecli.render.view import runtime_line
+from decodecli.study.collection import Sample
+from decodecli.study.report import Report, Row
+
+_MAX_OUTPUTS = 6000  # The cells share this limit on the outputs in one page.
 
 
 @cache
@@ -22,62 +33,61 @@ def macros(name: str) -> Any:
     jinja = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    jinja.filters.update(visible=visible, inline=inline)
+    jinja.filters.update(visible=visible, inline=inline, legend=legend_of)
     return jinja.get_template(name).module
 
 
 class PageSink(GroupSink):
+    """Writes a page one prompt at a time."""
+
     def __init__(self, write: Write, expected: int) -> None:
         super().__init__(expected)
         self._write = write
-        self._tallies: dict[str, Tally] = {}
-        self._scores: dict[str, ScoreTally] = {}
+        self._summary = Summary()
+        self._scores = ScoreSummary()
 
-    def begin(self, head: str) -> None:
+    def write_head(self, head: str) -> None:
         self._write(head)
 
-    def take(self, outputs: list[Output]) -> None:
+    def write_group(self, outputs: list[Output]) -> None:
         page = macros("outputs.html")
         if self.prompts == 1:
             scales = {name: scale.band_names for name, scale in parts.SCALES.items()}
-            self.begin(page.start(parts.runtime_line(outputs[0]).plain, scales))
-        for name, own in parts.by_profile(outputs).items():
-            self._tallies.setdefault(name, Tally()).add(own)
-            if "perplexity" in own[0].extra:
-                self._scores.setdefault(name, ScoreTally()).add(own[0])
+            self.write_head(page.start(runtime_line(outputs[0]).plain, scales))
+        self._summary.add(outputs)
+        self._scores.add(outputs)
         tokens = [token for output in outputs for token in output.tokens]
-        most_surprise = max([1.0, *(-token.logprob for token in tokens if token.logprob > -math.inf)])
-        most_kept = max([2, *(token.kept for token in tokens)])
+        max_surprise = max([1.0, *(-token.logprob for token in tokens if token.logprob > -math.inf)])
+        max_kept = max([2, *(token.kept for token in tokens)])
         shared = [note for note in outputs[0].notes if all(note in output.notes for output in outputs)]
-        about = settings.summarise(outputs, full=False).own if self.prompts == 1 else {}
+        about = describe_profiles(outputs, full=False)[1] if self.prompts == 1 else {}
         cards = []
         for output, name in zip(outputs, parts.output_names(outputs), strict=True):
-            card = _card(output, name, parts.parting(output, outputs), most_surprise, most_kept)
+            card = _card(output, name, parts.divergence(output, outputs), max_surprise, max_kept)
             card["about"] = about.get(output.profile, [])
             card["notes"] = [note for note in output.notes if note not in shared]
             cards.append(card)
         first = outputs[0]
-        seen = list(
-            dict.fromkeys(str(one.extra["rendered_prompt"]) for one in outputs if "rendered_prompt" in one.extra)
-        )
-        self._write(page.prompt(first.id, parts.prompt_of(first), seen, shared, cards, most_surprise, most_kept))
+        seen = dict.fromkeys(str(one.extra["rendered_prompt"]) for one in outputs if "rendered_prompt" in one.extra)
+        self._write(page.prompt(first.id, parts.prompt_of(first), seen, shared, cards, max_surprise, max_kept))
 
     def summarise(self) -> None:
-        rows = {name: tally.cells() for name, tally in (self._scores or self._tallies).items()}
-        notes = [*admissions(self._scores), BOUNDARY] if self._scores else []
-        self._write(macros("outputs.html").end(rows, notes))
+        summary = self._scores if self._scores.totals else self._summary
+        notes = [*self._scores.limits(), BOUNDARY] if self._scores.totals else []
+        in_tooltips = [column for column in token_columns([], []) if column.title in ("rank", "entropy", "kept")]
+        self._write(macros("outputs.html").end(summary.columns(), notes, in_tooltips))
 
 
-def _card(output: Output, name: str, parting: int | None, most_surprise: float, most_kept: int) -> dict[str, Any]:
-    facts = parts.facts(*parts.output_facts(output), parts.seed_fact([output])).plain
+def _card(output: Output, name: str, divergence: int | None, max_surprise: float, max_kept: int) -> dict[str, Any]:
+    details = parts.facts(*parts.output_facts(output), parts.seed_fact([output])).plain
     return {
         "name": name,
-        "facts": facts,
+        "facts": details,
         "error": output.error,
-        "parting": parting,
+        "divergence": divergence,
         "tokens": [_token(step, token) for step, token in enumerate(output.tokens, 1)],
-        "surprise": [min(-token.logprob / most_surprise, 1) for token in output.tokens],
-        "kept": [math.log(max(token.kept, 1)) / math.log(most_kept) for token in output.tokens],
+        "surprise": [min(-token.logprob / max_surprise, 1) for token in output.tokens],
+        "kept": [math.log(max(token.kept, 1)) / math.log(max_kept) for token in output.tokens],
     }
 
 
@@ -87,7 +97,7 @@ def _token(step: int, token: Token) -> dict[str, Any]:
         "text": token.text,
         "label": token_label(token.label),
         "bands": [scale.band_of(token) for scale in parts.SCALES.values()],
-        "drafted": bool(token.terms.get("drafted")),
+        "bold": bool(parts.bold_terms(token)),
         "removed": token.terms.get("possible") is False,
         "tip": {
             "title": f"step {step} · rank {token.rank:,} · entropy {token.entropy:.2f} · {kept}",
@@ -104,3 +114,70 @@ def _alternatives(token: Token) -> Sequence[tuple[str, str, float, bool]]:
         (token_label(text), parts.percent(logprob), round(math.exp(logprob), 3), one == token.id)
         for one, (text, logprob) in found.items()
     ]
+
+
+class SweepPage(PageSink):
+    """The report leads the page but is computed last, so the outputs are buffered in a temporary file."""
+
+    def __init__(self, report: Callable[[], Report], write: Write, expected: int) -> None:
+        self._report = report
+        self._write_page = write
+        self._buffer = tempfile.TemporaryFile("w+", encoding="utf-8", errors="backslashreplace", newline="")  # noqa: SIM115
+        super().__init__(self._hold, expected)
+
+    def write_head(self, head: str) -> None:
+        self._write_page(head)
+
+    def close(self) -> None:
+        with self._buffer as buffer:
+            super().close()
+            try:
+                if self.prompts:
+                    self._write_report()
+            finally:
+                buffer.seek(0)
+                while text := buffer.read(1 << 20):
+                    self._write_page(text)
+
+    def _hold(self, text: str) -> None:
+        self._buffer.write(text)
+
+    def _write_report(self) -> None:
+        try:
+            report = self._report()
+        except DecodeError:
+            return  # The sweep asks for its report again once the outputs are saved, and fails then.
+        charts = {}
+        with contextlib.suppress(DecodeError):  # The tables need no matplotlib.
+            charts = plots.charts(report)
+        self._write_page(_report_content(report, charts))
+
+
+def report_page(report: Report) -> str:
+    return str(macros("report.html").page(_report_content(report, plots.charts(report))))
+
+
+def _report_content(report: Report, charts: dict[str, str]) -> Any:
+    anchors = {row.name: f"profile-{position}" for position, row in enumerate(report.profiles)}
+    limit = min(max(_MAX_OUTPUTS // len(report.profiles), 3), 200)
+    main = main_table(report)
+    return macros("report.html").content(
+        verdict=report.verdict.sentence,
+        facts=facts(report),
+        main=main,
+        remarks=remarks(report, main.columns),
+        detailed=None if report.asked else main_table(report, detailed=True),
+        further=further_tables(report),
+        links=lambda table: [anchors[row.name] for row in table.rows],
+        charts=charts,
+        outputs=[(row, _outputs(report, row, limit)) for row in report.profiles],
+    )
+
+
+def _outputs(report: Report, row: Row, limit: int) -> list[tuple[str, str, Sample]]:
+    every = (
+        (prompt_id, parts.prompt_as_text(sample.prompt), sample)
+        for prompt_id, samples in report.collection.cells[row.name].samples.items()
+        for sample in samples.values()
+    )
+    return list(islice(every, limit))

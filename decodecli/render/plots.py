@@ -1,4 +1,4 @@
-"""A report's charts: as SVG for its page, where each point links to its cell's outputs, or as a figure in a file."""
+"""A report's charts, as figure files or as inline SVG in which each point links to its cell's outputs."""
 
 import io
 import math
@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from decodecli.errors import DecodeError, needs_extra
 from decodecli.render import labels
-from decodecli.render.report_tables import facts, main_sheet, several_models, shown_rows
+from decodecli.render.report_tables import facts, main_table, several_models, shown_rows
 from decodecli.render.safe import inline
 from decodecli.study.intervals import Estimate
-from decodecli.study.metrics.catalog import GRADED, title
+from decodecli.study.metrics.catalog import is_graded, title
 from decodecli.study.names import settings_of, without_model
 from decodecli.study.report import Report, Row
 
@@ -21,13 +21,13 @@ FIGURE_FORMATS = ("pdf", "svg", "png")
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Markers differ too.
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
 _MARKERS = "osD^vPX"
-_INK = "#010101"  # stands for the page's own text colour
+_INK = "#010101"  # In a page, this placeholder is replaced by the page's text colour.
 _BAR = {"alpha": 0.35, "linewidth": 1.2}
-_MOST_LABELS = 24
-_MOST_RANKED = 40
+_MAX_LABELS = 24
+_MAX_RANKED = 40
 _COSTS = {
     "tokens_per_prompt": "tokens generated for each prompt",
-    "rows_per_prompt": "model rows for each prompt (cells that ran together split those they shared)",
+    "rows_per_prompt": "rows of logits for each prompt (cells that ran together split those they shared)",
 }
 _STYLE = {
     "svg.fonttype": "none",
@@ -41,27 +41,27 @@ _STYLE = {
     **dict.fromkeys(("text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"), _INK),
 }
 
-Line = list[tuple[float, int]]  # the swept key's value, and the cell's place in the report
+Line = list[tuple[float, int]]  # Each point is the swept key's value and the cell's position in the report.
 
 
 class _Point(NamedTuple):
     name: str
     x: Estimate
     y: Estimate
-    place: int  # of its cell in the report
+    place: int  # The cell's position in the report.
     colour: str
     starred: bool = False
     hollow: bool = False
 
 
 def charts(report: Report) -> dict[str, str]:
-    """As SVG, by title."""
+    """Every chart as SVG, by title."""
     with needs_extra("matplotlib", "metrics").rc_context(_STYLE):
         return {heading: _inline_svg(figure) for heading, figure in _figures(report, linked=True)}
 
 
 def as_figure(report: Report, file_format: str) -> bytes:
-    """The chart that says most."""
+    """The most informative chart, as the bytes of a file."""
     with needs_extra("matplotlib", "metrics").rc_context(_STYLE):
         for _, figure in _figures(report, linked=False):
             file = io.BytesIO()
@@ -72,17 +72,18 @@ def as_figure(report: Report, file_format: str) -> bytes:
 
 
 def _figures(report: Report, *, linked: bool) -> Iterator[tuple[str, Any]]:
-    """The most telling first. Each is drawn only when it is asked for."""
+    """Draw the charts lazily, most informative first."""
     metric = report.metric
     if metric is None:
         return
     trade_offs = [] if report.grade else _points(report, "diversity", report.likelihood, by_trade_off=True)
-    costs = [cost for cost in _COSTS if cost != metric and len(_points(report, cost, metric)) > 1]
+    costs = [cost for cost in _COSTS if cost in ("tokens_per_prompt", *report.asked)]
+    costs = [cost for cost in costs if cost != metric and len(_points(report, cost, metric)) > 1]
     ranked = [row for row in shown_rows(report) if _finite(row, metric)]
     if report.grade and costs:
         yield f"{title(metric)} against cost", _against_costs(report, metric, costs, linked=linked)
     elif ranked and not (trade_offs and (linked or report.by_trade_off)):  # On the page, the table has ranked them.
-        yield f"Cells by {title(metric)}", _ranking(report, ranked[:_MOST_RANKED], metric, linked=linked)
+        yield f"Cells by {title(metric)}", _ranking(report, ranked[:_MAX_RANKED], metric, linked=linked)
     if trade_offs:
         figure = _trade_offs(report, trade_offs, linked=linked)
         yield f"{title(report.likelihood).capitalize()} against diversity", figure
@@ -112,19 +113,18 @@ def _point(report: Report, row: Row, x: str, y: str, *, starred: bool) -> _Point
 
 
 def _votes(report: Report, cost: str) -> list[_Point]:
-    """A cell with several outputs for a prompt has paid for a vote among them, so that is shown at the same cost."""
+    """Points for majority votes. A vote among a cell's outputs costs no more than those outputs do."""
     points = []
     for point in _points(report, cost, "accuracy") if report.metric == "accuracy" else ():
         metrics = report.profiles[point.place].metrics
         for name in [name for name in metrics if name.startswith("majority_at_")][-1:]:
-            points.append(
-                point._replace(name=f"{point.name}: {title(name)}", y=metrics[name], starred=False, hollow=True)
-            )
+            label = f"{point.name}: {title(name)}"
+            points.append(point._replace(name=label, y=metrics[name], starred=False, hollow=True))
     return points
 
 
 def _against_costs(report: Report, metric: str, costs: Sequence[str], *, linked: bool) -> Any:
-    """A panel for each cost, since tokens flatter a search, which throws most of its rows away."""
+    """A panel for each cost. Tokens alone understate the cost of a search, which discards most of its rows."""
     figure = _figure(9, 0.6 + 4 * len(costs))
     panels = {}
     for place, cost in enumerate(costs, 1):
@@ -136,7 +136,7 @@ def _against_costs(report: Report, metric: str, costs: Sequence[str], *, linked:
             _use_log_scale(axes)
     _finish(figure, report, linked=linked)
     for axes, points in panels.items():
-        _name(axes, points)
+        _label_points(axes, points)
     return figure
 
 
@@ -149,22 +149,22 @@ def _trade_offs(report: Report, points: Sequence[_Point], *, linked: bool) -> An
     front = sorted((point.x.value, point.y.value) for point in points if point.starred)
     axes.plot(*zip(*front, strict=True), color=_COLOURS[1], linestyle=":", linewidth=1)
     _finish(figure, report, linked=linked)
-    _name(axes, points)
+    _label_points(axes, points)
     return figure
 
 
 def _scatter(axes: Any, points: Sequence[_Point], *, linked: bool) -> None:
     for point in points:
         axes.vlines(point.x.value, point.y.low, point.y.high, point.colour, **_BAR)
-        _mark(axes, point.x.value, point.y.value, point, linked=linked)
+        _plot_point(axes, point.x.value, point.y.value, point, linked=linked)
     axes.margins(0.15, 0.08)
 
 
-def _name(axes: Any, points: Sequence[_Point]) -> None:
+def _label_points(axes: Any, points: Sequence[_Point]) -> None:
     named = sorted(points, key=lambda point: not point.starred)
-    if len(named) > _MOST_LABELS:
-        named = [point for point in named if point.starred][:_MOST_LABELS]
-    texts = [labels.Label(_clipped(point.name), point.x.value, point.y.value) for point in named]
+    if len(named) > _MAX_LABELS:
+        named = [point for point in named if point.starred][:_MAX_LABELS]
+    texts = [labels.Label(_shorten(point.name), point.x.value, point.y.value) for point in named]
     marks = [(point.x.value, point.y.value) for point in points]
     bars = [((point.x.value, point.y.low), (point.x.value, point.y.high)) for point in points]
     labels.place(axes, texts, marks, bars)
@@ -184,15 +184,15 @@ def _ranking(report: Report, rows: Sequence[Row], metric: str, *, linked: bool) 
     points = [_point(report, row, metric, metric, starred=row.name in report.verdict.best) for row in rows]
     for height, point in enumerate(points):
         axes.hlines(height, point.x.low, point.x.high, point.colour, **_BAR)
-        _mark(axes, point.x.value, height, point, linked=linked)
-    axes.set_yticks(range(len(rows)), [_clipped(point.name) for point in points])
+        _plot_point(axes, point.x.value, height, point, linked=linked)
+    axes.set_yticks(range(len(rows)), [_shorten(point.name) for point in points])
     axes.set(xlabel=_axis(metric), ylim=(len(rows) - 0.5, -0.5))
     axes.grid(axis="x", alpha=0.25)
     _finish(figure, report, linked=linked)
     return figure
 
 
-def _mark(axes: Any, x: float, y: float, point: _Point, *, linked: bool) -> None:
+def _plot_point(axes: Any, x: float, y: float, point: _Point, *, linked: bool) -> None:
     style: dict[str, Any] = {"marker": "o", "markersize": 6, "color": point.colour}
     if point.starred:
         style |= {"marker": "*", "markersize": 12}
@@ -202,11 +202,11 @@ def _mark(axes: Any, x: float, y: float, point: _Point, *, linked: bool) -> None
 
 
 def _finish(figure: Any, report: Report, *, linked: bool) -> None:
-    """Fixes the layout, so that labels can be placed. A figure away from its page says what it rests on."""
+    """Freeze the layout, so that labels can be placed. A standalone figure gets the report's facts as its title."""
     models = several_models(report.profiles)
     if 0 < len(models) <= len(_COLOURS):
         for model, colour in zip(models, _COLOURS, strict=False):
-            figure.axes[0].plot([], [], "o", color=colour, label=f" {_clipped(model)}")
+            figure.axes[0].plot([], [], "o", color=colour, label=f" {_shorten(model)}")
         figure.legend(loc="outside lower center", ncols=2)
     if not linked:
         about = " · ".join([*facts(report)[len(models) :], "bars are 95% intervals"])
@@ -216,9 +216,9 @@ def _finish(figure: Any, report: Report, *, linked: bool) -> None:
 
 
 def _against_key(report: Report, key: str, lines: Mapping[str, Line]) -> Any:
-    metrics = list(main_sheet(report).blocks)
+    metrics = list(main_table(report).groups)
     height = math.ceil(len(metrics) / 4)
-    legend_rows = math.ceil(len(lines) / 2) if 1 < len(lines) <= _MOST_LABELS else 0
+    legend_rows = math.ceil(len(lines) / 2) if 1 < len(lines) <= _MAX_LABELS else 0
     figure = _figure(11.5, 2.1 * height + 0.22 * legend_rows)
     for place, metric in enumerate(metrics, 1):
         axes = figure.add_subplot(height, 4, place, title=inline(title(metric)), xlabel=inline(key))
@@ -227,7 +227,7 @@ def _against_key(report: Report, key: str, lines: Mapping[str, Line]) -> Any:
             measured = [(x, at) for x, at in line if _finite(report.profiles[at], metric)]
             xs = [x for x, _ in measured]
             ys = [report.profiles[at].metrics[metric] for _, at in measured]
-            label = f" {_clipped(name)}" if place == 1 else None  # matplotlib hides a label that starts with _.
+            label = f" {_shorten(name)}" if place == 1 else None  # matplotlib hides a label that starts with _.
             axes.plot(xs, [y.value for y in ys], linewidth=1.2, markersize=4, label=label, **style)
             axes.vlines(xs, [y.low for y in ys], [y.high for y in ys], style["color"], alpha=0.4)
             for (x, at), y in zip(measured, ys, strict=True):
@@ -238,7 +238,7 @@ def _against_key(report: Report, key: str, lines: Mapping[str, Line]) -> Any:
 
 
 def _swept(report: Report) -> Iterator[tuple[str, dict[str, Line]]]:
-    """Each numeric key, with the lines of cells that differ in it alone."""
+    """Each numeric swept key, with a line for each set of cells that differ in that key alone."""
     cells = report.collection.cells
     every = [settings_of(cells[row.name]) for row in report.profiles]
     for key in report.swept:
@@ -253,12 +253,11 @@ def _swept(report: Report) -> Iterator[tuple[str, dict[str, Line]]]:
 
 
 def _axis(metric: str) -> str:
-    in_percent = metric.startswith(GRADED)
-    return inline(f"{title(metric)} (%)" if in_percent else title(metric))
+    return inline(f"{title(metric)} (%)" if is_graded(metric) else title(metric))
 
 
-def _clipped(name: str) -> str:
-    """Cells differ at either end of their names, so the middle goes."""
+def _shorten(name: str) -> str:
+    """Drop the middle of a long name, since cells' names differ at their ends."""
     return inline(name if len(name) <= 64 else f"{name[:31]}…{name[-32:]}")
 
 

@@ -3,25 +3,28 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from decodecli.records.output import strict_json
-from decodecli.render.report_tables import STAR, WITHIN_NOISE, Sheet, facts, further_sheets, legend, main_sheet
+from decodecli.render.report_tables import STAR, WITHIN_NOISE, ReportTable, facts, further_tables, main_table, remarks
 from decodecli.render.safe import inline, json_line
 from decodecli.render.sinks import csv_line
+from decodecli.render.tables import legend_of
 from decodecli.study.report import Report, Row
 
-_MOST_OTHER_METRICS = 4  # A printed page cannot scroll.
+_MAX_OPTIONAL_METRICS = 4  # A printed page cannot scroll.
 _LATEX = str.maketrans(
     {
         **{character: f"\\{character}" for character in "&%$#_{}"},
-        **{character: f"{{{character}}}" for character in "[*"},  # After \\, they would be read as its options.
+        **{character: f"{{{character}}}" for character in "[*"},  # After \\, LaTeX would read these as options.
         "\\": r"\textbackslash{}",
         "~": r"\textasciitilde{}",
         "^": r"\textasciicircum{}",
         "<": r"\textless{}",
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
+        "·": r"$\cdot$",
         "…": r"\,\dots{}",
         STAR: r"$\star$",
         WITHIN_NOISE: r"$\approx$",
@@ -38,7 +41,7 @@ def as_json_line(report: Report) -> str:
 
 
 def as_csv(report: Report) -> str:
-    """A line for each cell and metric; or, with `--wrong`, for each cell and prompt."""
+    """A line for each cell and metric. With `--wrong`, a line for each cell and missed prompt."""
     lists_prompts = any(row.wrong is not None for row in report.profiles)
     lines = _misses(report) if lists_prompts else _estimates(report)
     return "".join(csv_line(strict_json(line)) for line in lines)
@@ -54,10 +57,10 @@ def _estimates(report: Report) -> Iterator[list[Any]]:
     for row in report.profiles:
         settings = _swept_values(row)
         for name, estimate in row.metrics.items():
-            apart: list[Any] = [None] * len(paired)
+            difference: list[Any] = [None] * len(paired)
             if one := row.differences.get(name):
-                apart = [one.value, one.low, one.high, one.within_noise, one.more_prompts]
-            yield [row.name, name, *vars(estimate).values(), *apart, *settings, *[None] * len(by)]
+                difference = [one.value, one.low, one.high, one.within_noise, one.more_prompts]
+            yield [row.name, name, *vars(estimate).values(), *difference, *settings, *[None] * len(by)]
         for value, part in row.by.items():
             for name, estimate in part.metrics.items():
                 yield [row.name, name, *vars(estimate).values(), *[None] * len(paired), *settings, value]
@@ -80,19 +83,19 @@ def _swept_values(row: Row) -> list[Any]:
 def as_markdown(report: Report) -> str:
     paragraphs = [f"**{_markdown(inline(report.verdict.sentence))}**", _markdown(" · ".join(facts(report)))]
     main = _printed(report)
-    paragraphs += [_markdown_table(main), _markdown(" ".join(legend(report, main.columns)))]
-    for sheet in further_sheets(report):
-        paragraphs += [f"**{_markdown(sheet.heading or '')}**", _markdown_table(sheet)]
+    paragraphs += [_markdown_table(main), _markdown(_notes(report, main))]
+    for table in further_tables(report):
+        paragraphs += [f"**{_markdown(table.heading or '')}**", _markdown_table(table)]
     return "\n\n".join(filter(None, paragraphs)) + "\n"
 
 
-def _markdown_table(sheet: Sheet) -> str:
-    if not sheet.lines:
+def _markdown_table(table: ReportTable) -> str:
+    if not table.lines:
         return ""
     lines = [
-        [_markdown(column.title) for column in sheet.columns],
-        ["--:" if column.numeric else "---" for column in sheet.columns],
-        *([_markdown(cell) for cell in line] for line in sheet.lines),
+        [_markdown(column.title) for column in table.columns],
+        ["--:" if column.numeric else "---" for column in table.columns],
+        *([_markdown(cell) for cell in line] for line in table.lines),
     ]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
@@ -103,28 +106,28 @@ def _markdown(text: str) -> str:
 
 
 def as_latex(report: Report) -> str:
-    """Tables to paste into a paper, which must load booktabs."""
+    """Tables to paste into a paper that loads booktabs."""
     main = _printed(report)
-    caption = " ".join([inline(report.verdict.sentence), f"{'; '.join(facts(report))}.", *legend(report, main.columns)])
+    caption = " ".join([inline(report.verdict.sentence), f"{'; '.join(facts(report))}.", _notes(report, main)])
     tables = [_latex_table(main, caption)]
-    tables += [_latex_table(sheet, sheet.heading or "") for sheet in further_sheets(report) if sheet.lines]
+    tables += [_latex_table(table, table.heading or "") for table in further_tables(report) if table.lines]
     return "% Needs \\usepackage{booktabs}\n" + "\n".join(tables)
 
 
-def _latex_table(sheet: Sheet, caption: str) -> str:
+def _latex_table(table: ReportTable, caption: str) -> str:
     def line(cells: Any) -> str:
         return " & ".join(cell.translate(_LATEX) for cell in cells) + r" \\"
 
-    alignment = "".join("r" if column.numeric else "l" for column in sheet.columns)
+    alignment = "".join("r" if column.numeric else "l" for column in table.columns)
     lines = [
         r"\begin{table}",
         r"\centering",
         rf"\caption{{{caption.translate(_LATEX)}}}",
         rf"\begin{{tabular}}{{{alignment}}}",
         r"\toprule",
-        line(column.title for column in sheet.columns),
+        line(column.title for column in table.columns),
         r"\midrule",
-        *map(line, sheet.lines),
+        *map(line, table.lines),
         r"\bottomrule",
         r"\end{tabular}",
         r"\end{table}",
@@ -132,8 +135,10 @@ def _latex_table(sheet: Sheet, caption: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _printed(report: Report) -> Sheet:
-    sheet = main_sheet(report)
-    if report.asked:
-        return sheet
-    return Sheet(None, sheet.names, dict(list(sheet.blocks.items())[: 1 + _MOST_OTHER_METRICS]), sheet.rows)
+def _printed(report: Report) -> ReportTable:
+    table = main_table(report)
+    return replace(table, groups=dict(list(table.groups.items())[: table.required + _MAX_OPTIONAL_METRICS]))
+
+
+def _notes(report: Report, table: ReportTable) -> str:
+    return " ".join([f"{legend_of(table.columns)}.", *remarks(report, table.columns)])

@@ -1,78 +1,97 @@
-"""A report in the terminal."""
+"""A report, and the race that `decode tune` ran for it, in the terminal."""
 
-from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from decodecli.render import parts
-from decodecli.render.report_tables import Block, Column, Sheet, facts, further_sheets, legend, main_sheet, width_of
+from decodecli.render.report_tables import ReportTable, facts, further_tables, main_table, remarks
 from decodecli.render.safe import inline
+from decodecli.render.tables import TableColumn, TablePrinter, split_to_fit, text_column, width_of
+from decodecli.study.metrics.catalog import title
+from decodecli.study.race import Round
 from decodecli.study.report import Report
+from decodecli.study.tuning import Tuning
 
 _NARROWEST_PROMPT = 20
+_MAX_CELLS = 8
 
 
 def show(console: Console, report: Report) -> None:
     console.print(Text(inline(report.verdict.sentence), "bold"))
     console.print(parts.facts(*facts(report)))
 
-    leading = next(iter(main_sheet(report).blocks.values()), [])
+    leading = next(iter(main_table(report).groups.values()), [])
     name_room = min(console.width // 2, console.width - width_of(leading))
-    sheet = main_sheet(report, name_room=name_room)
-    bands = list(_bands(sheet, console.width))
-    if not report.asked:
-        del bands[1:]
-    for band in bands:
+    main = main_table(report, name_room=name_room)
+    tables = TablePrinter(console)
+    required = sum(map(len, list(main.groups.values())[: main.required]))
+    shown: list[TableColumn] = []
+    for columns in split_to_fit(main.groups.values(), console.width - width_of(main.names)):
         console.print()
-        console.print(_table(sheet.names, band))
+        tables.print(main.names + columns, fold_numbers=False)
+        shown += columns
+        if len(shown) >= required:  # An optional metric is shown only if it fits beside the required ones.
+            break
     console.print()
     hint = [] if report.asked else ["--metrics all shows more."]
-    console.print(parts.facts(" ".join([*legend(report, [column for band in bands for column in band]), *hint])))
+    console.print(parts.facts(" ".join([*remarks(report, shown), *hint])))
 
-    for further in further_sheets(report, name_room=name_room):
+    for further in further_tables(report, name_room=name_room):
         console.print()
         console.print(Text(further.heading or "", "bold"))
         if further.rows:
-            for number, band in enumerate(_bands(further, console.width)):
+            room = console.width - width_of(further.names)
+            for number, columns in enumerate(split_to_fit(further.groups.values(), room)):
                 if number:
                     console.print()
-                console.print(_table(further.names, band))
+                tables.print(further.names + columns, fold_numbers=False)
         elif further.lines:
-            console.print(_list(further, console.width))
+            tables.print(_with_short_prompts(further, console.width), fold_numbers=False)
 
 
-def _bands(sheet: Sheet, width: int) -> Iterator[Block]:
-    """As many blocks in each as fit beside the names."""
-    room = width + 2 - width_of(sheet.names)
-    band: Block = []
-    for block in sheet.blocks.values():
-        if band and width_of(band + block) > room:
-            yield band
-            band = []
-        band = band + block
-    yield band
-
-
-def _table(names: Sequence[Column], others: Sequence[Column]) -> Table:
-    """Where they do not fit, the names fold and the numbers stay whole."""
-    columns = [*names, *others]
-    table = parts.table(*(f">{column.title}" if column.numeric else column.title for column in columns))
-    for drawn, column in zip(table.columns, columns, strict=True):
-        drawn.no_wrap = column.numeric
-        if column.quiet:
-            drawn.style = drawn.header_style = "dim not bold"
-    for line in zip(*(column.cells for column in columns), strict=True):
-        parts.add_row(table, *line)
-    return table
-
-
-def _list(sheet: Sheet, width: int) -> Table:
-    """A line for each prompt, with as much of the prompt as there is room for."""
-    *columns, last = sheet.columns
+def _with_short_prompts(table: ReportTable, width: int) -> list[TableColumn]:
+    """Shorten the prompts in a list of misses, so that each miss takes one line."""
+    *columns, last = table.columns
     if last.title == "prompt":
         room = max(width - width_of(columns), _NARROWEST_PROMPT)
-        cells = [cell if len(cell) <= room else f"{cell[: room - 1]}…" for cell in last.cells]
-        last = Column(last.title, cells, numeric=False, quiet=True)
-    return _table(columns, [last])
+        last = replace(last, cells=[parts.shorten(str(cell), room) for cell in last.cells], dim=True)
+    return [*columns, last]
+
+
+def round_note(tuning: Tuning, one: Round) -> str:
+    leader, value = next(iter(one.values.items()))
+    leads = f"{tuning.names[leader]} leads with {title(tuning.metric.name)} {tuning.format_score(value)}"
+    return f"after {one.prompts:,} prompts, {leads}; {len(one.values) - len(one.dropped)} of {len(tuning.cells)} go on"
+
+
+def show_race(console: Console, tuning: Tuning, made: int, in_a_sweep: int) -> None:
+    """Show each cell's last round, longest survivors first. `made` and `in_a_sweep` are numbers of outputs."""
+    race = tuning.race
+    last_rounds: dict[str, Round] = {}
+    for one in reversed(race.rounds):
+        for cell in one.values:
+            last_rounds.setdefault(cell, one)
+
+    shown = list(last_rounds.items())[:_MAX_CELLS]
+    columns = [
+        text_column("profile", [tuning.names[cell] for cell, _ in shown]),
+        TableColumn("prompts", [f"{one.prompts:,}" for _, one in shown], "how many it ran on"),
+        TableColumn(title(tuning.metric.name), [tuning.format_score(one.values[cell]) for cell, one in shown]),
+        text_column("result", [_result(cell, one, race.winner) for cell, one in shown], "a beaten cell stops early"),
+    ]
+    console.print()
+    console.print(Text(f"The race, in {parts.counted(len(race.rounds), 'round')}", "bold"))
+    TablePrinter(console).print(columns)
+    hidden = len(last_rounds) - _MAX_CELLS
+    more = [f"and {parts.counted(hidden, 'more cell')}"] if hidden > 0 else []
+    console.print(parts.facts(*more, f"{made:,} outputs in all, {made / in_a_sweep:.0%} of a sweep's {in_a_sweep:,}"))
+
+
+def _result(cell: str, last: Round, winner: str | None) -> str:
+    if cell == winner:
+        return "won"
+    if cell in last.dropped:
+        return "beaten"
+    return "tied" if last.values[cell] == max(last.values.values()) else "within noise"

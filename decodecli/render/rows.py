@@ -1,4 +1,4 @@
-"""An output's text broken into rows of a given width, such that each piece of a row knows its step."""
+"""Wrapping an output's text to a width, while keeping track of the step that each piece of text comes from."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -16,14 +16,14 @@ _MARK = "▸"
 class Piece(NamedTuple):
     step: int
     text: str
-    is_text: bool  # False for what only stands for a token, such as the sign of a line break.
+    is_text: bool  # This is false for a symbol, such as the one for a line break.
 
 
 Row = list[Piece]
 
 
 def rows_of(tokens: Sequence[Token], width: int, marked: int | None = None) -> list[Row]:
-    """The token at step `marked` gets a mark. One that holds only the start of a character gets no piece."""
+    """The token at step `marked` gets a mark. A token that holds only the start of a character gets no piece."""
     width = max(width, 2)
     rows: list[Row] = [[]]
     room = width
@@ -46,7 +46,7 @@ def rows_of(tokens: Sequence[Token], width: int, marked: int | None = None) -> l
 
 
 def _words(tokens: Sequence[Token], marked: int | None) -> Iterator[Row]:
-    """Pieces that should stay on one row."""
+    """Group the pieces that should stay on one row."""
     word: Row = []
     for step, token in enumerate(tokens, 1):
         for piece in _pieces(step, token, step == marked):
@@ -65,14 +65,14 @@ def _pieces(step: int, token: Token, is_marked: bool) -> Iterator[Piece]:
             yield Piece(step, " ", True)
             text = text[1:]
         yield Piece(step, _MARK, False)
-    if not token.text and "\ufffd" not in token.label:  # It is a special token, or a stop has cut it.
+    if not token.text and "\ufffd" not in token.label:  # The token is special, or a stop string has cut it.
         yield Piece(step, inline(token.label) or "∅", False)
     for part in filter(None, re.split("(\n)", text)):
         yield Piece(step, _LINE_BREAK, False) if part == "\n" else Piece(step, visible(part), True)
 
 
 def _without_space(word: Row) -> Row:
-    """The end of a row stands for it, unless it is all that its token has to show."""
+    """Drop the leading space of a word that starts a row, unless that space is a whole token."""
     first, *rest = word
     if text := first.text.removeprefix(" "):
         return [first._replace(text=text), *rest]

@@ -1,4 +1,4 @@
-"""Outside text stays text: it never moves a cursor, restyles a table or becomes a formula."""
+"""Escaping untrusted text, so that it never moves a cursor, restyles a table or becomes a formula."""
 
 import json
 import re
@@ -15,7 +15,7 @@ def _escape(match: re.Match[str]) -> str:
 
 
 def visible(text: str) -> str:
-    """Control characters as escapes. Newlines stay."""
+    """Escape all control characters except the newline."""
     return _CONTROLS.sub(_escape, text)
 
 
@@ -24,7 +24,7 @@ def inline(text: str) -> str:
 
 
 def unescape(text: str) -> str:
-    """People type a line break or a tab as they see it shown."""
+    """Read the escapes for a line break, a tab and a backslash, so that people can type them as they are shown."""
     return re.sub(r"\\[nt\\]", lambda escape: _TYPED[escape[0]], text)
 
 
@@ -34,7 +34,7 @@ def token_label(text: str) -> str:
 
 
 def one_line(text: str) -> str:
-    """Reversibly: backslashes and everything that some reader takes for a line break are escaped."""
+    """Escape, reversibly, backslashes and every character that some program takes for a line break."""
     return _LINE_BREAKS.sub(_escape, text)
 
 

@@ -1,7 +1,7 @@
 """What `decode score` shows."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from string import ascii_uppercase
 
@@ -12,33 +12,30 @@ from rich.text import Text
 from decodecli.records.identity import model_key, model_label
 from decodecli.records.output import Output, Token, perplexity
 from decodecli.render import parts
-from decodecli.render.departure_table import departure_table
-from decodecli.render.safe import inline
-from decodecli.render.token_table import token_table
+from decodecli.render.safe import inline, token_label
+from decodecli.render.tables import TableColumn, non_empty, text_column
+from decodecli.render.token_table import print_tokens, term_column
+from decodecli.render.view import View
 
 BOUNDARY = (
     "The text is tokenised apart from the prompt, so no token spans the two; a leading space belongs in the text."
 )
-DEPARTURE = "KL is KL(first ‖ this) of the whole distributions, in nats. `prefers` is a likeliest token that differs."
+_MAX_KL_ROWS = 24
 
 
 @dataclass
-class ScoreTally:
-    """One profile's verdicts over all the texts."""
-
+class _Totals:
     tokens: int = 0
     logprob: float = 0.0
     top_k: int = 0
     top_p: float = 0.0
-    possible: int | None = None
+    possible: int | None = None  # The number of tokens that the profile could have produced.
     removers: Counter[str] = field(default_factory=Counter)
-    compared: int = 0  # The tokens that were compared with another model's.
+    compared: int = 0  # The number of tokens that were compared with another model's.
     kl: float = 0.0
     same_top: int = 0
 
     def add(self, output: Output) -> None:
-        if output.error:
-            return
         self.tokens += len(output.tokens)
         self.logprob += output.logprob
         self.top_k = max(self.top_k, output.extra["smallest_top_k"])
@@ -51,39 +48,52 @@ class ScoreTally:
             self.kl += sum(token.terms["kl"] for token in output.tokens)
             self.same_top += sum(token.terms["same_top"] for token in output.tokens)
 
-    def cells(self) -> dict[str, str]:
-        cells = {
-            ">tokens": str(self.tokens),
-            ">logprob": parts.number(self.logprob),
-            ">perplexity": parts.number(perplexity(self.logprob, self.tokens)),
-        }
-        if self.compared:
-            cells[">mean KL"] = parts.number(self.kl / self.compared, 3)
-            cells[">same top"] = f"{self.same_top / self.compared:.1%}"
-        if self.possible is not None:
-            cells[">could produce"] = f"{self.possible / self.tokens:.1%}"
-            cells["removed by"] = ", ".join(f"{name} {count}" for name, count in self.removers.most_common())
-        return cells
 
-    def admission(self) -> str:
-        return f"All of it needs top_k ≥ {self.top_k}, or top_p ≥ {self.top_p:g}, at temperature 1 with no penalties."
+class ScoreSummary:
+    """Each profile's totals over all the scored texts."""
+
+    def __init__(self) -> None:
+        self.totals: dict[str, _Totals] = defaultdict(_Totals)
+
+    def add(self, outputs: Iterable[Output]) -> None:
+        for output in outputs:
+            if "perplexity" in output.extra and not output.error:
+                self.totals[output.profile].add(output)
+
+    def columns(self) -> list[TableColumn]:
+        totals = self.totals.values()
+        perplexities = [parts.number(perplexity(one.logprob, one.tokens)) for one in totals]
+        kls = [parts.number(one.kl / one.compared, 3) if one.compared else "" for one in totals]
+        same_top = [f"{one.same_top / one.compared:.1%}" if one.compared else "" for one in totals]
+        possible = ["" if one.possible is None else f"{one.possible / one.tokens:.1%}" for one in totals]
+        removers = [", ".join(f"{name} {count}" for name, count in one.removers.most_common()) for one in totals]
+        columns = [
+            text_column("profile", list(self.totals)),
+            TableColumn("tokens", [str(one.tokens) for one in totals]),
+            TableColumn("logprob", [parts.number(one.logprob) for one in totals], "summed over tokens"),
+            TableColumn("perplexity", perplexities, "exp(-logprob / tokens)"),
+            TableColumn("mean KL", kls, "from the first model, in nats"),
+            TableColumn("same top", same_top, term_column("same_top").meaning),
+            TableColumn("could produce", possible, "tokens that the profile allows"),
+            text_column("removed by", removers),
+        ]
+        return non_empty(columns)
+
+    def limits(self) -> list[str]:
+        """The tightest filters that allow the whole text: one line, unless the profiles need different ones."""
+        line = "The whole text needs top_k ≥ {}, or top_p ≥ {:g}, at temperature 1 with no penalties."
+        lines = {name: line.format(one.top_k, one.top_p) for name, one in self.totals.items()}
+        distinct = list(set(lines.values()))
+        return distinct if len(distinct) < 2 else [f"{inline(name)}: {line}" for name, line in lines.items()]
 
 
-def admissions(tallies: Mapping[str, ScoreTally]) -> list[str]:
-    """One line, unless the profiles have different models or built the prompt in different ways."""
-    lines = {name: tally.admission() for name, tally in tallies.items()}
-    distinct = list(set(lines.values()))
-    return distinct if len(distinct) < 2 else [f"{inline(name)}: {line}" for name, line in lines.items()]
-
-
-class ScoreView(parts.View):
+class ScoreView(View):
     def __init__(self, console: Console, expected: int, *, many: bool, full: bool) -> None:
         super().__init__(console, expected, many=many, full=full)
-        self._tallies: dict[str, ScoreTally] = {}
+        self._summary = ScoreSummary()
 
     def show(self, outputs: list[Output]) -> None:
-        for output in outputs:
-            self._tallies.setdefault(output.profile, ScoreTally()).add(output)
+        self._summary.add(outputs)
         by_model: dict[object, list[Output]] = {}
         for output in outputs:
             if output.tokens:
@@ -99,57 +109,84 @@ class ScoreView(parts.View):
             self.console.print()
 
     def summarise(self) -> None:
-        tallies = {name: tally for name, tally in self._tallies.items() if tally.tokens}
-        if not tallies:
+        if not self._summary.totals:
             return
-        rows = {name: tally.cells() for name, tally in tallies.items()}
-        self.console.print(parts.table_of("profile", rows))
+        self.tables.print(self._summary.columns())
         self.console.print()
-        for line in admissions(tallies):
+        for line in self._summary.limits():
             self.console.print(Text(line))
-        if any(tally.compared for tally in tallies.values()):
-            self.console.print(parts.facts(DEPARTURE))
         self.console.print(parts.facts(BOUNDARY))
 
     def _show_tokens(self, by_model: list[list[Output]]) -> None:
-        """Models that can be compared share a table. A model has one of its own otherwise, or for verdicts."""
+        """Comparable models share a KL table. A model gets its own table otherwise, or if it has removals to show."""
         first = by_model[0][0]
         later = [own[0] for own in by_model[1:] if _is_compared(own[0], first)]
         if later:
-            letters = ascii_uppercase[: 1 + len(later)]
-            named = zip(letters, [first, *later], strict=True)
-            self.console.print(parts.facts(*(f"{letter}: {model_label(one.runtime)}" for letter, one in named)))
-            self.console.print(departure_table(first, later, letters, full=self.full))
-            self.console.print()
+            self._show_kl(first, later)
         for own in by_model:
             is_shown = bool(later) and own[0] in (first, *later)
             if is_shown and "possible_share" not in own[0].extra:
                 continue
             if len(by_model) > 1:
                 self.console.print(parts.facts(model_label(own[0].runtime)))
-            self.console.print(
-                token_table(own[0].tokens, self.console.width, full=self.full, verdicts=verdicts_of(own))
-            )
+            print_tokens(self.tables, own[0].tokens, self.console.width, full=self.full, removals=removal_columns(own))
             self.console.print()
+
+    def _show_kl(self, first: Output, later: Sequence[Output]) -> None:
+        """Show one text under several models, keeping the steps at which the later models differ most."""
+        models = dict(zip(ascii_uppercase, [first, *later], strict=False))
+        steps = range(len(first.tokens))
+        largest_first = sorted(steps, key=lambda step: -max(output.tokens[step].terms["kl"] for output in later))
+        shown = set(steps if self.full else largest_first[:_MAX_KL_ROWS])
+        rows = [step for step in steps if step in shown or step == 0 or step - 1 in shown]
+
+        def cells(output: Output, cell: Callable[[Token], Text]) -> list[Text]:
+            return [cell(output.tokens[step]) if step in shown else Text() for step in rows]
+
+        columns = [
+            TableColumn("#", [str(step + 1) if step in shown else "⋮" for step in rows]),
+            text_column("token", cells(first, lambda token: Text(token_label(token.label)))),
+        ]
+        for letter, output in models.items():
+            columns.append(TableColumn(letter, cells(output, _probability_cell)))
+            if output is not first:
+                columns.append(TableColumn("KL", cells(output, _kl_cell), term_column("kl").meaning))
+                columns.append(text_column("prefers", cells(output, _preferred_cell), "its top token, if not A's"))
+        self.console.print(parts.facts(*(f"{letter}: {model_label(one.runtime)}" for letter, one in models.items())))
+        hidden = len(steps) - len(shown)
+        self.tables.print(columns, f"{hidden} rows with a smaller KL; --full shows them" if hidden else "")
+        self.console.print()
 
 
 def _is_compared(output: Output, first: Output) -> bool:
     return "mean_kl" in output.extra and "mean_kl" not in first.extra and len(output.tokens) == len(first.tokens)
 
 
-def verdicts_of(outputs: list[Output]) -> dict[str, list[str]]:
-    """A column for each profile that read what the first did."""
+def _probability_cell(token: Token) -> Text:
+    return Text(parts.percent(token.logprob), parts.probability_style(token.logprob))
+
+
+def _kl_cell(token: Token) -> Text:
+    return Text(parts.number(token.terms["kl"], 3), "bold" if token.terms["kl"] >= 1 else "")
+
+
+def _preferred_cell(token: Token) -> Text:
+    preferred = token_label(token.alternatives[0].text) if token.alternatives else "another"
+    return Text("" if token.terms["same_top"] else preferred, parts.REMOVED)
+
+
+def removal_columns(outputs: list[Output]) -> list[TableColumn]:
+    """What would have removed each token, for each profile that scored the same tokens as the first output."""
     first = outputs[0]
-    columns = {}
+    columns = []
     for output in outputs:
         is_alike = output.prompt_ids == first.prompt_ids and output.token_ids == first.token_ids
         if is_alike and "possible_share" in output.extra:
-            title = "removed by" if len(outputs) == 1 else inline(output.profile.partition(",model=")[0])
-            columns[title] = [_verdict(token) for token in output.tokens]
+            title = "removed by" if len(outputs) == 1 else output.profile.partition(",model=")[0]
+            columns.append(text_column(title, [_removal_cell(token) for token in output.tokens]))
     return columns
 
 
-def _verdict(token: Token) -> str:
-    if token.terms["possible"]:
-        return ""
-    return f"✗ {token.terms['removed_by'] or 'not the best'}"
+def _removal_cell(token: Token) -> Text:
+    cause = inline(str(token.terms["removed_by"] or "not the best"))
+    return Text("" if token.terms["possible"] else f"✗ {cause}", parts.REMOVED)

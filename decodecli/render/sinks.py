@@ -1,12 +1,16 @@
-"""The formats meant for programs. Each record is written, and flushed, as it arrives."""
+"""Output formats for programs. Each record is written, and flushed, as it arrives."""
 
 import csv
 import io
+import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from decodecli.records.output import Output
+from decodecli.records.output import Output, method_numbers
 from decodecli.render.safe import json_line, one_line, spreadsheet_cell
+
+log = logging.getLogger("decodecli")
 
 Write = Callable[[str], None]
 
@@ -16,24 +20,24 @@ class Sink:
         raise NotImplementedError
 
     def close(self) -> None:
-        """Called after an interruption too, so that what was written is well formed."""
+        """Finish the output. This is called after an interruption too, so that the file is well formed."""
 
 
+@dataclass
 class Tee(Sink):
-    def __init__(self, sinks: Sequence[Sink]) -> None:
-        self._sinks = sinks
+    sinks: Sequence[Sink]
 
     def add(self, output: Output) -> None:
-        for sink in self._sinks:
+        for sink in self.sinks:
             sink.add(output)
 
     def close(self) -> None:
-        for sink in self._sinks:
+        for sink in self.sinks:
             sink.close()
 
 
 class GroupSink(Sink):
-    """Takes each prompt's outputs together: at the next prompt's first, or once the `expected` number have come."""
+    """Handles each prompt's outputs together, once the `expected` number have come or the next prompt's begin."""
 
     def __init__(self, expected: int) -> None:
         self.prompts = 0
@@ -52,59 +56,77 @@ class GroupSink(Sink):
         if self.prompts:
             self.summarise()
 
-    def take(self, outputs: list[Output]) -> None:
+    def write_group(self, outputs: list[Output]) -> None:
         raise NotImplementedError
 
     def summarise(self) -> None:
-        """Called once, after the last prompt."""
+        """Write whatever follows the last prompt."""
 
     def _flush(self) -> None:
         group = self._group
         self._group = []
         if group:
             self.prompts += 1
-            self.take(group)
+            self.write_group(group)
 
 
+@dataclass
 class JsonLinesSink(Sink):
-    def __init__(self, write: Write) -> None:
-        self._write = write
+    write: Write
 
     def add(self, output: Output) -> None:
-        self._write(json_line(output.to_dict()) + "\n")
+        self.write(json_line(output.to_dict()) + "\n")
 
 
+@dataclass
 class JsonSink(Sink):
-    def __init__(self, write: Write) -> None:
-        self._write = write
-        self._started = False
+    write: Write
+    _started: bool = False
 
     def add(self, output: Output) -> None:
-        before = ",\n" if self._started else "[\n"
-        self._write(before + json_line(output.to_dict()))
+        self.write((",\n" if self._started else "[\n") + json_line(output.to_dict()))
         self._started = True
 
     def close(self) -> None:
-        self._write("\n]\n" if self._started else "[]\n")
+        self.write("\n]\n" if self._started else "[]\n")
 
 
 class CsvSink(Sink):
+    """The header waits for the first `expected` outputs, to give a column to each number that their methods add."""
+
     COLUMNS = (
         *("id", "profile", "index", "sample", "prompt", "text", "reference", "finish_reason", "length"),
         *("logprob", "score", "seed", "notes", "error"),
     )
 
-    def __init__(self, write: Write, more_columns: Sequence[str] = ()) -> None:
+    def __init__(self, write: Write, more_columns: Sequence[str] = (), expected: int = 1) -> None:
         self._write = write
-        self._more = more_columns
-        self._started = False
+        self._columns = [*self.COLUMNS, *more_columns]
+        self._expected = expected
+        self._before_header: list[Output] | None = []
+        self._left_out: set[str] = set()
 
     def add(self, output: Output) -> None:
+        if self._before_header is None:
+            self._write(self._line(output))
+            return
+        self._before_header.append(output)
+        if len(self._before_header) >= self._expected:
+            self.close()
+
+    def close(self) -> None:
+        if first := self._before_header:
+            self._before_header = None
+            numbers = [name for output in first for name in method_numbers(output.extra)]
+            self._columns = list(dict.fromkeys([*self._columns, *numbers]))
+            self._write(csv_line(self._columns) + "".join(map(self._line, first)))
+
+    def _line(self, output: Output) -> str:
+        for name in sorted(method_numbers(output.extra).keys() - self._columns - self._left_out):
+            self._left_out.add(name)
+            log.warning("the CSV has no column for %s, which its first records lack; JSON Lines would keep it", name)
         record = output.to_dict() | {"length": len(output.tokens), "notes": "; ".join(output.notes)}
-        columns = [*self.COLUMNS, *self._more]
-        header = "" if self._started else csv_line(columns)
-        self._write(header + csv_line(map(record.get, columns)))
-        self._started = True
+        return csv_line(map(record.get, self._columns))
 
 
 def csv_line(cells: Iterable[Any]) -> str:
@@ -117,34 +139,31 @@ def _csv_cell(value: Any) -> Any:
     return json_line(value) if isinstance(value, list) else spreadsheet_cell(value)
 
 
+@dataclass
 class PlainTextSink(Sink):
-    """A lone output, exactly as it is."""
+    """Writes a lone output exactly as it is."""
 
-    def __init__(self, write: Write) -> None:
-        self._write = write
-
-    def add(self, output: Output) -> None:
-        self._write("" if output.error else output.text + "\n")
-
-
-class LinesSink(Sink):
-    """A line for each output."""
-
-    def __init__(self, write: Write) -> None:
-        self._write = write
+    write: Write
 
     def add(self, output: Output) -> None:
-        self._write("\n" if output.error else one_line(output.text) + "\n")
+        self.write("" if output.error else output.text + "\n")
+
+
+class LinesSink(PlainTextSink):
+    """Writes one line for each output."""
+
+    def add(self, output: Output) -> None:
+        self.write("\n" if output.error else one_line(output.text) + "\n")
 
 
 class AlignedTextSink(Sink):
-    """The same number of lines for every input row, whether it was blank, failed or gave too few outputs."""
+    """Writes the same number of lines for every input row, whether it was blank, failed or gave too few outputs."""
 
     def __init__(self, write: Write, outputs_of: Mapping[str, int]) -> None:
         self._write = write
         self._lines = 0
         self._per_row = 0
-        self._first_line = {}  # Where each profile's lines start, among those of one row.
+        self._first_line = {}  # Each profile's offset among the lines of one input row.
         for profile, count in outputs_of.items():
             self._first_line[profile] = self._per_row
             self._per_row += count

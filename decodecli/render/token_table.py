@@ -1,128 +1,109 @@
-"""The table of per-token scores."""
+"""The table of per-token scores, and the terms that stages and strategies record with each token."""
 
 import math
 from collections.abc import Mapping, Sequence
 
-from rich.table import Table
 from rich.text import Text
 
+from decodecli.decoding.keys import Column
 from decodecli.records.output import Token
 from decodecli.render import parts
 from decodecli.render.safe import inline, token_label
+from decodecli.render.tables import TableColumn, TablePrinter, text_column, width_of
+from decodecli.study.metrics.catalog import declared_column
 
-_FOLD_ABOVE = 24  # rows
+_FOLD_ABOVE = 24  # A table of more rows than this is folded.
 _KEPT_WHEN_FOLDED = 16
-_NARROWEST_ALTERNATIVES = 12  # With less room than this, they go under the token instead of in a column.
-_GAP = 2
-_MOST_LISTED = 4  # Of a term that is a list.
+_NARROWEST_ALTERNATIVES = 12  # With less room than this, alternatives go under the token instead of in a column.
+_MAX_LISTED = 4  # A term that is a list shows this many items.
 
-_TERM_TITLES = {
-    "beam_sum": "sum",
-    "confidence": "conf.",
-    "degeneration_penalty": "penalty",
-    "contrastive_score": "score",
-    "other_logprob": "other",
-    "dola_layer": "layer",
-    "adaptive_aim": "aim",
-    "adaptive_p": "p before",
-    "special_before": "special",
-    "special_after": "→ after",
+_SCORING_TERMS = {
+    "mass_before": Column(None),
+    "kl": Column("KL", "KL(first model ‖ this one), in nats"),
+    "same_top": Column("same top", "both models rank one token first"),
 }
-_NOT_IN_A_LINE = {"taken_back_ids", "resembles", "resembles_context", "resembles_text", "mass_before"}
-_SHOWN_ELSEWHERE = {"taken_back_ids", "resembles", "mass_before", "removed_by", "possible"}
+_REMOVAL_TERMS = ("possible", "removed_by")  # The token table shows these terms through `removals`.
 
 
-def token_table(
-    tokens: Sequence[Token], width: int, *, full: bool, verdicts: Mapping[str, list[str]] | None = None
-) -> Table:
-    """`verdicts` are further columns, by title. Rows that have one are never folded away."""
-    verdicts = verdicts or {}
-    terms = list(dict.fromkeys(term for token in tokens for term in token.terms if term not in _SHOWN_ELSEWHERE))
-    term_titles = [f">{term_title(term)}" for term in terms]
-    table = parts.table(">#", "token", ">prob", ">logprob", ">rank", ">entropy", ">kept", *term_titles, *verdicts)
-    rows = {}
-    for at in _shown_positions(tokens, verdicts, full=full):
-        rows[at] = _cells(at, tokens[at], terms)
-        rows[at] += [Text(inline(column[at]), "color(202)") for column in verdicts.values()]
-
-    room = width - _width(table, list(rows.values()))
-    has_column = room >= _NARROWEST_ALTERNATIVES and any(token.alternatives for token in tokens)
-    if has_column:
-        table.add_column(Text("alternatives"), overflow="fold")
-    for at, cells in rows.items():
-        others = _alternatives(tokens[at], math.inf if full else room)
-        if has_column:
-            cells.append(others)
-        elif others:
-            cells[1] = Text.assemble(cells[1], "\n", others)
-        parts.add_row(table, *cells)
-    if hidden := len(tokens) - len(rows):
-        table.caption = Text(
-            f"the most surprising steps; --full shows {parts.counted(hidden, 'more row')}", "dim italic"
-        )
-        table.caption_justify = "left"
-    return table
+def token_columns(tokens: Sequence[Token], steps: Sequence[int]) -> list[TableColumn]:
+    """The columns that every token has."""
+    styled = [(token, parts.probability_style(token.logprob)) for token in tokens]
+    return [
+        TableColumn("#", [str(step) for step in steps]),
+        text_column("token", [Text(token_label(token.label), style) for token, style in styled]),
+        TableColumn("prob", [Text(parts.percent(token.logprob), style) for token, style in styled], "before filters"),
+        TableColumn("logprob", [parts.number(token.logprob, 3) for token in tokens], "ln(prob)"),
+        TableColumn("rank", [str(token.rank) for token in tokens], "1 is the likeliest"),
+        TableColumn("entropy", [parts.number(token.entropy) for token in tokens], "the model's uncertainty, in nats"),
+        TableColumn("kept", ["forced" if one.forced else str(one.kept) for one in tokens], "tokens left by filters"),
+    ]
 
 
-def _shown_positions(tokens: Sequence[Token], verdicts: Mapping[str, list[str]], *, full: bool) -> Sequence[int]:
-    """A long table keeps its least probable tokens, its last, and those with a verdict, all in their order."""
+def print_tokens(
+    tables: TablePrinter, tokens: Sequence[Token], width: int, *, full: bool, removals: Sequence[TableColumn] = ()
+) -> None:
+    """`removals` are further columns, which say what would have removed each token."""
+    positions = _shown_positions(tokens, removals, full=full)
+    shown = [tokens[at] for at in positions]
+    columns = token_columns(shown, [at + 1 for at in positions])
+    names = dict.fromkeys(name for token in tokens for name in token.terms if name not in _REMOVAL_TERMS)
+    columns += term_columns(list(names), [token.terms for token in shown])
+    columns += [text_column(one.title, [one.cells[at] for at in positions], one.meaning) for one in removals]
+
+    room = width - width_of(columns)
+    alternatives = [_alternatives(token, math.inf if full else room) for token in shown]
+    if room >= _NARROWEST_ALTERNATIVES and any(token.alternatives for token in tokens):
+        columns.append(text_column("alternatives", alternatives))
+    else:
+        pairs = zip(columns[1].cells, alternatives, strict=True)
+        columns[1].cells = [Text.assemble(label, "\n", others) if others else label for label, others in pairs]
+    hidden = len(tokens) - len(shown)
+    caption = f"the most surprising steps; --full shows {parts.counted(hidden, 'more row')}" if hidden else ""
+    tables.print(columns, caption)
+
+
+def _shown_positions(tokens: Sequence[Token], removals: Sequence[TableColumn], *, full: bool) -> Sequence[int]:
+    """A folded table keeps the least probable tokens, the last one, and those with a removal or a list term."""
     every = range(len(tokens))
     if full or len(tokens) <= _FOLD_ABOVE:
         return every
     surprising = sorted(every, key=lambda at: tokens[at].logprob)[:_KEPT_WHEN_FOLDED]
-    judged = [at for at in every if any(column[at] for column in verdicts.values())]
-    returned_to = [at for at in every if "taken_back" in tokens[at].terms]
-    return sorted({*surprising, *judged, *returned_to, every[-1]})
+    removed = [at for at in every if any(column.cells[at] for column in removals)]
+    with_lists = [at for at in every if any(isinstance(term, list) and term for term in tokens[at].terms.values())]
+    return sorted({*surprising, *removed, *with_lists, every[-1]})
 
 
-def _width(table: Table, rows: Sequence[Sequence[str | Text]]) -> int:
-    total = 0
-    for at, column in enumerate(table.columns):
-        cells = [str(column.header), *(row[at] for row in rows)]
-        total += max(map(len, cells)) + _GAP
-    return total
+def term_column(name: str) -> Column:
+    return _SCORING_TERMS.get(name) or declared_column(name)
 
 
-def _cells(at: int, token: Token, terms: list[str]) -> list[str | Text]:
-    style = parts.probability_style(token.logprob)
+def term_columns(names: Sequence[str], rows: Sequence[Mapping[str, object]]) -> list[TableColumn]:
     return [
-        str(at + 1),
-        Text(token_label(token.label), style),
-        Text(parts.percent(token.logprob), style),
-        parts.number(token.logprob, 3),
-        str(token.rank),
-        parts.number(token.entropy),
-        "forced" if token.forced else str(token.kept),
-        *(term_cell(term, token.terms.get(term)) for term in terms),
+        TableColumn(column.title, [_term_cell(terms.get(name)) for terms in rows], column.meaning)
+        for name in names
+        if (column := term_column(name)).title is not None
     ]
 
 
 def terms_line(terms: Mapping[str, object]) -> str:
-    cells = {name: term_cell(name, value) for name, value in terms.items() if name not in _NOT_IN_A_LINE}
+    """One token's terms, under the names that its record gives them."""
+    cells = {name: _term_cell(value) for name, value in terms.items() if term_column(name).title is not None}
     return inline(" · ".join(f"{name} {cell}" for name, cell in cells.items() if cell))
 
 
-def term_title(name: str) -> str:
-    return _TERM_TITLES.get(name, inline(name).replace("_", " "))
-
-
-def term_cell(name: str, value: object) -> str:
-    if value is None:
-        return ""
-    if name == "drafted":
+def _term_cell(value: object) -> str:
+    if value is None or isinstance(value, bool):
         return "✓" if value else ""
     if isinstance(value, list):
-        more = [f"and {len(value) - _MOST_LISTED} more"] if len(value) > _MOST_LISTED else []
-        return ", ".join([*(token_label(str(one)) for one in value[:_MOST_LISTED]), *more])
-    if not isinstance(value, float):
-        return str(value)
-    if name.startswith("special") and 0 < value < 1e-3:  # A tiny chance of stopping is not the same as none.
-        return f"{value:.0e}"
-    return parts.number(value, 3)
+        more = [f"and {len(value) - _MAX_LISTED} more"] if len(value) > _MAX_LISTED else []
+        return ", ".join([*(token_label(str(one)) for one in value[:_MAX_LISTED]), *more])
+    if isinstance(value, float):
+        return f"{value:.0e}" if 0 < abs(value) < 1e-3 else parts.number(value, 3)  # Tiny is not the same as zero.
+    return str(value)
 
 
 def _alternatives(token: Token, room: float) -> Text:
-    """As many as fit on one line, and always the likeliest."""
+    """As many alternatives as fit on one line, and always the likeliest."""
     others = [other for other in token.alternatives if other.id != token.id]
     entries = [f"{token_label(other.text)} {parts.percent(other.logprob)}" for other in others]
     line = "".join(entries[:1])

@@ -1,13 +1,14 @@
 """Outputs drawn as a prefix tree, with the hypotheses that a search dropped."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.text import Text
 
-from decodecli.records.output import DeadEnd, Output
+from decodecli.records.output import DeadEnd, Output, Token
 from decodecli.render import parts
-from decodecli.render.forks import Run, runs
 from decodecli.render.safe import inline
 
 # A run of more tokens than this between two forks keeps only its start and its end.
@@ -17,8 +18,93 @@ _KEPT_AT_END = 6
 _NARROWEST = 24  # However deep the tree is, its text gets this many columns.
 
 
+class End(NamedTuple):
+    place: int  # The output's position among those given.
+    dead: DeadEnd | None = None  # This is set for a hypothesis that the output's search dropped.
+
+
+class Run(NamedTuple):
+    """The tokens between two forks."""
+
+    tokens: list[Token]
+    step: int  # The step of the first token.
+    ends: list[End]  # The outputs and hypotheses that end at the last token.
+    leads_to_output: bool
+    guide: str  # The tree's branch lines, which are printed before the run's first line.
+    further_guide: str  # The branch lines before each further line.
+
+
+@dataclass(eq=False)
+class _Node:
+    token: Token | None = None
+    step: int = 0
+    children: dict[int, "_Node"] = field(default_factory=dict)
+    ends: list[End] = field(default_factory=list)
+    leads_to_output: bool = False
+    longest: int = 0  # The length of the longest path through this node.
+
+    def add(self, tokens: Sequence[Token], end: End) -> None:
+        node = self
+        for step, token in enumerate(tokens, 1):
+            node = node.children.setdefault(token.id, _Node(token, step))
+            node.leads_to_output |= end.dead is None
+            node.longest = max(node.longest, len(tokens))
+        node.ends.append(end)
+
+
+def runs(outputs: Sequence[Output]) -> Iterator[Run]:
+    """The runs of the outputs' prefix tree, in the order in which they are drawn."""
+    root = _Node()
+    for place, output in enumerate(outputs):
+        root.add(output.tokens, End(place))
+        for dead in output.dead_ends:
+            root.add(dead.tokens, End(place, dead))
+
+    # Each entry holds a node, the guide before its first line, and the guide before everything under it.
+    pending = [(root, "", "")]
+    while pending:
+        node, guide, under = pending.pop()
+        tokens, last = _run(node)
+        if tokens or last.ends:
+            further_guide = under + ("│ " if last.children else "  ")
+            yield Run(tokens, node.step, last.ends, last.leads_to_output, guide, further_guide)
+        pending += reversed(list(_children(last, under)))
+
+
+def _children(node: _Node, guides: str) -> Iterator[tuple[_Node, str, str]]:
+    children = sorted(node.children.values(), key=lambda child: -child.token.logprob if child.token else 0)
+    trunk = _trunk(children)
+    sides = [child for child in children if child is not trunk]
+    for child in sides:
+        if child is sides[-1] and trunk is None:
+            yield child, guides + "└─ ", guides + "   "
+        else:
+            yield child, guides + "├─ ", guides + "│  "
+    if trunk:
+        yield trunk, guides, guides
+
+
+def _trunk(children: Sequence[_Node]) -> _Node | None:
+    """The child to draw without an indent. A search forks at almost every step, and would otherwise leave the page."""
+    living = [child for child in children if child.leads_to_output]
+    if len(living) > 1:
+        return None
+    return max(living or children, key=lambda child: child.longest, default=None)
+
+
+def _run(node: _Node) -> tuple[list[Token], _Node]:
+    """The tokens from `node` to the next fork or end, and the node there."""
+    tokens = []
+    while node.token:
+        tokens.append(node.token)
+        if len(node.children) != 1 or node.ends:
+            break
+        [node] = node.children.values()
+    return tokens, node
+
+
 def tree(outputs: Sequence[Output], console: Console, *, full: bool, numbered: bool = False) -> Iterator[Text]:
-    """`numbered` gives the step of each fork."""
+    """The lines of the tree. With `numbered`, each fork shows its step."""
     names = parts.output_names(outputs)
     several_profiles = len(parts.by_profile(outputs)) > 1
     for run in runs(outputs):
@@ -38,7 +124,7 @@ def tree(outputs: Sequence[Output], console: Console, *, full: bool, numbered: b
 
 
 def run_text(run: Run, *, full: bool, numbered: bool) -> Text:
-    """The model's probability of its first token, and then its text."""
+    """The probability of a run's first token, and then the run's text."""
     text = Text(overflow="fold")
     if not run.tokens:
         return text
@@ -49,7 +135,7 @@ def run_text(run: Run, *, full: bool, numbered: bool) -> Text:
     if len(run.tokens) > _FOLD_ABOVE and not full:
         folded = range(_KEPT_AT_START, len(run.tokens) - _KEPT_AT_END)
     for at, token in enumerate(run.tokens):
-        shown = inline(parts.in_running_text(token))
+        shown = inline(parts.display_text(token))
         if at == 0 and shown.startswith(" "):  # A space would be lost after the percentage.
             shown = "·" + shown[1:]
         if at not in folded:

@@ -1,1 +1,1 @@
-"""Measuring many outputs: grades, metrics, intervals, and the report that gives a verdict."""
+"""Evaluating many outputs: grading, metrics, confidence intervals, reports and tuning."""

@@ -1,4 +1,4 @@
-"""Records, ours or another tool's, reduced to what a report needs and sorted into cells."""
+"""Records from decode or another tool, reduced to what a report needs and grouped into cells."""
 
 import copy
 import logging
@@ -10,22 +10,27 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from decodecli.decoding.history import ends_in_a_loop
-from decodecli.errors import DecodeError
+from decodecli.decoding.stages.stop_on_loop import ends_in_a_loop
+from decodecli.errors import InputError
+from decodecli.profiles import catalog  # noqa: F401  # SHIM
 from decodecli.records import saved
 from decodecli.records.identity import is_named, model_key
+from decodecli.records.output import SCHEMA
 from decodecli.records.saved import Saved
-from decodecli.study.fields import Record, as_text, field_names, look_up, read_record, references_of
-from decodecli.study.grading import Grader, Mark
+from decodecli.study.fields import Record, as_text, field_names, look_up, method_metrics, read_record, references_of
+from decodecli.study.grading import Grade, Grader
 from decodecli.study.words import first_words, words
 
 log = logging.getLogger("decodecli")
 
 REFERENCES = "references"
 _COPIES_IN_A_LOOP = 3
+VARY_BY_PROMPT = ("seed", "prefix", "chat", "tools", "chat_template_kwargs", "negative_prompt")  # SHIM
 
-# The settings that a prompt's own record may give, so that they differ within a cell.
-VARY_BY_PROMPT = ("seed", "prefix", "chat", "tools", "chat_template_kwargs", "negative_prompt")
+
+def per_prompt_settings() -> list[str]:
+    """The settings that a prompt may give for itself, and that can therefore differ within a cell."""
+    return ["seed", "prefix", "chat", "tools", "chat_template_kwargs", *VARY_BY_PROMPT[-1:]]
 
 
 @dataclass(slots=True)
@@ -34,18 +39,17 @@ class Sample:
     prompt: Any = None
     references: tuple[str, ...] | None = None
     tokens: int | None = None
-    spent_tokens: float | None = None  # with its share of the candidates that `select` threw away
+    spent_tokens: float | None = None  # This includes a share of the candidates that `select` discarded.
     loops: bool | None = None
-    drafts: int | None = None
-    drafts_stood: int = 0
     rows: float | None = None
     logprob: float | None = None
     seconds: float | None = None
     finish_reason: str | None = None
-    continues: bool = False  # its prompt, rather than answering it in a chat
-    part: str | None = None  # its value of the field that the report is broken down by
-    judged: float | None = None  # its mean log-probability under the judge
-    mark: Mark | None = None
+    is_completion: bool = False  # The text continues its prompt, with no chat template.
+    group: str | None = None  # The value of the field that `--by` names.
+    coherence: float | None = None  # The mean log-probability under the judge.
+    grade: Grade | None = None
+    numbers: dict[str, float] = field(default_factory=dict)  # The numbers that methods added to the record.
 
     @property
     def failed(self) -> bool:
@@ -58,16 +62,16 @@ class Cell:
 
     name: str
     model: str | None = None
-    settings: dict[str, Any] = field(default_factory=dict)  # less those that differ between its records
-    varied: list[str] = field(default_factory=list)  # the settings that differ
+    settings: dict[str, Any] = field(default_factory=dict)  # The settings that all its records share.
+    varied: list[str] = field(default_factory=list)  # The settings that differ between its records.
     runtime: dict[str, Any] = field(default_factory=dict)
-    samples: dict[str, dict[int, Sample]] = field(default_factory=dict)  # by prompt id and index
+    samples: dict[str, dict[int, Sample]] = field(default_factory=dict)  # The keys are prompt id, then index.
 
     def every_sample(self) -> list[Sample]:
         return [sample for own in self.samples.values() for sample in own.values()]
 
     def by_prompt(self) -> dict[str, list[Sample]]:
-        """In an order that does not depend on the order of the records."""
+        """The samples, sorted so that no result depends on the order of the records."""
         return {key: [own[index] for index in sorted(own)] for key, own in sorted(self.samples.items())}
 
 
@@ -76,16 +80,17 @@ class Collection:
         self.grader = grader
         self.by = by
         self.references: dict[str, tuple[str, ...]] = {}
-        self.only_ids: set[str] = set()  # prompts that have no text
-        self.field_names: list[str] = []  # of the first record
+        self.token_id_prompts: set[str] = set()  # The prompts that were given as token ids, with no text.
+        self.field_names: list[str] = []  # The first record's fields, for suggestions.
+        self.method_fields: list[str] = []  # The names in any sample's `numbers`.
         self.reference_cell: Cell | None = None
-        self._cells: dict[str, list[Cell]] = {}  # by profile, one for each model
-        self._prompts: dict[tuple[str, str], Any] = {}  # by id and template; all cells share one copy
-        self._referenced: dict[str, Sample] = {}  # each prompt's first sample that has a reference
-        self._unnamed: Counter[int] = Counter()  # records without an id, by cell
-        self._unindexed: dict[tuple[int, str], set[str]] = {}  # one file's texts without an index, by cell and id
+        self._cells: dict[str, list[Cell]] = {}  # Each profile has a cell for each model.
+        self._prompts: dict[tuple[str, str], Any] = {}  # Cells share one copy for each id and template.
+        self._referenced: dict[str, Sample] = {}  # Each prompt's first sample that has a reference.
+        self._unnamed: Counter[int] = Counter()  # Each cell's count of records without an id.
+        self._unindexed: dict[tuple[int, str], set[str]] = {}  # This file's unindexed texts, by cell and id.
         self._ungraded: list[Sample] = []
-        self._passed_over: set[str] = set()
+        self._ignored_fields: set[str] = set()
 
     @property
     def cells(self) -> dict[str, Cell]:
@@ -94,31 +99,37 @@ class Collection:
             every.append(self.reference_cell)
         return {cell.name: cell for cell in every}
 
+    def every_sample(self) -> list[Sample]:
+        return [sample for cell in self.cells.values() for sample in cell.every_sample()]
+
+    def every_reference(self) -> list[str]:
+        return [reference for own in self.references.values() for reference in own]
+
     def read(self, *locations: str) -> None:
-        """Records that name no profile are named after their file."""
+        """Add the records in some files. A record without a profile takes its file's name as its profile."""
         stems = ["input" if location == "-" else Path(location.removesuffix(".gz")).stem for location in locations]
         for location, stem in zip(locations, stems, strict=True):
             self._unindexed.clear()
             for record in saved.read(location):
                 self.add(record, stem if stems.count(stem) == 1 else location)
 
-    def add(self, saved_record: Saved, usual_name: str = "outputs") -> None:
+    def add(self, saved_record: Saved, default_profile: str = "outputs") -> None:
         where, fields = saved_record
         record, unusable = read_record(saved_record)
         for name in unusable:
-            if name not in self._passed_over:
-                self._passed_over.add(name)
-                log.warning("%s: %s is not in the form that decode writes, so the report passes it over", where, name)
+            if name not in self._ignored_fields:
+                self._ignored_fields.add(name)
+                log.warning("%s: %s is not in the form that decode writes, so the report ignores it", where, name)
         self.field_names = self.field_names or field_names(fields)
 
-        cell = self._cell(record.profile or usual_name, record, where)
+        cell = self._cell(record.profile or default_profile, record, where)
         prompt_id, index = self._key(cell, record, where)
         own = cell.samples.setdefault(prompt_id, {})
         if index in own and record.error:
             return  # This is a piped prompt that was refused for repeating an id.
         if index in own:
             key = f"id {prompt_id}, profile {cell.name}, index {index}"
-            raise DecodeError(f"{where}: a duplicate of an earlier record ({key})", "remove one, or rename its profile")
+            raise InputError(f"{where}: a duplicate of an earlier record ({key})", "remove one", "rename its profile")
         own[index] = self._sample(prompt_id, record, fields)
         own[index].prompt = self._prompt(prompt_id, record, where)
         if self.grader:
@@ -126,25 +137,25 @@ class Collection:
             self._ungraded.append(own[index])
 
     def grade(self) -> None:
-        """Marks the samples that have come since the last call."""
+        """Grade the samples that were added since the last call."""
         if self.grader:
-            for sample, mark in zip(self._ungraded, self.grader.collect(), strict=True):
-                sample.mark = mark
+            for sample, grade in zip(self._ungraded, self.grader.collect(), strict=True):
+                sample.grade = grade
             self._ungraded.clear()
 
-    def narrowed(self, names: Sequence[str], prompt_ids: Sequence[str]) -> "Collection":
-        """Only these cells on these prompts, for measuring. It shares their samples."""
+    def subset(self, names: Sequence[str], prompt_ids: Sequence[str]) -> "Collection":
+        """A view of some cells on some prompts, which shares this collection's samples."""
         cells = self.cells
-        narrow = copy.copy(self)
-        narrow.reference_cell = None
-        narrow._cells = {}
+        view = copy.copy(self)
+        view.reference_cell = None
+        view._cells = {}
         for name in names:
             samples = {prompt_id: cells[name].samples[prompt_id] for prompt_id in prompt_ids}
-            narrow._cells[name] = [replace(cells[name], samples=samples)]
-        return narrow
+            view._cells[name] = [replace(cells[name], samples=samples)]
+        return view
 
     def cut_references(self) -> None:
-        """Each to the median number of words in its prompt's outputs, since longer texts repeat more."""
+        """Cut each reference to the median word count of its prompt's outputs, since longer texts repeat more."""
         cells = self.cells.values()
         for prompt_id, references in self.references.items():
             samples = [sample for cell in cells for sample in cell.samples.get(prompt_id, {}).values()]
@@ -155,14 +166,14 @@ class Collection:
                 if sample.references:
                     sample.references = tuple(first_words(one, length) for one in sample.references)
 
-    def add_references(self) -> None:
-        """Gives the references a cell of their own, as if a profile had written each prompt's first one."""
+    def add_reference_cell(self) -> None:
+        """Give the references a cell of their own, as if a profile had written each prompt's first one."""
         if not self.references:
             return
         self.reference_cell = Cell(f"({REFERENCES})" if REFERENCES in self._cells else REFERENCES)
         for prompt_id, references in self.references.items():
             output = self._referenced[prompt_id]
-            sample = Sample(references[0], output.prompt, continues=output.continues)
+            sample = Sample(references[0], output.prompt, is_completion=output.is_completion)
             self.reference_cell.samples[prompt_id] = {0: sample}
 
     def _cell(self, profile: str, record: Record, where: str) -> Cell:
@@ -173,7 +184,7 @@ class Collection:
         if cell is None:
             cell = Cell(profile, model, dict(settings), runtime=record.runtime)
             if any(one.model == model for one in cells):
-                raise DecodeError(f"{where}: {model} had other weights in earlier records of {profile}", "rename one")
+                raise InputError(f"{where}: {model} had other weights in earlier records of {profile}", "rename one")
             cells.append(cell)
             if len(cells) > 1:
                 for one in cells:
@@ -181,11 +192,9 @@ class Collection:
         cell.model = cell.model or model
 
         for key in [key for key, value in cell.settings.items() if settings.get(key, value) != value]:
-            may_vary = (
-                key in (*VARY_BY_PROMPT, "template") or record.perplexity is not None
-            )  # A text sets its own length.
-            if not may_vary:
-                raise DecodeError(f"{where}: {cell.name} had another {key} in earlier records", "rename one of the two")
+            # The settings of scored texts may differ too, because each text sets its own length limit.
+            if key not in (*per_prompt_settings(), "template") and record.perplexity is None:
+                raise InputError(f"{where}: {cell.name} had another {key} in earlier records", "rename one of the two")
             del cell.settings[key]
             cell.varied.append(key)
         return cell
@@ -200,35 +209,36 @@ class Collection:
             return prompt_id, record.index
         earlier = self._unindexed.setdefault((id(cell), prompt_id), set())
         if record.text in earlier:
-            cure = "remove one, or give each an index if they are equal samples"
-            raise DecodeError(f"{where}: a duplicate of an earlier record (id {prompt_id})", cure)
+            fixes = "remove one", "give each an index if they are equal samples"
+            raise InputError(f"{where}: a duplicate of an earlier record (id {prompt_id})", *fixes)
         earlier.add(record.text)
         return prompt_id, len(earlier) - 1
 
     def _prompt(self, prompt_id: str, record: Record, where: str) -> Any:
-        """Under one template, an id stands for one prompt."""
+        """The shared copy of a record's prompt. Under one template, an id must stand for one prompt."""
         key = (prompt_id, as_text(record.template))
         if record.prompt is not None and self._prompts.setdefault(key, record.prompt) != record.prompt:
-            raise DecodeError(f"{where}: the id {prompt_id} stood for another prompt earlier", "give each its own")
+            raise InputError(f"{where}: the id {prompt_id} stood for another prompt earlier", "give each its own")
         if record.prompt is None and record.prompt_ids:
-            self.only_ids.add(prompt_id)
+            self.token_id_prompts.add(prompt_id)
         return self._prompts.get(key)
 
     def _sample(self, prompt_id: str, record: Record, fields: dict[str, Any]) -> Sample:
-        sample = Sample(record.text, logprob=record.logprob, continues=record.settings.get("chat") is False)
-        sample.finish_reason = "error" if record.failed else record.finish_reason
+        sample = Sample(record.text, logprob=record.logprob, is_completion=record.settings.get("chat") is False)
+        sample.finish_reason = "error" if record.error else record.finish_reason
         if references := references_of(record.reference):
             self._referenced.setdefault(prompt_id, sample)
             known = self.references.setdefault(prompt_id, references)
             sample.references = known if known == references else references  # All cells share one copy.
         if record.logprob is None and "schema" in fields and "logprob" in fields:
-            sample.logprob = -math.inf  # Our own records write an impossible score as null.
+            sample.logprob = -math.inf  # decode's own records write an impossible score as null.
         if record.token_ids is not None:
             sample.tokens = len(record.token_ids)
             sample.loops = record.finish_reason == "loop" or ends_in_a_loop(record.token_ids, _COPIES_IN_A_LOOP)
-        sample.drafts = record.drafts or None
-        sample.drafts_stood = record.drafts_stood
-        # A record that was selected, and does not say from how many tokens, has no known cost.
+        if fields.get("schema") == SCHEMA and record.runtime:  # The numbers in other tools' logs are not metrics.
+            sample.numbers = method_metrics(fields)
+            self.method_fields += [name for name in sample.numbers if name not in self.method_fields]
+        # The cost of a selected output is unknown if its record lacks `spent_tokens`.
         sample.spent_tokens = record.spent_tokens if record.settings.get("select") else sample.tokens
         if record.timing:
             sample.seconds = record.timing.seconds
@@ -237,16 +247,16 @@ class Collection:
             value = look_up(fields, self.by)
             if value is None:
                 value = {"model": record.model_name, **record.every_setting}.get(self.by)
-            sample.part = None if value is None else as_text(value)
+            sample.group = None if value is None else as_text(value)
         return sample
 
 
 def _is_of_model(cell: Cell, record: Record) -> bool:
-    """A local model is known by its files, however its path was typed. A record that names none is of any."""
+    """A local model is identified by its files, not by its path. A record that names no model matches any cell."""
     if cell.model is None or record.model_name is None:
         return True
     if cell.runtime.get("fingerprint") and record.runtime.get("fingerprint"):
         return model_key(cell.runtime) == model_key(record.runtime)
-    if record.runtime.get("path") and not cell.runtime.get("path"):  # A job of 0.1.0 was finished by a later release.
+    if record.runtime.get("path") and not cell.runtime.get("path"):  # A later release resumed a job of 0.1.0.
         return is_named(record.runtime, cell.model)
     return cell.model == record.model_name

@@ -9,49 +9,49 @@ import tempfile
 from time import monotonic
 from typing import IO
 
-from decodecli.errors import RunError
+from decodecli.errors import Option, RunError
 
-_LONGEST_LINE = 1 << 20  # bytes
+_MAX_LINE_BYTES = 1 << 20
 
 
-def lines_from(command: str, records: IO[bytes], expected: int, timeout: float) -> list[str]:
-    """The line that a shell command prints for each record. It has `timeout` seconds for each."""
+def run_grader(command: str, records: IO[bytes], expected: int, timeout: float) -> list[str]:
+    """Return the line that a shell command prints for each record, allowing `timeout` seconds for each line."""
     name = f"the grader `{command:.60}`"
     lines: list[str] = []
     with (
-        tempfile.TemporaryFile() as complaints,
+        tempfile.TemporaryFile() as stderr,
         subprocess.Popen(
             command,
             shell=True,
             stdin=records,
             stdout=subprocess.PIPE,
-            stderr=complaints,
-            env=os.environ | {"PYTHONUNBUFFERED": "1"},  # Or a slow script would seem to hang.
+            stderr=stderr,
+            env=os.environ | {"PYTHONUNBUFFERED": "1"},  # A slow script that buffers would seem to hang.
             process_group=0,
         ) as process,
     ):
         assert process.stdout is not None
         try:
-            _read(process.stdout, lines, expected, timeout)
+            _read_lines(process.stdout, lines, expected, timeout)
             if len(lines) > expected:
                 raise RunError(f"{name} printed more lines than the {expected:,} records", "print one score for each")
             status = process.wait(timeout)
         except (TimeoutError, subprocess.TimeoutExpired):
-            done = f"{len(lines):,} of {expected:,} scores"
-            raise RunError(f"{name} hung for {timeout:g} s after {done}", "mend it, or raise --grade-timeout") from None
+            cause = f"{name} hung for {timeout:g} s after {len(lines):,} of {expected:,} scores"
+            raise RunError(cause, "fix the grader", Option("raise {}", "grade_timeout")) from None
         finally:
-            if process.returncode is None:  # Its group holds whatever the shell has started.
+            if process.returncode is None:  # Killing the group also ends whatever the shell has started.
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
         if status:
-            raise RunError(f"{name} failed with status {status}: {_last_line(complaints)}")
+            raise RunError(f"{name} failed with status {status}: {_last_line(stderr)}")
     if len(lines) < expected:
         raise RunError(f"{name} printed {len(lines):,} lines for {expected:,} records", "print one score for each")
     return lines
 
 
-def _read(pipe: IO[bytes], lines: list[str], expected: int, timeout: float) -> None:
-    """Appends to `lines` until the pipe closes or there are too many. Blank lines do not count."""
+def _read_lines(pipe: IO[bytes], lines: list[str], expected: int, timeout: float) -> None:
+    """Append to `lines` until the pipe closes or there are too many. Blank lines are skipped."""
     unfinished = b""
     deadline = monotonic() + timeout
     with selectors.DefaultSelector() as selector:
@@ -60,7 +60,7 @@ def _read(pipe: IO[bytes], lines: list[str], expected: int, timeout: float) -> N
             if monotonic() > deadline or not selector.select(deadline - monotonic()):
                 raise TimeoutError
             chunk = os.read(pipe.fileno(), 1 << 16)
-            *whole, unfinished = (unfinished[:_LONGEST_LINE] + (chunk or b"\n")).split(b"\n")
+            *whole, unfinished = (unfinished[:_MAX_LINE_BYTES] + (chunk or b"\n")).split(b"\n")
             if new := [line.decode(errors="replace").strip() for line in whole if line.strip()]:
                 lines.extend(new)
                 deadline = monotonic() + timeout

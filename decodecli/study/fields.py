@@ -1,4 +1,4 @@
-"""Reading a record, ours or another tool's. A field that has an unexpected shape is passed over, not refused."""
+"""Reading a record from decode or another tool. A field that has an unexpected shape is ignored, not refused."""
 
 import json
 import math
@@ -7,7 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from decodecli.errors import DecodeError
+from decodecli.errors import InputError
+from decodecli.records.output import method_numbers
 from decodecli.records.saved import Saved, listed
 
 
@@ -39,8 +40,6 @@ class Record(BaseModel):
     reference: Any = None
     token_ids: list[int] | None = None
     spent_tokens: float | None = None
-    drafts: int | None = None
-    drafts_stood: int = 0
     logprob: float | None = None
     finish_reason: str | None = None
     error: Any = None
@@ -52,12 +51,8 @@ class Record(BaseModel):
     runtime: dict[str, Any] = {}
 
     @property
-    def failed(self) -> bool:
-        return bool(self.error) or self.finish_reason == "error"
-
-    @property
     def model_name(self) -> str | None:
-        """A fine-tune goes by its adapter, to tell it from its base."""
+        """A fine-tune is named after its adapter, to tell it from its base model."""
         names = (self.runtime.get("adapter"), self.runtime.get("model"), self.model)
         return next((name for name in names if isinstance(name, str)), None)
 
@@ -67,12 +62,12 @@ class Record(BaseModel):
 
 
 def read_record(saved: Saved) -> tuple[Record, list[str]]:
-    """The record, and the names of the fields that were passed over."""
+    """The record, and the names of the fields that were ignored."""
     fields = {name: value for name, value in saved.fields.items() if value is not None}
     if fields.get("error"):
         fields.setdefault("text", "")
     if "text" not in saved.fields and "text" not in fields:
-        raise DecodeError(f"{saved.where}: a record needs `text`, but this has {listed(list(map(str, saved.fields)))}")
+        raise InputError(f"{saved.where}: a record needs `text`, but this has {listed(list(map(str, saved.fields)))}")
     for name in fields.keys() & {"id", "profile"}:
         fields[name] = as_text(fields[name])
 
@@ -82,17 +77,22 @@ def read_record(saved: Saved) -> tuple[Record, list[str]]:
     except ValidationError as failure:
         unusable = list(dict.fromkeys(str(error["loc"][0]) for error in failure.errors()))
         if "text" in unusable:
-            raise DecodeError(f"{saved.where}: text should be a string, not {fields.get('text')!r:.40}") from None
+            raise InputError(f"{saved.where}: text should be a string, not {fields.get('text')!r:.40}") from None
         record = Record.model_validate({name: value for name, value in fields.items() if name not in unusable})
     if record.logprob is not None and not record.logprob < math.inf:
-        raise DecodeError(f"{saved.where}: logprob should be a finite number", "mend it, or remove it")
+        raise InputError(f"{saved.where}: logprob should be a finite number", "correct it", "remove it")
     return record, unusable
 
 
+def method_metrics(fields: Mapping[str, Any]) -> dict[str, float]:
+    """The numbers that methods added to a record, less any that are NaN or too large to sum."""
+    return {name: value for name, value in method_numbers(fields).items() if abs(value) < 1e150}
+
+
 def references_of(given: Any) -> tuple[str, ...]:
-    """A record's `reference`, as texts of which any is right."""
+    """A record's `reference`, as a tuple of acceptable texts."""
     listing = given if isinstance(given, list | tuple) else [given]
-    return tuple(as_text(one) for one in listing if one is not None and one == one)  # NaN is an empty cell.
+    return tuple(as_text(one) for one in listing if one is not None and one == one)  # NaN marks a missing value.
 
 
 def as_text(value: Any) -> str:
@@ -102,12 +102,12 @@ def as_text(value: Any) -> str:
 
 
 def plain_value(value: Any) -> Any:
-    """For what JSON has no form of, such as NumPy's numbers."""
+    """Convert a value that JSON cannot encode, such as a NumPy number."""
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def look_up(fields: Mapping[str, Any], name: str) -> Any:
-    """A field of the record, or else of its input. A dot reaches inside a field. None if there is none."""
+    """Find a field in the record, or else in its input, or return None. Dots in `name` lead into nested fields."""
     for place in (fields, fields.get("fields")):
         for path in ([name], name.split(".")):
             value: Any = place
@@ -119,6 +119,6 @@ def look_up(fields: Mapping[str, Any], name: str) -> Any:
 
 
 def field_names(fields: Mapping[str, Any]) -> list[str]:
-    """Its input's fields first, since those are the ones that people ask for."""
+    """A record's field names, with its input's first, since people usually ask for those."""
     inner = fields.get("fields")
     return [str(name) for name in (*(inner if isinstance(inner, Mapping) else ()), *fields)]

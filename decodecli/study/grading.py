@@ -1,4 +1,4 @@
-"""Marking outputs right or wrong: by a rule, by a field of the record, by a function, or by a command."""
+"""Grading outputs: by a rule, by a field of the record, by a function, or by a command."""
 
 import contextlib
 import inspect
@@ -11,64 +11,68 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from decodecli.decoding.answers import RULE_NAMES, RULES, Rule, folded, plain, read_rule
-from decodecli.errors import DecodeError, RunError, first_line, suggest
+from decodecli.errors import DecodeError, InputError, RunError, first_line, suggest
 from decodecli.records.saved import Saved, listed
-from decodecli.study.command import lines_from
+from decodecli.study.command import run_grader
 from decodecli.study.fields import as_text, field_names, look_up, plain_value, references_of
 from decodecli.study.words import UNSPACED, pattern
 
 GRADE_TIMEOUT = 60.0
 GRADE_NAMES = [*RULE_NAMES, "contains", "field:NAME", "command:CMD"]
 
-Grade = str | Callable[..., Any]
+GradeRule = str | Callable[..., Any]
 
 
 @dataclass(frozen=True, slots=True)
-class Mark:
-    score: float  # from 0 to 1
+class Grade:
+    score: float  # A score runs from 0 to 1.
     answer: str | None = None
-    expected: tuple[str, ...] = ()  # the references, as the rule read them
+    expected: tuple[str, ...] = ()  # The answers that the rule extracted from the references.
 
 
 class Grader:
-    """Takes records one at a time and gives their marks together. Only then does it fail, so it never stops a job."""
+    """Takes records one at a time, and holds back any error until `collect`, so that grading never stops a job."""
 
-    takes_answers = False
+    extracts_answers = False
     needs_reference = False
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._marks: list[Mark | None] = []
+        self._grades: list[Grade | None] = []
         self._failure: DecodeError | None = None
 
     def submit(self, record: Saved) -> None:
         if self._failure:
             return
         try:
-            self._marks.append(self.mark(record))
+            self._grades.append(self.grade(record))
         except DecodeError as error:
             self._failure = error
 
-    def collect(self) -> list[Mark | None]:
-        """A mark for each record since the last call, or None where it needed a reference and had none."""
+    def collect(self) -> list[Grade | None]:
+        """A grade for each record since the last call, or None for a record that lacks a needed reference."""
         if self._failure:
             raise self._failure
         try:
-            return self._take_marks()
+            return self._take_grades()
         except DecodeError as error:
             self._failure = error
             raise
 
-    def mark(self, record: Saved) -> Mark | None:
+    def grade(self, record: Saved) -> Grade | None:
         raise NotImplementedError
 
-    def _take_marks(self) -> list[Mark | None]:
-        marks = self._marks
-        self._marks = []
-        return marks
+    def _take_grades(self) -> list[Grade | None]:
+        grades = self._grades
+        self._grades = []
+        return grades
 
 
-def grader_for(grade: Grade, timeout: float = GRADE_TIMEOUT) -> Grader:
+def grader_for(grade: GradeRule | None, timeout: float) -> Grader | None:
+    if not 0 < timeout <= 86_400:
+        raise DecodeError(f"the grader's timeout should be above 0 seconds and at most a day, got {timeout}")
+    if grade is None:
+        return None
     if callable(grade):
         return _ByFunction(grade)
     if not isinstance(grade, str):
@@ -82,19 +86,19 @@ def grader_for(grade: Grade, timeout: float = GRADE_TIMEOUT) -> Grader:
         return _ByCommand(grade, timeout)
     if grade in RULES or grade.startswith("regex:"):
         return _ByAnswer(read_rule(grade))
-    advice = suggest(grade, GRADE_NAMES) or f"choose from {', '.join(GRADE_NAMES)}"
-    raise DecodeError(f"--grade: no rule is named {grade!r:.60}", advice)
+    fix = suggest(grade, GRADE_NAMES) or f"choose from {', '.join(GRADE_NAMES)}"
+    raise DecodeError(f"--grade: no rule is named {grade!r:.60}", fix)
 
 
 class _ByAnswer(Grader):
-    takes_answers = True
+    extracts_answers = True
     needs_reference = True
 
     def __init__(self, rule: Rule) -> None:
         super().__init__(rule.name)
         self._rule = rule
 
-    def mark(self, record: Saved) -> Mark | None:
+    def grade(self, record: Saved) -> Grade | None:
         references = _references(record.fields)
         if not references:
             return None
@@ -102,31 +106,31 @@ class _ByAnswer(Grader):
             references.append(as_text(record.fields["reference"]))  # The list may itself be the value.
         expected = tuple(answer for answer in map(self._rule.expected, references) if answer is not None)
         answer = None if _failed(record.fields) else self._rule.find(_text(record.fields))
-        return Mark(float(answer in expected), answer, expected)
+        return Grade(float(answer in expected), answer, expected)
 
 
 class _ByContaining(Grader):
     needs_reference = True
 
-    def mark(self, record: Saved) -> Mark | None:
+    def grade(self, record: Saved) -> Grade | None:
         expected = tuple(map(plain, _references(record.fields)))
         if not expected:
             return None
         text = "" if _failed(record.fields) else " ".join(folded(_text(record.fields)).split())
-        return Mark(float(any(_stands_in(text, " ".join(one.split())) for one in expected)), None, expected)
+        return Grade(float(any(_contains_phrase(text, " ".join(one.split())) for one in expected)), None, expected)
 
 
 class _ByField(Grader):
-    def mark(self, record: Saved) -> Mark | None:
+    def grade(self, record: Saved) -> Grade | None:
         name = self.name.removeprefix("field:")
         if _failed(record.fields):
-            return Mark(0.0)
+            return Grade(0.0)
         value = look_up(record.fields, name)
         if value is None:
             names = field_names(record.fields)
-            advice = suggest(name, names) or f"it has {listed(names)}"
-            raise DecodeError(f"{record.where}: --grade {self.name}: this record has no value for {name}", advice)
-        return Mark(_score(value, f"{record.where}: {name} is"))
+            fix = suggest(name, names) or f"it has {listed(names)}"
+            raise InputError(f"{record.where}: --grade {self.name}: this record has no value for {name}", fix)
+        return Grade(_score(value, f"{record.where}: {name} is"))
 
 
 class _ByFunction(Grader):
@@ -139,36 +143,36 @@ class _ByFunction(Grader):
         if not self._takes_record and not _accepts(function, 2):
             raise DecodeError(f"grade: {self.name} should take a record, or a text and its reference")
 
-    def mark(self, record: Saved) -> Mark | None:
+    def grade(self, record: Saved) -> Grade | None:
         fields = record.fields
         if not self._takes_record and not _references(fields):
             return None
         if _failed(fields):
-            return Mark(0.0)
+            return Grade(0.0)
         try:
             value = self._function(fields) if self._takes_record else self._function(_text(fields), fields["reference"])
         except Exception as error:
             problem = f"{type(error).__name__}: {first_line(error)}"
             given = "the record as a dict" if self._takes_record else "the text and its reference"
             raise RunError(f"{record.where}: the grader {self.name}, given {given}, raised {problem}") from error
-        return Mark(_score(value, f"{record.where}: the grader {self.name} returned"))
+        return Grade(_score(value, f"{record.where}: the grader {self.name} returned"))
 
 
 class _ByCommand(Grader):
-    """Records wait in a temporary file, and one process reads them all."""
+    """The records are buffered in a temporary file, and one process grades them all."""
 
     def __init__(self, name: str, timeout: float) -> None:
         super().__init__(name)
         self._timeout = timeout
         self._file: IO[bytes] | None = None
-        self._waiting: list[tuple[str, bool]] = []  # where each record is from, and whether its output failed
+        self._waiting: list[tuple[str, bool]] = []  # Each record's location, and whether its output failed.
 
     def submit(self, record: Saved) -> None:
-        self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115 - taking the marks closes it
+        self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115 - `_take_grades` closes it.
         self._file.write(json.dumps(record.fields, default=plain_value).encode() + b"\n")
         self._waiting.append((record.where, _failed(record.fields)))
 
-    def _take_marks(self) -> list[Mark | None]:
+    def _take_grades(self) -> list[Grade | None]:
         if self._file is None:
             return []
         waiting = self._waiting
@@ -176,9 +180,9 @@ class _ByCommand(Grader):
             self._file = None
             self._waiting = []
             records.seek(0)
-            lines = lines_from(self.name.removeprefix("command:"), records, len(waiting), self._timeout)
+            lines = run_grader(self.name.removeprefix("command:"), records, len(waiting), self._timeout)
         return [
-            Mark(0.0 if failed else _score(line, f"{where}: the grader printed"))
+            Grade(0.0 if failed else _score(line, f"{where}: the grader printed"))
             for (where, failed), line in zip(waiting, lines, strict=True)
         ]
 
@@ -204,7 +208,7 @@ def _accepts(function: Callable[..., Any], arguments: int) -> bool:
 
 
 def _score(given: Any, source: str) -> float:
-    """True, false, or a number from 0 to 1, as itself or spelled out. `source` starts the message if it is none."""
+    """Parse a boolean or a number from 0 to 1, which may be given as text. `source` starts the error message."""
     value = given.tolist() if hasattr(given, "tolist") else given
     if isinstance(value, str):
         with contextlib.suppress(ValueError, RecursionError):
@@ -216,8 +220,8 @@ def _score(given: Any, source: str) -> float:
     return float(value)
 
 
-def _stands_in(text: str, phrase: str) -> bool:
-    """As whole words. So 3 does not stand in 3.5, but scripts without spaces need no gap."""
+def _contains_phrase(text: str, phrase: str) -> bool:
+    """Match whole words only, so that 3.5 does not contain 3. Scripts without spaces need no word boundary."""
     letter = rf"(?:(?![{UNSPACED}])\w)"
     inside_a_word = pattern(rf"(?<={letter}){letter}|(?<=\d)[.,]\d|(?<=\d[.,])\d")
     for found in re.finditer(f"(?={re.escape(phrase)})", text):

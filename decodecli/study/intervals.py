@@ -1,4 +1,4 @@
-"""Intervals, from plain arrays with a number for each prompt."""
+"""Confidence intervals, computed from arrays that hold a number for each prompt."""
 
 import math
 from collections.abc import Iterator
@@ -10,11 +10,11 @@ import numpy as np
 from decodecli.models.arrays import Floats
 
 LEVEL = 0.95
-POWER = 0.8  # the chance of showing a real difference, with the prompts that `more_prompts` asks for
+POWER = 0.8  # The statistical power that `more_prompts` aims for.
 RESAMPLES = 1000
 
 _WEIGHTS_AT_ONCE = 1 << 21
-_IMPOSSIBLE = -1e300  # stands for -inf, since 0 * -inf would spoil the resamples that leave that prompt out
+_IMPOSSIBLE = -1e300  # This replaces -inf, since 0 * -inf would make NaN of the resamples that omit a prompt.
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,15 @@ class Estimate:
 @dataclass(frozen=True)
 class Difference(Estimate):
     within_noise: bool
-    more_prompts: int | None  # that it would take to show a difference of this size, if it is within noise
+    more_prompts: int | None  # The further prompts needed to detect a difference of this size, if it is within noise.
 
 
 def proportion(scores: Floats, value: float | None = None, level: float = LEVEL) -> Estimate:
     """The mean of scores from 0 to 1, or their weighted mean `value`, with Clopper and Pearson's interval.
 
-    Scores between the ends, as from several samples of a prompt, vary less than right and wrong do, and so count as
-    more trials (Korn and Graubard, 1998). A right and a wrong prompt are added in judging by how much, because a
-    small set may happen to hold neither.
+    Fractional scores, as from several samples of a prompt, vary less than 0s and 1s do, so they raise the effective
+    number of trials (Korn and Graubard, 1998). A 0 and a 1 are added when estimating the variance, because a small
+    set may happen to hold neither.
     """
     from scipy.special import betaincinv
 
@@ -50,23 +50,23 @@ def proportion(scores: Floats, value: float | None = None, level: float = LEVEL)
 
 
 def paired_proportions(gains: Floats, value: float | None = None, level: float = LEVEL) -> Estimate:
-    """The mean of one side's scores less the other's, with Bonett and Price's (2012) interval, by Student's t.
+    """The mean of one side's scores minus the other's, with Bonett and Price's (2012) interval, by Student's t.
 
-    It adds a prompt won by each side, so that two sides that always agree still differ by an uncertain amount.
+    The method adds a prompt won by each side, so the interval has some width even if the sides always agree.
     """
     from scipy.special import stdtrit
 
     value = float(gains.mean()) if value is None else value
     padded = np.append(gains, [-1, 1])
     centre = value * len(gains) / len(padded)
-    reach = float(stdtrit(max(len(gains) - 1, 1), (1 + level) / 2) * padded.std() / math.sqrt(len(padded)))
-    low = max(centre - reach, -1.0)
-    high = min(centre + reach, 1.0)
+    half_width = float(stdtrit(max(len(gains) - 1, 1), (1 + level) / 2) * padded.std() / math.sqrt(len(padded)))
+    low = max(centre - half_width, -1.0)
+    high = min(centre + half_width, 1.0)
     return Estimate(value, min(low, value), max(high, value))
 
 
 def resampled_sums(counts: Floats, seed: int) -> Floats:
-    """From [prompt, count] to [1 + RESAMPLES, count]: the sums over all prompts, and then over each resample.
+    """Map [prompt, statistic] to [1 + RESAMPLES, statistic]: the sums over all prompts, and then over each resample.
 
     The same seed and number of prompts give the same resamples, which is what pairs two cells.
     """
@@ -78,7 +78,7 @@ def resampled_sums(counts: Floats, seed: int) -> Floats:
 
 
 def percentiles(values: Floats, level: float = LEVEL) -> Estimate | None:
-    """`values` holds a metric on all prompts, and then on each resample. None if it has no value."""
+    """`values` holds a metric on all prompts, and then on each resample. Return None if the metric is undefined."""
     value = float(values[0])
     if math.isnan(value):
         return None
@@ -87,15 +87,15 @@ def percentiles(values: Floats, level: float = LEVEL) -> Estimate | None:
     return Estimate(value, min(low, value), max(high, value))
 
 
-def widened(level: float, prompts: int) -> float:
-    """The level at which percentiles are as wide as Student's interval, which they are not on few prompts.
+def expanded_level(level: float, prompts: int) -> float:
+    """The level at which a percentile interval is as wide as Student's. On few prompts it is otherwise too narrow.
 
     This is Hesterberg's (2015) expanded percentile interval.
     """
     from scipy.special import stdtrit
 
-    reach = stdtrit(prompts - 1, (1 + level) / 2) * math.sqrt(prompts / (prompts - 1))
-    return 2 * NormalDist().cdf(reach) - 1
+    half_width = stdtrit(prompts - 1, (1 + level) / 2) * math.sqrt(prompts / (prompts - 1))
+    return 2 * NormalDist().cdf(half_width) - 1
 
 
 def as_difference(estimate: Estimate, prompts: int, level: float = LEVEL) -> Difference:
@@ -105,20 +105,20 @@ def as_difference(estimate: Estimate, prompts: int, level: float = LEVEL) -> Dif
 
 
 def _more_prompts(estimate: Estimate, prompts: int, level: float) -> int | None:
-    """An interval narrows with the root of the number of prompts. No number would show a difference of 0."""
-    reach = (estimate.high - estimate.low) / 2
-    if abs(estimate.value) < 1e-9 or not 0 < reach < math.inf:
+    """Scale the interval, which narrows with the square root of the sample size. A difference of 0 gives None."""
+    half_width = (estimate.high - estimate.low) / 2
+    if abs(estimate.value) < 1e-9 or not 0 < half_width < math.inf:
         return None
     critical = NormalDist().inv_cdf((1 + level) / 2)
-    standard_error = reach / critical
+    standard_error = half_width / critical
     growth = ((critical + NormalDist().inv_cdf(POWER)) * standard_error / estimate.value) ** 2
     return max(math.ceil(prompts * growth) - prompts, 1)
 
 
 def _weights(prompts: int, seed: int) -> Iterator[Floats]:
     """Blocks of [resample, prompt]: how often each prompt was drawn."""
-    chance = np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
     at_once = max(_WEIGHTS_AT_ONCE // prompts, 1)
     for done in range(0, RESAMPLES, at_once):
-        draws = chance.integers(prompts, size=(min(at_once, RESAMPLES - done), prompts))
+        draws = rng.integers(prompts, size=(min(at_once, RESAMPLES - done), prompts))
         yield np.array([np.bincount(draw, minlength=prompts) for draw in draws], np.float64)

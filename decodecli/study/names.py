@@ -1,4 +1,4 @@
-"""What tells cells apart: the keys that were swept, and names short enough to read."""
+"""Telling cells apart: the keys that were swept, and names that are short enough to read."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -6,19 +6,19 @@ from typing import Any
 
 from decodecli.errors import DecodeError, suggest
 from decodecli.records.saved import listed
-from decodecli.study.collection import VARY_BY_PROMPT, Cell
+from decodecli.study.collection import Cell, per_prompt_settings
 
 _OVERRIDE = re.compile(r",\s*([\w-]+)=")
 
 
 def split_name(name: str) -> tuple[str, dict[str, str]]:
-    """`top_p,top_p=0.5` as its profile and its overrides."""
+    """Split a name such as `top_p,top_p=0.5` into its profile and its overrides."""
     profile, *pieces = _OVERRIDE.split(name)
     return profile, dict(zip(pieces[::2], pieces[1::2], strict=True))
 
 
 def settings_of(cell: Cell) -> dict[str, Any]:
-    """Another tool's records may hold no settings, and then the cell's name is all that there is."""
+    """A cell's settings and model. If another tool's records hold no settings, the cell's name supplies them."""
     settings = cell.settings or split_name(cell.name)[1]
     return settings | ({"model": cell.model} if cell.model else {})
 
@@ -28,16 +28,13 @@ def swept_keys(cells: Sequence[Cell]) -> list[str]:
     every = [settings_of(cell) for cell in cells]
     known = dict.fromkeys(key for settings in every for key in settings)
     named = [key.replace("-", "_") for cell in cells for key in split_name(cell.name)[1]]
-    differing = [
-        key
-        for key in known
-        if key not in VARY_BY_PROMPT and len({repr(settings[key]) for settings in every if key in settings}) > 1
-    ]
+    differing = [key for key in known if len({repr(settings[key]) for settings in every if key in settings}) > 1]
+    differing = [key for key in differing if key not in per_prompt_settings()]
     return [key for key in dict.fromkeys([*named, *differing]) if key in known]
 
 
 def short_names(names: Iterable[str]) -> dict[str, str]:
-    """Each with its model's owner or folder left out, unless two would then read the same."""
+    """Map each name to one without its model's owner or folder, unless two names would then be the same."""
     short = {name: re.sub(r",model=[^,]*/(?=[^,/])", ",model=", name) for name in names}
     return short if len(set(short.values())) == len(short) else {name: name for name in short}
 
@@ -47,8 +44,8 @@ def without_model(name: str) -> str:
     return ",".join([profile, *(f"{key}={value}" for key, value in overrides.items() if key != "model")])
 
 
-def telling_parts(models: Iterable[str]) -> dict[str, str]:
-    """Each less the start and end that all share: `135M` and `360M`, for two sizes of one model."""
+def distinguishing_parts(models: Iterable[str]) -> dict[str, str]:
+    """Strip the prefix and suffix that all the names share, which leaves `135M` and `360M` of two sizes of a model."""
     pieces = {model: re.findall(r"[^-/]+|[-/]", model) for model in models}
     for end in (0, -1):
         while all(len(own) > 1 for own in pieces.values()) and len({own[end] for own in pieces.values()}) == 1:
@@ -57,15 +54,15 @@ def telling_parts(models: Iterable[str]) -> dict[str, str]:
     return {model: "".join(own).strip("-/") or model for model, own in pieces.items()}
 
 
-def whole_name(typed: str, names: Collection[str]) -> str | None:
-    """The cell that is meant, which may be named as the tables show it."""
+def find_cell(typed: str, names: Collection[str]) -> str | None:
+    """A cell's full name, given that name or the short one that tables show."""
     if typed in names:
         return typed
     return next((name for name, short in short_names(names).items() if short == typed), None)
 
 
-def baseline_among(names: Collection[str], typed: str) -> str:
-    if (name := whole_name(typed, names)) is not None:
+def find_baseline(typed: str, names: Collection[str]) -> str:
+    if (name := find_cell(typed, names)) is not None:
         return name
-    advice = suggest(typed, names) or f"there are {listed(list(names))}"
-    raise DecodeError(f"--baseline: no profile is named {typed!r}", advice)
+    fix = suggest(typed, names) or f"there are {listed(list(names))}"
+    raise DecodeError(f"--baseline: no profile is named {typed!r}", fix)

@@ -1,17 +1,49 @@
-"""What a report holds. docs/reports.md describes every field."""
+"""A report's settings and contents. docs/reports.md describes every field."""
 
+from collections.abc import Container
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from decodecli.records.output import Shown, strict_json
+from decodecli.errors import DecodeError
+from decodecli.records.display import Shown
+from decodecli.records.output import strict_json
 from decodecli.study.collection import Collection
 from decodecli.study.intervals import RESAMPLES, Difference, Estimate
 from decodecli.study.metrics.metric import Direction
+from decodecli.study.metrics.overlap import TOKENIZERS
+
+ALL = "all"  # Among `metrics`, this name stands for every metric that the records have.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportSettings:
+    metrics: tuple[str, ...] = ()
+    sort: str | None = None
+    baseline: str | None = None
+    best: str | None = None
+    wrong: bool = False
+    seed: int = 0
+    cut_references: bool = False
+    tokenize: str = "auto"
+
+    def __post_init__(self) -> None:
+        if type(self.seed) is not int or self.seed < 0:
+            raise DecodeError(f"seed should be a whole number of at least 0, got {self.seed!r}")
+        if self.tokenize not in ("auto", *TOKENIZERS):
+            fix = f"choose from auto, {', '.join(TOKENIZERS)}"
+            raise DecodeError(f"BLEU has no tokenizer named {self.tokenize!r:.40}", fix)
+
+    def named_metrics(self, cells: Container[str]) -> list[tuple[str, str]]:
+        """Each metric as the user typed it, after its flag. `--best` may name one of the `cells` instead."""
+        named = [] if self.sort is None else [("--sort", self.sort)]
+        if self.best is not None and self.best not in cells:
+            named.append(("--best", self.best))
+        return named + [("--metrics", typed) for typed in self.metrics if typed != ALL]
 
 
 @dataclass(frozen=True)
-class Part:
-    """A cell's outputs that share one value of a field."""
+class Group:
+    """The results of a cell's outputs that share one value of the `--by` field."""
 
     prompts: int
     metrics: dict[str, Estimate]
@@ -22,7 +54,7 @@ class Miss:
     """A prompt that a cell got wrong, or on which it and the baseline disagree."""
 
     id: str
-    score: float  # from 0 to 1
+    score: float  # A score runs from 0 to 1.
     answer: str | None
     reference: list[str]
     prompt: Any
@@ -32,7 +64,7 @@ class Miss:
 
 @dataclass
 class Row:
-    """One cell."""
+    """One cell's results."""
 
     name: str
     prompts: int
@@ -42,18 +74,18 @@ class Row:
     differences: dict[str, Difference] = field(default_factory=dict)
     best_trade_off: bool = False  # No other cell is both likelier and more diverse.
     model: str | None = None
-    settings: dict[str, Any] = field(default_factory=dict)  # its value of each swept key
-    rank: int | None = None  # from 1, by the report's metric; equals share one
-    by: dict[str, Part] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)  # The cell's value of each swept key.
+    rank: int | None = None  # Ranks count from 1, by the leading metric. Tied cells share a rank.
+    by: dict[str, Group] = field(default_factory=dict)
     wrong: list[Miss] | None = None
 
 
 @dataclass(frozen=True)
 class Verdict:
     sentence: str
-    best: list[str]  # empty if there is nothing to choose between
+    best: list[str]  # The list is empty if there is nothing to choose between.
     runner_up: str | None = None
-    lead: Difference | None = None  # of the one best cell over the runner-up
+    lead: Difference | None = None  # The best cell's difference from the runner-up.
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -61,9 +93,9 @@ class Report(Shown):
     """Each cell's metrics with their intervals, and a verdict. `decodecli.report` makes one."""
 
     verdict: Verdict
-    metric: str | None  # the one that the verdict is about
+    metric: str | None  # The leading metric, which the verdict is about.
     profiles: list[Row]
-    better: dict[str, Direction | None]  # every metric that some cell has, in order
+    better: dict[str, Direction | None]  # The keys are all the metrics that some cell has, in order.
     baseline: str | None
     seed: int
     resamples: int = RESAMPLES
@@ -73,18 +105,18 @@ class Report(Shown):
     by: str | None
     winner: str | None
 
-    # These are for showing it, and are not saved.
-    asked: list[str]  # the metrics that were named, if any were
-    by_trade_off: bool  # No metric says which cell is best, so the star goes to the best trade-offs.
+    # The remaining fields are for display, and are not saved.
+    asked: list[str]  # The metrics that `--metrics` named.
+    by_trade_off: bool  # No metric says which cell is best, so the star marks the Pareto front.
     collection: Collection = field(compare=False)
 
     @property
     def likelihood(self) -> str:
-        return likelihood_among(self.better)
+        return likelihood_metric(self.better)
 
     @property
     def ranked(self) -> list[Row]:
-        """Best first."""
+        """The cells, best first."""
         return best_first(self.profiles)
 
     def is_starred(self, row: Row) -> bool:
@@ -93,8 +125,8 @@ class Report(Shown):
     def to_dict(self) -> dict[str, Any]:
         """What `decode report --format json` prints."""
         fields = {name: value for name, value in vars(self).items() if name not in _NOT_SAVED}
-        fields["verdict"] = asdict(self.verdict, dict_factory=_less_unused)
-        fields["profiles"] = [asdict(row, dict_factory=_less_unused) for row in self.profiles]
+        fields["verdict"] = asdict(self.verdict, dict_factory=_without_unset)
+        fields["profiles"] = [asdict(row, dict_factory=_without_unset) for row in self.profiles]
         return dict(strict_json(fields))
 
     def __repr__(self) -> str:
@@ -105,12 +137,12 @@ _NOT_SAVED = ("asked", "by_trade_off", "collection")
 _ONLY_IF_SET = ("more_prompts", "wrong", "baseline_score", "baseline_answer")
 
 
-def _less_unused(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_unset(fields: list[tuple[str, Any]]) -> dict[str, Any]:
     return {name: value for name, value in fields if value is not None or name not in _ONLY_IF_SET}
 
 
-def likelihood_among(metrics: dict[str, Any]) -> str:
-    """A judge's opinion where there is one, and otherwise the model's own."""
+def likelihood_metric(metrics: dict[str, Any]) -> str:
+    """The judge's mean log-probability if there is a judge, and otherwise the generating model's."""
     return "coherence" if "coherence" in metrics else "mean_logprob"
 
 

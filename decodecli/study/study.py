@@ -1,79 +1,66 @@
-"""`decodecli.report`, and the same a record at a time, for commands that are still making their records."""
+"""`decodecli.report`, and `Study`, which builds the same report from records that arrive one at a time."""
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from decodecli.errors import DecodeError
+from decodecli.errors import DecodeError, InputError, Option, RunError
 from decodecli.prompts.prompt import Prompt
 from decodecli.records.output import Output
 from decodecli.records.saved import Saved
-from decodecli.study.choices import ALL, Choices
-from decodecli.study.collection import REFERENCES, Collection
-from decodecli.study.grading import GRADE_TIMEOUT, Grade, grader_for
-from decodecli.study.judge import Progress, judge_outputs
-from decodecli.study.measure import checked, measure
+from decodecli.study.collection import REFERENCES, Collection, Sample
+from decodecli.study.grading import GRADE_TIMEOUT, GradeRule, grader_for
+from decodecli.study.measure import measure, resolve_settings
 from decodecli.study.metrics.catalog import check_metric, metric_name
 from decodecli.study.metrics.overlap import OVERLAP_METRICS
-from decodecli.study.names import baseline_among
-from decodecli.study.report import Report
+from decodecli.study.names import find_baseline
+from decodecli.study.report import Report, ReportSettings
 from decodecli.workbench.workbench import Workbench
 
 Source = Output | Mapping[str, Any] | str | os.PathLike[str]
+Progress = Callable[[int, int], None]  # The arguments are the number done and the total.
 
 
 class Study:
-    """Its options are those of `report`. A bad one is refused here, before any record is made or read."""
+    """The keywords are those of `report`. A bad value is refused before any record is made or read."""
 
     def __init__(
         self,
         *,
-        grade: Grade | None = None,
+        grade: GradeRule | None = None,
         grade_timeout: float = GRADE_TIMEOUT,
         metrics: str | Sequence[str] | None = None,
-        sort: str | None = None,
         by: str | None = None,
-        baseline: str | None = None,
-        best: str | None = None,
-        wrong: bool = False,
-        seed: int = 0,
-        cut_references: bool = False,
-        tokenize: str = "auto",
+        **settings: Any,
     ) -> None:
-        if wrong and grade is None:
-            raise DecodeError("--wrong needs --grade RULE, to tell right from wrong")
-        if not 0 < grade_timeout <= 86_400:
-            raise DecodeError(f"--grade-timeout should be above 0 seconds and at most a day, got {grade_timeout}")
         listing = metrics if isinstance(metrics, str) else ",".join(metrics or ())
-        names = tuple(name.strip() for name in listing.split(",") if name.strip())
-        for typed in names:
-            if typed != ALL:
-                check_metric("--metrics", typed, graded=grade is not None)
-        if sort is not None:
-            check_metric("--sort", sort, graded=grade is not None)
-        self.choices = Choices(
-            metrics=names, sort=sort, baseline=baseline, best=best, wrong=wrong, seed=seed, tokenize=tokenize
-        )
-        self.collection = Collection(None if grade is None else grader_for(grade, grade_timeout), by)
-        self._cut_references = cut_references
+        self.settings = ReportSettings(metrics=tuple(filter(None, map(str.strip, listing.split(",")))), **settings)
+        if self.settings.wrong and grade is None:
+            raise DecodeError("--wrong lists outputs that were graded wrong", Option("it needs {}", "grade", "RULE"))
+        self.collection = Collection(grader_for(grade, grade_timeout), by)
 
-    def check_cells(self, names: Sequence[str]) -> None:
-        """Before a job, so that a slip costs no decoding."""
-        if self.choices.baseline not in (None, REFERENCES):
-            baseline_among(names, str(self.choices.baseline))
+    def check_names(self, cells: Sequence[str]) -> None:
+        """Refuse a misspelt metric or baseline before any decoding."""
+        for flag, typed in self.settings.named_metrics(cells):
+            check_metric(flag, typed, graded=bool(self.collection.grader))
+        if self.settings.baseline not in (None, REFERENCES):
+            find_baseline(str(self.settings.baseline), cells)
+
+    check_cells = check_names  # SHIM
+    choices = property(lambda self: self.settings)  # SHIM
 
     def check_prompts(self, prompts: Iterable[Prompt]) -> None:
-        """Likewise."""
+        """Refuse prompts that lack the references that the report needs, before any decoding."""
         if self.needs_references and all(prompt.reference is None for prompt in prompts):
-            cure = "name one with --field reference=NAME, or grade by command:CMD"
-            raise DecodeError("no prompt has a reference to compare its outputs with", cure)
+            fixes = "name one with --field reference=NAME", "grade by command:CMD"
+            raise InputError("no prompt has a reference to compare its outputs with", *fixes)
 
     @property
     def needs_references(self) -> bool:
         grader = self.collection.grader
-        asked = [metric_name(typed) for typed in (*self.choices.metrics, self.choices.sort or "")]
-        return bool(grader and grader.needs_reference) or any(name in OVERLAP_METRICS for name in asked)
+        named = [metric_name(typed) for _, typed in self.settings.named_metrics(())]
+        return bool(grader and grader.needs_reference) or any(name in OVERLAP_METRICS for name in named)
 
     def add(self, record: Saved) -> None:
         self.collection.add(record)
@@ -83,20 +70,49 @@ class Study:
     ) -> Report:
         collection = self.collection
         collection.grade()
-        if self._cut_references:
+        if self.settings.cut_references:
             collection.cut_references()
-        collection.add_references()
-        choices = checked(collection, self.choices)
+        collection.add_reference_cell()
+        settings = resolve_settings(collection, self.settings)
         if judge is not None:
             bench = judge if isinstance(judge, Workbench) else Workbench(judge, device=device)
-            judge_outputs(collection, bench, progress)
-        return measure(collection, choices)
+            _score_coherence(collection, bench, progress)
+        return measure(collection, settings)
+
+
+def _score_coherence(collection: Collection, judge: Workbench, progress: Progress | None) -> None:
+    """Set each non-empty sample's `coherence` to its mean log-probability under the judge, given its prompt."""
+    pending: list[Sample] = []
+    for cell in collection.cells.values():
+        for prompt_id, own in cell.samples.items():
+            samples = [sample for sample in own.values() if sample.text.strip() and not sample.failed]
+            if samples and prompt_id in collection.token_id_prompts:
+                cause = f"prompt {prompt_id} was given as ids, which the judge cannot read"
+                raise InputError(cause, "give prompts as text")
+            pending += samples
+
+    def as_input(sample: Sample) -> dict[str, Any]:
+        prompt = sample.prompt or ""
+        return {"prompt" if isinstance(prompt, str) else "messages": prompt, "reference": sample.text}
+
+    done = 0
+    # A plain completion is judged as a completion, even by a model that has a chat template.
+    for is_completion, chat in ((True, False), (False, "auto")):
+        samples = [sample for sample in pending if sample.is_completion == is_completion]
+        outputs = judge.score(map(as_input, samples), alternatives=0, truncate="left", chat=chat)
+        for sample, scored in zip(samples, outputs, strict=True):
+            if scored.error:
+                raise RunError(f"the judge cannot score {sample.text!r:.40}: {scored.error.partition(': ')[2]}")
+            sample.coherence = scored.logprob / len(scored.tokens)
+            done += 1
+            if progress:
+                progress(done, len(pending))
 
 
 def report(
     outputs: Source | Iterable[Source],
     *,
-    grade: Grade | None = None,
+    grade: GradeRule | None = None,
     grade_timeout: float = GRADE_TIMEOUT,
     metrics: str | Sequence[str] | None = None,
     sort: str | None = None,
@@ -115,7 +131,7 @@ def report(
 
     `outputs` are `Output`s, mappings that have `text`, or paths of saved records. `grade` is a rule, or a function
     of a record, or of a text and its reference, that returns true, false or a number from 0 to 1. `progress` is
-    told how many outputs the judge has scored, and of how many.
+    called with the number of outputs that the judge has scored, and the total.
     """
     study = Study(
         grade=grade,
@@ -131,7 +147,7 @@ def report(
         tokenize=tokenize,
     )
     paths: list[str] = []
-    for number, source in enumerate(_each(outputs), 1):
+    for number, source in enumerate(_sources(outputs), 1):
         if isinstance(source, str | os.PathLike):
             paths.append(os.fspath(source))
         elif isinstance(source, Output):
@@ -139,17 +155,17 @@ def report(
         elif isinstance(source, Mapping):
             study.add(Saved(f"record {number}", dict(source)))
         else:
-            raise DecodeError(f"report takes Outputs, mappings or paths, not {type(source).__name__}")
+            raise InputError(f"report takes Outputs, mappings or paths, not {type(source).__name__}")
     if len({os.path.realpath(path) for path in paths}) < len(paths):
-        raise DecodeError("a file is named twice, which would duplicate its records", "name it once")
+        raise InputError("a file is named twice, which would duplicate its records", "name it once")
     study.collection.read(*paths)
     if not study.collection.cells:
-        raise DecodeError(f"no records in {', '.join(paths) or 'what was given'}")
+        raise InputError(f"no records in {', '.join(paths) or 'what was given'}")
     return study.report(judge, device, progress)
 
 
-def _each(outputs: Any) -> Iterable[Any]:
-    if hasattr(outputs, "iterrows"):  # A DataFrame would yield the names of its columns.
+def _sources(outputs: Any) -> Iterable[Any]:
+    if hasattr(outputs, "iterrows"):  # Iterating over a DataFrame would yield its column names.
         return list(json.loads(outputs.to_json(orient="records", double_precision=15)))
     if isinstance(outputs, str | Mapping) or not isinstance(outputs, Iterable):
         return [outputs]

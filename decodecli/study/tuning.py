@@ -1,55 +1,54 @@
-"""A race on the records of a study, and what to say of its result."""
+"""`decode tune`: a race on the records of a study, and the verdict on its winner."""
 
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from decodecli.errors import DecodeError, RunError
+from decodecli.errors import DecodeError, RunError, suggest
 from decodecli.prompts.prompt import Prompt
 from decodecli.records.saved import listed
 from decodecli.study import intervals
 from decodecli.study.collection import Collection
-from decodecli.study.counts import Counts
 from decodecli.study.intervals import Difference
-from decodecli.study.measure import checked, measure
-from decodecli.study.metrics.catalog import Catalog, check_direction, in_order, metric_name, title
+from decodecli.study.measure import cell_stats, measure, resolve_settings
+from decodecli.study.metrics.catalog import check_direction, metric_name, title
 from decodecli.study.metrics.metric import Metric
-from decodecli.study.names import baseline_among, short_names
-from decodecli.study.race import HOLDOUT, Heat, Race, split
+from decodecli.study.names import find_baseline, short_names
+from decodecli.study.race import HOLDOUT, Race, Trial, split
 from decodecli.study.report import Report, Verdict
+from decodecli.study.stats import CellStats
 from decodecli.study.study import Study
-from decodecli.study.verdict import amount, as_gain, margin, noise_clause
+from decodecli.study.verdict import as_gain, describe_gain, noise_clause, with_unit
 
 log = logging.getLogger("decodecli")
 
 
 class Tuning:
-    """The race is on the metric that the study sorts by. Its caller runs the heats, and adds their records to it."""
+    """A race on the study's `sort` metric. The caller runs each trial, and adds its records to the study."""
 
     def __init__(self, study: Study, cells: Sequence[str], seed: int, holdout: float = HOLDOUT) -> None:
-        if study.choices.sort is None:
-            raise DecodeError("tune needs something to aim for", "pass --grade RULE, or --metric NAME such as chrf")
-        check_direction("--metric", study.choices.sort)
+        if study.settings.sort is None:
+            raise DecodeError("tune needs something to aim for", "pass --grade RULE", "--metric NAME such as chrf")
+        study.check_names(cells)
+        check_direction("--metric", study.settings.sort)
         if len(cells) < 2:
-            raise DecodeError(
-                "tune needs several cells to choose between", "add --grid KEY=VALUES, or repeat --profile"
-            )
+            raise DecodeError("tune needs several cells to compare", "add --grid KEY=VALUES", "repeat --profile")
         if not 0 < holdout < 1:
             raise DecodeError(f"--holdout should be a share above 0 and below 1, got {holdout}")
         self.study = study
         self.cells = cells
-        self.baseline = baseline_among(cells, study.choices.baseline or cells[0])
+        self.baseline = find_baseline(study.settings.baseline or cells[0], cells)
         self.names = short_names(cells)
-        self.race: Race  # from `enter`
-        self.metric: Metric  # from the first round
-        self._metric_name = metric_name(study.choices.sort)
+        self.race: Race  # `split_prompts` sets this.
+        self.metric: Metric  # The first round sets this.
+        self._typed_metric = study.settings.sort
         self._seed = seed
         self._holdout = holdout
         self._failure: DecodeError | None = RunError("the race did not end")
 
-    def enter(self, prompts: Iterable[Prompt]) -> None:
-        """Splits those that can be scored."""
+    def split_prompts(self, prompts: Iterable[Prompt]) -> None:
+        """Divide the prompts that can be scored between the race and the held-out set."""
         usable = [prompt for prompt in prompts if not prompt.error]
         self.study.check_prompts(usable)
         if self.study.needs_references:
@@ -60,67 +59,64 @@ class Tuning:
         prompt_ids = [prompt.id for prompt in usable]
         self.race = Race(self.cells, self.baseline, split(prompt_ids, self._seed, self._holdout), self._score)
 
-    def heats(self) -> Iterator[Heat]:
-        """A grader that fails only ends them, so that the caller can close its files. `report` then says why."""
+    def trials(self) -> Iterator[Trial]:
+        """A grader's error only ends the trials, so that the caller can close its files. `report` then raises it."""
         try:
-            yield from self.race.heats()
+            yield from self.race.trials()
         except DecodeError as error:
             self._failure = error
         else:
             self._failure = None
 
+    enter = split_prompts  # SHIM
+    heats = trials  # SHIM
+
     def report(self) -> Report:
-        """Of the winner and the baseline on the prompts set aside; or of the race, if all cells tied in it."""
+        """Report on the winner and the baseline on the held-out prompts, or on the race if all cells tied."""
         if self._failure:
             raise self._failure
         race = self.race
         if race.winner is None:
-            collection = self._narrowed(self.cells, race.prompts.racing)
+            collection = self._subset(self.cells, race.prompts.racing)
         else:
-            collection = self._narrowed([self.baseline, race.winner], race.prompts.set_aside)
+            collection = self._subset([self.baseline, race.winner], race.prompts.held_out)
         # The sentence gives the difference, so a baseline is needed only to list the disagreements.
-        lists_disagreements = self.study.choices.wrong and race.gain is not None
-        choices = replace(self.study.choices, baseline=self.baseline if lists_disagreements else None)
-        report = measure(collection, checked(collection, choices))
+        lists_disagreements = self.study.settings.wrong and race.gain is not None
+        settings = replace(self.study.settings, baseline=self.baseline if lists_disagreements else None)
+        report = measure(collection, resolve_settings(collection, settings))
         if race.winner is None:
             return report
         verdict = Verdict(self._sentence(race.winner, report), report.verdict.best)
         return replace(report, verdict=verdict, winner=race.winner)
 
-    def shown(self, value: float) -> str:
-        """One of the race's values, which are signed so that more is better."""
+    def format_score(self, value: float) -> str:
+        """Format one of the race's scores, undoing the sign that made higher better."""
         if value == -math.inf:
             return "none"
-        return amount(self.metric, -value if self.metric.better == "lower" else value)
+        return with_unit(self.metric, -value if self.metric.better == "lower" else value)
 
-    def _narrowed(self, cells: Sequence[str], prompts: Sequence[str]) -> Collection:
+    def _subset(self, cells: Sequence[str], prompts: Sequence[str]) -> Collection:
         self.study.collection.grade()
-        return self.study.collection.narrowed(cells, prompts)
+        return self.study.collection.subset(cells, prompts)
 
     def _score(self, cells: list[str], prompts: list[str]) -> "_Scores":
-        collection = self._narrowed(cells, prompts)
-        catalog = Catalog(collection, tokenize=self.study.choices.tokenize, wanted=[self._metric_name])
-        offered = {name: in_order(catalog.metrics_of(cell)) for name, cell in collection.cells.items()}
-        counts = {
-            name: Counts(collection.cells[name].by_prompt(), [own[self._metric_name]])
-            for name, own in offered.items()
-            if self._metric_name in own
-        }
-        if counts:
-            self.metric = next(iter(counts.values())).metrics[self._metric_name]
+        collection = self._subset(cells, prompts)
+        name = metric_name(self._typed_metric, collection.method_fields)
+        stats, available = cell_stats(collection, self.study.settings, [name])
+        stats = {cell: own for cell, own in stats.items() if own.metrics}
+        if stats:
+            self.metric = next(iter(stats.values())).metrics[name]
         elif not self.race.rounds:
-            others = dict.fromkeys(name for own in offered.values() for name, metric in own.items() if metric.better)
-            raise DecodeError(
-                f"no cell has a value of {self._metric_name}", f"choose --metric from {', '.join(others)}"
-            )
-        return _Scores(self.metric, counts)
+            fix = suggest(name, available.keys() & collection.method_fields)
+            raise DecodeError(f"no cell has a value of {name}", fix or f"choose --metric from {', '.join(available)}")
+        return _Scores(self.metric, stats)
 
     def _sentence(self, winner: str, report: Report) -> str:
         name = self.metric.name
         values = {
-            row.name: amount(self.metric, row.metrics[name].value) for row in report.profiles if name in row.metrics
+            row.name: with_unit(self.metric, row.metrics[name].value) for row in report.profiles if name in row.metrics
         }
-        on = f"on the {len(self.race.prompts.set_aside):,} prompts set aside"
+        on = f"on the {len(self.race.prompts.held_out):,} held-out prompts"
         baseline = f"the baseline {self.names[self.baseline]}"
         if winner == self.baseline:
             return f"No cell beat {baseline}, whose {title(name)} {on} is {values.get(winner, 'unknown')}."
@@ -131,29 +127,29 @@ class Tuning:
 
         result = f"{on} its {title(name)} is {values[winner]} against {values[self.baseline]} for {baseline}"
         if gain.low > 0:
-            return f"{won}, and its gain is real: {result}, better by {margin(self.metric, gain)}."
+            return f"{won}, and its gain is real: {result}, better by {describe_gain(self.metric, gain)}."
         if gain.value <= 0:
             return f"{won}, but shows no gain: {result}."
-        return f"{won}, but {result}, and that gain of {margin(self.metric, gain)} {noise_clause(gain)}."
+        return f"{won}, but {result}, and that gain of {describe_gain(self.metric, gain)} {noise_clause(gain)}."
 
 
 class _Scores:
-    def __init__(self, metric: Metric, counts: dict[str, Counts]) -> None:
-        """`counts` lacks the cells that do not have the metric."""
+    def __init__(self, metric: Metric, stats: dict[str, CellStats]) -> None:
+        """`stats` omits the cells that do not have the metric."""
         self._metric = metric
-        self._counts = counts
+        self._stats = stats
 
     def value(self, cell: str) -> float:
-        value = self._counts[cell].value(self._metric.name) if cell in self._counts else math.nan
+        value = self._stats[cell].value(self._metric.name) if cell in self._stats else math.nan
         if math.isnan(value):
             return -math.inf
         return -value if self._metric.better == "lower" else value
 
     def lead(self, cell: str, other: str, level: float) -> Difference | None:
-        if cell not in self._counts or other not in self._counts:
+        if cell not in self._stats or other not in self._stats:
             return None
-        ours = self._counts[cell]
+        ours = self._stats[cell]
         if not self._metric.is_proportion:
-            level = intervals.widened(level, len(ours.prompt_ids))
-        difference = ours.differences(self._counts[other], level=level).get(self._metric.name)
+            level = intervals.expanded_level(level, len(ours.prompt_ids))
+        difference = ours.differences(self._stats[other], level=level).get(self._metric.name)
         return as_gain(self._metric, difference) if difference else None

@@ -1,10 +1,10 @@
-"""A study's winner as a profile, with what its score depended on that a profile cannot hold."""
+"""Saving a study's winner as a profile, with comments on the conditions that a profile cannot hold."""
 
 from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
 
-from decodecli.errors import DecodeError
+from decodecli.errors import InputError
 from decodecli.profiles.resolve import resolve
 from decodecli.profiles.schema import to_yaml
 from decodecli.study.collection import Cell
@@ -15,10 +15,10 @@ _DESCRIPTION = "Chosen from a study"
 
 
 def as_profile(cell: Cell, verdict: str) -> str:
-    """YAML, less the seed, which was the study's."""
+    """The cell's settings as YAML. The seed is left out, because it belongs to the study."""
     name = cell.name
     if "strategy" not in cell.settings:
-        raise DecodeError(f"{name} cannot be saved as a profile: its records are not decode's, and hold no settings")
+        raise InputError(f"{name} cannot be saved as a profile: its records are not decode's, and hold no settings")
     [profile] = resolve(cell.settings | {"seed": None})
     about = {"description": f"{_DESCRIPTION}: {name}", "model": cell.model}
     if "template" in cell.settings:
@@ -36,9 +36,9 @@ def is_a_saved_winner(path: Path) -> bool:
 
 
 def depended_on(cell: Cell) -> Iterator[str]:
-    """As far as the records tell. Outside text is quoted, so each stays on one line."""
+    """The conditions outside the profile that the records reveal. Their text is quoted, so each fits one line."""
     if "template" not in cell.settings:
-        yield from _template(cell)
+        yield from _inferred_template(cell)
     for key in cell.varied:
         if key != "seed":
             yield f"the {key} of each prompt, from the prompt file"
@@ -51,22 +51,22 @@ def depended_on(cell: Cell) -> Iterator[str]:
         yield f"the model's revision {runtime['revision']!r}"
 
 
-def _template(cell: Cell) -> Iterator[str]:
-    """A template shows as text that all prompts share."""
+def _inferred_template(cell: Cell) -> Iterator[str]:
+    """Infer a template from the text that all prompts share."""
     given = [sample.prompt for sample in cell.every_sample()]
     if any(isinstance(prompt, list) and len(prompt) > 1 for prompt in given):
         yield "the earlier messages of each chat, from the prompt file"
     prompts = {prompt for prompt in given if isinstance(prompt, str)}
     if len(prompts) < 2:
         return
-    start = _shared_start(prompts)
-    end = _shared_start({prompt[::-1] for prompt in prompts})[::-1]
+    start = _common_prefix(prompts)
+    end = _common_prefix({prompt[::-1] for prompt in prompts})[::-1]
     for place, shared in (("starts", start), ("ends", end)):
         if len(shared) >= _SHORTEST_TEMPLATE or any(mark in shared.strip("\n") for mark in ":\n"):
             quoted = shared if len(shared) <= _LONGEST_QUOTE else f"{shared[:_LONGEST_QUOTE]}…"
             yield f"the template: every prompt {place} with {quoted!r}"
 
 
-def _shared_start(texts: set[str]) -> str:
+def _common_prefix(texts: set[str]) -> str:
     agreeing = takewhile(lambda characters: len(set(characters)) == 1, zip(*texts, strict=False))
     return "".join(characters[0] for characters in agreeing)

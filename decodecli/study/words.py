@@ -1,4 +1,4 @@
-"""What a word is, in scripts that are written with spaces and in those that are not."""
+"""Splitting text into words and n-grams, in scripts that are written with spaces and in those that are not."""
 
 import re
 import unicodedata
@@ -10,12 +10,12 @@ UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\
 
 Split = Callable[[str], list[str]]
 
-_STRAY_TEXTS = 0.01  # the share of a model's English outputs that may wander into another script
+_STRAY_TEXTS = 0.01  # The share of a model's English outputs that may stray into another script.
 
 
 @cache
 def pattern(source: str) -> Any:
-    """Compiled by regex, which knows scripts and graphemes. It is imported late, so that start-up stays quick."""
+    """Compile with the regex module, which knows scripts and graphemes. The late import keeps start-up quick."""
     import regex
 
     return regex.compile(source)
@@ -26,7 +26,7 @@ def composed(text: str) -> str:
 
 
 def is_unspaced(text: str) -> bool:
-    """Whether it is mostly in a script without spaces. A Japanese name does not make an English text so."""
+    """Whether the text is mostly in a script without spaces. English with a Japanese name in it is not."""
     if text.isascii():
         return False
     characters = pattern(f"[{UNSPACED}]").findall(text)
@@ -35,33 +35,44 @@ def is_unspaced(text: str) -> bool:
 
 
 def words(text: str) -> list[str]:
-    """What lies between spaces. In a text that has no use for them, each character of its script is a word."""
+    """Split at spaces. In a text whose script has no spaces, each character is a word."""
     text = composed(text)
     return list(_unspaced_word().findall(text)) if is_unspaced(text) else text.split()
 
 
 def splitter(texts: Sequence[str]) -> Split:
-    """`words`; but an English corpus is split at spaces throughout, as it is for published figures."""
+    """Choose how to split a corpus. An English corpus is split only at spaces, as it is for published figures."""
     if sum(map(is_unspaced, texts)) > _STRAY_TEXTS * len(texts):
         return words
     return lambda text: composed(text).split()
 
 
+def ngrams(text: str, size: int, split: Split) -> list[tuple[str, ...]]:
+    found = split(text)
+    return list(zip(*(found[start:] for start in range(size)), strict=False))
+
+
+def count_repeats(text: str, size: int, split: Split = words) -> tuple[int, int]:
+    """The number of word n-grams that repeat an earlier one, and the total, for rep-n (Welleck et al., 2020)."""
+    found = ngrams(text, size, split)
+    return len(found) - len(set(found)), len(found)
+
+
 def first_words(text: str, count: int) -> str:
-    """With its spacing as it was."""
+    """The first `count` words, with their original spacing."""
     word = _unspaced_word() if is_unspaced(text) else re.compile(r"\S+")
     starts = [match.start() for match in word.finditer(text)]
     return text if len(starts) <= count else text[: starts[count]].rstrip()
 
 
 def bare_words(text: str) -> list[str]:
-    """Letters and digits of any script, in lower case and without punctuation."""
+    """The runs of letters and digits, in any script, in lower case and without punctuation."""
     letter = rf"(?![{UNSPACED}])[\p{{L}}\p{{M}}\p{{N}}]"
     return list(pattern(rf"(?=[{UNSPACED}])(?=\w)\X|(?:{letter})+").findall(composed(text).lower()))
 
 
 def non_ascii_share(texts: Sequence[str]) -> float:
-    """The share of their letters that are outside the English alphabet."""
+    """The share of the texts' letters that are outside the English alphabet."""
     if all(text.isascii() for text in texts):
         return 0.0
     letters = [character for text in texts for character in text if character.isalpha()]

@@ -108,8 +108,16 @@ def test_compare_shows_the_six_within_the_width(model, columns):
     shown = decode("compare", "w4 w5", "-m", model, "--seed", 0, columns=columns).out
     assert max(map(cell_len, shown.splitlines())) <= columns
     assert all(shown.count(name) >= 2 for name in MAIN_SIX)
-    assert all(word in shown for word in ("▸", "share of rows", "mean logprob", "rep-3", "total"))
+    assert all(word in shown for word in ("▸", "mean logprob", "rep-3", "total"))
     assert "\x1b" not in shown
+
+
+def test_the_engines_internals_are_shown_only_with_full(model):
+    command = "compare", "w4", "-m", model, "--max-new-tokens", 4
+    internals = ["share of rows", "forward passes", "runner"]
+    plain, full = decode(*command).out, decode(*command, "--full").out
+    assert [word for word in internals if word in plain] == []
+    assert [word for word in internals if word in full] == internals
 
 
 def test_isolate_times_each_profile_and_changes_no_output(model):

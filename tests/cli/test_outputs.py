@@ -91,7 +91,7 @@ def test_redirections_are_guarded_too(inputs, flags, stream):
 
 @pytest.fixture
 def fail_after(model, write, monkeypatch):
-    """Runs two prompts onto a disk that fills up within a write, after that many whole ones."""
+    """Run two prompts onto a disk that fills up in the middle of a write, after a given number of whole writes."""
     write("p.txt", "w4\nw5\n")
     real_write = os.write
 
@@ -113,7 +113,7 @@ def fail_after(model, write, monkeypatch):
 
 
 @pytest.mark.parametrize("writes", [1, 2])
-def test_a_full_disk_under_json_names_the_cure(fail_after, writes):
+def test_a_full_disk_under_json_names_the_fix(fail_after, writes):
     assert "not valid JSON until a closing ] is added" in fail_after(writes, "x.json")
     assert len(json.loads(Path("x.json").read_text() + "]")) == writes
 

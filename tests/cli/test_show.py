@@ -51,7 +51,7 @@ def test_released_records_are_shown(flags):
     assert all(output.profile in shown for output in load(RELEASED))
 
 
-def test_scored_text_keeps_its_verdicts(model, write):
+def test_scored_text_shows_what_would_have_removed_each_token(model, write):
     decode("score", "w4", "--text", " w5 w6 w7", "-m", model, "-p", "top_k,top_k=1", "-o", "s.jsonl")
     shown = decode("show", "s.jsonl").out
     assert ("✗ top_k" in shown, "perplexity" in shown) == (True, True)

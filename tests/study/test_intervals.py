@@ -31,10 +31,10 @@ def test_all_right_is_not_certain():
 @pytest.mark.parametrize("accuracy", [0.02, 0.3, 0.5, 0.9])
 @pytest.mark.parametrize(("samples", "evenness"), [(1, 1), (8, 0.5), (8, 50)])
 def test_an_interval_covers_the_true_accuracy(prompts, accuracy, samples, evenness):
-    """With little evenness, some prompts are easy and some hard, so the samples of one go together."""
-    chance = np.random.default_rng(0)
-    ease = chance.beta(evenness * accuracy, evenness * (1 - accuracy), (TRIALS, prompts))
-    scores = chance.binomial(samples, ease) / samples
+    """With little evenness, some prompts are easy and some hard, so a prompt's samples are correlated."""
+    rng = np.random.default_rng(0)
+    ease = rng.beta(evenness * accuracy, evenness * (1 - accuracy), (TRIALS, prompts))
+    scores = rng.binomial(samples, ease) / samples
     assert covers(map(intervals.proportion, scores), accuracy) >= 0.93
 
 

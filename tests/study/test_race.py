@@ -25,7 +25,7 @@ class Table:
 
 
 def raced(scores, seed=0, baseline=0):
-    """The race, and the share of a sweep's outputs that it asked for."""
+    """Run a race, and return it with the share of a full sweep's outputs that it needed."""
     made = np.zeros(scores.shape, bool)
 
     def score(cells, prompts):
@@ -33,16 +33,16 @@ def raced(scores, seed=0, baseline=0):
         return Table(scores[:, prompts])
 
     race = Race(range(len(scores)), baseline, split(range(scores.shape[1]), seed), score)
-    for heat in race.heats():
-        assert not made[np.ix_(*heat)].any()
-        made[np.ix_(*heat)] = True
+    for trial in race.trials():
+        assert not made[np.ix_(*trial)].any()
+        made[np.ix_(*trial)] = True
     return race, made.mean()
 
 
 def simulated(accuracies, prompts, trials):
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for seed in range(trials):
-        right = chance.random((len(accuracies), prompts)) < np.array(accuracies)[:, None]
+        right = rng.random((len(accuracies), prompts)) < np.array(accuracies)[:, None]
         yield raced(right.astype(float), seed)
 
 
@@ -62,18 +62,18 @@ def test_a_clear_winner_among_24_is_found_cheaply(accuracies, prompts):
     assert np.mean([bool(race.gain and race.gain.low > 0) for race in races]) > 0.5
 
 
-def test_the_prompts_set_aside_do_not_choose_the_winner():
-    racing, set_aside = split(range(100), 0)
-    assert (sorted(racing + set_aside), len(set_aside)) == (list(range(100)), 30)
-    assert split(range(100), 1).set_aside != set_aside
+def test_the_held_out_prompts_do_not_choose_the_winner():
+    racing, held_out = split(range(100), 0)
+    assert (sorted(racing + held_out), len(held_out)) == (list(range(100)), 30)
+    assert split(range(100), 1).held_out != held_out
     scores = np.zeros((2, 100))
-    scores[0, set_aside] = 1
+    scores[0, held_out] = 1
     scores[1, racing[:3]] = 1
     race, _ = raced(scores)
     assert (race.winner, race.gain.value) == (1, -1)
 
 
-def test_a_tie_crowns_nothing_and_the_baseline_keeps_its_place_among_equals():
+def test_a_tie_has_no_winner_and_the_baseline_keeps_its_place_among_equals():
     assert raced(np.ones((3, 40)))[0].winner is None
     assert raced(np.array([[1.0] * 40, [0.0] * 40, [1.0] * 40]), baseline=2)[0].winner == 2
 
@@ -81,19 +81,19 @@ def test_a_tie_crowns_nothing_and_the_baseline_keeps_its_place_among_equals():
 def tuned(record_of, cells, prompts, seed=0, **options):
     study = Study(**options)
     tuning = Tuning(study, cells, seed)
-    tuning.enter(Prompt(str(at), reference="x") for at in range(prompts))
-    for heat in tuning.heats():
-        for cell in heat.cells:
-            for prompt in heat.prompts:
+    tuning.split_prompts(Prompt(str(at), reference="x") for at in range(prompts))
+    for trial in tuning.trials():
+        for cell in trial.cells:
+            for prompt in trial.prompts:
                 study.add(Saved("test", {"id": prompt, "profile": cell, "text": ""} | record_of(cell, int(prompt))))
     return tuning
 
 
 def test_equal_cells_seldom_give_a_real_gain_in_a_mean_on_few_prompts():
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
 
     def record_of(cell, prompt):
-        return {"token_ids": [1], "logprob": -chance.exponential()}
+        return {"token_ids": [1], "logprob": -rng.exponential()}
 
     gains = [tuned(record_of, ["a", "b"], 10, seed, sort="mean_logprob").race.gain for seed in range(100)]
     assert np.mean([bool(gain and gain.low > 0) for gain in gains]) <= 0.07
@@ -109,17 +109,17 @@ def test_less_is_better_in_some_metrics():
 
 
 @pytest.mark.parametrize(
-    ("right_when_set_aside", "words"),
+    ("right_when_held_out", "words"),
     [(12, "its gain is real"), (7, "is within noise: it would take about"), (6, "no gain"), (0, "no gain")],
 )
-def test_the_sentence_rests_on_the_prompts_set_aside(right_when_set_aside, words):
-    set_aside = split(range(40), 0).set_aside
+def test_the_sentence_rests_on_the_held_out_prompts(right_when_held_out, words):
+    held_out = split(range(40), 0).held_out
 
     def record_of(cell, prompt):
-        if prompt not in set_aside:
+        if prompt not in held_out:
             return {"ok": cell == "b"}
-        return {"ok": set_aside.index(prompt) < (right_when_set_aside if cell == "b" else 6)}
+        return {"ok": held_out.index(prompt) < (right_when_held_out if cell == "b" else 6)}
 
     sentence = tuned(record_of, ["a", "b"], 40, grade="field:ok", sort="accuracy").report().verdict.sentence
     assert words in sentence
-    assert f"{right_when_set_aside / 12:.1%} against 50.0% for the baseline a" in sentence
+    assert f"{right_when_held_out / 12:.1%} against 50.0% for the baseline a" in sentence

@@ -14,7 +14,7 @@ BEST = "sample,temperature=0.001"
 
 @pytest.fixture
 def prompts(model):
-    """Their references are what greedy decoding gives, so the coldest cell is best."""
+    """Prompts whose references come from greedy decoding, so that the lowest temperature is best."""
     outputs = decodecli.Workbench(model).generate([f"w{n}" for n in range(4, 64)], max_new_tokens=2)
     return [{"prompt": output.prompt, "reference": output.text} for output in outputs if output.text.strip()]
 
@@ -61,7 +61,7 @@ def test_resuming_does_not_replace_a_profile_of_the_users_own(job, write):
     decode("tune", *job, "--grade", "exact", "-o", "t.jsonl", "--save", own, "--resume").refused("own.yaml exists")
 
 
-def test_nothing_is_crowned_when_all_tie(job):
+def test_there_is_no_winner_when_all_tie(job):
     result = decode("tune", *job, "--grade", "regex:never", "--save", "best.yaml")
     assert (result.status, Path("best.yaml").exists()) == (1, False)
     assert result.out.startswith("No cell wins: all 8 tie")

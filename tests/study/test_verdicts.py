@@ -16,7 +16,7 @@ from tests.support.command import decode
 
 
 def cell(name, right, prompts=40, tokens=3, **more):
-    """Its first prompts are the ones that it gets right."""
+    """The records of a cell that gets its first `right` prompts right."""
     own = {"profile": name, "reference": 1, "token_ids": [7] * tokens, "finish_reason": "eos", **more}
     return [
         {"id": at, "prompt": f"sum {at}", "text": "1" if at < right else "2", "fields": {"odd": at % 2}, **own}
@@ -61,6 +61,13 @@ def test_constant_columns_are_left_out_and_the_star_follows_the_metric(save):
     assert "cheap ★" in shown("--sort", "tokens/prompt")
     assert "answered" in shown("--metrics", "accuracy,answered")
     assert "diversity" not in shown("--metrics", "accuracy")
+
+
+def test_rows_per_prompt_is_shown_only_on_request_but_always_saved(save):
+    save(grid())
+    assert "rows" not in shown(columns=200)
+    assert "rows/prompt" in shown("--metrics", "accuracy,rows/prompt")
+    assert "rows_per_prompt" in shown("--format", "csv")
 
 
 def test_a_tie_has_no_star_and_saves_nothing(save):
@@ -222,6 +229,6 @@ def test_a_sweep_loses_no_record_to_its_grader(job):
         (["--wrong"], ["needs --grade"]),
     ],
 )
-def test_a_sweep_refuses_a_slip_before_the_model_loads(job, flags, words):
+def test_a_sweep_refuses_a_typo_before_the_model_loads(job, flags, words):
     job[4] = "./missing"
     decode(*job, *flags).refused(*words)

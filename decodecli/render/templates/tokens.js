@@ -1,4 +1,4 @@
-// Outside text only ever goes through textContent.
+// Untrusted text is only ever inserted through textContent.
 const tip = document.getElementById("tip");
 let marked = null;
 

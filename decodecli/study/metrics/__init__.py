@@ -1,1 +1,1 @@
-"""What a report measures. Every metric is a function of sums over prompts, so a resample is one matrix product."""
+"""A report's metrics. Each is a function of sums over prompts, so the bootstrap is one matrix product."""

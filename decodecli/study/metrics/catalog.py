@@ -1,123 +1,205 @@
-"""Which metrics a collection has, and what each is called."""
+"""Which metrics a collection has, and how each is named, ordered and printed."""
 
 import math
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 
-from decodecli.errors import DecodeError, suggest
-from decodecli.study.collection import Cell, Collection
+from decodecli.decoding.keys import Column
+from decodecli.decoding.method import Method
+from decodecli.errors import DecodeError, Option, suggest
+from decodecli.profiles import catalog
+from decodecli.study.collection import Collection
 from decodecli.study.metrics.accuracy import accuracy_metrics
-from decodecli.study.metrics.metric import Metric
-from decodecli.study.metrics.overlap import OVERLAP_METRICS, choose_tokenizer, overlap_metrics
-from decodecli.study.metrics.text import cost_metrics, text_metrics
+from decodecli.study.metrics.metric import Direction, Metric, per_output, pooled, ratio
+from decodecli.study.metrics.overlap import overlap_metrics
+from decodecli.study.metrics.text import text_metrics
 from decodecli.study.words import splitter
 
-GRADED = ("accuracy", "answered", "majority_at_", "pass_at_")  # how the names of graded metrics start
-
-_TITLES = {
-    "finish_length": "cut off %",
-    "loops": "loops %",
-    "drafts_stood": "drafts stood %",
-    "bleu": "BLEU",
-    "chrf": "chrF",
-    "rouge_l": "ROUGE-L",
-    "length": "tokens",
-    "tokens_per_second": "tokens/s",
-    "tokens_per_prompt": "tokens/prompt",
-    "rows_per_prompt": "rows/prompt",
+# The built-in metrics, in the order of a report. A name that ends in capitals stands for a family of metrics.
+_BUILT_IN = {
+    "accuracy": Column("accuracy"),
+    "answered": Column("answered", "% with an answer found"),
+    "majority_at_K": Column("majority@{}", "% right by a vote of {}"),
+    "pass_at_K": Column("pass@{}", "% right in any of {} tries"),
+    "length": Column("tokens"),
+    "words": Column("words"),
+    "finish_REASON": Column("{} %", "finish reason is {}"),
+    "finish_length": Column("cut off %", "hit the length limit"),
+    "loops": Column("loops %", "ended in a loop"),
+    **{f"rep_{n}": Column(f"rep-{n}", f"% of word {n}-grams that repeat") for n in (2, 3, 4)},
+    "diversity": Column("diversity", "100 if no n-gram repeats"),
+    **{f"distinct_{n}": Column(f"distinct-{n}", f"% of a prompt's {n}-grams that are distinct") for n in (1, 2)},
+    "mean_logprob": Column("mean logprob", "log-probability per token"),
+    "perplexity": Column("perplexity", "exp(-mean logprob)"),
+    "coherence": Column("coherence", "the judge's mean logprob"),
+    "bleu": Column("BLEU", "word overlap"),
+    "chrf": Column("chrF", "character overlap with the reference"),
+    "rouge_l": Column("ROUGE-L", "longest common subsequence"),
+    "exact_match": Column("exact match", "% equal to a reference"),
+    "tokens_per_second": Column("tokens/s", "one output's speed, within its batch"),
+    "tokens_per_prompt": Column("tokens/prompt", "all tokens generated"),
+    "rows_per_prompt": Column("rows/prompt", "rows of logits computed; cells split those they share"),
 }
-_ORDER = (
-    *GRADED,
-    *("length", "words", "finish_", "loops", "rep_", "diversity"),
-    *("distinct_", "mean_logprob", "perplexity", "coherence", *OVERLAP_METRICS),
-    *("drafts_stood", "tokens_per_second", "tokens_per_prompt", "rows_per_prompt"),
-)
+_GRADED = ("accuracy", "answered", "majority_at_K", "pass_at_K")
 _TWO_DECIMALS = ("mean_logprob", "coherence", "perplexity", "rep_2", "rep_3", "rep_4", "diversity")
+_DIRECTIONS: dict[str, Direction] = {"max": "higher", "min": "lower"}
 
 
-class Catalog:
-    def __init__(
-        self, collection: Collection, seed: int = 0, tokenize: str = "auto", wanted: Container[str] | None = None
-    ) -> None:
-        """Without an overlap metric among those `wanted`, their libraries are not loaded."""
-        self._grader = collection.grader
-        self._seed = seed
-        self.tokenizer: str | None = None  # BLEU's
+def available_metrics(collection: Collection, seed: int, tokenize: str | None) -> dict[str, list[Metric]]:
+    """Each cell's metrics, by its name. Without `tokenize`, overlap metrics and their slow imports are skipped."""
+    finish_reasons = {sample.finish_reason for sample in collection.every_sample() if sample.finish_reason}
+    shared = [_method_metric(name) for name in collection.method_fields if not built_in_name(name)]
+    if tokenize and collection.references:
+        shared += overlap_metrics(collection.every_reference(), tokenize)
 
-        samples = [sample for cell in collection.cells.values() for sample in cell.every_sample()]
-        self._finish_reasons = {sample.finish_reason for sample in samples if sample.finish_reason}
-        self._overlap: list[Metric] = []
-        references = [reference for own in collection.references.values() for reference in own]
-        if references and (wanted is None or any(name in wanted for name in OVERLAP_METRICS)):
-            self.tokenizer = choose_tokenizer(references) if tokenize == "auto" else tokenize
-            self._overlap = overlap_metrics(references, self.tokenizer)
-
-    def metrics_of(self, cell: Cell) -> list[Metric]:
-        """Those that its samples have the fields for."""
+    found = {}
+    for name, cell in collection.cells.items():
         samples = cell.every_sample()
-        split = splitter([sample.text for sample in samples])
-        metrics = [*text_metrics(self._finish_reasons, split), *self._overlap, *cost_metrics()]
-        if self._grader:
-            metrics = accuracy_metrics(cell, self._seed, with_answers=self._grader.takes_answers) + metrics
-        return [metric for metric in metrics if any(metric.usable([sample]) for sample in samples)]
+        metrics = [*text_metrics(finish_reasons, splitter([sample.text for sample in samples])), *shared]
+        if collection.grader:
+            metrics += accuracy_metrics(cell, seed, with_answers=collection.grader.extracts_answers)
+        found[name] = [one for one in in_order(metrics).values() if any(one.usable([sample]) for sample in samples)]
+    return found
+
+
+def _method_metric(name: str) -> Metric:
+    """The mean per output of a number that a method recorded, or its pooled percentage of another number."""
+    column = declared_column(name)
+    if whole := column.percent_of:
+        sums = pooled(lambda sample: sample.numbers.get(name, 0), lambda sample: sample.numbers[whole])
+        return Metric(name, sums, ratio(100), column.better, lambda sample: bool(sample.numbers.get(whole)))
+    sums = per_output(lambda sample: sample.numbers[name])
+    return Metric(name, sums, ratio(), column.better, lambda sample: name in sample.numbers)
+
+
+def declared_column(name: str) -> Column:
+    """The column that a stage or strategy declares for a term or field, or else one titled after its name."""
+    return catalog.columns().get(name) or Column(name.replace("_", " "))
+
+
+def is_plugin_metric(name: str) -> bool:
+    declared_by = [owner for owner in catalog.declarations() if name in owner.record_columns]
+    return _family(name)[0] not in _BUILT_IN and all(map(_is_plugin, declared_by))
+
+
+def _is_plugin(owner: type) -> bool:
+    return owner.__module__.partition(".")[0] != "decodecli"
+
+
+def _family(name: str) -> tuple[str, str]:
+    """Split `pass_at_8` into `pass_at_K` and `8`. A metric outside any family is a family of its own."""
+    if match := re.fullmatch(r"((?:pass|majority)_at_)(\d+)", name):
+        return f"{match[1]}K", match[2]
+    return ("finish_REASON", name.removeprefix("finish_")) if name.startswith("finish_") else (name, "")
+
+
+def is_graded(name: str) -> bool:
+    return _family(name)[0] in _GRADED
 
 
 def in_order(metrics: Iterable[Metric]) -> dict[str, Metric]:
-    """By name, in one order whichever cell brought them."""
+    """The metrics by name, in a report's order. The numbers that methods record come just before the costs."""
+    positions = {name: position for position, name in enumerate(_BUILT_IN)}
 
-    def place(metric: Metric) -> tuple[int, int, str]:
-        family = next(at for at, start in enumerate(_ORDER) if metric.name.startswith(start))
-        size = metric.name.rpartition("_")[2]
-        return family, int(size) if size.isdecimal() else 0, metric.name
+    def sort_key(metric: Metric) -> tuple[float, int, str]:
+        family, member = _family(metric.name)
+        position = positions.get(family, positions["tokens_per_second"] - 0.5)
+        return position, int(member) if member.isdecimal() else 0, metric.name
 
-    return {metric.name: metric for metric in sorted(metrics, key=place)}
+    return {metric.name: metric for metric in sorted(metrics, key=sort_key)}
 
 
-def metric_name(typed: str) -> str:
-    """A metric's name, from that or from its title in a table."""
-    typed = typed.strip()
+def split_direction(typed: str) -> tuple[str, Direction | None]:
+    """Split off a suffix that says which direction is better, as in `z_score:max`."""
+    name, _, suffix = typed.strip().rpartition(":")
+    return (name, _DIRECTIONS[suffix]) if name and suffix in _DIRECTIONS else (typed.strip(), None)
+
+
+def built_in_name(typed: str) -> str | None:
+    """The built-in metric that a name or a title stands for."""
     if typed.startswith("finish_"):
         return typed  # Another tool's finish reason may be spelled in any way.
-    by_title = {title.lower(): name for name, title in _TITLES.items()}
-    return by_title.get(typed.lower()) or typed.lower().replace("@", "_at_").replace("-", "_").replace(" ", "_")
+    by_title = {_normalised(title(name)): name for name in _BUILT_IN if name.islower()}
+    name = by_title.get(_normalised(typed), _normalised(typed))
+    return name if _family(name)[0] in _BUILT_IN else None
 
 
-def check_metric(flag: str, typed: str, *, graded: bool) -> None:
-    """Refuses a name that no records could give, so that a slip costs no decoding."""
-    name = metric_name(typed)
-    known = ["accuracy", "answered", *OVERLAP_METRICS, *_plain_metrics()]
-    if name not in known and not re.fullmatch(r"finish_.+|(pass|majority)_at_\d+", name):
-        advice = suggest(name, known) or f"there are pass@K, majority@K, finish_REASON, {', '.join(known)}"
-        raise DecodeError(f"{flag}: no metric is named {typed!r:.60}", advice)
-    if name.startswith(GRADED) and not graded:
-        raise DecodeError(f"{flag} {typed} needs --grade RULE")
+def metric_name(typed: str, recorded: Iterable[str] = ()) -> str:
+    """The metric that a user means by a name or a title. `recorded` names the numbers that methods recorded."""
+    typed = split_direction(typed)[0]
+    titled = [*recorded, *(name for name, column in catalog.columns().items() if column.better)]
+    known = [*titled, *catalog.columns()]
+    loosely = {_normalised(title(name)): name for name in titled} | {_normalised(name): name for name in known}
+    return built_in_name(typed) or (typed if typed in known else loosely.get(_normalised(typed), typed))
+
+
+def _normalised(typed: str) -> str:
+    return typed.lower().removesuffix(" %").replace("@", "_at_").replace("-", "_").replace(" ", "_")
+
+
+def check_metric(flag: str, typed: str, *, graded: bool, recorded: Iterable[str] | None = None) -> None:
+    """Refuse an unknown metric. Before any record exists, `recorded` is None and a plug-in might add any name."""
+    name = metric_name(typed, recorded or ())
+    if is_graded(name) and not graded:
+        raise DecodeError(f"{flag} {typed} is computed from grades", Option("it needs {}", "grade", "RULE"))
+    known = _known_names(recorded or ())
+    if built_in_name(name) or name in (*known, *catalog.columns()) or (recorded is None and _plugin_adds_fields()):
+        return
+    fix = suggest(name, known) or f"use {', '.join(known)}"
+    raise DecodeError(f"{flag}: no metric is named {typed!r:.60}", fix, "name a profile" if flag == "--best" else "")
+
+
+def _known_names(recorded: Iterable[str]) -> list[str]:
+    declared = [name for name, column in catalog.columns().items() if column.better]
+    return list(dict.fromkeys([*_BUILT_IN, *recorded, *declared]))
+
+
+def _plugin_adds_fields() -> bool:
+    methods = [stage for stage in catalog.all_stages() if issubclass(stage, Method) and _is_plugin(stage)]
+    return any(method.summary is not Method.summary for method in methods)
 
 
 def check_direction(flag: str, typed: str) -> None:
+    """Refuse to pick a winner by a metric for which neither higher nor lower is known to be better."""
     name = metric_name(typed)
-    plain = _plain_metrics().get(name)
-    if name.startswith("finish_") or (plain and plain.better is None):
-        raise DecodeError(
-            f"{flag} {typed}: neither more nor less of it is better", "choose one such as accuracy or chrf"
-        )
-
-
-def _plain_metrics() -> dict[str, Metric]:
-    """Those that need no grade and no reference."""
-    return in_order([*text_metrics((), str.split), *cost_metrics()])
+    fixes = [f"write {name}:max or {name}:min"]
+    if built_in_name(name):
+        undirected = [metric.name for metric in text_metrics((), str.split) if metric.better is None]
+        has_direction = name not in undirected and not name.startswith("finish_")
+    else:
+        has_direction = declared_column(name).better is not None
+        fixes.append("declare Column(better=...) for it in the method's record_columns")
+    if not has_direction and split_direction(typed)[1] is None:
+        other = suggest(name, set(_known_names(())) - {name}) if name not in _BUILT_IN else ""
+        other = other or "choose a metric such as accuracy, chrf or diversity"
+        raise DecodeError(f"{flag} {typed}: neither more nor less of it is known to be better", *fixes, other)
 
 
 def title(metric: str) -> str:
-    if metric in _TITLES:
-        return _TITLES[metric]
-    if metric.startswith("finish_"):
-        return f"{metric.removeprefix('finish_')} %"
-    gap = "-" if metric[-1].isdigit() else " "
-    return metric.replace("_at_", "@").replace("_", gap)
+    return describe(metric)[0]
 
 
-def figure(metric: str, value: float) -> str:
-    """The value, to as many digits as mean something."""
-    digits = 2 if metric in _TWO_DECIMALS else 1
+def describe(metric: str) -> tuple[str, str]:
+    """A metric's title, and its meaning for a legend."""
+    family, member = _family(metric)
+    if column := _BUILT_IN.get(metric) or _BUILT_IN.get(family):
+        return str(column.title).format(member), column.meaning.format(member)
+    column = declared_column(metric)
+    unit = "in %" if column.percent_of else "mean per output"
+    return column.title or metric, f"{column.meaning}, {unit}" if column.meaning else unit
+
+
+def format_value(metric: str, value: float) -> str:
+    if _family(metric)[0] not in _BUILT_IN and not declared_column(metric).percent_of:
+        return format_unknown_scale(value)
+    return _format_fixed(value, 2 if metric in _TWO_DECIMALS else 1)
+
+
+def format_unknown_scale(value: float) -> str:
+    """Keep at least three significant digits, so that a tiny value does not read as zero."""
+    return f"{value:z#.3g}" if abs(value) < 10 else _format_fixed(value, 1)
+
+
+def _format_fixed(value: float, digits: int) -> str:
     style = "e" if math.isfinite(value) and abs(value) >= 1e6 else "f"
     return f"{value:z.{digits}{style}}"

@@ -1,4 +1,4 @@
-"""What a metric is, and the pieces that most are made of."""
+"""The `Metric` type, and the building blocks of most metrics."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,46 +7,45 @@ from typing import Any, Literal
 from decodecli.models.arrays import Floats
 from decodecli.study.collection import Sample
 
-Count = Callable[[Sequence[Sample]], Sequence[float]]  # from one prompt's samples to its part of the sums
-Value = Callable[[Floats], Floats]  # from [resamples, sums] to [resamples]
+Sums = Callable[[Sequence[Sample]], Sequence[float]]  # Reduces one prompt's samples to sufficient statistics.
+Value = Callable[[Floats], Floats]  # Maps the statistics' totals, [resample, statistic], to values, [resample].
 Direction = Literal["higher", "lower"]
 
 
 @dataclass(frozen=True)
 class Metric:
     name: str
-    count: Count
+    sums: Sums
     value: Value
     better: Direction | None = None
-    needs: tuple[str, ...] = ()  # the fields that a sample must have to count
+    applies_to: Callable[[Sample], bool] = lambda sample: True
     with_failures: bool = False
-    is_proportion: bool = False  # in percent, with two sums: how many of how many
+    is_proportion: bool = False  # A proportion is a percentage whose two statistics are successes and trials.
 
     def usable(self, samples: Sequence[Sample]) -> list[Sample]:
-        return [
-            sample
-            for sample in samples
-            if (self.with_failures or not sample.failed)
-            and all(getattr(sample, need) is not None for need in self.needs)
-        ]
+        return [sample for sample in samples if (self.with_failures or not sample.failed) and self.applies_to(sample)]
 
 
-def proportion(name: str, count: Count, better: Direction | None, need: str, *, with_failures: bool = True) -> Metric:
-    return Metric(name, count, ratio(100), better, (need,), with_failures, is_proportion=True)
+def having(*attributes: str) -> Callable[[Sample], bool]:
+    return lambda sample: all(getattr(sample, name) is not None for name in attributes)
+
+
+def proportion(name: str, sums: Sums, better: Direction | None, needs: str, *, with_failures: bool = True) -> Metric:
+    return Metric(name, sums, ratio(100), better, having(needs), with_failures, is_proportion=True)
 
 
 def ratio(scale: float = 1) -> Value:
     return lambda sums: scale * sums[:, 0] / sums[:, 1]
 
 
-def per_output(of: Callable[[Any], float]) -> Count:
-    return lambda samples: (sum(map(of, samples)), len(samples))
+def pooled(numerator: Callable[[Any], float], denominator: Callable[[Any], float]) -> Sums:
+    return lambda samples: (sum(map(numerator, samples)), sum(map(denominator, samples)))
 
 
-def per_token(of: Callable[[Any], float]) -> Count:
-    return lambda samples: (sum(map(of, samples)), sum(sample.tokens or 0 for sample in samples))
+def per_output(of_sample: Callable[[Any], float]) -> Sums:
+    return pooled(of_sample, lambda sample: 1)
 
 
-def per_prompt(of: Callable[[Any], float]) -> Count:
-    """`of` takes all of a prompt's samples. Every prompt that has one weighs the same."""
-    return lambda samples: (of(samples), 1) if samples else (0, 0)
+def per_prompt(of_samples: Callable[[Any], float]) -> Sums:
+    """Give the same weight to every prompt that has a sample."""
+    return lambda samples: (of_samples(samples), 1) if samples else (0, 0)

@@ -11,22 +11,23 @@ import numpy as np
 from decodecli.errors import DecodeError, needs_extra
 from decodecli.models.arrays import Floats
 from decodecli.study.collection import Sample
-from decodecli.study.metrics.metric import Metric, per_output, proportion, ratio
+from decodecli.study.metrics.metric import Metric, having, per_output, proportion, ratio
 from decodecli.study.words import bare_words, composed, is_unspaced, non_ascii_share, pattern
 
 log = logging.getLogger("decodecli")
 
 OVERLAP_METRICS = ("bleu", "chrf", "rouge_l", "exact_match")
-TOKENIZERS = ("13a", "intl", "zh", "char", "none")  # those of sacrebleu's that need nothing downloaded
+TOKENIZERS = ("13a", "intl", "zh", "char", "none")  # sacrebleu's other tokenizers need a download.
 
-_NEEDS = ("references",)
-_UNSPACED_REFERENCES = 0.1  # the share from which BLEU must split characters
-_FOREIGN_IN_A_CORPUS = 0.005  # the share of letters that names and loan words bring to English
+_UNSPACED_REFERENCES = 0.1  # Above this share of unspaced references, BLEU must split characters.
+_FOREIGN_IN_A_CORPUS = 0.005  # Names and loan words bring up to this share of non-ASCII letters to English.
 _FOREIGN_IN_A_TEXT = 0.2
 
 
-def choose_tokenizer(references: Sequence[str]) -> str:
-    """For BLEU. sacrebleu's default splits at spaces, so to it a Chinese sentence is one word."""
+def choose_tokenizer(references: Sequence[str], requested: str) -> str:
+    """Choose BLEU's tokenizer. sacrebleu's default splits at spaces, which makes one word of a Chinese sentence."""
+    if requested != "auto":
+        return requested
     unspaced = [reference for reference in references if is_unspaced(reference)]
     if len(unspaced) <= _UNSPACED_REFERENCES * len(references):
         return "13a"
@@ -36,7 +37,7 @@ def choose_tokenizer(references: Sequence[str]) -> str:
     return "zh" if len(chinese) >= (1 - _UNSPACED_REFERENCES) * len(unspaced) else "char"
 
 
-def overlap_metrics(references: Sequence[str], tokenizer: str) -> list[Metric]:
+def overlap_metrics(references: Sequence[str], tokenize: str) -> list[Metric]:
     exact_match = proportion("exact_match", per_output(_equals), "higher", "references", with_failures=False)
     try:
         sacrebleu = needs_extra("sacrebleu", "metrics")
@@ -45,7 +46,7 @@ def overlap_metrics(references: Sequence[str], tokenizer: str) -> list[Metric]:
         log.warning("BLEU, chrF and ROUGE-L are left out: %s", error)
         return [exact_match]
     return [
-        _corpus_metric("bleu", sacrebleu.BLEU(force=True, tokenize=tokenizer)),
+        _corpus_metric("bleu", sacrebleu.BLEU(force=True, tokenize=choose_tokenizer(references, tokenize))),
         _corpus_metric("chrf", sacrebleu.CHRF()),
         _rouge_l(rouge, in_english=non_ascii_share(list(map(composed, references))) < _FOREIGN_IN_A_CORPUS),
         exact_match,
@@ -53,7 +54,7 @@ def overlap_metrics(references: Sequence[str], tokenizer: str) -> list[Metric]:
 
 
 def _texts(sample: Sample) -> tuple[str, list[str]]:
-    """Its text and references, in one Unicode form."""
+    """A sample's text and references, in one Unicode form."""
     return composed(sample.text), [composed(reference) for reference in sample.references or ()]
 
 
@@ -73,16 +74,16 @@ def _rouge_l(rouge: Any, *, in_english: bool) -> Metric:
         scorer = english if in_english and foreign < _FOREIGN_IN_A_TEXT else any_script
         return float(scorer.score_multi(references, text)["rougeL"].fmeasure)
 
-    return Metric("rouge_l", per_output(best_f1), ratio(100), "higher", _NEEDS)
+    return Metric("rouge_l", per_output(best_f1), ratio(100), "higher", having("references"))
 
 
 def _corpus_metric(name: str, scorer: Any) -> Metric:
-    """Through the two methods that sacrebleu's own bootstrap uses."""
+    """Wrap a corpus-level score, using the two private methods that sacrebleu's own bootstrap uses."""
 
     def statistics(text: str, references: list[str]) -> Any:
         return scorer._extract_corpus_statistics([text], [[reference] for reference in references])[0]
 
-    def count(samples: Sequence[Sample]) -> list[float]:
+    def summed(samples: Sequence[Sample]) -> list[float]:
         each = [statistics(*_texts(sample)) for sample in samples] or [statistics("", [""])]
         return list(np.sum(each, axis=0))
 
@@ -90,4 +91,4 @@ def _corpus_metric(name: str, scorer: Any) -> Metric:
         scores = [scorer._compute_score_from_stats(row).score if any(row) else math.nan for row in sums.tolist()]
         return np.array(scores)
 
-    return Metric(name, count, value, "higher", _NEEDS)
+    return Metric(name, summed, value, "higher", having("references"))

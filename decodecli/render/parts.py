@@ -1,0 +1,277 @@
+"""Pieces of text that the views share: numbers, coloured tokens, and the facts about an output.
+
+Untrusted text is always printed as `Text`, since rich reads a `str` as markup.
+"""
+
+import math
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from rich.console import Console
+from rich.text import Text
+
+from decodecli.records.output import Output, Token
+from decodecli.render.safe import inline, visible
+from decodecli.render.tables import TableColumn, non_empty
+from decodecli.render.tables import add_row as add_row
+from decodecli.render.tables import table as table
+from decodecli.study.fields import method_metrics
+from decodecli.study.metrics.catalog import declared_column, format_unknown_scale
+
+REMOVED = "color(202)"
+# The colours run from blue to orange, which colour-blind readers can tell apart. The underline survives NO_COLOR.
+_STYLES = ("color(33)", "color(37)", "color(172)", "color(202)", "underline color(197)")
+
+_PROBABILITIES = (0.5, 0.2, 0.05, 0.01)  # The floor of each band but the last.
+_RANKS = (1, 3, 10, 100)  # The ceiling of each band but the last.
+_ENTROPIES = (0.5, 1.5, 3.0, 4.5)
+
+# A text of more tokens than this keeps its start, its end, and what is around a marked token.
+_FOLD_ABOVE = 160
+_KEPT_AT_START = 100
+_KEPT_AT_END = 40
+_KEPT_BEFORE_MARK = 8
+_KEPT_FROM_MARK = 24
+
+
+def percent(logprob: float) -> str:
+    """The probability as a percentage, which never reads as zero."""
+    value = 100 * math.exp(logprob)
+    if value >= 0.095:
+        return f"{value:.1f}%"
+    if value >= 0.0095:
+        return f"{value:.2f}%"
+    return "<0.01%"
+
+
+def number(value: float | None, digits: int = 2) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, int):
+        return str(value)
+    if abs(value) < 1e6:
+        return f"{value:z.{digits}f}"
+    return f"{value:z.{digits}e}"
+
+
+def seconds(value: float) -> str:
+    if value < 1:
+        return f"{value * 1000:.0f} ms"
+    return f"{value:.2f} s"
+
+
+def counted(count: int, noun: str) -> str:
+    if count == 1:
+        return f"1 {noun}"
+    ending = "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}{ending}"
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit - 1]}…"
+
+
+def facts(*items: str | None) -> Text:
+    """One dim line of the items that are not empty."""
+    return Text(inline(" · ".join(filter(None, items))), "dim")
+
+
+def named_facts(name: str, *items: str | None) -> Text:
+    return Text.assemble((inline(name), "bold"), "  ", facts(*items))
+
+
+class Scale(NamedTuple):
+    band_names: list[str]
+    band_of: Callable[[Token], int]  # Band 0 is the least surprising.
+
+
+def band(logprob: float) -> int:
+    probability = math.exp(logprob)
+    return len([floor for floor in _PROBABILITIES if probability < floor])
+
+
+SCALES = {
+    "probability": Scale(
+        [*(f"≥{floor:.0%}" for floor in _PROBABILITIES), f"<{_PROBABILITIES[-1]:.0%}"],
+        lambda token: band(token.logprob),
+    ),
+    "rank": Scale(
+        [*(f"≤{ceiling}" for ceiling in _RANKS), f">{_RANKS[-1]}"],
+        lambda token: bisect_left(_RANKS, token.rank),
+    ),
+    "entropy": Scale(
+        [*(f"≤{ceiling:g}" for ceiling in _ENTROPIES), f">{_ENTROPIES[-1]:g} nats"],
+        lambda token: bisect_left(_ENTROPIES, token.entropy),
+    ),
+}
+
+
+def probability_style(logprob: float) -> str:
+    return _STYLES[band(logprob)]
+
+
+def token_style(token: Token, scale: str = "probability") -> str:
+    style = _STYLES[SCALES[scale].band_of(token)]
+    if token.forced:
+        return f"{style} italic"
+    return f"{style} bold" if bold_terms(token) else style
+
+
+def bold_terms(token: Token) -> list[str]:
+    return [name for name, value in token.terms.items() if value and declared_column(name).bold]
+
+
+def has_colour(console: Console) -> bool:
+    return console.color_system is not None and not console.no_color
+
+
+def colour_key(scale: str = "probability") -> Text:
+    names = map(Text, SCALES[scale].band_names, _STYLES)
+    return Text.assemble((f"{scale} ", "dim"), Text(" ").join(names))
+
+
+def display_text(token: Token) -> str:
+    """The token's label, or its text if the label is part of a character, since the text holds whole characters."""
+    return token.text if "\ufffd" in token.label else token.label
+
+
+def output_text(output: Output, *, full: bool, shared: int | None = None) -> Text:
+    """The first `shared` tokens are dimmed, and the one after them is marked."""
+    text = Text(overflow="fold")
+    expected = 0
+    for at in _shown_positions(len(output.tokens), shared, full=full):
+        if at > expected:
+            text.append(f" [… {at - expected} tokens; --full shows them …] ", "dim italic")
+        expected = at + 1
+        token = output.tokens[at]
+        if shared is None or at > shared:
+            text.append(visible(token.text), token_style(token))
+        elif at < shared:
+            text.append(visible(token.text), "dim")
+        else:
+            text.append(_marked(token))
+    if output.error:
+        if text:
+            text.append("\n")
+        text.append(visible(output.error), "red")
+    return text or Text("(no text)", "dim italic")
+
+
+def _marked(token: Token) -> Text:
+    """The mark goes after a word's leading space. A token with no word is spelled out, and keeps its line breaks."""
+    style = f"bold reverse {probability_style(token.logprob)}"
+    piece = visible(token.text)
+    if word := piece.lstrip():
+        return Text.assemble(piece.removesuffix(word), (f"▸{word}", style))
+    return Text.assemble((f"▸{inline(display_text(token))}", style), "\n" * piece.count("\n"))
+
+
+def _shown_positions(length: int, marked: int | None, *, full: bool) -> Sequence[int]:
+    if full or length <= _FOLD_ABOVE:
+        return range(length)
+    shown = {*range(_KEPT_AT_START), *range(length - _KEPT_AT_END, length)}
+    if marked:
+        shown.update(range(max(marked - _KEPT_BEFORE_MARK, 0), min(marked + _KEPT_FROM_MARK, length)))
+    return sorted(shown)
+
+
+def prompt_as_text(prompt: object) -> str:
+    if isinstance(prompt, list):
+        return "\n".join(map(_message_as_text, prompt))
+    return "" if prompt is None else str(prompt)
+
+
+def _message_as_text(message: object) -> str:
+    if isinstance(message, dict):
+        return f"{message.get('role')}: {message.get('content') or ''}"
+    return str(message)
+
+
+def prompt_of(output: Output) -> str:
+    return " ".join(map(str, output.prompt_ids)) if output.prompt is None else prompt_as_text(output.prompt)
+
+
+def by_profile(outputs: Iterable[Output]) -> dict[str, list[Output]]:
+    groups: dict[str, list[Output]] = {}
+    for output in outputs:
+        groups.setdefault(output.profile, []).append(output)
+    return groups
+
+
+def output_names(outputs: Sequence[Output]) -> list[str]:
+    """Each output's profile, followed by its index if that profile has several outputs."""
+    numbered = {output.profile for output in outputs if output.index}
+    return [f"{one.profile} [{one.index}]" if one.profile in numbered else one.profile for one in outputs]
+
+
+class MethodTotals:
+    """Running totals of the numbers that methods added to some outputs' records."""
+
+    def __init__(self, outputs: Iterable[Output] = ()) -> None:
+        self.sums: dict[str, float] = {}
+        self._counts: Counter[str] = Counter()
+        self.add(outputs)
+
+    def add(self, outputs: Iterable[Output]) -> None:
+        for output in outputs:
+            for name, value in method_metrics(output.extra).items():
+                self.sums[name] = self.sums.get(name, 0) + value
+                self._counts[name] += 1
+
+    def cell(self, name: str) -> str:
+        """A number's mean per output, or its pooled percentage. The cell is empty if tables should omit it."""
+        column = declared_column(name)
+        if name not in self.sums or column.title is None:
+            return ""
+        total = self.sums[name]
+        if column.percent_of:
+            return f"{total / whole:.0%}" if (whole := self.sums.get(column.percent_of)) else ""
+        if self._counts[name] == 1 and isinstance(total, int):
+            return str(total)
+        return format_unknown_scale(total / self._counts[name])
+
+
+def method_columns(rows: Sequence[MethodTotals]) -> list[TableColumn]:
+    """A column for each number, except for the denominator of a percentage."""
+    declared = {name: declared_column(name) for row in rows for name in row.sums}
+    denominators = {column.percent_of for column in declared.values()}
+    return non_empty(
+        TableColumn(column.title or name, [row.cell(name) for row in rows], column.meaning)
+        for name, column in declared.items()
+        if name not in denominators
+    )
+
+
+def output_facts(output: Output) -> list[str]:
+    found = [counted(len(output.tokens), "token"), f"finish: {output.finish_reason}"]
+    found.append(f"logprob {number(output.logprob)}")
+    if output.score is not None:
+        found.append(f"score {number(output.score, 3)}")
+    totals = MethodTotals([output])
+    found += [f"{declared_column(name).title} {cell}" for name in totals.sums if (cell := totals.cell(name))]
+    bold = dict.fromkeys(name for token in output.tokens for name in bold_terms(token))
+    return found + [f"bold: {declared_column(name).meaning or name}" for name in bold]
+
+
+def seed_fact(outputs: Iterable[Output]) -> str | None:
+    seeds = dict.fromkeys(str(output.seed) for output in outputs if output.sample is not None)
+    return f"seed {', '.join(seeds)}" if seeds else None
+
+
+def divergence(output: Output, outputs: Sequence[Output]) -> int | None:
+    """The first position at which an output has diverged from all the others. Identical outputs are ignored."""
+    ids = output.token_ids
+    others = [other.token_ids for other in outputs if other.tokens and other.token_ids != ids]
+    return max((_common_prefix_length(ids, other) for other in others), default=None)
+
+
+def _common_prefix_length(first: list[int], second: list[int]) -> int:
+    for at, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return at
+    return min(len(first), len(second))
+
+
+legend, parting = colour_key, divergence  # SHIM

@@ -1,0 +1,69 @@
+"""The base of the terminal's views, which prints the model and the prompt above each prompt's outputs."""
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.text import Text
+
+from decodecli.records.identity import model_key, model_label
+from decodecli.records.output import Output
+from decodecli.render import parts
+from decodecli.render.safe import inline, visible
+from decodecli.render.sinks import GroupSink
+from decodecli.render.tables import TablePrinter
+
+_KEPT_AT_EACH_END = 200  # A folded prompt keeps this many characters at each end.
+
+
+class View(GroupSink):
+    def __init__(self, console: Console, expected: int, *, many: bool, full: bool) -> None:
+        super().__init__(expected)
+        self.console = console
+        self.tables = TablePrinter(console)
+        self.many = many  # Whether more than one prompt may come.
+        self.full = full
+
+    def write_group(self, outputs: list[Output]) -> None:
+        if not self.many and all(output.error and not output.tokens for output in outputs):
+            self.prompts = 0  # A lone failure needs no table, since its message is on standard error.
+            return
+        if self.prompts == 1:
+            for output in {model_key(output.runtime): output for output in outputs}.values():
+                self.console.print(runtime_line(output, full=self.full))
+        for output in {parts.prompt_of(output): output for output in outputs}.values():
+            self.console.print(prompt_text(output, full=self.full, with_id=self.many))
+        if self.full:
+            self._show_rendered_prompts(outputs)
+        self.show(outputs)
+
+    def show(self, outputs: list[Output]) -> None:
+        raise NotImplementedError
+
+    def _show_rendered_prompts(self, outputs: list[Output]) -> None:
+        """Show the text that the model was given. Profiles may render one prompt in different ways."""
+        sharing: dict[str, list[Output]] = {}
+        for output in outputs:
+            if rendered := output.extra.get("rendered_prompt"):
+                sharing.setdefault(str(rendered), []).append(output)
+        for rendered, own in sharing.items():
+            profiles = ", ".join(parts.by_profile(own)) if len(own) < len(outputs) else None
+            length = parts.counted(len(own[0].prompt_ids), "token")
+            self.console.print(parts.facts("as the model saw it", length, profiles))
+            lines = visible(rendered).replace("\n", "\\n\n").removesuffix("\n")
+            self.console.print(Padding(Text(lines, overflow="fold"), (0, 2), expand=False))
+
+
+def runtime_line(output: Output, *, full: bool = False) -> Text:
+    runtime = output.runtime
+    where = str(runtime.get("device")), str(runtime.get("dtype"))
+    runner = f"{runtime.get('runner')} runner"
+    if reason := runtime.get("runner_reason"):
+        runner += f" ({reason})"
+    return parts.facts(model_label(runtime), *where, runner if full else None)
+
+
+def prompt_text(output: Output, *, full: bool = False, with_id: bool = False) -> Text:
+    prompt = parts.prompt_of(output)
+    if len(prompt) > 2 * _KEPT_AT_EACH_END and not full:
+        prompt = f"{prompt[:_KEPT_AT_EACH_END]} […] {prompt[-_KEPT_AT_EACH_END:]}"
+    title = f"prompt {inline(output.id)}" if with_id else "prompt"
+    return Text.assemble((f"{title}  ", "dim"), (visible(prompt), "bold"), overflow="fold")
