@@ -45,10 +45,10 @@ def show(console: Console, explanation: Explanation) -> None:
     if explanation.candidates:
         console.print()
         tables.print(_candidate_columns(explanation.candidates, console.width))
-    elif terms := terms_line(token.terms):
+    elif line := terms_line(token.terms):
         console.print()
-        console.print(Text(terms))
-        tables.explain([TableColumn(name, [], term_column(name).meaning) for name in token.terms if name in terms])
+        console.print(Text(line))
+        tables.explain([TableColumn(name, [], term_column(name).meaning) for name in token.terms if f"{name} " in line])
 
 
 def final_probability(token: Token) -> str:
@@ -64,14 +64,14 @@ def _show_stages(console: Console, explanation: Explanation) -> list[TableColumn
     tokens = explanation.tokens
     labels = [_marked_token(one.text, chosen=one.chosen, followed=one.followed) for one in tokens]
     names = [
-        TableColumn("rank", [*(str(one.rank) for one in tokens), ""], "1 is the likeliest"),
+        TableColumn("rank", [*(str(one.rank) for one in tokens), ""], "1 is likeliest"),
         text_column("token", [*labels, Text("  kept", "dim")], "▸ was chosen"),
     ]
     stages: list[TableColumn] = []
     for stage in explanation.stages:
         pairs = zip(stage.tokens, tokens, strict=True)
         bars = [probability_bar(own.probability, is_removed(token, stage, explanation)) for own, token in pairs]
-        meaning = "" if stages else "the model's probability, which each later stage changes"
+        meaning = "" if stages else "the model's probability, before any stage"
         stages.append(text_column(stage.name, [*bars, Text(f"{stage.kept:>6}", "dim")], meaning))
     removals = [Text(inline(one.removed_by or ""), REMOVED) for one in tokens]
     removed_by = non_empty([text_column("removed by", [*removals, ""])])
@@ -122,7 +122,7 @@ def _candidate_columns(candidates: Sequence[Candidate], width: int) -> list[Tabl
         text_column("result", [Text(one.fate, "dim" if one.fate == "pruned" else "") for one in candidates]),
     ]
     if "resembles" in candidates[0].terms:
-        columns.append(text_column("most like", list(map(_most_like, candidates)), "that earlier token, in context"))
+        columns.append(text_column("most like", list(map(_most_like, candidates)), "that token"))
     return non_empty(columns)
 
 
