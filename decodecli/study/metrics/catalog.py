@@ -28,7 +28,7 @@ _BUILT_IN = {
     "loops": Column("loops %", "ended in a loop"),
     **{f"rep_{n}": Column(f"rep-{n}", f"% of word {n}-grams that repeat") for n in (2, 3, 4)},
     "diversity": Column("diversity", "100 if no n-gram repeats"),
-    **{f"distinct_{n}": Column(f"distinct-{n}", f"% of a prompt's {n}-grams that are distinct") for n in (1, 2)},
+    **{f"distinct_{n}": Column(f"distinct-{n}", f"% of distinct {n}-grams") for n in (1, 2)},
     "mean_logprob": Column("mean logprob", "log-probability per token"),
     "perplexity": Column("perplexity", "exp(-mean logprob)"),
     "coherence": Column("coherence", "the judge's mean logprob"),
