@@ -74,7 +74,7 @@ def shorten(text: str, limit: int) -> str:
 
 
 def facts(*items: str | None) -> Text:
-    """One dim line of the items that are not empty."""
+    """A dim line of the items that are not empty."""
     return Text(inline(" · ".join(filter(None, items))), "dim")
 
 

@@ -86,7 +86,7 @@ def term_columns(names: Sequence[str], rows: Sequence[Mapping[str, object]]) -> 
 
 
 def terms_line(terms: Mapping[str, object]) -> str:
-    """One token's terms, under the names that its record gives them."""
+    """A token's terms, under the names that its record gives them."""
     cells = {name: _term_cell(value) for name, value in terms.items() if term_column(name).title is not None}
     return inline(" · ".join(f"{name} {cell}" for name, cell in cells.items() if cell))
 

@@ -64,7 +64,7 @@ class Miss:
 
 @dataclass
 class Row:
-    """One cell's results."""
+    """A cell's results."""
 
     name: str
     prompts: int

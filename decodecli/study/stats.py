@@ -1,4 +1,4 @@
-"""One cell's sufficient statistics, and the estimates and paired differences that come from them."""
+"""A cell's sufficient statistics, and the estimates and paired differences that come from them."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
