@@ -26,9 +26,9 @@ from decodecli.prompts.prompt import to_prompt
 from decodecli.prompts.sources import PromptSource
 from decodecli.records import saved
 from decodecli.render.safe import json_line
-from decodecli.study.choices import Choices
 from decodecli.study.collection import Collection
 from decodecli.study.measure import measure
+from decodecli.study.report import ReportSettings
 from tests.support.table import markov, one, table
 
 SCRAPS = [
@@ -136,4 +136,4 @@ def test_records(changes):
             assert saved.pick(path, None, None, None).to_dict()["schema"] == 1
         collection = Collection()
         collection.read(path)
-        assert measure(collection, Choices()).profiles[0].outputs == 1
+        assert measure(collection, ReportSettings()).profiles[0].outputs == 1

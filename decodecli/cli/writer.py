@@ -65,7 +65,7 @@ class Writer:
         elif self._format == "text" and (many or self._per_prompt > 1):
             self._sinks = [sinks.AlignedTextSink(write, self._counts)]
         elif self._format != "table":
-            self._sinks = [record_sink(self._format, write, more_columns)]
+            self._sinks = [record_sink(self._format, write, more_columns, self._per_prompt)]
         screen = self._screen() if view else None
         for console in dict.fromkeys([self._console if self._format == "table" else None, screen]):
             if view and console:
@@ -128,11 +128,13 @@ class Writer:
         return live.progress_bar(total, screen)
 
 
-def record_sink(output_format: str, write: sinks.Write, more_columns: Sequence[str] = ()) -> sinks.Sink:
+def record_sink(
+    output_format: str, write: sinks.Write, more_columns: Sequence[str] = (), expected: int = 1
+) -> sinks.Sink:
     """The sink for a format in which each record is written on its own."""
     match output_format:
         case "csv":
-            return sinks.CsvSink(write, more_columns)
+            return sinks.CsvSink(write, more_columns, expected)
         case "json":
             return sinks.JsonSink(write)
         case "jsonl":

@@ -94,4 +94,4 @@ class Layout(Screen[None]):
     def _legend(self) -> Text:
         if self.app.no_color:
             return parts.facts(f"underlined: {self.reader.scale} {parts.SCALES[self.reader.scale].band_names[-1]}")
-        return parts.legend(self.reader.scale)
+        return parts.colour_key(self.reader.scale)

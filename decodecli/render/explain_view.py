@@ -134,6 +134,3 @@ def _tail(text: str, limit: int) -> str:
 def _most_like(candidate: Candidate) -> Text:
     context = inline(candidate.terms["resembles_context"])
     return Text.assemble((context, "dim"), f"[{inline(candidate.terms['resembles_text'])}]")
-
-
-final_chance, is_gone, chance_bar = final_probability, is_removed, probability_bar  # SHIM

@@ -272,6 +272,3 @@ def _common_prefix_length(first: list[int], second: list[int]) -> int:
         if one != other:
             return at
     return min(len(first), len(second))
-
-
-legend, parting = colour_key, divergence  # SHIM

@@ -16,7 +16,7 @@ from decodecli.server import limits
 from decodecli.server.bodies import Body, ChatBody, CompletionBody
 from decodecli.server.limits import Refusal
 from decodecli.server.menu import Menu, names_a_model
-from decodecli.study.collection import VARY_BY_PROMPT
+from decodecli.study.collection import per_prompt_settings
 
 _ORIGIN = "the request"
 _COMPLETION_TOKENS = 16  # OpenAI's default.
@@ -155,7 +155,7 @@ def _name(profile: Profile, base: Profile) -> str:
     """A report takes records of one name for one setting, so the name says what the request changed."""
     words = [base.name]
     for key, value in profile.settings.items():
-        if key not in VARY_BY_PROMPT and value != base.settings.get(key, catalog.key_schema(key).get("default")):
+        if key not in per_prompt_settings() and value != base.settings.get(key, catalog.key_schema(key).get("default")):
             text = value if isinstance(value, str) else json.dumps(value)
             if not re.fullmatch(r"[\w.+-]{1,20}", text):
                 text = "#" + hashlib.sha256(text.encode()).hexdigest()[:8]

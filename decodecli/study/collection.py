@@ -10,9 +10,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from decodecli.decoding.stages.stop_on_loop import ends_in_a_loop
+from decodecli.decoding.history import ends_in_a_loop
 from decodecli.errors import InputError
-from decodecli.profiles import catalog  # noqa: F401  # SHIM
+from decodecli.profiles import catalog
 from decodecli.records import saved
 from decodecli.records.identity import is_named, model_key
 from decodecli.records.output import SCHEMA
@@ -25,12 +25,11 @@ log = logging.getLogger("decodecli")
 
 REFERENCES = "references"
 _COPIES_IN_A_LOOP = 3
-VARY_BY_PROMPT = ("seed", "prefix", "chat", "tools", "chat_template_kwargs", "negative_prompt")  # SHIM
 
 
 def per_prompt_settings() -> list[str]:
     """The settings that a prompt may give for itself, and that can therefore differ within a cell."""
-    return ["seed", "prefix", "chat", "tools", "chat_template_kwargs", *VARY_BY_PROMPT[-1:]]
+    return ["seed", "prefix", "chat", "tools", "chat_template_kwargs", *catalog.per_prompt_keys()]
 
 
 @dataclass(slots=True)

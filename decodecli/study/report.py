@@ -5,8 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from decodecli.errors import DecodeError
-from decodecli.records.display import Shown
-from decodecli.records.output import strict_json
+from decodecli.records.output import Shown, strict_json
 from decodecli.study.collection import Collection
 from decodecli.study.intervals import RESAMPLES, Difference, Estimate
 from decodecli.study.metrics.metric import Direction

@@ -47,9 +47,6 @@ class Study:
         if self.settings.baseline not in (None, REFERENCES):
             find_baseline(str(self.settings.baseline), cells)
 
-    check_cells = check_names  # SHIM
-    choices = property(lambda self: self.settings)  # SHIM
-
     def check_prompts(self, prompts: Iterable[Prompt]) -> None:
         """Refuse prompts that lack the references that the report needs, before any decoding."""
         if self.needs_references and all(prompt.reference is None for prompt in prompts):
@@ -101,8 +98,9 @@ def _score_coherence(collection: Collection, judge: Workbench, progress: Progres
         samples = [sample for sample in pending if sample.is_completion == is_completion]
         outputs = judge.score(map(as_input, samples), alternatives=0, truncate="left", chat=chat)
         for sample, scored in zip(samples, outputs, strict=True):
-            if scored.error:
-                raise RunError(f"the judge cannot score {sample.text!r:.40}: {scored.error.partition(': ')[2]}")
+            if scored.failure:
+                cause = scored.failure.describe(with_place=False)
+                raise RunError(f"the judge cannot score {sample.text!r:.40}: {cause}")
             sample.coherence = scored.logprob / len(scored.tokens)
             done += 1
             if progress:

@@ -68,9 +68,6 @@ class Tuning:
         else:
             self._failure = None
 
-    enter = split_prompts  # SHIM
-    heats = trials  # SHIM
-
     def report(self) -> Report:
         """Report on the winner and the baseline on the held-out prompts, or on the race if all cells tied."""
         if self._failure:

@@ -224,10 +224,10 @@ def test_different_vocabularies_get_a_note_and_their_records(two):
     result = decode("score", "w4", "--text", "w5", *two, *JSONL)
     assert "llama and gpt2 have different vocabularies" in result.err
     assert [(record["token_ids"], "mean_kl" in record) for record in result.records] == [([5], False)] * 2
-    assert decode("score", "w4", "--text", "w5", *two).out.count("entropy") == 2
+    assert decode("score", "w4", "--text", "w5", *two).out.count("entropy ") == 2
 
 
 def test_the_views_name_each_model(two):
     shown = decode("score", "w4", "--text", "w5 w6", *two).out
     assert all(words in shown for words in ("A: gpt2 · B: llama", "KL", "mean KL", "same top", "score,model=llama"))
-    assert decode("compare", "w4", "-p", "greedy", *two).out.count("runner") == 2
+    assert decode("compare", "w4", "-p", "greedy", *two).out.count(" · float32") == 2

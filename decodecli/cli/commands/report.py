@@ -14,8 +14,8 @@ from decodecli.cli.options.report import ReportOptions
 from decodecli.cli.terminal import say
 from decodecli.cli.typer_app import option
 from decodecli.errors import needs_extra
-from decodecli.render import plots, report_files, report_page, report_view
-from decodecli.study.judge import Progress
+from decodecli.render import page, plots, report_files, report_view
+from decodecli.study.study import Progress
 from decodecli.study.winner import as_profile, depended_on
 
 ReportFormat = Literal["auto", "table", "json", "csv", "markdown", "latex", "html", "pdf", "svg", "png"]
@@ -26,7 +26,7 @@ _WRITERS: dict[str, Callable[[Report], str]] = {
     "csv": report_files.as_csv,
     "markdown": report_files.as_markdown,
     "latex": report_files.as_latex,
-    "html": report_page.page,
+    "html": page.report_page,
 }
 _ENDINGS = {
     **{f".{name}": name for name in ("json", "jsonl", "csv", "markdown", "html", *plots.FIGURE_FORMATS)},

@@ -52,7 +52,7 @@ def show(
         elif chosen == "text" and (many or len(start[0]) > 1):
             sink = sinks.LinesSink(destination.write)
         else:
-            sink = record_sink(chosen, destination.write)
+            sink = record_sink(chosen, destination.write, expected=len(start[0]))
 
         notes = Notes(names_profiles=True, strict=False)
         try:

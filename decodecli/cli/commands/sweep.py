@@ -12,7 +12,7 @@ from decodecli.cli.terminal import say
 from decodecli.prompts.prompt import Prompt
 from decodecli.records.saved import Saved
 from decodecli.render import report_view
-from decodecli.render.report_page import SweepPage
+from decodecli.render.page import SweepPage
 from decodecli.study.study import Study
 
 
@@ -32,7 +32,7 @@ def sweep(
     """
     study = Study(**vars(reporting))
     cells = cells_of(grid, keys, model, inputs)
-    study.check_cells([cell.name for cell in cells])
+    study.check_names([cell.name for cell in cells])
     prompts = read_prompts(inputs, cells, job.shard)
     if isinstance(prompts, Prompt):
         study.check_prompts([prompts])

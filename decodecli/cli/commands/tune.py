@@ -18,8 +18,8 @@ from decodecli.cli.terminal import say
 from decodecli.cli.typer_app import option
 from decodecli.prompts.prompt import Prompt
 from decodecli.records.saved import Saved
-from decodecli.render import report_view, tune_view
-from decodecli.render.report_page import SweepPage
+from decodecli.render import report_view
+from decodecli.render.page import SweepPage
 from decodecli.study.metrics.catalog import check_metric
 from decodecli.study.race import HOLDOUT
 from decodecli.study.study import Study
@@ -80,7 +80,7 @@ def tune(
         report_view.show(console, report())
         made = sum(len(cell.every_sample()) for cell in study.collection.cells.values())
         in_a_sweep = sum(cell.outputs for cell in cells) * sum(map(len, tuning.race.prompts))
-        tune_view.show(console, tuning, made, in_a_sweep)
+        report_view.show_race(console, tuning, made, in_a_sweep)
         if save and not save_winner(report(), profile_file):
             say(f"{save} was not written, since no cell won; try other values, more prompts or another metric", "error")
             return 1
@@ -93,10 +93,10 @@ def _rounds(tuning: Tuning, prompts: list[Prompt]) -> Iterator[tuple[list[Prompt
     if broken := [prompt for prompt in prompts if prompt.error]:
         yield broken, [tuning.baseline]
     by_id = {prompt.id: prompt for prompt in prompts if not prompt.error}
-    for heat in tuning.heats():
+    for trial in tuning.trials():
         if tuning.race.rounds:
-            say(tune_view.round_note(tuning, tuning.race.rounds[-1]))
-        yield [by_id[prompt_id] for prompt_id in heat.prompts], heat.cells
+            say(report_view.round_note(tuning, tuning.race.rounds[-1]))
+        yield [by_id[prompt_id] for prompt_id in trial.prompts], trial.cells
 
 
 def _study(reporting: ReportOptions, metric: str | None) -> Study:
@@ -113,8 +113,8 @@ def _study(reporting: ReportOptions, metric: str | None) -> Study:
 def _enter_prompts(tuning: Tuning, prompts: Prompts) -> None:
     if isinstance(prompts, Prompt):
         raise DecodeError("one prompt cannot tell cells apart", "give tune many, with --prompts FILE")
-    tuning.enter(prompts.preview())
-    racing, set_aside = tuning.race.prompts
-    say(f"racing {len(tuning.cells):,} cells on up to {len(racing):,} prompts, with {len(set_aside):,} set aside")
-    if tuning.study.choices.baseline is None:
+    tuning.split_prompts(prompts.preview())
+    racing, held_out = tuning.race.prompts
+    say(f"racing {len(tuning.cells):,} cells on up to {len(racing):,} prompts, with {len(held_out):,} held out")
+    if tuning.study.settings.baseline is None:
         say(f"the baseline is the first cell, {tuning.baseline}; --baseline names another")

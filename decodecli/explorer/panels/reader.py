@@ -118,7 +118,7 @@ class Reader(Panel):
         """Where it has just changed, or else where it parts from the others in view."""
         if len(self._panes) == 1 or (line is self.session.current and line.origin and line.origin not in self._panes):
             return line.first_change
-        parting = parts.parting(line.output, [other.output for other in self._panes])
+        parting = parts.divergence(line.output, [other.output for other in self._panes])
         return None if parting is None else parting + 1
 
     def _drawn(self, pane: _Pane) -> list[Text]:

@@ -12,7 +12,7 @@ from decodecli.explorer.session import Session
 from decodecli.records.explanation import Candidate, StageResult
 from decodecli.records.output import Token
 from decodecli.render import parts
-from decodecli.render.explain_view import REMOVED, candidate_table, chance_bar, final_chance, is_gone
+from decodecli.render.explain_view import REMOVED, candidate_table, final_probability, is_removed, probability_bar
 from decodecli.render.safe import inline, token_label
 from decodecli.render.token_table import terms_line
 
@@ -102,7 +102,7 @@ class StepPanel(Menu):
         found = {one.id: (one.text, rank, one.logprob) for rank, one in enumerate(token.alternatives, 1)}
         found[token.id] = token.label, token.rank, token.logprob
         return [
-            _Row(one, text, rank, [chance_bar(math.exp(logprob), gone=False)], Text())
+            _Row(one, text, rank, [probability_bar(math.exp(logprob), gone=False)], Text())
             for one, (text, rank, logprob) in found.items()
         ]
 
@@ -130,7 +130,9 @@ class StepPanel(Menu):
 
 
 def _title(line: Line, token: Token) -> Text:
-    details = parts.facts(f"{parts.percent(token.logprob)} raw", final_chance(token), f"entropy {token.entropy:.2f}")
+    details = parts.facts(
+        f"{parts.percent(token.logprob)} raw", final_probability(token), f"entropy {token.entropy:.2f}"
+    )
     return Text.assemble((f"step {line.step}", "bold"), " ", details)
 
 
@@ -138,7 +140,10 @@ def _explained_rows(explanation: Explanation) -> list[_Row]:
     candidates = _candidates(explanation)
     rows = []
     for at, token in enumerate(explanation.tokens):
-        cells = [chance_bar(one.tokens[at].probability, is_gone(token, one, explanation)) for one in explanation.stages]
+        cells = [
+            probability_bar(one.tokens[at].probability, is_removed(token, one, explanation))
+            for one in explanation.stages
+        ]
         verdict = Text()
         if token.removed_by and not explanation.token.forced:
             verdict = Text(inline(f"✗ {token.removed_by}"), REMOVED)

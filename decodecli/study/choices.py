@@ -1,1 +1,0 @@
-from decodecli.study.report import ReportSettings as Choices  # noqa: F401  # SHIM

@@ -1,1 +1,0 @@
-from decodecli.study.study import Progress as Progress  # SHIM
