@@ -1,1 +1,1 @@
-"""Files that users hand us, as text and as rows."""
+"""Reading users' files as text and as rows."""

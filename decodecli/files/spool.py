@@ -1,4 +1,4 @@
-"""A private copy of more values than memory should hold."""
+"""A list of values that spills to a temporary file when it grows large."""
 
 import pickle
 import tempfile
@@ -10,17 +10,17 @@ from decodecli.errors import RunError
 
 T = TypeVar("T")
 
-_IN_MEMORY = 16 << 20  # In bytes. More goes to a temporary file that has no name.
+_IN_MEMORY = 16 << 20  # A spool of more bytes moves to disk.
 
 
 class Spool(Generic[T]):
-    """Filled once, and then read any number of times, also in turn."""
+    """Add all the values first. Any number of iterators can then read them, even at the same time."""
 
     def __init__(self, what: str) -> None:
-        """`what` names the values in a message."""
-        self.end = 0  # The place where the next value goes.
+        """`what` names the values in error messages."""
+        self.end = 0  # The byte offset of the next value.
         self._what = what
-        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115 - it lives as long as the spool
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115 - The file closes with the spool.
         self._count = 0
         weakref.finalize(self, self._file.close)
 
@@ -29,13 +29,13 @@ class Spool(Generic[T]):
             pickle.dump(value, self._file)
             self._file.flush()
         except OSError as error:
-            raise RunError(
-                f"cannot keep a copy of {self._what}: {error.strerror}", "make room, or set TMPDIR"
-            ) from None
+            cause = f"cannot keep a copy of {self._what}: {error.strerror}"
+            raise RunError(cause, "free some disk space", "set TMPDIR") from None
         self.end = self._file.tell()
         self._count += 1
 
     def between(self, start: int, end: int) -> Iterator[T]:
+        """The values between two byte offsets, which are earlier values of `self.end`."""
         while start < end:
             self._file.seek(start)
             value = pickle.load(self._file)

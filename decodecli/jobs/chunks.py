@@ -1,4 +1,4 @@
-"""Prompts a few at a time, for work that is handed from one model or worker to the next."""
+"""Splitting a stream of prompts into chunks, which are sent to each model or Ray worker in turn."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -7,22 +7,26 @@ from decodecli.prompts.prompt import Prompt
 
 
 def is_ready(prompts: Iterator[Prompt]) -> bool:
-    """Whether the next prompt would come at once. A pipe can say that it would not."""
+    """Whether the next prompt is available without waiting. Only a pipe may have to wait."""
     return bool(getattr(prompts, "ready", lambda: True)())
 
 
-def take(prompts: Iterator[Prompt], most: float, weight: Callable[[Prompt], int] = lambda prompt: 1) -> list[Prompt]:
-    """Prompts until their weights reach `most`. It waits for the first only."""
-    parcel = []
+def next_chunk(prompts: Iterator[Prompt], limit: float, weight: Callable[[Prompt], int] = lambda _: 1) -> list[Prompt]:
+    """Take prompts until their weights add up to `limit`. Only the first prompt is waited for."""
+    chunk = []
     total = 0
     for prompt in prompts:
-        parcel.append(prompt)
+        chunk.append(prompt)
         total += weight(prompt)
-        if total >= most or not is_ready(prompts):
+        if total >= limit or not is_ready(prompts):
             break
-    return parcel
+    return chunk
 
 
-def rows_of(profiles: Sequence[Profile]) -> int:
-    """About how many rows of a pass one prompt takes."""
+def sequences_per_prompt(profiles: Sequence[Profile]) -> int:
+    """About how many sequences one prompt adds to a batch."""
     return sum(max(one.strategy.rows(1), one.common.num_return_sequences) for one in profiles)
+
+
+take = next_chunk  # SHIM
+rows_of = sequences_per_prompt  # SHIM

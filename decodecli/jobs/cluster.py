@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from decodecli.errors import DecodeError, RunError, first_line
 from decodecli.jobs import local_ray
-from decodecli.jobs.chunks import is_ready, rows_of, take
+from decodecli.jobs.chunks import is_ready, next_chunk, sequences_per_prompt
 from decodecli.jobs.model_pool import ModelPool
 from decodecli.models.kernel import default_threads
 from decodecli.profiles.profile import Profile
@@ -17,9 +17,9 @@ from decodecli.prompts.prompt import Prompt
 from decodecli.records.output import Output
 from decodecli.records.usage import Usage
 
-_RETRIES = 3  # Of one parcel of prompts, in case it is what kills the worker.
-_ROWS_IN_A_PARCEL = 64
-_PARCELS_FOR_EACH_WORKER = 4  # At least, so that the workers end at about the same time.
+_RETRIES = 3  # Retries are limited, because the chunk itself may be what kills the worker.
+_SEQUENCES_PER_CHUNK = 64
+_MIN_CHUNKS_PER_WORKER = 4  # Several chunks each let the workers finish at about the same time.
 
 
 class _Decoded(NamedTuple):
@@ -31,20 +31,20 @@ class _Decoded(NamedTuple):
 class _Worker:
     def __init__(self, arguments: Mapping[str, Any], threads: int) -> None:
         os.environ["OMP_NUM_THREADS"] = str(threads)
-        self._lineup = ModelPool(arguments)
+        self._models = ModelPool(arguments)
 
     def decode(self, prompts: list[Prompt], profiles: Sequence[Profile], **options: Any) -> _Decoded | DecodeError:
-        """Ray would wrap an error that is raised in a traceback, so one meant for the user is returned."""
-        before = self._lineup.usage
+        """Decode a chunk. A `DecodeError` is returned intact, because Ray would wrap a raised one in a traceback."""
+        before = self._models.usage
         try:
-            outputs = list(self._lineup.generate(prompts, profiles, **options))
+            outputs = list(self._models.generate(prompts, profiles, **options))
         except DecodeError as error:
             return error
-        return _Decoded(outputs, self._lineup.usage.since(before), self._lineup.runtimes)
+        return _Decoded(outputs, self._models.usage.since(before), self._models.runtimes)
 
 
 class Cluster:
-    """It stands in for a `Lineup`, with the same `generate`, `runtimes` and `usage`."""
+    """A replacement for `ModelPool` that runs on Ray, with the same `generate`, `runtimes` and `usage`."""
 
     def __init__(self, ray: Any, arguments: Mapping[str, Any], workers: int | None) -> None:
         resources = ray.cluster_resources()
@@ -52,9 +52,9 @@ class Cluster:
         cpus = resources.get("CPU", 1)
         gpus = 0 if arguments["device"] == "cpu" else resources.get("GPU", 0)
         count = workers or int(gpus) or max(nodes, 2)
-        share = {"num_cpus": _whole_or_part(cpus / count), "num_gpus": min(_whole_or_part(gpus / count), 1)}
+        share = {"num_cpus": _round_share(cpus / count), "num_gpus": min(_round_share(gpus / count), 1)}
         if gpus or nodes > 1:
-            share["num_cpus"] = 0  # So every worker finds a place, however the cores are spread.
+            share["num_cpus"] = 0  # Reserving no cores lets every worker be placed, however the cores are spread.
         remote = ray.remote(max_restarts=-1, max_task_retries=_RETRIES, scheduling_strategy="SPREAD", **share)(_Worker)
         self._ray = ray
         self._workers = [remote.remote(arguments, max(int(cpus / count), 1)) for _ in range(count)]
@@ -64,32 +64,28 @@ class Cluster:
     def generate(
         self, prompts: Iterator[Prompt], profiles: Sequence[Profile], *, watch: object = None, **options: Any
     ) -> Generator[Output]:
-        """Bad settings raise here, from a worker that is given no prompts. Workers show `watch` nothing."""
-        with self._failures():
+        """Check the settings on one worker before any prompt is sent. `watch` is never called."""
+        with self._translating_errors():
             self._unpack(self._ray.get(self._workers[0].decode.remote([], profiles, **options)))
-        return self._spread(prompts, profiles, options)
+        return self._distribute(prompts, profiles, options)
 
-    def _spread(self, prompts: Iterator[Prompt], profiles: Sequence[Profile], options: Any) -> Generator[Output]:
+    def _distribute(self, prompts: Iterator[Prompt], profiles: Sequence[Profile], options: Any) -> Generator[Output]:
         from ray.util import ActorPool
 
-        size = self._parcel_size(getattr(prompts, "total", None), profiles)
-        pool: Any = ActorPool(self._workers * 2)  # Each is listed twice, so that it has its next parcel waiting.
-        with self._failures():
+        size = max(_SEQUENCES_PER_CHUNK // sequences_per_prompt(profiles), 1)
+        if total := getattr(prompts, "total", None):
+            size = min(size, math.ceil(total / (_MIN_CHUNKS_PER_WORKER * len(self._workers))))
+        pool: Any = ActorPool(self._workers * 2)  # Each worker is listed twice, so that its next chunk is queued.
+        with self._translating_errors():
             while True:
                 while pool.has_free() and (is_ready(prompts) or not pool.has_next()):
-                    parcel = take(prompts, size)
-                    if not parcel:
+                    chunk = next_chunk(prompts, size)
+                    if not chunk:
                         break
-                    pool.submit(lambda worker, some: worker.decode.remote(some, profiles, **options), parcel)
+                    pool.submit(lambda worker, some: worker.decode.remote(some, profiles, **options), chunk)
                 if not pool.has_next():
                     return
                 yield from self._unpack(pool.get_next())
-
-    def _parcel_size(self, prompts: int | None, profiles: Sequence[Profile]) -> int:
-        size = _ROWS_IN_A_PARCEL // rows_of(profiles)
-        if prompts:
-            size = min(size, math.ceil(prompts / (_PARCELS_FOR_EACH_WORKER * len(self._workers))))
-        return max(size, 1)
 
     def _unpack(self, result: _Decoded | DecodeError) -> list[Output]:
         if isinstance(result, DecodeError):
@@ -101,14 +97,12 @@ class Cluster:
         return result.outputs
 
     @contextmanager
-    def _failures(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except self._ray.exceptions.RayError as error:
             cause = first_line(getattr(error, "cause", None) or error)
-            raise RunError(
-                f"a Ray worker kept failing: {cause}", "what is finished is saved, so try --resume"
-            ) from None
+            raise RunError(f"a Ray worker kept failing: {cause}", "finished work is saved, so try --resume") from None
 
 
 @contextmanager
@@ -124,6 +118,6 @@ def cluster(address: str, arguments: Mapping[str, Any], workers: int | None) -> 
         ray.shutdown()
 
 
-def _whole_or_part(amount: float) -> float:
-    """Ray takes whole numbers above 1."""
+def _round_share(amount: float) -> float:
+    """Round a worker's share of a resource down. Ray accepts fractions only below 1."""
     return math.floor(amount) or math.floor(amount * 100) / 100

@@ -1,4 +1,4 @@
-"""Token by token, how far one model's predictions depart from another's."""
+"""The KL divergence between two models' predictions, at each token of a scored text."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ from decodecli.workbench.workbench import Workbench
 
 
 class Baseline:
-    """The first model's scored texts, and a way to its whole distributions."""
+    """The first model's scored texts and next-token distributions, which are spooled if that model will be unloaded."""
 
     def __init__(self, bench: Workbench, outputs: Sequence[Output], *, stays_loaded: bool) -> None:
         self._name = model_label(bench.runtime)
@@ -25,27 +25,32 @@ class Baseline:
         for output in outputs:
             if output.error:
                 continue
-            read = partial(bench.distributions, output) if stays_loaded else _kept(bench.distributions(output), spool)
+            read: Callable[[], Iterator[Floats]] = partial(bench.distributions, output)
+            if not stays_loaded:
+                start = spool.end
+                for logprobs in read():
+                    spool.add(logprobs)
+                read = partial(spool.between, start, spool.end)
             self._by_row.setdefault(output.row, []).append((output, read))
 
     def compare(self, bench: Workbench, outputs: Iterable[Output]) -> Iterator[Output]:
-        """Another model's records of the same texts, with `kl` and `same_top` on each token, or a note on why not."""
-        agree = bench.vocabulary == self._vocabulary
+        """Add `kl` and `same_top` to each token of another model's records, or a note that says why they are absent."""
+        same_vocabulary = bench.vocabulary == self._vocabulary
         for output in outputs:
             if output.error:
                 yield output
-            elif agree:
-                yield self._compared(bench, output)
+            elif same_vocabulary:
+                yield self._with_kl(bench, output)
             else:
                 cause = f"{model_label(bench.runtime)} and {self._name} have different vocabularies"
-                yield _noted(output, f"{cause}, so there is no kl; compare the texts' logprob, not their perplexity")
+                yield _with_note(output, f"{cause}, so there is no kl; compare their logprob, not their perplexity")
 
-    def _compared(self, bench: Workbench, output: Output) -> Output:
-        # The last token is predicted but never read, so two models may end a text with different EOS tokens.
+    def _with_kl(self, bench: Workbench, output: Output) -> Output:
+        # The last token is predicted but is never an input, so two models may end a text with different EOS tokens.
         alike = [pair for pair in self._by_row.get(output.row, ()) if pair[0].token_ids[:-1] == output.token_ids[:-1]]
         if not alike:
-            return _noted(output, f"{self._name} did not score the same tokens, so there is no kl")
-        first, read = max(alike, key=lambda pair: _likeness(pair[0], output))
+            return _with_note(output, f"{self._name} did not score the same tokens, so there is no kl")
+        first, read = max(alike, key=lambda pair: _similarity(pair[0], output))
         tokens = [
             replace(token, terms=token.terms | {"kl": kl(theirs, own), "same_top": _same_top(theirs, own)})
             for token, theirs, own in zip(output.tokens, read(), bench.distributions(output), strict=True)
@@ -58,11 +63,11 @@ class Baseline:
         if first.prompt_ids == output.prompt_ids:
             return output
         cause = f"{model_label(bench.runtime)} and {self._name} were fed different prompts, which kl includes"
-        return _noted(output, f"{cause}; if their chat templates differ, --no-chat feeds both the same")
+        return _with_note(output, f"{cause}; if their chat templates differ, --no-chat feeds both the same")
 
 
 def kl(first: Floats, other: Floats) -> float:
-    """KL(first ‖ other) in nats, from log-probabilities [vocabulary]. Logits that only pad one model are left out."""
+    """KL(first ‖ other) in nats, from log-probabilities [vocabulary]. Ids that only one model has are padding."""
     size = min(len(first), len(other))
     possible = first[:size] > -np.inf
     logprobs = first[:size][possible].astype(np.float64)
@@ -74,18 +79,11 @@ def _same_top(first: Floats, other: Floats) -> bool:
     return bool(first.argmax() == other.argmax())
 
 
-def _likeness(first: Output, other: Output) -> tuple[bool, ...]:
-    """Where the first model scored a text under several profiles, the one that read most alike is compared."""
+def _similarity(first: Output, other: Output) -> tuple[bool, ...]:
+    """A sort key that finds the closest record, when the first model scored a text under several profiles."""
     same_profile = first.profile.partition(",model=")[0] == other.profile.partition(",model=")[0]
     return first.prompt_ids == other.prompt_ids, first.prompt == other.prompt, same_profile
 
 
-def _kept(rows: Iterable[Floats], spool: Spool[Floats]) -> Callable[[], Iterator[Floats]]:
-    start = spool.end
-    for row in rows:
-        spool.add(row)
-    return partial(spool.between, start, spool.end)
-
-
-def _noted(output: Output, note: str) -> Output:
+def _with_note(output: Output, note: str) -> Output:
     return replace(output, notes=[*output.notes, note])

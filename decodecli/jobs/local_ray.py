@@ -1,4 +1,4 @@
-"""Starting Ray on this machine, such that it talks to no other."""
+"""Connecting to Ray, or starting a local cluster that contacts no other machine. This needs Ray's private API."""
 
 import logging
 import os
@@ -11,24 +11,24 @@ LOCAL = "local"
 
 
 def connect(address: str, cpus: int) -> Any:
-    """The `ray` module, connected."""
+    """Return the `ray` module, connected to `address`."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
     if address == LOCAL:
-        # Despite its name, this holds on Linux too. Without it Ray listens on the network, even if given 127.0.0.1.
+        # This variable applies on Linux too. Without it, Ray listens on the network even when given 127.0.0.1.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-        # Keeps this machine's other users out, without the token file that Ray would leave in the home folder.
+        # A token keeps other local users out. Passing it here stops Ray from leaving a token file in the home folder.
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     ray = needs_extra("ray", "ray")
-    ray._private.worker._worker_logs_enabled = False  # or news of a dead worker would land among the results
+    ray._private.worker._worker_logs_enabled = False  # Ray would print a worker's death among the results.
     quiet = {"logging_level": logging.CRITICAL, "log_to_driver": False}
     if address != LOCAL:
         ray.init(address, **quiet)
         return ray
     from unittest import mock
 
-    # With the dashboard and usage reports both off, Ray still starts this server, and it asks the cloud metadata
-    # addresses where it is running. So does the search for TPUs.
+    # Ray starts its API server even when the dashboard and usage reports are off. That server and the search for TPUs
+    # both query cloud metadata addresses, so both are disabled.
     with mock.patch("ray._private.node.Node.start_api_server", _no_server):
         ray.init(
             LOCAL,

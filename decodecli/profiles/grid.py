@@ -1,4 +1,4 @@
-"""`--grid`: for each key, the values to try."""
+"""Parsing `--grid` into the values to try for each key."""
 
 import json
 import math
@@ -22,7 +22,7 @@ _RANGE = re.compile(f"{_NUMBER}:{_NUMBER}:{_NUMBER}")  # START:STOP:STEP
 
 
 class Point(NamedTuple):
-    typed: str  # for the cell's name
+    typed: str  # The value as it is written in the cell's name.
     setting: Setting
 
 
@@ -30,12 +30,12 @@ Grid = dict[str, list[Point]]
 
 
 def read_grid(specs: Iterable[str]) -> Grid:
-    """Each is KEY=A,B,C or KEY=START:STOP:STEP, or a YAML file with a list or such a range for each key."""
+    """Each spec is KEY=A,B,C or KEY=START:STOP:STEP, or a YAML file with a list or such a range for each key."""
     grid: Grid = {}
     for spec in specs:
         for key, node, origin in _axes(spec):
             if key in grid:
-                raise DecodeError(f"{origin}: {key} is in the grid twice", "join its values")
+                raise DecodeError(f"{key} is in the grid twice", "join its values", key=key).at(origin)
             grid[key] = _points(key, node, origin)
             check_size(math.prod(map(len, grid.values())))
     return grid
@@ -45,31 +45,29 @@ def axis(key: str, texts: Sequence[str], flag: str) -> list[Point]:
     """The values of a flag that was repeated."""
     nodes = [yaml.ScalarNode("", text, style='"') for text in texts]
     points = _points(key, yaml.SequenceNode("", nodes), flag)
-    return [point._replace(typed=_plainly(point.setting.value)) for point in points]
+    return [point._replace(typed=_quote_if_needed(point.setting.value)) for point in points]
 
 
-def _plainly(text: str) -> str:
-    """Quoted only where it could not be typed after `-p` otherwise."""
+def _quote_if_needed(text: str) -> str:
+    """Quote text that could not otherwise be typed after `-p`."""
     return text if re.fullmatch(r"[^\s,\"'{}\[\]]+", text) else json.dumps(text, ensure_ascii=False)
 
 
 def _points(key: str, node: yaml.Node, origin: str) -> list[Point]:
     if key in About.model_fields.keys() - {"model", "template"}:
-        raise DecodeError(f"{origin}: {key} cannot be swept", "run one sweep for each")
-    points = []
+        raise DecodeError(f"{key} cannot be swept", "run one sweep for each", key=key).at(origin)
     try:
-        for item in _items(node):
-            setting = files.setting(key, values.from_node(key, item), origin)
-            points.append(Point(_spell(item), setting))
-    except ValueError as error:
-        cure = f"; quote each value, or repeat --{key}" if key in About.model_fields else ""
-        raise DecodeError(f"{origin}: {key}: {error}{cure}") from None
+        parsed = [(_spell(item), values.from_node(key, item)) for item in _items(key, node)]
+    except DecodeError as error:
+        if key in About.model_fields:
+            error.fixes += (f"repeat --{key} with one value each time",)
+        raise error.at(origin, key=key) from None
+    points = [Point(typed, files.setting(key, value, origin)) for typed, value in parsed]
     if not points:
-        raise DecodeError(
-            f"{origin}: {key} has no values, so the grid is empty", "list some, or check the range's step"
-        )
+        fixes = "list some", "check the range's step"
+        raise DecodeError(f"{key} has no values, so the grid is empty", *fixes, key=key).at(origin)
     if len({repr(point.setting.value) for point in points}) < len(points):
-        raise DecodeError(f"{origin}: {key} has a value twice", "remove one")
+        raise DecodeError(f"{key} has a value twice", "remove one", key=key).at(origin)
     return points
 
 
@@ -83,28 +81,29 @@ def _axes(spec: str) -> Iterator[tuple[str, yaml.Node, str]]:
     if equals:
         key = typed.strip().replace("-", "_")
         files.check_key(key, "--grid")
-        node = yaml.ScalarNode("", text) if _RANGE.fullmatch(text) else files.parse(f"[{text}]", f"--grid {key}")
+        try:
+            node = yaml.ScalarNode("", text) if _RANGE.fullmatch(text) else values.parse_yaml(f"[{text}]", spec)
+        except DecodeError as error:
+            raise values.about_key(key, error).at("--grid") from None
         assert node is not None
         yield key, node, "--grid"
     elif Path(spec).suffix.lower() in (".yaml", ".yml", ".json"):
         yield from files.entries(Path(spec), "a grid needs at least a line such as `top_p: [0.5, 0.9]`")
     else:
-        raise DecodeError(f"--grid {spec}: expected KEY=A,B,C or KEY=START:STOP:STEP or a .yaml file")
+        raise DecodeError("expected KEY=A,B,C or KEY=START:STOP:STEP or a .yaml file").at(f"--grid {spec}")
 
 
-def _items(node: yaml.Node) -> list[yaml.Node]:
+def _items(key: str, node: yaml.Node) -> list[yaml.Node]:
+    """A node for each value of a list or a range. A range includes its stop."""
     if isinstance(node, yaml.SequenceNode):
         check_size(len(node.value))
         return list(node.value)
-    if isinstance(node, yaml.ScalarNode) and (span := _RANGE.fullmatch(node.value)):
-        return _range(*map(Decimal, span.groups()))
-    return [node] if node.value else []
-
-
-def _range(start: Decimal, stop: Decimal, step: Decimal) -> list[yaml.Node]:
-    """The stop is included. In floats, 0.7 + 2 * 0.3 would miss 1.3."""
+    span = isinstance(node, yaml.ScalarNode) and _RANGE.fullmatch(node.value)
+    if not span:
+        return [node] if node.value else []
+    start, stop, step = map(Decimal, span.groups())  # In floats, 0.7 + 2 * 0.3 would miss 1.3.
     if not step:
-        raise ValueError("the step of a range cannot be 0")
+        raise DecodeError(f"{key}: the step of a range cannot be 0")
     count = math.floor((stop - start) / step) + 1
     check_size(min(count, 10**12))  # The cap keeps the message short.
     return [yaml.ScalarNode("", f"{start + at * step:f}") for at in range(count)]

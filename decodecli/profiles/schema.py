@@ -1,4 +1,4 @@
-"""The declarations, written out for editors and for people."""
+"""Writing the JSON Schema of profile files, and writing settings as a profile file."""
 
 from typing import Any
 
@@ -23,9 +23,9 @@ def json_schema() -> catalog.Schema:
 
 
 def _property(declared: catalog.Schema) -> catalog.Schema:
-    """What a file may hold for a key: its declared types, a lone item for a list, or null to reset it."""
+    """The values that a file may give a key: its declared types, a single item in place of a list, or null."""
     null = {"type": "null"}
-    annotations = ("title", "description", "default", "files", "model")
+    annotations = ("title", "description", "default", "files", "model", "per_prompt")
     limits = {word: value for word, value in declared.items() if word not in annotations}
     variants = [variant for variant in limits.get("anyOf", [limits]) if variant != null]
     lone_items = [variant["items"] for variant in variants if "items" in variant]
@@ -38,7 +38,7 @@ def _property(declared: catalog.Schema) -> catalog.Schema:
 
 class _Dumper(yaml.SafeDumper):
     def represent_str(self, data: str) -> yaml.ScalarNode:
-        # Our reader types plain scalars by key, so anything but a bare word must be quoted to stay text.
+        # Unquoted values may be read back as numbers or lists, so any text but a single word is quoted.
         return self.represent_scalar("tag:yaml.org,2002:str", data, style=None if data.isidentifier() else '"')
 
     def represent_list(self, data: Any) -> yaml.SequenceNode:

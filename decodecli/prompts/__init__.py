@@ -1,1 +1,1 @@
-"""Arguments, pipes and files to prompts. Nothing here needs a model."""
+"""Turning arguments, pipes and files into prompts. Nothing here needs a model."""

@@ -1,16 +1,15 @@
-"""The formats that prompts come in, each as a stream of rows."""
+"""Reading a file or folder of prompts, in any supported format, as a stream of rows."""
 
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from decodecli.errors import DecodeError
-from decodecli.files.folders import files_in
+from decodecli.errors import DecodeError, InputError
 from decodecli.files.frames import parquet_rows
 from decodecli.files.rows import MAX_LINE, Row, item_rows, json_line_rows, lines, read_json, text_rows
-from decodecli.files.text import STDIN, is_file, name_of, open_text, read_small_file
-from decodecli.files.values import unpacked
+from decodecli.files.text import STDIN, files_in, is_file, name_of, open_text, read_small_file
+from decodecli.files.values import parse_cell
 from decodecli.prompts.layout import Layout
 from decodecli.prompts.messages import is_chat
 from decodecli.prompts.tables import table_rows
@@ -28,25 +27,25 @@ ENDINGS: dict[str, InputFormat] = {
 
 
 def is_folder(location: str) -> bool:
-    return location != STDIN and os.path.isdir(location)  # noqa: PTH112 - Path raises on overlong names
+    return location != STDIN and os.path.isdir(location)  # noqa: PTH112 - Path raises on an overlong name.
 
 
-def rows(location: str, input_format: InputFormat | None, layout: Layout) -> Iterator[Row]:
-    """Raises `DecodeError` when nothing further can be read."""
+def read_rows(location: str, input_format: InputFormat | None, layout: Layout) -> Iterator[Row]:
+    """Yield an input's rows. A bad row carries its own error, and `InputError` means that no more can be read."""
     if is_folder(location):
-        yield from _documents(Path(location), layout)
+        yield from _document_rows(Path(location), layout)
         return
-    before = _version(location)
+    before = _size_and_mtime(location)
     yield from _file_rows(location, input_format or _format_of(location), layout)
-    if _version(location) != before:
-        raise DecodeError(f"{location} changed while it was being read", "run this again when it is whole")
+    if _size_and_mtime(location) != before:
+        raise InputError(f"{location} changed while it was being read", "run this again when the file is complete")
 
 
 def _format_of(location: str | Path) -> InputFormat | None:
     return ENDINGS.get(Path(str(location).lower().removesuffix(".gz")).suffix)
 
 
-def _version(location: str) -> tuple[int, int] | None:
+def _size_and_mtime(location: str) -> tuple[int, int] | None:
     if not is_file(location):
         return None
     status = Path(location).stat()
@@ -57,27 +56,25 @@ def _file_rows(location: str, input_format: InputFormat | None, layout: Layout) 
     name = name_of(location)
     if input_format == "parquet":
         if not is_file(location):
-            raise DecodeError(f"cannot read {name}: Parquet cannot be piped", "save it to a file")
+            raise InputError(f"cannot read {name}: Parquet cannot be piped", "save it to a file")
         yield from parquet_rows(Path(location))
         return
     with open_text(location) as file:
         match input_format:
             case "json":
-                yield from item_rows(_unwrapped(read_json(file, name), name, layout), name)
+                yield from item_rows(_unwrap_records(read_json(file, name), name, layout), name)
             case "jsonl":
-                yield from _one_record_a_line(json_line_rows(lines(file, name), name), layout)
-            case "csv":
-                yield from table_rows(lines(file, name), name, ",", layout)
-            case "tsv":
-                yield from table_rows(lines(file, name), name, "\t", layout)
+                yield from _refuse_json_document(json_line_rows(lines(file, name), name), layout)
+            case "csv" | "tsv":
+                yield from table_rows(lines(file, name), name, "," if input_format == "csv" else "\t", layout)
             case "text":
                 yield from text_rows(lines(file, name), name)
             case None:
-                yield from _noting_records(text_rows(lines(file, name), name), name, layout)
+                yield from _note_likely_format(text_rows(lines(file, name), name), name, layout)
 
 
-def _unwrapped(value: Any, name: str, layout: Layout) -> Any:
-    """The one list of records in an object that is no record itself, as in `{"version": 1, "data": [...]}`."""
+def _unwrap_records(value: Any, name: str, layout: Layout) -> Any:
+    """The list of records in a wrapper such as `{"version": 1, "data": [...]}`. Other values are returned unchanged."""
     if not isinstance(value, dict) or layout.fits(value):
         return value
     lists = [key for key, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict)]
@@ -87,12 +84,12 @@ def _unwrapped(value: Any, name: str, layout: Layout) -> Any:
     return value[lists[0]]
 
 
-def _one_record_a_line(source: Iterable[Row], layout: Layout) -> Iterator[Row]:
-    """Refuses JSON under the wrong ending, a few of whose lines might otherwise pass for prompts."""
+def _refuse_json_document(source: Iterable[Row], layout: Layout) -> Iterator[Row]:
+    """Refuse a JSON document that is read as JSON Lines, since a few of its lines could be mistaken for prompts."""
     for number, row in enumerate(source, 1):
-        opens_json = row.problem and row.value.strip() in ("[", "{")
+        opens_json = row.error and row.value.strip() in ("[", "{")
         if number == 1 and (opens_json or _is_record_list(row.value, layout)):
-            raise DecodeError(f"{row.where}: this is JSON, and not one record a line", "pass --input-format json")
+            raise InputError("this is JSON, and not one record a line", "pass --input-format json").at(row.where)
         yield row
 
 
@@ -101,13 +98,12 @@ def _is_record_list(value: Any, layout: Layout) -> bool:
     return isinstance(first, dict) and not is_chat(value) and layout.fits(first)
 
 
-def _noting_records(source: Iterable[Row], name: str, layout: Layout) -> Iterator[Row]:
-    """Text is only the default, so a first line that looks like another format gets a note."""
-    source = iter(source)
+def _note_likely_format(source: Iterator[Row], name: str, layout: Layout) -> Iterator[Row]:
+    """Add a note if the first line of an input that is read as text by default looks like another format."""
     for row in source:
         if not row.blank and (likely := _likely_format(row.value.strip(), layout)):
-            cure = f"if it holds records, pass --input-format {likely}"
-            layout.note(f"{name} is read as plain text, one prompt a line; {cure}")
+            fix = f"if it holds records, pass --input-format {likely}"
+            layout.note(f"{name} is read as plain text, one prompt a line; {fix}")
         yield row
         if not row.blank:
             break
@@ -117,7 +113,7 @@ def _noting_records(source: Iterable[Row], name: str, layout: Layout) -> Iterato
 def _likely_format(line: str, layout: Layout) -> InputFormat | None:
     if line in ("[", "{") or line.startswith('[{"'):
         return "json"
-    if line.startswith('{"') and isinstance(unpacked(line), dict):
+    if line.startswith('{"') and isinstance(parse_cell(line), dict):
         return "jsonl"
     if "\t" in line and layout.fits(line.split("\t")):
         return "tsv"
@@ -126,16 +122,15 @@ def _likely_format(line: str, layout: Layout) -> InputFormat | None:
     return None
 
 
-def _documents(folder: Path, layout: Layout) -> Iterator[Row]:
+def _document_rows(folder: Path, layout: Layout) -> Iterator[Row]:
     """Each file is one prompt, and its path within the folder is the id."""
     for path in files_in(folder):
         if likely := _format_of(path):
-            cure = f"to read the records in them, pass --input-format {likely}"
-            layout.note(f"each file in {folder} is one prompt; {cure}")
+            layout.note(f"each file in {folder} is one prompt; to read their records, pass --input-format {likely}")
         record = {"id": path.relative_to(folder).as_posix()}
         try:
             text = read_small_file(path, MAX_LINE).replace("\r\n", "\n").removesuffix("\n")
         except DecodeError as error:
-            yield Row(str(folder), record, problem=str(error))
+            yield Row(str(folder), record, InputError(error.cause, *error.fixes))
         else:
             yield Row(str(path), record | {"prompt": text if text.strip() else None})

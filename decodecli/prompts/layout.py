@@ -1,80 +1,107 @@
-"""Which of a record's fields serves as what: by its name, by `--field`, by a known shape, or through `--template`."""
+"""Mapping a record's fields to the parts of a prompt: by name, by `--field`, by a known shape or by `--template`."""
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from decodecli.errors import DecodeError, suggest
+from decodecli.errors import DecodeError, InputError, suggest
+from decodecli.files.values import parse_cell
+from decodecli.prompts import paths
 from decodecli.prompts.messages import is_chat
 from decodecli.prompts.paths import MISSING, head, key_for, look_up, normal_name, starts_in
-from decodecli.prompts.shapes import ANSWERS, SHAPES, Shape
-from decodecli.prompts.template import Filled, fill, literal_paths, placeholders
 
 log = logging.getLogger("decodecli")
 
-BODY_FIELDS = ("prompt", "messages", "prompt_ids")
-STAGE_FIELDS = ("negative_prompt",)  # Keys of stages that a prompt may set for itself.
-FIELDS = (*BODY_FIELDS, "id", "prefix", "reference", "reference_ids", "tools", "chat_template_kwargs", *STAGE_FIELDS)
+BODY_FIELDS = ("prompt", "messages", "prompt_ids")  # These are the three ways to give the prompt itself.
+FIELDS = (*BODY_FIELDS, "id", "prefix", "reference", "reference_ids", "tools", "chat_template_kwargs")
+STAGE_FIELDS = ("negative_prompt",)  # SHIM
 
-_MOST_NOTES = 20
+_MAX_NOTES = 20
+
+
+class Shape(NamedTuple):
+    """The structure of a well-known kind of data set, written as the `--field` options that would read it."""
+
+    name: str
+    body: str  # One of BODY_FIELDS.
+    source: str  # The path of the body. A record has this shape if it has this path.
+    optional: Mapping[str, str] = {}  # Further paths, and the field that each one fills. The first one found wins.
+    remark: str = ""
+
+    def matches(self, record: Mapping[str, Any]) -> bool:
+        value = look_up(record, self.source)
+        return is_chat(parse_cell(value)) if self.body == "messages" else isinstance(value, str)
+
+    def sources(self, record: Mapping[str, Any]) -> dict[str, str]:
+        found = {self.body: self.source}
+        for path, name in self.optional.items():
+            if look_up(record, path) is not MISSING:
+                found.setdefault(name, path)
+        return found
+
+
+_REQUEST = {"custom_id": "id", "body.tools": "tools", "body.chat_template_kwargs": "chat_template_kwargs"}
+_REQUEST_REMARK = "the requests' models and settings are not applied"
+_ANSWERS = dict.fromkeys(("answer", "answers.text", "answers", "references", "completion"), "reference")
+_FIRST_TURN = {"question_id": "id", "reference[0]": "reference"}
+SHAPES = (
+    Shape("OpenAI batch requests", "messages", "body.messages", _REQUEST, _REQUEST_REMARK),
+    Shape("OpenAI batch requests", "prompt", "body.prompt", _REQUEST, _REQUEST_REMARK),
+    Shape("ShareGPT chats", "messages", "conversations"),
+    Shape("chats", "messages", "conversation"),
+    Shape("chats", "messages", "turns"),
+    Shape("chats", "messages", "prompt"),
+    Shape("lists of turns", "prompt", "turns[0]", _FIRST_TURN, "only the first turn is asked"),
+    Shape("questions", "prompt", "question", _ANSWERS),
+    Shape("problems", "prompt", "problem", _ANSWERS),
+)
 
 
 class Cells(dict[str, Any]):
-    """A row of CSV or TSV, in which empty text is the only way to leave a field out."""
-
-
-class Arranged(NamedTuple):
-    known: dict[str, Any]  # under the names in FIELDS
-    others: dict[str, Any]
+    """A row of CSV or TSV. An empty cell means that the field is absent, since these formats have no null."""
 
 
 class Layout:
-    """One for all the records of an input, so that each note is given once."""
+    """The field mapping of one input. All its records share one layout, so that each note is logged only once."""
 
-    def __init__(self, template: str | None = None, sources: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        template: str | None = None,
+        assignments: Sequence[str] = (),
+        key_fields: Sequence[str] = STAGE_FIELDS,  # SHIM
+    ) -> None:
+        """`assignments` are the values of `--field`. `key_fields` are the profile keys that a prompt may set itself."""
         self.template = template
-        self.sources = dict(sources or {})  # a path for each name; an empty one leaves that field unset
-        self._placeholders = placeholders(template or "")
+        self.key_fields = [key for key in key_fields if key not in FIELDS]
+        self.field_names = [*FIELDS, *self.key_fields]
+        self.sources: dict[str, str] = {}  # The path that `--field` gives each name. An empty path unsets the field.
+        self._placeholders = paths.placeholders(template or "")
+        self._template_fields = {normal_name(head(path)) for path in self._placeholders}
         self._found: set[str] = set()
-        self._said: set[str] = set()
+        self._notes: set[str] = set()
         self._shapes_noted: set[str] = set()
+        for assignment in assignments:
+            self._assign(assignment)
 
     @staticmethod
-    def for_each(templates: Iterable[str | None], assignments: Sequence[str] = ()) -> "list[Layout]":
-        """One for each distinct template. They read the same records, so a note that one gives, the others do not."""
-        layouts = [Layout.parse(template, assignments) for template in dict.fromkeys(templates)]
-        for layout in layouts[1:]:
-            layout._said = layouts[0]._said
+    def for_each(
+        templates: Iterable[str | None],
+        assignments: Sequence[str] = (),
+        key_fields: Sequence[str] = STAGE_FIELDS,  # SHIM
+    ) -> "list[Layout]":
+        """A layout for each distinct template. The layouts read the same records, so they share their notes."""
+        layouts: list[Layout] = []
+        for template in dict.fromkeys(templates):
+            if template is not None and not paths.placeholders(template):
+                cause = "--template has no {prompt} or other {field}, so the input would be dropped"
+                raise DecodeError(cause, "add one", key="template")
+            layouts.append(Layout(template, assignments, key_fields))
+            layouts[-1]._notes = layouts[0]._notes
         return layouts
 
-    @staticmethod
-    def parse(template: str | None, assignments: Sequence[str]) -> "Layout":
-        """From the text of `--template` and of each `--field`."""
-        paths = placeholders(template or "")
-        if template is not None and not paths:
-            raise DecodeError("--template has no {prompt} or other {field}, so the input would be dropped", "add one")
-        in_template = [normal_name(head(path)) for path in paths]
-        sources: dict[str, str] = {}
-        for assignment in assignments:
-            name, equals, source = assignment.partition("=")
-            name = normal_name(name)
-            if not equals:
-                raise DecodeError(f"--field {assignment}: expected NAME=SOURCE, such as prompt=question")
-            if name not in (*FIELDS, *in_template):
-                cure = suggest(name, FIELDS)
-                if normal_name(source) in FIELDS:
-                    cure = f"did you mean {source}={name}?"
-                raise DecodeError(f"--field {assignment}: NAME should be one of {', '.join(FIELDS)}", cure)
-            if name in sources:
-                raise DecodeError(f"--field gives {name} twice", "keep one")
-            if template is not None and name in BODY_FIELDS and name not in in_template and source:
-                raise DecodeError(f"--field {assignment} and --template both give the prompt", f"put {{{name}}} in it")
-            sources[name] = source.strip()
-        return Layout(template, sources)
-
     @property
-    def needed(self) -> list[str]:
-        """The paths that the options name."""
+    def required_paths(self) -> list[str]:
+        """The paths that `--field` and `--template` name."""
         named = [path for path in self._placeholders if normal_name(head(path)) not in self.sources]
         return [*filter(None, self.sources.values()), *named]
 
@@ -87,16 +114,17 @@ class Layout:
         offered |= dict.fromkeys(name for name, path in self.sources.items() if path)
         if self.template is None:
             return any(starts_in(offered, name) for name in BODY_FIELDS)
-        literal = literal_paths(self.template, offered)
+        literal = paths.literal_paths(self.template, offered)
         return all(starts_in(offered, path) for path in self._placeholders if path not in literal)
 
-    def arrange(self, record: Mapping[str, Any]) -> Arranged:
+    def split(self, record: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The record's known fields, under the names in `field_names`, and its other fields."""
         sources = self._sources_for(record)
         known: dict[str, Any] = {}
         for name, path in sources.items():
             value = look_up(record, path)
             if value is MISSING and name in BODY_FIELDS:
-                raise DecodeError(f"--field {name}={path} finds nothing", f"the fields here are {', '.join(record)}")
+                raise InputError(f"--field {name}={path} finds nothing; the fields here are {', '.join(record)}")
             if value is MISSING:
                 self.note(f"--field {name}={path} finds nothing in some records, which are left without that field")
                 continue
@@ -105,10 +133,10 @@ class Layout:
         if isinstance(record, Cells) and isinstance(known.get("id"), str):
             known["id"] = known["id"].strip()
         used = {key_for(record, path) for path in sources.values()}
-        return Arranged(known, {key: value for key, value in record.items() if key not in used})
+        return known, {key: value for key, value in record.items() if key not in used}
 
-    def text(self, record: Mapping[str, Any], known: Mapping[str, Any]) -> Filled:
-        """The template, filled in. A field's new name works in it, and so does its own."""
+    def fill(self, record: Mapping[str, Any], known: Mapping[str, Any]) -> tuple[str, tuple[tuple[int, int], ...]]:
+        """Fill in the template, which may call a field by its name in the record or its name from `--field`."""
         assert self.template is not None
         values = dict(record)
         for name, value in known.items():
@@ -116,46 +144,65 @@ class Layout:
                 values[name] = value
             elif value is None or isinstance(record, Cells):
                 values[key_for(record, name) or name] = value
-        for path in literal_paths(self.template, values):
-            self.note(f"{{{path}}} in --template starts from no field, so it stays as it is written")
-        return fill(self.template, values)
+        for path in paths.literal_paths(self.template, values):
+            self.note(f"{{{path}}} in --template matches no field, so it stays as it is written")
+        return paths.fill_template(self.template, values)
 
     def check_all_found(self, name: str) -> None:
-        """A source that no record of a whole input has is a slip of the pen."""
+        """Refuse a `--field` path that no record of the input had, since it is probably misspelt."""
         for field, path in self.sources.items():
             if path and field not in self._found:
                 raise DecodeError(f"--field {field}={path} finds nothing in any record of {name}", "check its spelling")
 
     def note(self, message: str) -> None:
-        if message not in self._said and len(self._said) < _MOST_NOTES:
-            self._said.add(message)
+        if message not in self._notes and len(self._notes) < _MAX_NOTES:
+            self._notes.add(message)
             log.warning("%s", message)
 
+    def _assign(self, assignment: str) -> None:
+        name, equals, source = assignment.partition("=")
+        name = normal_name(name)
+        known = self.field_names
+        if not equals:
+            raise DecodeError(f"--field {assignment}: expected NAME=SOURCE, such as prompt=question")
+        if name not in (*known, *self._template_fields):
+            fix = f"did you mean {source}={name}?" if normal_name(source) in known else suggest(name, known)
+            raise DecodeError(f"--field {assignment}: NAME should be one of {', '.join(known)}", fix)
+        if name in self.sources:
+            raise DecodeError(f"--field gives {name} twice", "keep one")
+        if self.template is not None and name in BODY_FIELDS and name not in self._template_fields and source:
+            raise DecodeError(f"--field {assignment} and --template both give the prompt", f"put {{{name}}} in it")
+        self.sources[name] = source.strip()
+
     def _sources_for(self, record: Mapping[str, Any]) -> dict[str, str]:
+        """The path of each known field in this record."""
         keys = {normal_name(key): key for key in record}
-        sources = {name: name if name in record else keys[name] for name in FIELDS if name in keys}
-        sources = _overridden(sources, self.sources)
+        sources = {name: name if name in record else keys[name] for name in self.field_names if name in keys}
+        sources = _merge_sources(sources, self.sources)
         if shape := self._shape_of(record, sources):
             given = {*self.sources, *(name for name in sources if name not in BODY_FIELDS)}
-            # A record's own id or reference stands, unless the shape reaches inside that very field.
+            # A record's own id or reference is kept, unless the shape's path leads into it, as `reference[0]` does.
             implied = {
                 name: path
                 for name, path in shape.sources(record).items()
                 if name not in given or (head(path) == name and name not in self.sources)
             }
-            sources = _overridden(sources, implied)
+            sources = _merge_sources(sources, implied)
             self._note_shape(shape, implied, record, sources)
-            return sources
+        elif "reference" not in (*sources, *self.sources) and keys.keys() & _ANSWERS:
+            answer = next(keys[path] for path in _ANSWERS if path in keys)
+            self.note(f"{answer} is not used as the reference; for that, add --field reference={answer}")
+        return sources
         if "reference" not in (*sources, *self.sources):
             self._note_answer(keys)
         return sources
 
     def _shape_of(self, record: Mapping[str, Any], sources: Mapping[str, str]) -> Shape | None:
-        """A shape is only ever tried on a record that has no prompt without one."""
+        """The known shape that a record has. Shapes are tried only if the record would otherwise have no prompt."""
         if self.sources.keys() & BODY_FIELDS:
             return None
         if self.template is not None:
-            wanted = {normal_name(head(path)) for path in self._placeholders} - sources.keys()
+            wanted = self._template_fields - sources.keys()
         else:
             has_body = sources.keys() & BODY_FIELDS and not is_chat(look_up(record, "prompt"))
             wanted = set() if has_body else set(BODY_FIELDS)
@@ -177,14 +224,9 @@ class Layout:
             message += f"; the model does not see {', '.join(unseen):.200} (--template can use any field)"
         self.note(message)
 
-    def _note_answer(self, keys: Mapping[str, str]) -> None:
-        answer = next((keys[path] for path in ANSWERS if path in keys), None)
-        if answer is not None:
-            self.note(f"{answer} is not used as the reference; for that, add --field reference={answer}")
 
-
-def _overridden(sources: Mapping[str, str], chosen: Mapping[str, str]) -> dict[str, str]:
-    """Choosing where the prompt is sets its other forms aside."""
+def _merge_sources(sources: Mapping[str, str], chosen: Mapping[str, str]) -> dict[str, str]:
+    """Lay `chosen` over `sources`. Choosing any of BODY_FIELDS discards the other two."""
     if any(chosen.get(name) for name in BODY_FIELDS):
         sources = {name: path for name, path in sources.items() if name not in BODY_FIELDS}
     return {name: path for name, path in {**sources, **chosen}.items() if path}

@@ -1,9 +1,9 @@
-"""Chat messages. They are checked here and kept whole; the chat template decides what it makes of them."""
+"""Validating chat messages. Every key of a message is kept, because the chat template may use it."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from decodecli.errors import DecodeError
+from decodecli.errors import InputError
 
 Message = dict[str, Any]
 
@@ -19,6 +19,7 @@ _SHAREGPT_ROLES = {
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _IN_PLACE_OF_CONTENT = ("tool_calls", "function_call", "reasoning", "reasoning_content", "thinking")
+_EXPECTED = 'messages should be a list such as [{"role": "user", "content": "Hi"}]'
 
 
 def is_message(value: object) -> bool:
@@ -33,10 +34,10 @@ def is_chat(value: object) -> bool:
     return isinstance(value, list | tuple) and any(map(is_message, value[:2]))
 
 
-def checked_messages(value: object) -> list[Message]:
+def parse_messages(value: object) -> list[Message]:
     if not isinstance(value, list) or not value:
-        raise _not_messages()
-    return [_checked(message, number) for number, message in enumerate(value, 1)]
+        raise InputError(_EXPECTED)
+    return [_parse_message(message, number) for number, message in enumerate(value, 1)]
 
 
 def text_of(message: Message) -> str | None:
@@ -46,31 +47,31 @@ def text_of(message: Message) -> str | None:
     return content
 
 
-def _checked(message: object, number: int) -> Message:
+def _parse_message(message: object, number: int) -> Message:
     if not isinstance(message, dict):
-        raise _not_messages()
+        raise InputError(_EXPECTED)
     if "role" not in message and is_message(message):
         message = _from_sharegpt(message)
     if not message.get("role") or not isinstance(message["role"], str):
-        raise _not_messages(f", but message {number} has no role")
+        raise InputError(f"{_EXPECTED}, but message {number} has no role")
     content = message.get("content")
     if isinstance(content, list):
         for part in content:
             _check_part(part, number)
     elif content is None:
         if not any(name in message for name in _IN_PLACE_OF_CONTENT):
-            raise DecodeError(f"every message needs a content or tool_calls, and message {number} has neither")
+            raise InputError(f"every message needs a content or tool_calls, and message {number} has neither")
     elif not isinstance(content, str):
-        raise DecodeError(f"the content of message {number} should be text, got {content!r:.40}")
+        raise InputError(f"the content of message {number} should be text, got {content!r:.40}")
     return message
 
 
 def _check_part(part: object, number: int) -> None:
     kind = part.get("type", "text") if isinstance(part, dict) else None
     if kind is not None and kind not in _TEXT_PARTS:
-        raise DecodeError(f"message {number} has a part of type {kind!s:.40}, but only text can be read", "remove it")
+        raise InputError(f"message {number} has a part of type {kind!s:.40}, but only text can be read", "remove it")
     if not isinstance(part, dict) or not isinstance(part.get("text"), str):
-        raise DecodeError(f'the parts of message {number} should be like {{"type": "text", "text": "Hi"}}')
+        raise InputError(f'the parts of message {number} should be like {{"type": "text", "text": "Hi"}}')
 
 
 def _from_sharegpt(message: Message) -> Message:
@@ -78,7 +79,3 @@ def _from_sharegpt(message: Message) -> Message:
     role = _SHAREGPT_ROLES.get(speaker, speaker)
     others = {name: value for name, value in message.items() if name not in ("from", "value")}
     return {"role": role, "content": message["value"], **others}
-
-
-def _not_messages(detail: str = "") -> DecodeError:
-    return DecodeError('messages should be a list such as [{"role": "user", "content": "Hi"}]' + detail)

@@ -1,19 +1,21 @@
-"""One input, however it arrived."""
+"""`Prompt`, and how text, token ids, chat messages or a record become one."""
 
+import copy
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from decodecli.errors import DecodeError
+from decodecli.errors import DecodeError, InputError
 from decodecli.files.frames import frame_records
-from decodecli.files.values import plain, unpacked
-from decodecli.prompts.layout import BODY_FIELDS, STAGE_FIELDS, Arranged, Cells, Layout
-from decodecli.prompts.messages import ROLES, checked_messages, is_chat, text_of
+from decodecli.files.values import parse_cell, to_json_value
+from decodecli.prompts.layout import BODY_FIELDS, Cells, Layout
+from decodecli.prompts.messages import ROLES, is_chat, parse_messages, text_of
 
-Truncation = Literal["left", "right"]  # the side on which a prompt that is too long is cut
+Truncation = Literal["left", "right"]  # The side on which a prompt that is too long is cut.
+LastMessage = Literal["continue", "reference"]  # What to do with a chat's last message if it is the assistant's.
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -23,31 +25,41 @@ class Prompt:
     id: str
     text: str | None = None
     messages: list[dict[str, Any]] | None = None
-    token_ids: list[int] | None = None  # fed exactly as they are, even where there is text too
+    token_ids: list[int] | None = None  # The model gets exactly these ids, even if there is text too.
     prefix: str | None = None
-    reference: str | list[str] | None = None  # of several, any is right
-    reference_ids: list[int] | None = None  # scored in place of the reference's text
-    tools: list[dict[str, Any]] | None = None  # for the chat template, in place of the profile's
-    chat_template_kwargs: dict[str, Any] | None = None  # likewise, key by key
-    fields: dict[str, Any] = field(default_factory=dict)  # the input's other fields, as they were given
-    error: str | None = None  # why it cannot run; it still gets a record, in its place
-    row: int = 0  # 1-based place in the input, blank rows counted, so that text output can line up with it
-    done: frozenset[tuple[str, int]] = frozenset()  # the profile and index of outputs that an earlier run saved
-    seed: int | None = None  # the fresh seed that it had in that run
-    data_spans: tuple[tuple[int, int], ...] | None = None  # the parts of `text` that `--template` took from fields
-    variants: "dict[str | None, Prompt]" = field(default_factory=dict)  # the same input under a job's other templates
+    reference: str | list[str] | None = None  # If there are several references, any of them is right.
+    reference_ids: list[int] | None = None  # These ids are scored in place of the reference's text.
+    tools: list[dict[str, Any]] | None = None  # These tools replace the profile's.
+    chat_template_kwargs: dict[str, Any] | None = None  # These variables override the profile's, key by key.
+    fields: dict[str, Any] = field(default_factory=dict)  # The input's other fields, as they were given.
+    error: Any = None  # SHIM
+    row: int = 0  # The 1-based place in the input. Blank rows count, so that text output lines up with the input.
+    done: frozenset[tuple[str, int]] = frozenset()  # The profile and index of each output that an earlier run saved.
+    seed: int | None = None  # The random seed that the earlier run picked for this prompt.
+    data_spans: tuple[tuple[int, int], ...] | None = None  # The parts of `text` that the template took from fields.
+    variants: "dict[str | None, Prompt]" = field(default_factory=dict)  # The same input in a job's other templates.
 
-    def under(self, template: str | None) -> "Prompt":
+    def __post_init__(self) -> None:  # SHIM
+        object.__setattr__(self, "error", self.error and str(self.error))  # SHIM
+
+    def check(self) -> None:
+        """Raise the prompt's error, if it has one."""
+        if self.error:
+            raise InputError(self.error)  # SHIM
+
+    def for_template(self, template: str | None) -> "Prompt":
         if template not in self.variants:
             return self
         return replace(self.variants[template], id=self.id, row=self.row, done=self.done, seed=self.seed)
+
+    under = for_template  # SHIM
 
     def with_each_variant(self, change: "Callable[[Prompt], Prompt]") -> "Prompt":
         return replace(change(self), variants={template: change(one) for template, one in self.variants.items()})
 
     @property
     def content(self) -> list[Any]:
-        """What a job's digest covers. Adding to it would stop saved jobs from resuming."""
+        """The values that a job's digest covers. Any change to this list would stop saved jobs from resuming."""
         others = [variant.content for variant in self.variants.values()]
         return [self.id, self.as_given, self.token_ids, self.prefix, self.reference, *others]
 
@@ -59,78 +71,117 @@ class Prompt:
 PromptSpec = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Prompt
 
 
-def each(prompts: object) -> Iterator[object]:
-    """What a program gave as `prompts`, one prompt at a time."""
+def iter_specs(prompts: object) -> Iterator[object]:
+    """Iterate over the `prompts` argument of the Python API, which may be one prompt, several, or a table."""
     if (records := frame_records(prompts)) is not None:
         return records
-    if _is_frame_row(prompts):
-        return iter([dict(prompts)])  # type: ignore[call-overload]
     is_ids = isinstance(prompts, list | tuple) and bool(prompts) and isinstance(prompts[0], Integral)
-    if is_ids or is_chat(prompts) or isinstance(prompts, str | Mapping | Prompt):
+    if is_ids or is_chat(prompts) or _is_frame_row(prompts) or isinstance(prompts, str | Mapping | Prompt):
         return iter([prompts])
     if not isinstance(prompts, Iterable):
-        raise DecodeError(f"prompts should be text or an iterable of prompts, not {type(prompts).__name__}")
+        raise InputError(f"prompts should be text or an iterable of prompts, not {type(prompts).__name__}")
     return iter(prompts)
 
 
-def numbered(specs: Iterable[object], layouts: Sequence[Layout]) -> Iterator[Prompt]:
+def read_specs(specs: Iterable[object], layouts: Sequence[Layout]) -> Iterator[Prompt]:
+    """Read and number the prompts lazily. A prompt that repeats an earlier id fails."""
     seen: set[str] = set()
     for position, spec in enumerate(specs, 1):
-        prompt = read_under(spec, position, layouts)
+        prompt = read_variants(spec, position, layouts)
         if prompt.id in seen and not prompt.error:
-            prompt = replace(prompt, error=f"the id {prompt.id!r} is repeated; give each prompt its own", variants={})
+            error = InputError(f"the id {prompt.id!r} is repeated", "give each prompt its own")
+            prompt = replace(prompt, error=error, variants={})
         seen.add(prompt.id)
         yield replace(prompt, row=prompt.row or position)
 
 
-def read_under(spec: object, position: int, layouts: Sequence[Layout], where: str | None = None) -> Prompt:
-    """The prompt as the first layout reads it, with a variant for each other."""
-    prompt = read_prompt(spec, position, layouts[0], where)
-    if len(layouts) == 1 or isinstance(spec, Prompt):
-        return prompt
-    return replace(prompt, variants={one.template: read_prompt(spec, position, one, where) for one in layouts[1:]})
-
-
-def to_prompt(spec: object, position: int, template: str | None = None, where: str | None = None) -> Prompt:
-    """`read_prompt`, for a prompt that stands alone."""
-    return read_prompt(spec, position, Layout(template), where)
-
-
-def read_prompt(spec: object, position: int, layout: Layout, where: str | None = None) -> Prompt:
-    """Never raises: what is wrong with one prompt goes into its record, with as much as was read before that."""
+def read_variants(spec: object, position: int, layouts: Sequence[Layout], where: str | None = None) -> Prompt:
+    """The prompt as the first layout reads it, with a variant for each of the other layouts."""
     if isinstance(spec, Prompt):
         return spec
+    prompt = _read_prompt(spec, position, layouts[0], where)
+    variants = {layout.template: _read_prompt(spec, position, layout, where) for layout in layouts[1:]}
+    return replace(prompt, variants=variants) if variants else prompt
+
+
+def to_prompt(spec: object, position: int, template: str | None = None) -> Prompt:
+    """Read a prompt that is not part of a larger input."""
+    return read_variants(spec, position, [Layout(template)])
+
+
+def with_last_message(prompt: Prompt, choice: LastMessage | None, *, scoring: bool = False) -> Prompt:
+    """Make the assistant's last message the reference, or leave it for the model to continue, as `choice` says.
+
+    When `scoring` with no choice, the message becomes the reference only if the prompt has none.
+    """
+    if choice not in (None, *get_args(LastMessage)):
+        raise DecodeError(f"last_message should be continue or reference, got {choice!r}")
+
+    def change(one: Prompt) -> Prompt:
+        by_default = choice is None and scoring and one.reference is None and one.reference_ids is None
+        return _last_message_as_reference(one) if choice == "reference" or by_default else one
+
+    return prompt.with_each_variant(change) if prompt.variants else change(prompt)
+
+
+def _last_message_as_reference(prompt: Prompt) -> Prompt:
+    if prompt.error or not prompt.messages or prompt.messages[-1]["role"] != "assistant":
+        return prompt
+    *earlier, last = prompt.messages
+    if not earlier:
+        error = InputError("the only message is the assistant's, which leaves no prompt", "add the user's")
+        return replace(prompt, error=error)
+
+    # The old reference, and a message that holds more than text, are kept among the record's fields.
+    displaced = {"reference": prompt.reference, "reference_ids": prompt.reference_ids}
+    fields = prompt.fields | {name: value for name, value in displaced.items() if value is not None}
+    if last.keys() - {"role", "content"}:
+        fields["last_message"] = last
+    return replace(prompt, messages=earlier, reference=text_of(last), reference_ids=None, fields=fields)
+
+
+def _read_prompt(spec: object, position: int, layout: Layout, where: str | None) -> Prompt:
+    """Read one prompt without raising. A bad prompt has an `error`, and the parts that were read before it."""
     parts: dict[str, Any] = {"id": str(position)}
+
+    def optional(name: str, convert: Callable[[Any], Any]) -> Any:
+        """Convert a field that decoding does not need. An unusable value joins the other fields, with a note."""
+        try:
+            return None if known.get(name) in (None, [], {}) else convert(known[name])
+        except TypeError as expected:
+            layout.note(f"{name} should be {expected}; other values are unused, and kept under the record's fields")
+            others[name] = known[name]
+            return None
+
     try:
         record = _as_record(spec)
-        arranged = layout.arrange(record)
-        known = arranged.known
-        parts["fields"] = arranged.others
+        known, others = layout.split(record)
+        parts["fields"] = others
         if known.get("id") not in (None, ""):
             parts["id"] = _id(known["id"])
         if layout.template is not None:
-            filled = layout.text(record, known)
-            parts["data_spans"] = filled.spans
-            known.update(prompt=filled.text, messages=None, prompt_ids=None)
+            text, parts["data_spans"] = layout.fill(record, known)
+            known.update(prompt=text, messages=None, prompt_ids=None)
         _check_encoding(known)
-        # A failed prompt is part of its job's digest too, so what is read before each possible failure must not change.
-        parts.update(text=_text(known, "prompt"), reference=_optional("reference", _reference, arranged, layout))
+        # A failed prompt is part of its job's digest too, so the order and grouping of these updates must not change.
+        parts.update(text=_text(known, "prompt"), reference=optional("reference", _reference))
         parts.update(prefix=_text(known, "prefix"), messages=_messages(known, layout))
         parts.update(
             token_ids=_prompt_ids(known),
-            reference_ids=_optional("reference_ids", _ids, arranged, layout),
-            tools=_optional("tools", _tools, arranged, layout),
-            chat_template_kwargs=_optional("chat_template_kwargs", _mapping, arranged, layout),
+            reference_ids=optional("reference_ids", _ids),
+            tools=optional("tools", _tools),
+            chat_template_kwargs=optional("chat_template_kwargs", _mapping),
         )
-        # They stay among the fields too, since a profile without that stage has no use for them.
-        arranged.others.update({name: _text(known, name) for name in STAGE_FIELDS if known.get(name) is not None})
+        # A prompt's own profile keys stay among its fields, where the stage that declares each key looks for it.
+        others.update({name: _text(known, name) for name in layout.key_fields if known.get(name) is not None})
         return _with_one_body(Prompt(**parts), record, known)
-    except DecodeError as error:
-        return Prompt(**parts, error=f"{where}: {error}" if where else str(error))
+    except InputError as error:
+        # A copy has no traceback, which would keep the record and the callers' frames in memory.
+        return Prompt(**parts, error=error.at(where) if where else copy.copy(error))
 
 
 def _is_frame_row(value: object) -> bool:
-    """A pandas row iterates over its cells, each of which would otherwise be taken for a prompt."""
+    """Whether the value is a pandas row. Iterating over one would take each of its cells for a prompt."""
     return hasattr(type(value), "iloc") and any(name in value for name in BODY_FIELDS)  # type: ignore[operator]
 
 
@@ -140,54 +191,41 @@ def _as_record(spec: Any) -> Mapping[str, Any]:
     if _is_frame_row(spec):
         spec = dict(spec)
     if isinstance(spec, str | Mapping | list | tuple) or hasattr(spec, "tolist"):
-        spec = plain(spec)
+        spec = to_json_value(spec)
     if isinstance(spec, str):
         return {"prompt": spec}
     if isinstance(spec, dict):
         return spec
     if isinstance(spec, list) and spec:
         return {"messages" if isinstance(spec[0], dict) else "prompt_ids": spec}
-    raise DecodeError(f"expected text or a record with a prompt, got {spec!r:.40}")
+    raise InputError(f"expected text or a record with a prompt, got {spec!r:.40}")
 
 
 def _with_one_body(prompt: Prompt, record: Mapping[str, Any], known: Mapping[str, Any]) -> Prompt:
     if prompt.text is not None and prompt.messages is not None:
         if prompt.text not in map(text_of, prompt.messages):
-            raise DecodeError("has both prompt and messages", "keep one, or leave one out with --field prompt=")
+            fixes = "keep one", "leave one out with --field prompt="
+            raise InputError("the record has both prompt and messages", *fixes)
         # Many chat data sets repeat the user's message in a column of its own.
         return replace(prompt, text=None, fields=prompt.fields | {"prompt": prompt.text})
     if prompt.as_given is not None or prompt.token_ids is not None:
         return prompt
     if empty := [name for name in BODY_FIELDS if name in known]:
-        raise DecodeError(f"its {empty[0]} is empty", "fill it in, or remove the record")
-    found = ", ".join(record) or "nothing"
-    cure = "name one with --field prompt=NAME, or use --template"
-    raise DecodeError(f"needs prompt, messages or prompt_ids, but has {found}", cure)
+        raise InputError(f"its {empty[0]} is empty", "fill it in", "remove the record")
+    cause = f"the record needs prompt, messages or prompt_ids, but has {', '.join(record) or 'nothing'}"
+    raise InputError(cause, "name one with --field prompt=NAME", "use --template")
 
 
 def _check_encoding(known: Mapping[str, Any]) -> None:
     for name, value in known.items():
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         if _SURROGATE.search(text):
-            raise DecodeError(f"{name} is not valid UTF-8", "convert the input, for example with iconv")
-
-
-def _optional(name: str, convert: Callable[[Any], Any], arranged: Arranged, layout: Layout) -> Any:
-    """A field that decoding can do without. If it cannot be used, it joins the other fields, with a note."""
-    value = arranged.known.get(name)
-    if value is None or value in ([], {}):
-        return None
-    try:
-        return convert(value)
-    except TypeError as expected:
-        layout.note(f"{name} should be {expected}; where it is not, it is unused, and kept under the record's fields")
-        arranged.others[name] = value
-        return None
+            raise InputError(f"{name} is not valid UTF-8", "convert the input, for example with iconv")
 
 
 def _id(value: object) -> str:
     if type(value) not in (str, int, float):
-        raise DecodeError(f"id should be text, got {value!r:.40}", "to number the prompts instead, pass --field id=")
+        raise InputError(f"id should be text, got {value!r:.40}", "to number the prompts instead, pass --field id=")
     _check_encoding({"id": value})
     return str(value)
 
@@ -195,14 +233,14 @@ def _id(value: object) -> str:
 def _text(known: Mapping[str, Any], name: str) -> str | None:
     value = known.get(name)
     if value is not None and not isinstance(value, str):
-        raise DecodeError(f"{name} should be text, got {value!r:.40}")
+        raise InputError(f"{name} should be text, got {value!r:.40}")
     return value
 
 
 def _messages(known: Mapping[str, Any], layout: Layout) -> list[dict[str, Any]] | None:
     if known.get("messages") is None:
         return None
-    messages = checked_messages(unpacked(known["messages"]))
+    messages = parse_messages(parse_cell(known["messages"]))
     for message in messages:
         if message["role"] not in ROLES:
             usual = f"the usual ones are {', '.join(ROLES)}"
@@ -215,7 +253,7 @@ def _prompt_ids(known: Mapping[str, Any]) -> list[int] | None:
     try:
         return None if value is None else _ids(value)
     except TypeError as expected:
-        raise DecodeError(f"prompt_ids should be {expected}, got {value!r:.40}") from None
+        raise InputError(f"prompt_ids should be {expected}, got {value!r:.40}") from None
 
 
 def _reference(value: object) -> str | list[str] | None:
@@ -231,21 +269,26 @@ def _one_reference(value: object) -> str:
 
 
 def _ids(value: object) -> list[int]:
-    ids = unpacked(value)
+    ids = parse_cell(value)
     if not isinstance(ids, list) or not ids or any(type(one) is not int for one in ids):
         raise TypeError("a list of one or more whole numbers")
     return ids
 
 
 def _tools(value: object) -> list[dict[str, Any]] | None:
-    tools = unpacked(value)
+    tools = parse_cell(value)
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise TypeError("a JSON list of objects")
     return tools or None
 
 
 def _mapping(value: object) -> dict[str, Any] | None:
-    mapping = unpacked(value)
+    mapping = parse_cell(value)
     if not isinstance(mapping, dict):
         raise TypeError("a JSON object")
     return mapping or None
+
+
+each = iter_specs  # SHIM
+numbered = read_specs  # SHIM
+read_under = read_variants  # SHIM

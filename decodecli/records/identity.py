@@ -1,25 +1,26 @@
-"""Which model a record's `runtime` speaks of. A local model is known by its files, and a Hub model by its name."""
+"""Identifying the model in a record's `runtime`: a local model by its files, and a Hub model by its name."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from decodecli.errors import DecodeError
+from decodecli.errors import ModelError
 
 Runtime = Mapping[str, Any]
 
-# A model has a base and may have an adapter. For each, the key of its name, and the prefix of its other keys.
+# For the base model and its adapter, these are the runtime key that holds the name, and the prefix of the other keys.
 _PARTS = (("model", ""), ("adapter", "adapter_"))
-_IN_MEMORY = "the record's model was in memory; save it and give its folder with --model, or use Workbench in Python"
+_IN_MEMORY = "the record's model was in memory"
+_IN_MEMORY_FIXES = "save it and give its folder with --model", "use Workbench in Python"
 
 
 def model_key(runtime: Runtime) -> tuple[str, ...]:
-    """Equal for records of one model, however its path was typed."""
+    """A key that is equal for all records of one model, however its path was typed."""
     return tuple(str(runtime.get(f"{prefix}fingerprint") or runtime.get(name) or "") for name, prefix in _PARTS)
 
 
 def model_version(runtime: Runtime) -> str:
-    """Its revision on the Hub, or the fingerprint of its files."""
+    """The model's revision on the Hub, or the fingerprint of its files."""
     found = (runtime.get(f"{prefix}revision") or runtime.get(f"{prefix}fingerprint") for _, prefix in _PARTS)
     return "+".join(map(str, filter(None, found)))
 
@@ -29,10 +30,10 @@ def model_label(runtime: Runtime) -> str:
 
 
 def model_changes(saved: Runtime, now: Runtime) -> list[str]:
-    """How the model that is loaded now differs from the one that wrote a record, each as a clause."""
+    """How the model that is loaded now differs from the one that wrote a record, as clauses for a message."""
     if saved.get("in_memory") != now.get("in_memory"):
-        return [f"the model was {_described(saved)}, and is now {_described(now)}"]
-    changes = [_change(saved, now, name, prefix) for name, prefix in _PARTS]
+        return [f"the model was {_describe(saved)}, and is now {_describe(now)}"]
+    changes = [_describe_change(saved, now, name, prefix) for name, prefix in _PARTS]
     for name, version in now.get("other_models", {}).items():
         if (saved.get("other_models") or {}).get(name, version) != version:
             changes.append(f"the model {name} has changed")
@@ -40,24 +41,25 @@ def model_changes(saved: Runtime, now: Runtime) -> list[str]:
 
 
 def is_named(runtime: Runtime, typed: str) -> bool:
-    """Whether a name, read from the present folder, leads to the record's model or adapter."""
-    for name, prefix in _PARTS:
-        if typed == runtime.get(name) or _is_at(typed, runtime.get(f"{prefix}path") or runtime.get(name)):
-            return True
-    return False
+    """Whether a Hub name, or a path from the working folder, refers to the record's model or adapter."""
+    return any(
+        typed == runtime.get(name) or _same_file(typed, runtime.get(f"{prefix}path") or runtime.get(name))
+        for name, prefix in _PARTS
+    )
 
 
 def is_folder(typed: str) -> bool:
-    return _is_at(typed, typed)
+    """Whether a model's name is an existing path, rather than a Hub name."""
+    return _same_file(typed, typed)
 
 
 def recorded_model(runtime: Runtime) -> str:
-    """What to load, from any working folder."""
+    """The name or path that loads the record's model from the working folder."""
     name = str(runtime["model"])
     if not runtime.get("in_memory"):
-        return _whereabouts(runtime, "model", "")
+        return _locate(runtime, "model", "")
     if name.startswith("<"):
-        raise DecodeError(_IN_MEMORY)
+        raise ModelError(_IN_MEMORY, *_IN_MEMORY_FIXES)
     return name
 
 
@@ -65,35 +67,35 @@ def recorded_adapter(runtime: Runtime) -> str | None:
     if not runtime.get("adapter"):
         return None
     if runtime.get("in_memory"):
-        raise DecodeError(_IN_MEMORY)
+        raise ModelError(_IN_MEMORY, *_IN_MEMORY_FIXES)
     if runtime.get("adapter_revision"):
         return f"{runtime['adapter']}@{runtime['adapter_revision']}"
-    return _whereabouts(runtime, "adapter", "adapter_")
+    return _locate(runtime, "adapter", "adapter_")
 
 
-def _described(runtime: Runtime) -> str:
+def _describe(runtime: Runtime) -> str:
     return model_label(runtime) + (" in memory" if runtime.get("in_memory") else "")
 
 
-def _whereabouts(runtime: Runtime, name: str, prefix: str) -> str:
+def _locate(runtime: Runtime, name: str, prefix: str) -> str:
     typed = str(runtime[name])
     path = str(runtime.get(f"{prefix}path") or "")
-    if not path or _is_at(typed, path):
+    if not path or _same_file(typed, path):
         return typed
-    # The name as it was typed serves where the folder has moved, as it has on another machine.
+    # If the folder has moved, as it has on another machine, the name that was typed may still find it.
     for place in (path, typed):
         if is_folder(place):
             return place
-    cure = "--model BASE --adapter FOLDER" if runtime.get("adapter") else "--model"
-    raise DecodeError(f"the record's {name} was in {path}, which is gone", f"say where it is now with {cure}")
+    flags = "--model BASE --adapter FOLDER" if runtime.get("adapter") else "--model"
+    raise ModelError(f"the record's {name} was in {path}, which is gone", f"say where it is now with {flags}")
 
 
-def _change(saved: Runtime, now: Runtime, name: str, prefix: str) -> str | None:
+def _describe_change(saved: Runtime, now: Runtime, name: str, prefix: str) -> str | None:
     before = saved.get(name)
     after = now.get(name)
     fingerprint = f"{prefix}fingerprint"
     revision = f"{prefix}revision"
-    same_place = before == after or _is_at(before, now.get(f"{prefix}path"))
+    same_place = before == after or _same_file(before, now.get(f"{prefix}path"))
     comparable = saved.get(fingerprint) and now.get(fingerprint)
     same_files = comparable and saved[fingerprint] == now[fingerprint]
     if comparable and not same_files and same_place:
@@ -105,8 +107,7 @@ def _change(saved: Runtime, now: Runtime, name: str, prefix: str) -> str | None:
     return None
 
 
-def _is_at(typed: object, path: object) -> bool:
-    """Whether a name, read from the present folder, leads to `path`."""
+def _same_file(typed: object, path: object) -> bool:
     if not typed or not path:
         return False
     try:

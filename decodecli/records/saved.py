@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, TextIO
 
 from pydantic import TypeAdapter, ValidationError
 
-from decodecli.errors import DecodeError
+from decodecli.errors import DecodeError, InputError
 from decodecli.files.rows import MAX_JSON, Row, item_rows, json_line_rows, lines, read_json
-from decodecli.files.text import is_file, name_of, open_text
+from decodecli.files.text import STDIN, is_file, name_of, open_text
 from decodecli.records.output import SCHEMA, Output, unflatten
 
-_MOST_LISTED = 12
-_START = '{"schema"'  # of every line that decode writes
-_CURE = "save records with `decode run --out FILE.jsonl`"
+_MAX_LISTED = 12
+_RECORD_START = '{"schema"'  # Every line that decode writes starts with this.
+_HOW_TO_SAVE = "save records with `decode run --out FILE.jsonl`"
 
 
 class Saved(NamedTuple):
@@ -24,19 +24,28 @@ class Saved(NamedTuple):
     fields: dict[str, Any]
 
 
+def load(path: str | os.PathLike[str]) -> Iterator[Output]:
+    """Lazily read the records of a JSON Lines or JSON file. `-` is standard input."""
+    location = os.fspath(path)
+    if location != STDIN and not Path(location).exists():
+        raise InputError(f"cannot read {location}: no such file")
+    return map(to_output, read(location))
+
+
 def read(location: str) -> Iterator[Saved]:
-    """The objects in a file of JSON Lines or JSON, whatever its ending, and gzipped or not. `-` is standard input."""
-    # A kill can cut a character in half, which must not make the file look like another encoding.
-    with open_text(location, guess=not _is_torn(location)) as file:
+    """The objects in a file of JSON Lines or JSON, whatever its extension, gzipped or not. `-` is standard input."""
+    # A killed job can leave half a character, which must not make the file look like another encoding.
+    with open_text(location, guess=not _is_truncated(location)) as file:
         rows = (row for row in _rows(file, name_of(location)) if not row.blank)
         for row in rows:
             if isinstance(row.value, dict):
                 yield Saved(row.where, row.value)
-            elif row.problem and _starts_a_record(row.value) and next(rows, None) is None:
-                cure = "finish it by running its command again with --resume, or delete that line"
-                raise DecodeError(f"{row.where}: the last record is cut short, as when a job is killed", cure)
+            elif row.error and starts_a_record(row.value) and next(rows, None) is None:
+                fixes = "finish it by running its command again with --resume", "delete that line"
+                raise InputError("the last record is cut short, as when a job is killed", *fixes).at(row.where)
             else:
-                raise DecodeError(f"{row.where}: {row.problem or 'not a record'}", f"mend that line, or {_CURE}")
+                error = row.error or InputError("not a record")
+                raise InputError(error.cause, error.hint or "fix that line", _HOW_TO_SAVE).at(row.where)
 
 
 def _rows(file: TextIO, name: str) -> Iterator[Row]:
@@ -52,17 +61,17 @@ def _rows(file: TextIO, name: str) -> Iterator[Row]:
     return json_line_rows(chain(start, source), name)
 
 
-def _starts_a_record(line: str) -> bool:
-    """A power cut may leave zeros in place of the end of the line, or of all of it."""
-    return _START.startswith(line.rstrip("\0")[: len(_START)])
+def starts_a_record(line: str) -> bool:
+    """Whether a line could be the start of a record. After a power cut, some or all of it may be NUL bytes."""
+    return _RECORD_START.startswith(line.rstrip("\0")[: len(_RECORD_START)])
 
 
-def _is_torn(location: str) -> bool:
-    """Whether decode wrote this file, and it ends within a record."""
+def _is_truncated(location: str) -> bool:
+    """Whether decode wrote this file, and it ends in the middle of a record."""
     if not is_file(location) or not os.access(location, os.R_OK):
         return False
     with Path(location).open("rb") as file:
-        if file.read(len(_START)) != _START.encode():
+        if file.read(len(_RECORD_START)) != _RECORD_START.encode():
             return False
         file.seek(-1, os.SEEK_END)
         return file.read() not in b"}\r\n"
@@ -71,9 +80,9 @@ def _is_torn(location: str) -> bool:
 def to_output(saved: Saved) -> Output:
     where, fields = saved
     if "schema" not in fields or "tokens" not in fields:
-        raise DecodeError(f"{where}: not a decode record (its fields are {listed(list(fields))})", _CURE)
+        raise InputError(f"not a decode record (its fields are {listed(list(fields))})", _HOW_TO_SAVE).at(where)
     if fields["schema"] != SCHEMA:
-        raise DecodeError(f"{where}: this release reads schema {SCHEMA}, not {fields['schema']!r:.20}", "upgrade")
+        raise InputError(f"this release reads schema {SCHEMA}, not {fields['schema']!r:.20}", "upgrade").at(where)
     try:
         output = _adapter().validate_python(unflatten(fields))
         given = output.extra.get("given_tokens", 0)
@@ -81,14 +90,14 @@ def to_output(saved: Saved) -> Output:
             raise TypeError
     except ValidationError as failure:
         error = failure.errors()[0]
-        raise DecodeError(f"{where}: damaged record: {'.'.join(map(str, error['loc']))}: {error['msg']}") from None
+        raise InputError(f"damaged record: {'.'.join(map(str, error['loc']))}: {error['msg']}").at(where) from None
     except (TypeError, AttributeError, KeyError):
-        raise DecodeError(f"{where}: damaged record: its tokens or runtime are not as decode writes them") from None
+        raise InputError("damaged record: its tokens or runtime are not as decode writes them").at(where) from None
     return output
 
 
-class Choice:
-    """Picks records by whichever of the id, profile and index are given, and remembers what there was to pick from."""
+class RecordFilter:
+    """Selects records by id, profile and index. The values that it has seen are listed in its errors."""
 
     def __init__(self, prompt_id: str | None, profile: str | None, index: int | None) -> None:
         self.matching = 0
@@ -106,18 +115,23 @@ class Choice:
         self.matching += matches
         return matches
 
-    def why_none(self, location: str) -> str:
+    def no_match_error(self, location: str) -> DecodeError:
         if not self._values["id"]:
-            return f"{location} holds no records; {_CURE}"
-        advice = "; to change a setting, use --set" if "=" in str(self._wanted["profile"]) else ""
-        return f"no record in {location} matches; it has {_as_flags(self._values)}{advice}"
+            return InputError(f"{location} holds no records", _HOW_TO_SAVE)
+        fix = "to change a setting, use --set" if "=" in str(self._wanted["profile"]) else ""
+        return DecodeError(f"no record in {location} matches; it has {_as_flags(self._values)}", fix)
 
-    def why_several(self, location: str) -> str:
-        open_choices = {name: values for name, values in self._matching_values.items() if len(values) > 1}
-        cure = "they have the same id, profile and index, so keep one"
-        if open_choices:
-            cure = f"choose with {_as_flags(open_choices)}"
-        return f"{self.matching} records in {location} match; {cure}"
+    def why_none(self, location: str) -> str:  # SHIM
+        return str(self.no_match_error(location))  # SHIM
+
+    def ambiguity_error(self, location: str) -> DecodeError:
+        cause = f"{self.matching} records in {location} match"
+        if varying := {name: values for name, values in self._matching_values.items() if len(values) > 1}:
+            return DecodeError(cause, f"choose with {_as_flags(varying)}")
+        return InputError(f"{cause}, with the same id, profile and index", "keep one")
+
+
+Choice = RecordFilter  # SHIM
 
 
 def _as_flags(values: Mapping[str, Iterable[str]]) -> str:
@@ -126,17 +140,17 @@ def _as_flags(values: Mapping[str, Iterable[str]]) -> str:
 
 def pick(location: str, prompt_id: str | None, profile: str | None, index: int | None) -> Output:
     """The one record that matches whatever is given."""
-    choice = Choice(prompt_id, profile, index)
+    wanted = RecordFilter(prompt_id, profile, index)
     found = None
     for saved in read(location):
         if "schema" not in saved.fields:
-            to_output(saved)  # It raises, listing the fields that there are.
-        if choice.admits(saved.fields):
+            to_output(saved)  # This call raises an error that lists the object's fields.
+        if wanted.admits(saved.fields):
             found = saved
     if found is None:
-        raise DecodeError(choice.why_none(location))
-    if choice.matching > 1:
-        raise DecodeError(choice.why_several(location))
+        raise wanted.no_match_error(location)
+    if wanted.matching > 1:
+        raise wanted.ambiguity_error(location)
     return to_output(found)
 
 
@@ -146,5 +160,5 @@ def _adapter() -> TypeAdapter[Output]:
 
 
 def listed(values: list[str]) -> str:
-    more = f" and {len(values) - _MOST_LISTED} more" if len(values) > _MOST_LISTED else ""
-    return " | ".join(values[:_MOST_LISTED]) + more
+    more = f" and {len(values) - _MAX_LISTED} more" if len(values) > _MAX_LISTED else ""
+    return " | ".join(values[:_MAX_LISTED]) + more

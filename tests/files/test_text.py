@@ -75,5 +75,5 @@ def test_a_killed_job_names_resume_wherever_it_was_cut(write, caplog, padding):
 
 
 def test_damage_before_the_end_is_not_blamed_on_a_kill(write):
-    with pytest.raises(DecodeError, match="mend that line"):
+    with pytest.raises(DecodeError, match="fix that line"):
         list(saved.read(write("r.jsonl", LINE[:15] + b"\n" + LINE)))

@@ -2,14 +2,19 @@
 
 import contextlib
 import json
+import pickle
 import resource
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from decodecli.errors import ModelError, Option, as_flag
+from decodecli.jobs import cluster
 from decodecli.models import kernel
+from decodecli.profiles.resolve import resolve
 from tests.support import tiny
 from tests.support.command import decode, process, start
 
@@ -27,13 +32,13 @@ def job(model, write):
     return job
 
 
-def essence(text):
+def ids_and_tokens(text):
     records = map(json.loads, text.splitlines())
     return [(record["id"], record["profile"], record["index"], record["token_ids"]) for record in records]
 
 
 def plain(command):
-    return essence(decode(*command, "--format", "jsonl").out)
+    return ids_and_tokens(decode(*command, "--format", "jsonl").out)
 
 
 def saved():
@@ -54,7 +59,7 @@ def test_a_file_cut_anywhere_is_finished(job, write):
     for cut in (0, 4, ends[0] - 1, *ends[:7], ends[2] + 100, ends[-1] - 2, ends[-1]):
         write("r.jsonl", whole[:cut])
         assert decode(*command).status == 0
-        assert essence(saved()) == essence(whole)
+        assert ids_and_tokens(saved()) == ids_and_tokens(whole)
         assert saved().startswith(whole[: whole.rfind("\n", 0, cut) + 1])
 
 
@@ -63,7 +68,7 @@ def test_gaps_are_filled_in_their_places(job, write):
     decode(*command)
     whole = saved()
     write("r.jsonl", "".join(whole.splitlines(keepends=True)[1::3]))
-    assert (decode(*command).status, essence(saved())) == (0, essence(whole))
+    assert (decode(*command).status, ids_and_tokens(saved())) == (0, ids_and_tokens(whole))
 
 
 @pytest.mark.parametrize(("command", "lines"), [("sweep", 1), ("compare", 13)])
@@ -72,7 +77,7 @@ def test_seeds_that_were_picked_are_found_again(job, write, command, lines):
     decode(*command)
     whole = saved()
     write("r.jsonl", "".join(whole.splitlines(keepends=True)[:lines]))
-    assert (decode(*command).status, essence(saved())) == (0, essence(whole))
+    assert (decode(*command).status, ids_and_tokens(saved())) == (0, ids_and_tokens(whole))
 
 
 def test_a_piped_job_resumes(model, write):
@@ -80,7 +85,7 @@ def test_a_piped_job_resumes(model, write):
     process(*command, stdin="w4\nw5\n")
     process(*command, stdin="w4\nw6\nw7\n").refused("prompt 2")
     assert process(*command, stdin="w4\nw5\nw7\n").status == 0
-    assert [key[0] for key in essence(saved())] == ["1", "2", "3"]
+    assert [key[0] for key in ids_and_tokens(saved())] == ["1", "2", "3"]
 
 
 @needs_exact_batching
@@ -94,7 +99,7 @@ def test_a_job_killed_twice_equals_a_plain_run(job):
         size = Path("r.jsonl").stat().st_size
     assert saved().count("\n") < 900
     assert decode(*command, "-o", "r.jsonl", "--resume").status == 0
-    assert essence(saved()) == plain(command)
+    assert ids_and_tokens(saved()) == plain(command)
 
 
 @pytest.mark.parametrize(
@@ -155,14 +160,15 @@ def test_a_full_disk_leaves_whole_records_and_the_job_resumes(job):
     command = *job(), "-o", "r.jsonl", "--resume"
     result = process(*command, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)))
     result.refused("cannot write to r.jsonl", status=1)
-    assert 0 < len(essence(saved())) < 18
-    assert (decode(*command).status, essence(saved())) == (0, plain(job()))
+    assert 0 < len(ids_and_tokens(saved())) < 18
+    assert (decode(*command).status, ids_and_tokens(saved())) == (0, plain(job()))
 
 
 @pytest.mark.parametrize("numbers", [(1, 2, 3), (0, 1, 2)])
 def test_shards_join_to_a_plain_run(job, numbers):
     command = job(7)
     joined = [key for number in numbers for key in plain([*command, "--shard", f"{number}/3"])]
+    assert len(joined) == 7 * 6
     assert sorted(joined, key=lambda key: key[0]) == plain(command)
 
 
@@ -179,17 +185,28 @@ def test_ray_stays_on_loopback_and_outlives_a_worker(job):
         family = psutil.Process(child.pid).children(recursive=True)
         addresses, commands, workers = set(), "", []
         for member in family:
-            with contextlib.suppress(psutil.NoSuchProcess):  # some of its helpers are short-lived
+            with contextlib.suppress(psutil.NoSuchProcess):  # Some of Ray's helper processes are short-lived.
                 addresses |= {end.ip for link in member.net_connections() for end in (link.laddr, link.raddr) if end}
                 commands += " ".join(member.cmdline())
                 workers += [member] * ("_Worker" in " ".join(member.cmdline()[:1]))
         assert saved().count("\n") < 1500
         workers[0].kill()
         assert (*child.communicate(timeout=240), child.returncode) == ("", "", 0)
-    assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert set() < addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert "dashboard/dashboard.py" not in commands
     assert not psutil.wait_procs(family, timeout=30)[1]
-    assert essence(saved()) == plain(command)
+    assert ids_and_tokens(saved()) == plain(command)
+
+
+def test_a_workers_error_keeps_its_parts_when_it_is_sent_back(monkeypatch):
+    def refuse(*_, **__):
+        raise ModelError("no room", Option("raise {}", "pool_size"), "wait", key="top_k", kind="memory").at("m")
+
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # The worker sets this variable, and the fixture restores it.
+    monkeypatch.setattr(cluster, "ModelPool", lambda _: SimpleNamespace(usage=None, generate=refuse))
+    error = pickle.loads(pickle.dumps(cluster._Worker({}, 1).decode([], resolve("greedy"))))
+    assert (type(error), error.kind, error.key) == (ModelError, "memory", "top_k")
+    assert error.describe(as_flag) == "m: no room; raise --pool-size, or wait"
 
 
 def test_a_workers_error_is_one_line():

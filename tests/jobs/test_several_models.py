@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from decodecli import Workbench, load
-from decodecli.jobs import model_pool as lineup
+from decodecli.jobs import model_pool
 from decodecli.models import kernel
 from tests.support import tiny
 from tests.support.command import decode, process
@@ -22,19 +22,19 @@ needs_exact_batching = pytest.mark.skipif(not kernel.native, reason=kernel.CPU_B
 
 @pytest.fixture
 def two(write, tmp_path, monkeypatch):
-    """The flags for two models with one vocabulary. Five prompts make several parcels."""
+    """The flags for two models with one vocabulary. Five prompts make several chunks."""
     for family in ("gpt2", "llama"):
         tiny.copy_of(family, tmp_path)
     lines = [{"prompt": f"w{4 + number} w9", "reference": "w5 w6 w7"} for number in range(5)]
     write("p.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
-    monkeypatch.setattr(lineup, "_FIRST_ROWS", 12)
-    monkeypatch.setattr(lineup, "_TEXT_IN_TURN", 16)
+    monkeypatch.setattr(model_pool, "_FIRST_ROWS", 12)
+    monkeypatch.setattr(model_pool, "_TEXT_IN_TURN", 16)
     return "-m", "gpt2", "-m", "llama"
 
 
 @pytest.fixture(params=["together", "in turn"])
-def room(request, monkeypatch):
-    """In turn, it is checked that a model is gone before the next is loaded."""
+def loading(request, monkeypatch):
+    """Load the models together or in turn. In turn, each model must be freed before the next is loaded."""
     if request.param == "together":
         return
     models = weakref.WeakSet()
@@ -45,9 +45,9 @@ def room(request, monkeypatch):
         models.add(bench._model.runner)
         return bench
 
-    monkeypatch.setattr(lineup, "bytes_to_load", lambda *_: float("inf"))
-    monkeypatch.setattr(lineup, "Workbench", load_alone)
-    monkeypatch.setattr(lineup, "release_memory", lambda release=lineup.release_memory: models and release())
+    monkeypatch.setattr(model_pool, "bytes_to_load", lambda *_: float("inf"))
+    monkeypatch.setattr(model_pool, "Workbench", load_alone)
+    monkeypatch.setattr(model_pool, "release_memory", lambda release=model_pool.release_memory: models and release())
 
 
 def keys(records):
@@ -58,13 +58,13 @@ def tokens(records):
     return [(record["id"], record["profile"], record["token_ids"]) for record in records]
 
 
-def but_for_name_and_time(records):
+def without_name_and_time(records):
     return [record | {"profile": None, "timing": None} for record in records]
 
 
 @needs_exact_batching
 @pytest.mark.slow
-def test_two_models_give_the_records_of_each_alone(two, room):
+def test_two_models_give_the_records_of_each_alone(two, loading):
     command = "compare", "--prompts", "p.jsonl", *PROFILES, *JSONL
     both = decode(*command, *two).records
     top_p = "top_p,num_return_sequences=2,model="
@@ -72,9 +72,9 @@ def test_two_models_give_the_records_of_each_alone(two, room):
     first += [("beam,model=gpt2", 0), ("beam,model=llama", 0)]
     assert keys(both) == [(prompt_id, *key) for prompt_id in "12345" for key in first]
     for model in ("gpt2", "llama"):
-        lineup.release_memory()
+        model_pool.release_memory()
         own = [record for record in both if record["runtime"]["model"] == model]
-        assert but_for_name_and_time(own) == but_for_name_and_time(decode(*command, "-m", model).records)
+        assert without_name_and_time(own) == without_name_and_time(decode(*command, "-m", model).records)
 
 
 def test_the_three_ways_to_name_several_models_agree(two, write):
@@ -100,7 +100,8 @@ def test_an_override_beats_the_flag_and_a_profile_without_a_model_is_noted(two):
 
 
 def test_models_share_a_fresh_seed(two):
-    assert len({record["seed"] for record in decode("compare", "w4", "-p", "top_p", *two, *JSONL).records}) == 1
+    first, second = (record["seed"] for record in decode("compare", "w4", "-p", "top_p", *two, *JSONL).records)
+    assert (first, type(first)) == (second, int)
 
 
 @pytest.mark.parametrize(
@@ -120,16 +121,16 @@ def test_a_bad_cell_is_refused_before_any_work(two, flags, words):
 
 
 @pytest.mark.slow
-def test_a_job_resumes_and_shards(two, write, room):
+def test_a_job_resumes_and_shards(two, write, loading):
     command = "sweep", "--prompts", "p.jsonl", *PROFILES, *two, "--template", "{prompt}", "--template", "w8 {prompt}"
     assert decode(*command, "-o", "r.jsonl").status == 0
     whole = Path("r.jsonl").read_text().splitlines(keepends=True)
     expected = tokens(map(json.loads, whole))
     write("r.jsonl", "".join(whole[:30:3]) + whole[40][:50])
-    lineup.release_memory()
+    model_pool.release_memory()
     assert decode(*command, "-o", "r.jsonl", "--resume").status == 0
     assert tokens(output.to_dict() for output in load("r.jsonl")) == expected
-    lineup.release_memory()
+    model_pool.release_memory()
     assert tokens(decode(*command, "--shard", "2/2").records) == [one for one in expected if one[0] in "24"]
 
 
@@ -179,25 +180,25 @@ def test_a_template_is_a_profile_key_in_python_too():
     assert (plain.prompt_ids, templated.prompt_ids) == ([4], [4, 5])
 
 
-def plain_departures(first, other, ids, scored):
+def plain_kl(first, other, ids, scored):
     """KL and whether the likeliest token is the same, for the last `scored` tokens."""
     one, two = (tiny.plain_forward(model, ids[:-1])[0][-scored:].double().log_softmax(-1) for model in (first, other))
     kl = torch.nn.functional.kl_div(two, one, log_target=True, reduction="none").sum(-1)
     return pytest.approx(kl.tolist(), abs=1e-3), (one.argmax(-1) == two.argmax(-1)).tolist()
 
 
-def departures(record):
+def recorded_kl(record):
     return [token["kl"] for token in record["tokens"]], [token["same_top"] for token in record["tokens"]]
 
 
 @pytest.mark.slow
-def test_kl_equals_a_plain_computation(two, room):
+def test_kl_equals_a_plain_computation(two, loading):
     records = decode("score", "--prompts", "p.jsonl", *two, "--eos", *JSONL).records
     assert [record["profile"] for record in records] == ["score,model=gpt2", "score,model=llama"] * 5
     assert not any("kl" in token or "possible" in token for first in records[::2] for token in first["tokens"])
     for record in records[1::2]:
         ids = record["prompt_ids"] + record["token_ids"]
-        assert departures(record) == plain_departures(tiny.reference("gpt2"), tiny.reference("llama"), ids, 4)
+        assert recorded_kl(record) == plain_kl(tiny.reference("gpt2"), tiny.reference("llama"), ids, 4)
 
 
 @pytest.mark.real
@@ -207,7 +208,7 @@ def test_kl_of_a_distilled_model():
     flags = "-m", GPT2, "-m", DISTILGPT2, "--device", "cpu", *JSONL
     _, record = decode("score", "The old man", "--text", " kept a zeppelin.", *flags).records
     models = map(AutoModelForCausalLM.from_pretrained, (GPT2, DISTILGPT2))
-    assert departures(record) == plain_departures(*models, record["prompt_ids"] + record["token_ids"], 5)
+    assert recorded_kl(record) == plain_kl(*models, record["prompt_ids"] + record["token_ids"], 5)
 
 
 def test_kl_under_a_stride_uses_each_models_own_windows(two):

@@ -41,7 +41,8 @@ def test_there_and_back(imported, profile, engine):
     ],
 )
 def test_what_an_engine_lacks_is_named(profile, engine, word):
-    decode("profile", "export", profile, "--to", engine).refused(word, "--lossy")
+    message = decode("profile", "export", profile, "--to", engine).refused("--lossy")
+    assert word in message.replace(profile, "")  # The message also repeats the profile, which may contain the word.
 
 
 def test_drafts_change_no_output_so_they_are_left_out_with_a_note():

@@ -5,8 +5,11 @@ import pytest
 import yaml
 
 from decodecli import DecodeError
+from decodecli.profiles import catalog
 from decodecli.profiles.files import SHIPPED, shipped_names
+from decodecli.profiles.grid import read_grid
 from decodecli.profiles.resolve import from_mapping, resolve
+from decodecli.profiles.schema import json_schema
 from tests.support.command import decode
 
 
@@ -84,7 +87,8 @@ def test_unusable_profiles(write, text, words):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_encodings_and_line_endings_change_nothing(write, encoding):
     text = "strategy: top-p\ntop_p: 0.5\nprefix: |\n  café\n  two\n"
-    assert settings(write("a.yaml", text.replace("\n", "\r\n").encode(encoding))) == settings(write("b.yaml", text))
+    found = settings(write("a.yaml", text.replace("\n", "\r\n").encode(encoding)))
+    assert (found, found["prefix"]) == (settings(write("b.yaml", text)), "café\ntwo\n")
 
 
 def test_precedence(write):
@@ -128,4 +132,46 @@ def test_shipped_profiles_are_valid_and_show_reads_back(write, name):
 
 def test_the_schema_refuses_what_we_refuse():
     schema = jsonschema.Draft202012Validator(json.loads(decode("profile", "schema").out))
-    assert not any(schema.is_valid({"strategy": "sample", **bad}) for bad in ({"top_p": 2}, {"topp": 1}))
+    verdicts = [schema.is_valid({"strategy": "sample", **keys}) for keys in ({"top_p": 1}, {"top_p": 2}, {"topp": 1})]
+    assert verdicts == [True, False, False]
+
+
+def test_the_schema_leaves_out_our_own_annotations(monkeypatch):
+    declared = {"type": "string", "description": "A key.", "model": True, "per_prompt": True}
+    monkeypatch.setattr(catalog, "key_schema", lambda key: declared)
+    assert json_schema()["properties"]["prefix"]["anyOf"] == [{"type": "string"}, {"type": "null"}]
+
+
+@pytest.mark.parametrize(
+    ("line", "key", "cause", "hint"),
+    [
+        ("temprature: 1", "temprature", "unknown key 'temprature'", "did you mean temperature?"),
+        ("top_p: 0,9", "top_p", "top_p: 0,9 has a comma", "write it with a decimal point"),
+        ("strategy: beam", "strategy", "strategy is set twice, on lines 1 and 2", "remove one"),
+        ("json_schema: a.json", "json_schema", "json_schema: cannot read a.json: no such file", None),
+        ("prefix: !x a", None, "YAML tags such as !x are not allowed", "quote text that starts with !"),
+        (
+            "trust_remote_code: 1",
+            "trust_remote_code",
+            "a profile cannot turn on remote code",
+            "pass trust_remote_code=True",
+        ),
+    ],
+)
+def test_an_error_keeps_its_place_key_and_hint_apart(write, line, key, cause, hint):
+    with pytest.raises(DecodeError) as caught:
+        resolve(write("p.yaml", f"strategy: sample\n{line}\n"))
+    error = caught.value
+    assert (error.kind, error.where, error.key, error.cause, error.hint) == ("setting", ("p.yaml:2",), key, cause, hint)
+
+
+@pytest.mark.parametrize("values", ["1,1", "", "1:2:0", "[1]", "[1", "1:99999:1"])
+def test_a_grid_error_has_its_place_and_key(values):
+    with pytest.raises(DecodeError) as caught:
+        read_grid([f"top_k={values}"])
+    assert (caught.value.where, caught.value.key) == (("--grid",), "top_k")
+
+
+@pytest.mark.parametrize("text", [r'"\q"', r'"\U99999999"'])
+def test_an_override_with_an_invalid_escape_is_plain_text(text):
+    assert settings(f"greedy,prefix={text}")["prefix"] == text

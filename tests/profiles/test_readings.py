@@ -54,7 +54,7 @@ def test_a_schema_file_is_exported_as_an_object(write):
 
 
 def test_llama_cpp_filters_before_its_constraint():
-    assert "before it asks the constraint" in export('top_k,grammar=root ::= "a"', "llama.cpp").err
+    assert "filters before the constraint" in export('top_k,grammar=root ::= "a"', "llama.cpp").err
     assert export('sample,grammar=root ::= "a"', "llama.cpp").err == ""
 
 

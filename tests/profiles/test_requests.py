@@ -54,7 +54,7 @@ def test_system_and_prefix_go_there_and_back(imported, engine):
     has(exported("top_p", engine), prompt=None, messages=None)
 
 
-def test_only_llama_cpp_writes_on_unasked(imported):
+def test_only_llama_cpp_continues_a_message_unasked(imported):
     has(imported({"messages": MESSAGES}, "llama.cpp"), prefix="Arr")
     has(imported({"messages": MESSAGES}, "vllm"), prefix=None)
 

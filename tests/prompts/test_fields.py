@@ -3,10 +3,10 @@ import json
 import pytest
 
 from decodecli import DecodeError
-from decodecli.prompts.last_message import with_last_message
-from decodecli.prompts.prompt import to_prompt
+from decodecli.prompts.prompt import to_prompt, with_last_message
 from decodecli.prompts.sources import PromptSource
 from tests.support.command import decode
+from tests.support.table import table
 
 USER = {"role": "user", "content": "Hi"}
 ANSWER = {"role": "assistant", "content": "Hello"}
@@ -53,6 +53,22 @@ def test_a_displaced_field_is_kept(read):
     [prompt] = read(record, fields=["reference=gold", "id=", "messages=messages"])
     assert (prompt.id, prompt.as_given, prompt.reference) == ("1", [USER], "c")
     assert prompt.fields == {"id": 7, "prompt": "a", "reference": "b"}
+
+
+def test_the_caller_names_the_profile_keys_that_a_prompt_may_set(read):
+    record = {"prompt": "a", "Style Guide": "b", "other": "c"}
+    assert read(record)[0].fields == {"Style Guide": "b", "other": "c"}
+    assert read(record, key_fields=["style_guide"])[0].fields == {"style_guide": "b", "other": "c"}
+    assert read(record, key_fields=["tone"], fields=["tone=other"])[0].fields == {"Style Guide": "b", "tone": "c"}
+    with pytest.raises(DecodeError, match="other should be text"):
+        read(record | {"other": 5}, key_fields=["other"])
+
+
+def test_commands_and_the_workbench_know_the_per_prompt_keys(write):
+    record = {"prompt": "a", "Negative Prompt": "b"}
+    assert next(table([0, 1]).generate(record, max_new_tokens=1)).fields == {"negative_prompt": "b"}
+    prompts = write("p.jsonl", '{"prompt": "a", "negative_prompt": 5}')
+    decode("sweep", "--dry-run", "--prompts", prompts).refused("negative_prompt should be text")
 
 
 def test_a_table_with_its_own_names(write):
@@ -154,7 +170,7 @@ def test_messages_tools_and_switches_are_kept_whole(write_as):
     [([{"type": "image_url", "image_url": {}}], "type image_url"), (None, "needs a content"), ([5], "the parts of")],
 )
 def test_messages_that_are_not_text_are_refused(content, message):
-    assert message in to_prompt([{"role": "user", "content": content}], 1).error
+    assert message in str(to_prompt([{"role": "user", "content": content}], 1).error)
 
 
 def test_an_unusual_role_is_kept_with_a_note(caplog):
@@ -164,7 +180,7 @@ def test_an_unusual_role_is_kept_with_a_note(caplog):
 
 def test_a_prompt_beside_messages_must_repeat_one():
     assert to_prompt({"prompt": "Hi", "messages": [USER]}, 1).as_given == [USER]
-    assert "has both" in to_prompt({"prompt": "Bye", "messages": [USER]}, 1).error
+    assert "has both" in str(to_prompt({"prompt": "Bye", "messages": [USER]}, 1).error)
 
 
 @pytest.mark.parametrize(
@@ -187,4 +203,4 @@ def test_last_messages_that_make_no_reference(read):
     call, asked, alone = read([USER, CALL], [USER], [ANSWER], last_message="reference")
     assert (call.messages, call.reference, call.fields) == ([USER], None, {"last_message": CALL})
     assert (asked.messages, asked.error) == ([USER], None)
-    assert "leaves no prompt" in alone.error
+    assert "leaves no prompt" in str(alone.error)

@@ -11,7 +11,7 @@ RECORDS = [{"id": id, "prompt": prompt, "reference": reference} for id, prompt, 
 
 
 def read(name, **more):
-    return [(prompt.id, prompt.error or prompt.text, prompt.reference) for prompt in PromptSource(name, **more)]
+    return [(prompt.id, str(prompt.error or prompt.text), prompt.reference) for prompt in PromptSource(name, **more)]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -84,6 +84,7 @@ def test_a_bad_line_fails_alone_and_says_where(write):
         ("p.txt", b"PK\x03\x04\x00\x81", "not text"),
     ],
 )
-def test_unusable_files_are_refused_with_a_cure(write, name, text, message):
-    with pytest.raises(DecodeError, match=message):
+def test_unusable_files_are_refused_with_a_fix(write, name, text, message):
+    with pytest.raises(DecodeError, match=message) as caught:
         read(write(name, text))
+    assert caught.value.kind == "input"

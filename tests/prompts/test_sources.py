@@ -15,9 +15,8 @@ from decodecli.cli.options.inputs import InputOptions
 from decodecli.files import spool
 from decodecli.prompts import formats
 from decodecli.prompts.layout import Layout
-from decodecli.prompts.prompt import each, numbered
-from decodecli.prompts.shard import Shard
-from decodecli.prompts.sources import PromptSource
+from decodecli.prompts.prompt import iter_specs, read_specs
+from decodecli.prompts.sources import PromptSource, Shard
 from tests.support.command import decode
 from tests.support.table import table
 
@@ -32,7 +31,7 @@ EXPECTED = [
 
 
 def texts(prompts):
-    return [(prompt.id, prompt.error or prompt.text) for prompt in prompts]
+    return [(prompt.id, str(prompt.error or prompt.text)) for prompt in prompts]
 
 
 def whole(prompts):
@@ -103,7 +102,7 @@ def test_a_file_that_is_not_parquet(write):
     ],
 )
 def test_the_rows_of_a_frame_are_the_prompts(build):
-    assert whole(numbered(each(build(ROWS)), Layout.for_each([None]))) == EXPECTED
+    assert whole(read_specs(iter_specs(build(ROWS)), Layout.for_each([None]))) == EXPECTED
 
 
 def test_a_dataframe_given_to_generate():
@@ -114,8 +113,8 @@ def test_a_dataframe_given_to_generate():
     found = [(record["prompt"], record["reference"], json.dumps(record["fields"])) for record in records]
     assert found == [("a", "4", '{"n": 0}'), ("b", None, '{"n": 1}'), (None, "1", '{"n": 2}')]
     assert "its prompt is empty" in records[2]["error"]
-    assert texts(numbered(each(frame.iloc[1]), Layout.for_each([None]))) == [("1", "b")]
-    assert texts(numbered(each(frame["prompt"][:2]), Layout.for_each([None]))) == [("1", "a"), ("2", "b")]
+    assert texts(read_specs(iter_specs(frame.iloc[1]), Layout.for_each([None]))) == [("1", "b")]
+    assert texts(read_specs(iter_specs(frame["prompt"][:2]), Layout.for_each([None]))) == [("1", "a"), ("2", "b")]
 
 
 def test_a_folder_of_documents(write):

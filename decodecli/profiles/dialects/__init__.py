@@ -1,4 +1,1 @@
-"""Other engines' settings to profiles and back.
-
-Each engine has a file, with `from_profile` and, if its settings can be imported, `to_profile`.
-"""
+"""Other engines' settings. Each engine's file has `from_profile` to export, and may have `to_profile` to import."""

@@ -1,4 +1,4 @@
-"""Bookkeeping for a translation: every setting is carried over, harmless, or named as lost."""
+"""The state of one import or export, which accounts for every setting as converted, harmless or lost."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,29 +9,34 @@ _NUMBER = (int, float)
 
 
 class Conversion:
-    """A translation takes settings out of `unread` and writes into `result`. What it never takes is lost."""
+    """A dialect takes settings out of `pending` and writes into `result`. Whatever it leaves is reported as lost."""
 
-    def __init__(self, given: Mapping[str, Any], origin: str) -> None:
+    def __init__(self, given: Mapping[str, Any], origin: str, engine: str) -> None:
         self.origin = origin
-        self.unread = {key: value for key, value in given.items() if value is not None}
-        self.nulls = given.keys() - self.unread.keys()
+        self.engine = engine  # The other engine's name, for messages.
+        self.pending = {key: value for key, value in given.items() if value is not None}
+        self.nulls = given.keys() - self.pending.keys()
         self.result: dict[str, Any] = {}
         self.lost: list[str] = []
-        self.notes: list[str] = []  # differences too small to refuse over
+        self.notes: list[str] = []  # Differences that are too small to count as losses.
 
     def take(self, key: str, default: Any = None, *kinds: type) -> Any:
-        """The value, which must be of the default's kind unless `kinds` are named."""
-        if key not in self.unread:
+        """Remove and return a value, which must have one of `kinds` or else the type of the default."""
+        if key not in self.pending:
             return default
-        value = self.unread.pop(key)
-        kinds = kinds or _kinds_like(default)
+        value = self.pending.pop(key)
+        if not kinds and default is not None:
+            kinds = _NUMBER if type(default) in _NUMBER else (type(default),)
         if kinds and type(value) not in kinds:
             names = dict.fromkeys("a number" if kind in _NUMBER else kind.__name__ for kind in kinds)
-            raise DecodeError(f"{self.origin}: {key} should be {' or '.join(names)}, got {value!r:.60}")
+            raise self.invalid(key, f"should be {' or '.join(names)}, got {value!r:.60}")
         return value
 
+    def invalid(self, key: str, problem: str) -> DecodeError:
+        return DecodeError(f"{key} {problem}", key=key).at(self.origin)
+
     def take_first(self, *keys: str, default: Any) -> Any:
-        """One setting that has several spellings, of which the earliest wins."""
+        """Take a setting that has several names. The earliest name wins."""
         value = default
         for key in reversed(keys):
             value = self.take(key, value)
@@ -40,36 +45,34 @@ class Conversion:
     def take_each(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
         return {key: self.take(key, default) for key, default in defaults.items()}
 
-    def carry(self, **defaults: Any) -> None:
-        """Keys that both sides spell and read alike."""
+    def copy(self, **defaults: Any) -> None:
+        """Copy keys that have the same name and meaning on both sides, or else their defaults."""
         self.result |= self.take_each(defaults)
 
-    def carry_if_set(self, key: str, renamed: str | None = None) -> None:
-        if key in self.unread:
+    def copy_if_set(self, key: str, renamed: str | None = None) -> None:
+        if key in self.pending:
             self.result[renamed or key] = self.take(key)
 
     def drop(self, keys: Iterable[str]) -> None:
         for key in keys:
-            self.unread.pop(key, None)
+            self.pending.pop(key, None)
 
     def drop_neutral(self, **neutral: Any) -> None:
-        self.drop([key for key, value in neutral.items() if self.unread.get(key) == value])
+        """Drop each key whose value is the one that has no effect."""
+        self.drop([key for key, value in neutral.items() if self.pending.get(key) == value])
 
     def lose(self, key: str, reason: str) -> None:
         self.drop([key])
         self.lost.append(f"{key} ({reason})")
 
-    def note(self, difference: str) -> None:
-        self.notes.append(difference)
+    def lose_if_set(self, **reasons: str) -> None:
+        for key, reason in reasons.items():
+            if key in self.pending:
+                self.lose(key, reason)
 
-    def close(self, reason: str) -> None:
-        for key in list(self.unread):
+    def lose_rest(self, reason: str) -> None:
+        for key in list(self.pending):
             self.lose(key, reason)
 
-
-def _kinds_like(default: Any) -> tuple[type, ...]:
-    if default is None:
-        return ()
-    if type(default) in _NUMBER:
-        return _NUMBER
-    return (type(default),)
+    def note(self, difference: str) -> None:
+        self.notes.append(difference)

@@ -1,8 +1,8 @@
-"""llama.cpp's grammar language, GBNF, in the spelling that llguidance reads."""
+"""Rewriting the escapes in GBNF, llama.cpp's grammar language, so that llguidance reads them correctly."""
 
 import re
 
-# A comment, a quoted text or a class of characters. Comments are matched so that a quote in one opens nothing.
+# This matches a comment, a string or a character class. Matching comments stops a quote in one from opening a string.
 _LITERAL = re.compile(r'#[^\n]*|"(?:[^"\\]|\\.)*"|\[(?:[^\]\\]|\\.)*\]')
 _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|(.))")
 
@@ -12,7 +12,7 @@ def is_gbnf(grammar: str) -> bool:
 
 
 def respell(grammar: str) -> str:
-    r"""The same language. llguidance misreads `\u00e9` anywhere, and `\[` between quotes."""
+    r"""An equivalent grammar. llguidance misreads `\u00e9` anywhere, and `\[` between quotes."""
     return _LITERAL.sub(_respell_literal, grammar) if is_gbnf(grammar) else grammar
 
 
@@ -28,7 +28,7 @@ def _respell_escape(escape: re.Match[str], *, quoted: bool) -> str:
     if character:
         return character if quoted and character in "[]" else escape[0]
     code = int(short or long, 16)
-    if code < 0x100:  # Written out, it might be a quote or a bracket.
+    if code < 0x100:  # The character itself might be a quote or a bracket.
         return f"\\x{code:02x}"
     is_character = code <= 0x10FFFF and not 0xD800 <= code <= 0xDFFF
     return chr(code) if is_character else escape[0]

@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 
 from decodecli.decoding.stages.logit_bias import as_id_or_text
-from decodecli.errors import DecodeError
 from decodecli.profiles.dialects.conversion import Conversion
-from decodecli.profiles.dialects.order import check_order, stages_before
-from decodecli.profiles.dialects.shared import take_banned_ids
+from decodecli.profiles.dialects.shared import check_order, stages_before, take_banned_ids
 from decodecli.profiles.profile import Profile
 
 _PENALTIES = {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
@@ -22,228 +20,229 @@ _FILTERS = {
 }
 _ORDER = ["logit_bias", *_PENALTIES, "bad_words", "min_length", "min_new_tokens", "suppress_tokens", *_FILTERS]
 _TOKEN_IDS = [f"{role}_token_id" for role in ("bos", "eos", "pad", "decoder_start", "forced_bos")]
-# These change how it runs, or what it returns beside the tokens.
-_INERT = [
+# These keys change how `generate` runs, or what it returns besides the tokens.
+_NO_EFFECT = [
     *("transformers_version", "_from_model_config", "_commit_hash", "use_cache", "cache_implementation"),
     *("cache_config", "max_cache_len", "compile_config", "disable_compile", "low_memory", "prefill_chunk_size"),
     *("output_attentions", "output_hidden_states", "output_scores", "output_logits", "return_dict_in_generate"),
     *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold", "is_assistant"),
     *("assistant_lookbehind", "target_lookbehind", "max_matching_ngram_size", "remove_invalid_values"),
 ]
-_BAN = -1e30  # the strongest bias that a profile holds
+# transformers can do these things, but not through a generation config.
+_SET_ELSEWHERE = {
+    "negative_prompt": "pass it to generate as negative_prompt_ids",
+    "system": "pass it to apply_chat_template as a message",
+    "tools": "pass them to apply_chat_template",
+    "chat_template_kwargs": "pass them to apply_chat_template",
+    "src_lang": "pass it to the tokenizer",
+    "tgt_lang": "set forced_bos_token_id to the id of the language's token",
+    "skip_special_tokens": "pass it to tokenizer.decode",
+}
+_BAN = -1e30  # This is the strongest bias that a profile accepts.
+_REMOVED = "after version {}, {} needs custom_generate, which runs code from the Hub"
 
 
 def differences(profile: Profile) -> Iterator[str]:
     settings = profile.changed
     if "token_healing" in settings:
-        yield "its healing completes one token greedily, as part of the prompt; here the strategy chooses it"
+        yield "transformers heals one token greedily, as part of the prompt, but in decode the strategy chooses it"
     if "dola_layers" in settings:
-        yield "after version 4.55, DoLa needs custom_generate, which runs code from the Hub"
+        yield _REMOVED.format("4.55", "DoLa")
 
 
-def to_profile(ledger: Conversion) -> None:
-    _read_strategy(ledger)
-    ledger.carry(**_PENALTIES, num_return_sequences=1)
-    ledger.carry(suppress_tokens=None, forced_eos_token_id=None, stop_strings=None)
-    ledger.carry(guidance_scale=1.0, token_healing=False)
-    _read_methods(ledger)
-    _read_bad_words(ledger)
-    _read_biases(ledger)
-    _read_lengths(ledger)
-    _check_minimum(ledger)
-    if ids := [f"{key} {ledger.unread[key]}" for key in _TOKEN_IDS if key in ledger.unread]:
-        cure = "where the model's own differ, use stop_token_ids or prefix"
-        ledger.note(f"token ids come from the model, so {', '.join(ids)} are not written; {cure}")
-    ledger.drop([*_TOKEN_IDS, *_INERT])
-    ledger.drop_neutral(renormalize_logits=False, begin_suppress_tokens=[])
-    ledger.drop_neutral(encoder_repetition_penalty=1, encoder_no_repeat_ngram_size=0)
+def to_profile(conversion: Conversion) -> None:
+    _read_strategy(conversion)
+    conversion.copy(**_PENALTIES, num_return_sequences=1)
+    conversion.copy(suppress_tokens=None, forced_eos_token_id=None, stop_strings=None)
+    conversion.copy(guidance_scale=1.0, token_healing=False)
+    # transformers ignores these two methods unless it decodes greedily or samples.
+    methods = conversion.take_each({"dola_layers": None, "prompt_lookup_num_tokens": 0})
+    if conversion.result["strategy"] in ("greedy", "sample"):
+        conversion.result |= methods
+    _read_bad_words(conversion)
+    _read_biases(conversion)
+    _read_lengths(conversion)
+    _check_minimum(conversion)
+    if ids := [f"{key} {conversion.pending[key]}" for key in _TOKEN_IDS if key in conversion.pending]:
+        fix = "if the model's own differ, use stop_token_ids or prefix"
+        conversion.note(f"token ids come from the model, so {', '.join(ids)} are not written; {fix}")
+    conversion.drop([*_TOKEN_IDS, *_NO_EFFECT])
+    conversion.drop_neutral(renormalize_logits=False, begin_suppress_tokens=[])
+    conversion.drop_neutral(encoder_repetition_penalty=1, encoder_no_repeat_ngram_size=0)
 
 
-def _read_strategy(ledger: Conversion) -> None:
-    result = ledger.result
-    beams = ledger.take("num_beams", 1)
-    groups = ledger.take("num_beam_groups", 1)
-    samples = ledger.take("do_sample", False)
-    alpha = ledger.take("penalty_alpha", 0.0)
+def _read_strategy(conversion: Conversion) -> None:
+    result = conversion.result
+    beams = conversion.take("num_beams", 1)
+    groups = conversion.take("num_beam_groups", 1)
+    samples = conversion.take("do_sample", False)
+    alpha = conversion.take("penalty_alpha", 0.0)
     if beams > 1:
         result.update(strategy="beam", num_beams=beams, do_sample=samples, num_beam_groups=groups)
-        ledger.carry(length_penalty=1.0, early_stopping=None)
+        conversion.copy(length_penalty=1.0, early_stopping=None)
         if groups > 1:
-            ledger.carry(diversity_penalty=0.0)
+            conversion.copy(diversity_penalty=0.0)
     elif samples:
         result["strategy"] = "sample"
-    elif alpha and (top_k := ledger.take("top_k", 50)) > 1:
+    elif alpha and (top_k := conversion.take("top_k", 50)) > 1:
         result.update(strategy="contrastive", top_k=top_k, penalty_alpha=alpha)
     else:
         result["strategy"] = "greedy"
 
     if samples:
-        ledger.carry(**_FILTERS)
+        conversion.copy(**_FILTERS)
         result["order"] = list(_FILTERS)
-        if "top_k" in ledger.nulls:
-            ledger.note("top_k is null, which a config file reads as 50; as a keyword it is off, so set top_k: 0")
+        if "top_k" in conversion.nulls:
+            conversion.note("top_k is null, which a config file reads as 50; as a keyword it is off, so set top_k: 0")
     if beams == 1:  # Only a beam's score depends on the normalisation.
-        ledger.drop(["renormalize_logits"])
-    # It ignores what is left of these too.
-    ledger.drop([*_FILTERS, "length_penalty", "early_stopping", "diversity_penalty"])
+        conversion.drop(["renormalize_logits"])
+    # transformers also ignores any of these keys that are still pending.
+    conversion.drop([*_FILTERS, "length_penalty", "early_stopping", "diversity_penalty"])
 
 
-def _read_methods(ledger: Conversion) -> None:
-    """It runs these only on one path, and otherwise ignores them."""
-    keys = ledger.take_each({"dola_layers": None, "prompt_lookup_num_tokens": 0})
-    if ledger.result["strategy"] in ("greedy", "sample"):
-        ledger.result |= keys
-
-
-def _read_bad_words(ledger: Conversion) -> None:
-    """It ignores a bad word that is an EOS alone."""
-    words = ledger.take("bad_words_ids", [])
-    eos = ledger.unread.get("eos_token_id")
+def _read_bad_words(conversion: Conversion) -> None:
+    words = conversion.take("bad_words_ids", [])
+    eos = conversion.pending.get("eos_token_id")
+    rule = "transformers ignores a bad word that is an EOS alone"
     if eos is None:
         if any(isinstance(word, list) and len(word) == 1 for word in words):
-            ledger.note("it ignores a bad word that is the model's EOS alone; if bad_words holds one, remove it")
-        ledger.result["bad_words"] = words
-        return
-    eos_ids = eos if isinstance(eos, list) else [eos]
-    ignored = [[token] for token in eos_ids if [token] in words]
-    if ignored:
-        ledger.note(f"it ignores a bad word that is an EOS alone, so {ignored} is not written")
-    ledger.result["bad_words"] = [word for word in words if word not in ignored]
+            conversion.note(f"{rule}; if bad_words holds one, remove it")
+    elif ignored := [[token] for token in (eos if isinstance(eos, list) else [eos]) if [token] in words]:
+        conversion.note(f"{rule}, so {ignored} is not written")
+        words = [word for word in words if word not in ignored]
+    conversion.result["bad_words"] = words
 
 
-def _read_biases(ledger: Conversion) -> None:
+def _read_biases(conversion: Conversion) -> None:
     biases = {}
-    for pair in ledger.take("sequence_bias", []):
+    for pair in conversion.take("sequence_bias", []):
         match pair:
             case [[int(token)], int(bias) | float(bias)]:
                 biases[str(token)] = max(bias, _BAN)
             case [[*_], int() | float()]:
-                ledger.lose("sequence_bias", "a bias on several tokens in a row")
+                conversion.lose("sequence_bias", "decode has no bias on a sequence of tokens")
             case _:
-                raise DecodeError(f"{ledger.origin}: sequence_bias should hold pairs such as [[13], -2.0]")
-    ledger.result["logit_bias"] = biases
+                raise conversion.invalid("sequence_bias", "should hold pairs such as [[13], -2.0]")
+    conversion.result["logit_bias"] = biases
 
 
-def _read_lengths(ledger: Conversion) -> None:
-    """A limit on new tokens replaces the one that counts the prompt. With neither, it writes 20 new tokens."""
-    result = ledger.result
-    max_length = ledger.take("max_length", None, int)
-    if max_length and "max_new_tokens" not in ledger.unread:
+def _read_lengths(conversion: Conversion) -> None:
+    """In transformers, a limit on new tokens overrides one that counts the prompt. The default is 20 new tokens."""
+    result = conversion.result
+    max_length = conversion.take("max_length", None, int)
+    if max_length and "max_new_tokens" not in conversion.pending:
         result.update(max_length=max_length, max_new_tokens=max_length - 1)
     else:
-        result["max_new_tokens"] = ledger.take("max_new_tokens", 20, int)
+        result["max_new_tokens"] = conversion.take("max_new_tokens", 20, int)
 
-    min_length = ledger.take("min_length", 0)
-    if "min_new_tokens" in ledger.unread:
-        result["min_new_tokens"] = ledger.take("min_new_tokens", 0, int)
+    min_length = conversion.take("min_length", 0)
+    if "min_new_tokens" in conversion.pending:
+        result["min_new_tokens"] = conversion.take("min_new_tokens", 0, int)
     else:
         result["min_length"] = min_length
 
 
-def _check_minimum(ledger: Conversion) -> None:
-    if ledger.result.get("min_new_tokens") and ledger.result["stop_strings"]:
-        ledger.lose("min_new_tokens", "here it suspends stop_strings too, and there it does not; min_length never does")
+def _check_minimum(conversion: Conversion) -> None:
+    if conversion.result.get("min_new_tokens") and conversion.result["stop_strings"]:
+        conversion.lose("min_new_tokens", "only decode suspends stop_strings before it; min_length never does")
 
 
-def from_profile(ledger: Conversion, profile: Profile) -> None:
+def from_profile(conversion: Conversion, profile: Profile) -> None:
     """Neutral values are written too, or the model's own generation config would fill them in."""
-    _write_strategy(ledger)
-    if ledger.result["do_sample"]:
-        _write_filters(ledger, profile)
-    ledger.carry(**_PENALTIES, num_return_sequences=1, forced_eos_token_id=None, stop_strings=None)
-    if ledger.result["stop_strings"]:
-        ledger.note("it keeps a stop string in the output, and needs generate(tokenizer=...) to find it")
-    _write_methods(ledger, profile)
-    _write_lengths(ledger)
-    _check_minimum(ledger)
-    _write_tokens(ledger)
-    check_order(ledger, profile, _ORDER)
+    _write_strategy(conversion)
+    if conversion.result["do_sample"]:
+        _write_filters(conversion, profile)
+    conversion.copy(**_PENALTIES, num_return_sequences=1, forced_eos_token_id=None, stop_strings=None)
+    if conversion.result["stop_strings"]:
+        conversion.note("transformers keeps a stop string in the output, and needs generate(tokenizer=...) to find it")
+    _write_methods(conversion, profile)
+    _write_lengths(conversion)
+    _check_minimum(conversion)
+    _write_tokens(conversion)
+    check_order(conversion, profile, _ORDER)
+    conversion.lose_if_set(**_SET_ELSEWHERE)
 
 
-def _write_strategy(ledger: Conversion) -> None:
-    result = ledger.result
-    strategy = ledger.take("strategy")
+def _write_strategy(conversion: Conversion) -> None:
+    result = conversion.result
+    strategy = conversion.take("strategy")
     result["do_sample"] = strategy not in ("greedy", "beam", "contrastive")
     result["num_beams"] = 1
     if strategy == "beam":
-        _write_beam(ledger)
+        _write_beam(conversion)
     elif strategy == "contrastive":
-        ledger.carry(top_k=4, penalty_alpha=0.6)
-        _note_removal(ledger, "contrastive search", last_release="4.55")
+        conversion.copy(top_k=4, penalty_alpha=0.6)
+        conversion.note(_REMOVED.format("4.55", "contrastive search"))
     elif strategy not in ("greedy", "sample", "top_k", "top_p"):
-        ledger.lose("strategy", f"it has no {strategy}")
+        conversion.lose("strategy", f"transformers has no {strategy}")
 
 
-def _write_methods(ledger: Conversion, profile: Profile) -> None:
-    ledger.carry_if_set("token_healing")
-    if "amateur_model" not in ledger.unread:  # Without it, the scale would mean another method there.
-        ledger.carry_if_set("guidance_scale")
+def _write_methods(conversion: Conversion, profile: Profile) -> None:
+    conversion.copy_if_set("token_healing")
+    if "amateur_model" not in conversion.pending:  # transformers would take the scale for classifier-free guidance.
+        conversion.copy_if_set("guidance_scale")
     if profile.strategy.follows_one_path:
-        ledger.carry_if_set("dola_layers")
-    if "dola_layers" not in ledger.result:  # There drafts would take DoLa's place.
-        ledger.carry_if_set("prompt_lookup_num_tokens")
+        conversion.copy_if_set("dola_layers")
+    if "dola_layers" not in conversion.result:  # In transformers, prompt lookup would replace DoLa.
+        conversion.copy_if_set("prompt_lookup_num_tokens")
 
 
-def _write_beam(ledger: Conversion) -> None:
-    ledger.carry(do_sample=False, num_beams=4, length_penalty=1.0)
-    ledger.result["early_stopping"] = ledger.take("early_stopping", False, bool, str)
-    if "num_beam_groups" in ledger.unread:
-        ledger.carry(num_beam_groups=1, diversity_penalty=0.0)
-        _note_removal(ledger, "diverse beam search", last_release="4.56")
-    if ledger.result["do_sample"]:
-        ledger.note("in beam sampling, its filters always leave at least two tokens")
+def _write_beam(conversion: Conversion) -> None:
+    conversion.copy(do_sample=False, num_beams=4, length_penalty=1.0)
+    conversion.result["early_stopping"] = conversion.take("early_stopping", False, bool, str)
+    if "num_beam_groups" in conversion.pending:
+        conversion.copy(num_beam_groups=1, diversity_penalty=0.0)
+        conversion.note(_REMOVED.format("4.56", "diverse beam search"))
+    if conversion.result["do_sample"]:
+        conversion.note("in beam sampling, transformers' filters always leave at least two tokens")
 
 
-def _note_removal(ledger: Conversion, search: str, *, last_release: str) -> None:
-    ledger.note(f"after version {last_release}, {search} needs custom_generate, which runs code from the Hub")
-
-
-def _write_filters(ledger: Conversion, profile: Profile) -> None:
-    result = ledger.result
-    if ledger.unread.get("temperature") == 0 and profile.strategy.key != "beam":
+def _write_filters(conversion: Conversion, profile: Profile) -> None:
+    result = conversion.result
+    if conversion.pending.get("temperature") == 0 and profile.strategy.key != "beam":
         result["do_sample"] = False
-        # Of its filters only typical_p can remove the likeliest token, and only if it comes first.
+        # Of these filters, only typical_p can remove the top token, and only if it runs before the temperature.
         deciding = {"typical_p"} & set(stages_before("temperature", profile))
-        ledger.drop(_FILTERS.keys() - deciding)
+        conversion.drop(_FILTERS.keys() - deciding)
         return
-    ledger.carry(**_FILTERS | {"top_k": 0, "min_p": 0.0})
+    conversion.copy(**_FILTERS | {"top_k": 0, "min_p": 0.0})
     if result["temperature"] == 0:
         result["temperature"] = 1.0
-        ledger.lose("temperature", "it refuses 0")
+        conversion.lose("temperature", "transformers refuses 0")
 
 
-def _write_lengths(ledger: Conversion) -> None:
-    result = ledger.result
-    ledger.carry(max_new_tokens=64)
-    if max_length := ledger.take("max_length"):
+def _write_lengths(conversion: Conversion) -> None:
+    result = conversion.result
+    conversion.copy(max_new_tokens=64)
+    if max_length := conversion.take("max_length"):
         if max_length <= result["max_new_tokens"] + 1:  # Then max_length ends every output first.
             result.update(max_length=max_length, max_new_tokens=None)
         else:
-            ledger.lose("max_length", "there max_new_tokens replaces it")
-    if "min_new_tokens" in ledger.unread:
-        ledger.carry(min_new_tokens=0)
+            conversion.lose("max_length", "in transformers, max_new_tokens overrides it")
+    if "min_new_tokens" in conversion.pending:
+        conversion.copy(min_new_tokens=0)
     else:
-        ledger.carry(min_length=0)
+        conversion.copy(min_length=0)
 
 
-def _write_tokens(ledger: Conversion) -> None:
-    result = ledger.result
-    given = {as_id_or_text(name): float(bias) for name, bias in ledger.take("logit_bias", {}).items()}
+def _write_tokens(conversion: Conversion) -> None:
+    result = conversion.result
+    given = {as_id_or_text(name): float(bias) for name, bias in conversion.take("logit_bias", {}).items()}
     biases = {token: bias for token, bias in given.items() if isinstance(token, int)}
     if len(biases) < len(given):
-        ledger.lose("logit_bias", "it takes ids, not text")
+        conversion.lose("logit_bias", "transformers takes ids, not text")
 
-    # It ignores a bad word that is an EOS alone, so every single id is suppressed instead.
-    banned = take_banned_ids(ledger)
-    # It suppresses after it forces the last token, which would leave nothing. A bias comes before.
+    # transformers ignores a bad word that is an EOS alone, so every single id is suppressed instead.
+    banned = take_banned_ids(conversion)
+    # Suppression runs after the last token is forced, and would leave no token. A bias runs before, so it is safe.
     if (forced := result["forced_eos_token_id"]) in banned:
         banned.remove(forced)
         biases[forced] = _BAN
     result["suppress_tokens"] = banned or None
     result["sequence_bias"] = [[[token], bias] for token, bias in biases.items()] or None
 
-    words = ledger.take("bad_words", [])
+    words = conversion.take("bad_words", [])
     sequences = [word for word in words if isinstance(word, list)]
     result["bad_words_ids"] = sequences or None
     if len(sequences) < len(words):
-        ledger.lose("bad_words", "it takes ids, not text")
+        conversion.lose("bad_words", "transformers takes ids, not text")
