@@ -1,13 +1,17 @@
-"""The rows of a DataFrame, an Arrow table, a Hugging Face data set or a Parquet file."""
+"""The rows of a DataFrame, Arrow table, Hugging Face data set or Parquet file, and their cells as JSON values."""
 
+import contextlib
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from decodecli.errors import InputError, first_line, needs_extra
-from decodecli.files.rows import Row
+from decodecli.files.rows import Row, parse_json
 
 _BATCH_SIZE = 1024
+_MAX_DEPTH = 64
+_PANDAS_BLANKS = ("NAType", "NaTType")  # Matching by name avoids importing pandas.
 
 
 def frame_records(frame: Any) -> Iterator[dict[str, Any]] | None:
@@ -74,3 +78,33 @@ def _check_distinct(columns: Sequence[Any]) -> None:
     for column in columns:
         if columns.count(column) > 1:
             raise InputError(f"two columns are named {column}", "rename one")
+
+
+def to_json_value(value: Any, depth: int = 0) -> Any:
+    """Convert arrays to lists, every kind of missing value to None, and other types, such as dates, to text."""
+    if depth > _MAX_DEPTH:
+        raise InputError(f"the record is nested more than {_MAX_DEPTH} levels deep", "flatten it")
+    if hasattr(value, "tolist"):  # Arrays, tensors and their scalars have this method.
+        value = value.tolist()
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, Mapping):
+        return {str(name): to_json_value(item, depth + 1) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_json_value(item, depth + 1) for item in value]
+    if isinstance(value, bytes):
+        try:
+            return value.decode()  # Some Parquet writers store text as bytes.
+        except UnicodeDecodeError:
+            return {"bytes": len(value)}  # Binary data, such as an image, must not be mistaken for a prompt.
+    return None if type(value).__name__ in _PANDAS_BLANKS else str(value)
+
+
+def parse_cell(value: Any) -> Any:
+    """The list or mapping that a cell holds as JSON text. Any other value is returned unchanged."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with contextlib.suppress(ValueError):
+            return to_json_value(parse_json(value))
+    return value

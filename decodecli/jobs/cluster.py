@@ -90,6 +90,7 @@ class Cluster:
     def _unpack(self, result: _Decoded | DecodeError) -> list[Output]:
         if isinstance(result, DecodeError):
             raise result
+        # The counts add up over all workers. The other figures are those of the latest worker to report.
         passes = self.usage.passes + result.usage.passes
         rows = self.usage.rows + result.usage.rows
         self.usage = replace(result.usage, passes=passes, rows=rows)

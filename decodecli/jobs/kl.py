@@ -51,10 +51,10 @@ class Baseline:
         if not alike:
             return _with_note(output, f"{self._name} did not score the same tokens, so there is no kl")
         first, read = max(alike, key=lambda pair: _similarity(pair[0], output))
-        tokens = [
-            replace(token, terms=token.terms | {"kl": kl(theirs, own), "same_top": _same_top(theirs, own)})
-            for token, theirs, own in zip(output.tokens, read(), bench.distributions(output), strict=True)
-        ]
+        tokens = []
+        for token, theirs, own in zip(output.tokens, read(), bench.distributions(output), strict=True):
+            terms = {"kl": kl(theirs, own), "same_top": bool(theirs.argmax() == own.argmax())}
+            tokens.append(replace(token, terms=token.terms | terms))
         summary = {
             "mean_kl": fmean(token.terms["kl"] for token in tokens),
             "same_top_share": fmean(token.terms["same_top"] for token in tokens),
@@ -73,10 +73,6 @@ def kl(first: Floats, other: Floats) -> float:
     logprobs = first[:size][possible].astype(np.float64)
     # Rounding can take the sum a little below zero.
     return max(float(np.sum(np.exp(logprobs) * (logprobs - other[:size][possible]))), 0.0)
-
-
-def _same_top(first: Floats, other: Floats) -> bool:
-    return bool(first.argmax() == other.argmax())
 
 
 def _similarity(first: Output, other: Output) -> tuple[bool, ...]:

@@ -42,15 +42,13 @@ def read_grid(specs: Iterable[str]) -> Grid:
 
 
 def axis(key: str, texts: Sequence[str], flag: str) -> list[Point]:
-    """The values of a flag that was repeated."""
+    """The values of a flag that was repeated. Each is quoted only if it could not otherwise be typed after `-p`."""
     nodes = [yaml.ScalarNode("", text, style='"') for text in texts]
     points = _points(key, yaml.SequenceNode("", nodes), flag)
-    return [point._replace(typed=_quote_if_needed(point.setting.value)) for point in points]
-
-
-def _quote_if_needed(text: str) -> str:
-    """Quote text that could not otherwise be typed after `-p`."""
-    return text if re.fullmatch(r"[^\s,\"'{}\[\]]+", text) else json.dumps(text, ensure_ascii=False)
+    return [
+        point._replace(typed=text) if re.fullmatch(r"[^\s,\"'{}\[\]]+", text) else point
+        for point, text in zip(points, texts, strict=True)
+    ]
 
 
 def _points(key: str, node: yaml.Node, origin: str) -> list[Point]:

@@ -30,22 +30,22 @@ def parse_yaml(text: str, name: str) -> yaml.Node | None:
                 depth += 1
             elif isinstance(event, yaml.CollectionEndEvent):
                 depth -= 1
-            where = f"{name}:{_line(event.start_mark)}"
+            where = _place(name, event.start_mark)
             if depth > MAX_DEPTH:
                 raise DecodeError(f"nested more than {MAX_DEPTH} deep").at(where)
             if tag := getattr(event, "tag", None):
                 raise DecodeError(f"YAML tags such as {tag} are not allowed", "quote text that starts with !").at(where)
         node: yaml.Node | None = yaml.compose(text, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
-        raise _syntax_error(error, text).at(f"{name}:{_line(error.problem_mark)}") from None
+        raise _syntax_error(error, text).at(_place(name, error.problem_mark)) from None
     # PyYAML lets a bad \U escape through as a ValueError or an OverflowError.
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise DecodeError(first_line(error)).at(name) from None
     return node
 
 
-def _line(mark: Any) -> int:
-    return int(mark.line) + 1 if mark else 1
+def _place(name: str, mark: Any) -> str:
+    return f"{name}:{mark.line + 1 if mark else 1}"
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> DecodeError:

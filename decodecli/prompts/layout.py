@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from decodecli.errors import DecodeError, InputError, suggest
-from decodecli.files.values import parse_cell
+from decodecli.files.frames import parse_cell
 from decodecli.prompts import paths
 from decodecli.prompts.messages import is_chat
 from decodecli.prompts.paths import MISSING, head, key_for, look_up, normal_name, starts_in
@@ -23,7 +23,7 @@ class Shape(NamedTuple):
     """The structure of a well-known kind of data set, written as the `--field` options that would read it."""
 
     name: str
-    body: str  # One of BODY_FIELDS.
+    body: str  # The name in BODY_FIELDS that `source` fills.
     source: str  # The path of the body. A record has this shape if it has this path.
     optional: Mapping[str, str] = {}  # Further paths, and the field that each one fills. The first one found wins.
     remark: str = ""

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from decodecli.errors import InputError
-from decodecli.files.values import parse_cell
+from decodecli.files.frames import parse_cell
 
 MISSING = object()  # The result of a failed look-up. None cannot serve, because a field may hold None.
 

@@ -9,8 +9,7 @@ from numbers import Integral
 from typing import Any, Literal, get_args
 
 from decodecli.errors import DecodeError, InputError
-from decodecli.files.frames import frame_records
-from decodecli.files.values import parse_cell, to_json_value
+from decodecli.files.frames import frame_records, parse_cell, to_json_value
 from decodecli.prompts.layout import BODY_FIELDS, Cells, Layout
 from decodecli.prompts.messages import ROLES, is_chat, parse_messages, text_of
 
@@ -257,15 +256,11 @@ def _prompt_ids(known: Mapping[str, Any]) -> list[int] | None:
 
 
 def _reference(value: object) -> str | list[str] | None:
-    if isinstance(value, list):
-        return [_one_reference(item) for item in value if item is not None] or None
-    return _one_reference(value)
-
-
-def _one_reference(value: object) -> str:
-    if isinstance(value, list | dict):
+    items = value if isinstance(value, list) else [value]
+    if any(isinstance(item, list | dict) for item in items):
         raise TypeError("text, a number or a list of these")
-    return value if isinstance(value, str) else json.dumps(value)
+    texts = [item if isinstance(item, str) else json.dumps(item) for item in items if item is not None]
+    return (texts or None) if isinstance(value, list) else texts[0]
 
 
 def _ids(value: object) -> list[int]:

@@ -11,7 +11,7 @@ _CONSTRAINTS = {"json_schema", "regex", "choices", "grammar"}
 
 def write_prompt(conversion: Conversion, profile: Profile) -> None:
     """Write messages or raw text for llama.cpp or vLLM. A profile with no prefix and no chat keys needs neither."""
-    _check_prefix(conversion, profile)
+    check_prefix(conversion, profile)
     if not conversion.pending.keys() & {"prefix", *_CHAT_KEYS}:
         return
     if profile.common.chat is False:
@@ -23,16 +23,8 @@ def write_prompt(conversion: Conversion, profile: Profile) -> None:
     if "prefix" in conversion.pending:
         conversion.result.update(continue_final_message=True, add_generation_prompt=False)
     conversion.copy_if_set("chat_template_kwargs")
-    _write_messages(conversion, profile)
+    write_messages(conversion, profile)
     conversion.note("the request holds messages, so send it to /v1/chat/completions")
-
-
-def write_chat(conversion: Conversion, profile: Profile) -> None:
-    """Write messages for a server that takes only chats."""
-    _check_prefix(conversion, profile)
-    if profile.common.chat is False:
-        conversion.lose("chat", "a chat request always uses the chat template")
-    _write_messages(conversion, profile)
 
 
 def note_prefix(conversion: Conversion) -> None:
@@ -65,7 +57,7 @@ def _read_content(conversion: Conversion, message: Any, role: str, key: str) -> 
     return True
 
 
-def _check_prefix(conversion: Conversion, profile: Profile) -> None:
+def check_prefix(conversion: Conversion, profile: Profile) -> None:
     if not profile.common.prefix:
         conversion.drop(["prefix"])
     elif _CONSTRAINTS & profile.changed.keys():
@@ -74,7 +66,7 @@ def _check_prefix(conversion: Conversion, profile: Profile) -> None:
         note_prefix(conversion)
 
 
-def _write_messages(conversion: Conversion, profile: Profile) -> None:
+def write_messages(conversion: Conversion, profile: Profile) -> None:
     conversion.drop(["chat"])
     messages = []
     if "system" in conversion.pending:

@@ -84,6 +84,7 @@ def to_profile(conversion: Conversion) -> None:
 
 def _read_samplers(conversion: Conversion) -> None:
     temperature = conversion.take("temperature", 0.8)
+    adaptive = conversion.take_each({"adaptive_target": -1, "adaptive_decay": shared.ADAPTIVE_DECAY})
     keys_of = {
         "penalties": _penalty_keys(conversion),
         "dry": _dry_keys(conversion),
@@ -94,7 +95,7 @@ def _read_samplers(conversion: Conversion) -> None:
         "min_p": {"min_p": max(conversion.take("min_p", 0.05), 0)},
         "xtc": conversion.take_each(XTC),
         "temperature": _temperature_keys(conversion, temperature),
-        "adaptive_p": _adaptive_keys(conversion),
+        "adaptive_p": adaptive if adaptive["adaptive_target"] >= 0 else {},
     }
     names = _sampler_names(conversion)
     mirostat_version = conversion.take("mirostat", 0)
@@ -107,11 +108,6 @@ def _read_samplers(conversion: Conversion) -> None:
     conversion.result.update(strategy="sample", order=_stages_of(names))
     for name in names:
         conversion.result |= keys_of[name]
-
-
-def _adaptive_keys(conversion: Conversion) -> dict[str, Any]:
-    keys = conversion.take_each({"adaptive_target": -1, "adaptive_decay": shared.ADAPTIVE_DECAY})
-    return keys if keys["adaptive_target"] >= 0 else {}
 
 
 def _penalty_keys(conversion: Conversion) -> dict[str, Any]:

@@ -20,7 +20,10 @@ def from_profile(conversion: Conversion, profile: Profile) -> None:
         conversion.note("the profile names no model; add one, as in top_p,model=NAME")
     else:
         conversion.result["model"] = profile.about.model
-    chat.write_chat(conversion, profile)
+    chat.check_prefix(conversion, profile)
+    if profile.common.chat is False:
+        conversion.lose("chat", "a chat request always uses the chat template")
+    chat.write_messages(conversion, profile)
     if conversion.result["messages"][-1]["role"] == "assistant":
         conversion.note("the prefix is the last message; some servers continue it, but others begin a new turn")
 

@@ -171,8 +171,7 @@ def from_profile(conversion: Conversion, profile: Profile) -> None:
     result = conversion.result
     strategy = shared.take_strategy(conversion, also=["mirostat", "contrastive"])
     result["do_sample"] = strategy in ("sample", "mirostat")
-    _write_penalties(conversion)
-    _write_filters(conversion)
+    _write_stages(conversion)
     if "amateur_model" not in conversion.pending:
         conversion.copy_if_set("guidance_scale")
         if conversion.pending.get("negative_prompt"):  # textgen treats an empty negative prompt as none.
@@ -195,15 +194,13 @@ def from_profile(conversion: Conversion, profile: Profile) -> None:
     conversion.lose_if_set(skip_special_tokens="in textgen it is a setting outside the preset")
 
 
-def _write_penalties(conversion: Conversion) -> None:
+def _write_stages(conversion: Conversion) -> None:
     window_keys = PENALTY_WINDOWS | {"dry_multiplier": "dry_window"}
     conversion.result["repetition_penalty_range"] = shared.take_window(conversion, window_keys)
     conversion.copy(**_PENALTIES, **DRY)
     breakers = conversion.take("dry_sequence_breakers", shared.DRY_BREAKERS)
     conversion.result["dry_sequence_breakers"] = ", ".join(map(json.dumps, breakers))
 
-
-def _write_filters(conversion: Conversion) -> None:
     conversion.copy(**_HF_FILTERS, **_OWN_FILTERS, **XTC)
     conversion.result |= {key: round(conversion.take(key, 0) * _CUTOFF_UNITS, 9) for key in _CUTOFFS}
     if "smoothing_factor" in conversion.pending:
