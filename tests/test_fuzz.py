@@ -33,7 +33,6 @@ from decodecli.records import saved
 from decodecli.render.safe import json_line
 from decodecli.study.collection import Collection
 from decodecli.study.measure import measure
-from decodecli.study.report import ReportSettings
 from tests.support.table import markov, one, table
 
 SCRAPS = [
@@ -206,4 +205,4 @@ def test_records(text, changes):
 def outputs_in_report(path):
     collection = Collection()
     collection.read(path)
-    return measure(collection, Choices()).profiles[0].outputs
+    return measure(collection, ReportSettings()).profiles[0].outputs

@@ -80,7 +80,7 @@ class BatchRun(ExitStack):
         """The prompts, each marked with the outputs that are saved already."""
         if isinstance(self._prompts, Prompt):
             return iter([self._progress.remaining(self._prompts) if self._progress else self._prompts])
-        return self._prompts.changed(self._progress.remaining) if self._progress else self._prompts
+        return self._prompts.transform(self._progress.remaining) if self._progress else self._prompts
 
     def start(
         self,
@@ -147,7 +147,7 @@ class BatchRun(ExitStack):
 
     def _read_progress(self, progress: Progress) -> None:
         self._progress = progress
-        progress.read(lambda record: None)
+        progress.read()
         progress.check_model_names()
         if progress.records:
             progress.check_prompts([self._prompts] if isinstance(self._prompts, Prompt) else self._prompts.preview())

@@ -66,10 +66,10 @@ def explore_records(
 def _read_records(location: str, which: RecordOptions, profile: str | None) -> tuple[list[Output], Output]:
     """Those of one model, and the one to open at."""
     outputs = list(load(location))
-    choice = saved.Choice(which.prompt_id, profile, which.index)
+    choice = saved.RecordFilter(which.prompt_id, profile, which.index)
     matching = [output for output in outputs if choice.admits(vars(output))]
     if not matching:
-        raise DecodeError(choice.why_none(location))
+        raise choice.no_match_error(location)
     first = matching[0]
     if which.step is not None:
         first.token_at(which.step)

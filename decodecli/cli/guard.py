@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from decodecli.errors import DecodeError
-from decodecli.files.folders import files_in
-from decodecli.files.text import STDIN, name_of, reporting_reads
+from decodecli.files.text import STDIN, files_in, name_of, reporting_reads
 
 # A model's folder may hold results too, so only the model's own files are protected.
 _MODEL_FILES = (

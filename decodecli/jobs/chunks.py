@@ -26,7 +26,3 @@ def next_chunk(prompts: Iterator[Prompt], limit: float, weight: Callable[[Prompt
 def sequences_per_prompt(profiles: Sequence[Profile]) -> int:
     """About how many sequences one prompt adds to a batch."""
     return sum(max(one.strategy.rows(1), one.common.num_return_sequences) for one in profiles)
-
-
-take = next_chunk  # SHIM
-rows_of = sequences_per_prompt  # SHIM

@@ -5,6 +5,7 @@ import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from decodecli.errors import DecodeError, RunError, first_line
@@ -12,6 +13,7 @@ from decodecli.jobs import local_ray
 from decodecli.jobs.chunks import is_ready, next_chunk, sequences_per_prompt
 from decodecli.jobs.model_pool import ModelPool
 from decodecli.models.kernel import default_threads
+from decodecli.profiles import catalog
 from decodecli.profiles.profile import Profile
 from decodecli.prompts.prompt import Prompt
 from decodecli.records.output import Output
@@ -29,22 +31,28 @@ class _Decoded(NamedTuple):
 
 
 class _Worker:
-    def __init__(self, arguments: Mapping[str, Any], threads: int) -> None:
+    def __init__(self, arguments: Mapping[str, Any], threads: int, plugins: Mapping[Path, str]) -> None:
         os.environ["OMP_NUM_THREADS"] = str(threads)
+        for path, source in plugins.items():
+            catalog.load_plugin(path, source)
         self._models = ModelPool(arguments)
 
-    def decode(self, prompts: list[Prompt], profiles: Sequence[Profile], **options: Any) -> _Decoded | DecodeError:
-        """Decode a chunk. A `DecodeError` is returned intact, because Ray would wrap a raised one in a traceback."""
+    def decode(
+        self, prompts: list[Prompt] | None, profiles: Sequence[Profile], **options: Any
+    ) -> _Decoded | DecodeError:
+        """Decode a chunk, or with None only check the profiles. Ray would wrap a raised error, so it is returned."""
         before = self._models.usage
         try:
-            outputs = list(self._models.generate(prompts, profiles, **options))
+            if prompts is None:
+                self._models.check(profiles)
+            outputs = list(self._models.generate(prompts, profiles, **options)) if prompts else []
         except DecodeError as error:
             return error
         return _Decoded(outputs, self._models.usage.since(before), self._models.runtimes)
 
 
 class Cluster:
-    """A replacement for `ModelPool` that runs on Ray, with the same `generate`, `runtimes` and `usage`."""
+    """A replacement for `ModelPool` that runs on Ray, with the same `check`, `generate`, `runtimes` and `usage`."""
 
     def __init__(self, ray: Any, arguments: Mapping[str, Any], workers: int | None) -> None:
         resources = ray.cluster_resources()
@@ -57,19 +65,20 @@ class Cluster:
             share["num_cpus"] = 0  # Reserving no cores lets every worker be placed, however the cores are spread.
         remote = ray.remote(max_restarts=-1, max_task_retries=_RETRIES, scheduling_strategy="SPREAD", **share)(_Worker)
         self._ray = ray
-        self._workers = [remote.remote(arguments, max(int(cpus / count), 1)) for _ in range(count)]
+        self._workers = [
+            remote.remote(arguments, max(int(cpus / count), 1), catalog.plugin_sources) for _ in range(count)
+        ]
         self.usage = Usage()
         self.runtimes: dict[str, dict[str, Any]] = {}
+
+    def check(self, profiles: Sequence[Profile]) -> None:
+        with self._translating_errors():
+            self._unpack(self._ray.get(self._workers[0].decode.remote(None, profiles)))
 
     def generate(
         self, prompts: Iterator[Prompt], profiles: Sequence[Profile], *, watch: object = None, **options: Any
     ) -> Generator[Output]:
-        """Check the settings on one worker before any prompt is sent. `watch` is never called."""
-        with self._translating_errors():
-            self._unpack(self._ray.get(self._workers[0].decode.remote([], profiles, **options)))
-        return self._distribute(prompts, profiles, options)
-
-    def _distribute(self, prompts: Iterator[Prompt], profiles: Sequence[Profile], options: Any) -> Generator[Output]:
+        """`watch` is never called, since the outputs are made in other processes."""
         from ray.util import ActorPool
 
         size = max(_SEQUENCES_PER_CHUNK // sequences_per_prompt(profiles), 1)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from decodecli.errors import DecodeError
-from decodecli.jobs.chunks import rows_of, take
+from decodecli.jobs.chunks import next_chunk, sequences_per_prompt
 from decodecli.jobs.kl import Baseline
 from decodecli.models.memory import bytes_to_load, release_memory
 from decodecli.profiles.profile import Profile
@@ -77,7 +77,7 @@ class ModelPool:
         self, prompts: Iterator[Prompt], profiles: Sequence[Profile], options: Mapping[str, Any]
     ) -> Generator[Output]:
         rows = _FIRST_ROWS
-        while chunk := _with_rows_and_seeds(take(prompts, rows / rows_of(profiles))):
+        while chunk := _with_rows_and_seeds(next_chunk(prompts, rows / sequences_per_prompt(profiles))):
             turns = (self._bench(model).generate(chunk, own, **options) for model, own in _by_model(profiles).items())
             yield from _merged(turns, chunk, profiles)
             rows = min(2 * rows, _MOST_ROWS)
@@ -85,7 +85,7 @@ class ModelPool:
     def _score_chunks(
         self, prompts: Iterator[Prompt], profiles: Sequence[Profile], options: Mapping[str, Any]
     ) -> Generator[Output]:
-        while chunk := take(prompts, _TEXT_IN_TURN if self._takes_turns else _TEXT_TOGETHER, _length):
+        while chunk := next_chunk(prompts, _TEXT_IN_TURN if self._takes_turns else _TEXT_TOGETHER, _length):
             chunk = _with_rows_and_seeds(chunk)
             yield from _merged(self._scoring_turns(chunk, _by_model(profiles), options), chunk, profiles)
 

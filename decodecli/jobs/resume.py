@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 from decodecli.errors import DecodeError, InputError, RunError
 from decodecli.files.rows import parse_json
 from decodecli.models.chat import continued_text
+from decodecli.profiles import catalog
 from decodecli.profiles.profile import Profile
-from decodecli.prompts.layout import STAGE_FIELDS  # SHIM
 from decodecli.prompts.prompt import Prompt
 from decodecli.records import saved
 from decodecli.records.identity import Runtime, is_folder, is_named, model_changes, model_key, model_label
@@ -50,18 +50,17 @@ class Progress:
         # The keys are this command's name for a model and its `model_key`, which differs in the records of 0.1.0.
         self._runtimes: dict[tuple[str, tuple[str, ...]], Runtime] = {}
         self._profiles = {profile.name: profile for profile in profiles}
-        self._per_prompt_keys = {"tools", "chat_template_kwargs", *STAGE_FIELDS}  # SHIM
+        self._per_prompt_keys = {"tools", "chat_template_kwargs", *catalog.per_prompt_keys()}
         self._seen: dict[str, _SavedPrompt] = {}
         self._saved_job: Any = job
         self._rows: dict[str, int] = {}
 
-    def read(self, on_record: Callable[[Saved], None]) -> None:
+    def read(self) -> None:
         for record, end in whole_records(self.path):
             self._add(record.where, saved.to_output(record))
             self.size = end
             if record.fields.get("cut_short"):
                 self.cut_short.append((record.fields["profile"], record.fields["id"]))
-            on_record(record)
 
     def check_prompts(self, prompts: Iterable[Prompt]) -> None:
         for prompt in prompts:

@@ -76,7 +76,11 @@ def from_assignments(pairs: Iterable[tuple[str, str]], origin: str) -> Settings:
         files.check_key(key, origin)
         if key in settings:
             raise DecodeError(f"{key} is set twice", "remove one", key=key).at(origin)
-        settings[key] = files.setting(key, values.from_text(key, text), origin)
+        try:
+            value = values.from_text(key, text)
+        except DecodeError as error:
+            raise error.at(origin) from None
+        settings[key] = files.setting(key, value, origin)
     return settings
 
 

@@ -14,7 +14,6 @@ log = logging.getLogger("decodecli")
 
 BODY_FIELDS = ("prompt", "messages", "prompt_ids")  # These are the three ways to give the prompt itself.
 FIELDS = (*BODY_FIELDS, "id", "prefix", "reference", "reference_ids", "tools", "chat_template_kwargs")
-STAGE_FIELDS = ("negative_prompt",)  # SHIM
 
 _MAX_NOTES = 20
 
@@ -65,10 +64,7 @@ class Layout:
     """The field mapping of one input. All its records share one layout, so that each note is logged only once."""
 
     def __init__(
-        self,
-        template: str | None = None,
-        assignments: Sequence[str] = (),
-        key_fields: Sequence[str] = STAGE_FIELDS,  # SHIM
+        self, template: str | None = None, assignments: Sequence[str] = (), key_fields: Sequence[str] = ()
     ) -> None:
         """`assignments` are the values of `--field`. `key_fields` are the profile keys that a prompt may set itself."""
         self.template = template
@@ -85,9 +81,7 @@ class Layout:
 
     @staticmethod
     def for_each(
-        templates: Iterable[str | None],
-        assignments: Sequence[str] = (),
-        key_fields: Sequence[str] = STAGE_FIELDS,  # SHIM
+        templates: Iterable[str | None], assignments: Sequence[str] = (), key_fields: Sequence[str] = ()
     ) -> "list[Layout]":
         """A layout for each distinct template. The layouts read the same records, so they share their notes."""
         layouts: list[Layout] = []

@@ -31,27 +31,22 @@ class Prompt:
     tools: list[dict[str, Any]] | None = None  # These tools replace the profile's.
     chat_template_kwargs: dict[str, Any] | None = None  # These variables override the profile's, key by key.
     fields: dict[str, Any] = field(default_factory=dict)  # The input's other fields, as they were given.
-    error: Any = None  # SHIM
+    error: InputError | None = None  # Why the prompt cannot run. It still gets a record, in its place.
     row: int = 0  # The 1-based place in the input. Blank rows count, so that text output lines up with the input.
     done: frozenset[tuple[str, int]] = frozenset()  # The profile and index of each output that an earlier run saved.
     seed: int | None = None  # The random seed that the earlier run picked for this prompt.
     data_spans: tuple[tuple[int, int], ...] | None = None  # The parts of `text` that the template took from fields.
     variants: "dict[str | None, Prompt]" = field(default_factory=dict)  # The same input in a job's other templates.
 
-    def __post_init__(self) -> None:  # SHIM
-        object.__setattr__(self, "error", self.error and str(self.error))  # SHIM
-
     def check(self) -> None:
         """Raise the prompt's error, if it has one."""
         if self.error:
-            raise InputError(self.error)  # SHIM
+            raise copy.copy(self.error)  # The original must get no traceback, whose frames could keep a model loaded.
 
     def for_template(self, template: str | None) -> "Prompt":
         if template not in self.variants:
             return self
         return replace(self.variants[template], id=self.id, row=self.row, done=self.done, seed=self.seed)
-
-    under = for_template  # SHIM
 
     def with_each_variant(self, change: "Callable[[Prompt], Prompt]") -> "Prompt":
         return replace(change(self), variants={template: change(one) for template, one in self.variants.items()})
@@ -282,8 +277,3 @@ def _mapping(value: object) -> dict[str, Any] | None:
     if not isinstance(mapping, dict):
         raise TypeError("a JSON object")
     return mapping or None
-
-
-each = iter_specs  # SHIM
-numbered = read_specs  # SHIM
-read_under = read_variants  # SHIM

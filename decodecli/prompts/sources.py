@@ -17,10 +17,7 @@ from decodecli.files.rows import Row
 from decodecli.files.spool import Spool
 from decodecli.files.text import STDIN, files_in, is_file, name_of
 from decodecli.prompts.formats import InputFormat, is_folder, read_rows
-from decodecli.prompts.layout import (
-    STAGE_FIELDS,  # SHIM
-    Layout,
-)
+from decodecli.prompts.layout import Layout
 from decodecli.prompts.prompt import LastMessage, Prompt, read_variants, with_last_message
 
 _READ_AHEAD = 256
@@ -57,7 +54,7 @@ class PromptSource:
         shard: Shard = WHOLE,
         *,
         fields: Sequence[str] = (),
-        key_fields: Sequence[str] = STAGE_FIELDS,  # SHIM
+        key_fields: Sequence[str] = (),
         last_message: LastMessage | None = None,
     ) -> None:
         """Each location is a file, a folder, or `-` for standard input. `fields` and `key_fields` go to `Layout`."""
@@ -105,8 +102,6 @@ class PromptSource:
         """Apply `change` to each prompt that is yielded from now on."""
         self._prompts = map(change, self._prompts)
         return self
-
-    changed = transform  # SHIM
 
     def _read(self) -> Iterator[tuple[Prompt, str, bool]]:
         """Yield every prompt, with its place in the input and whether it is in this shard."""

@@ -121,17 +121,11 @@ class RecordFilter:
         fix = "to change a setting, use --set" if "=" in str(self._wanted["profile"]) else ""
         return DecodeError(f"no record in {location} matches; it has {_as_flags(self._values)}", fix)
 
-    def why_none(self, location: str) -> str:  # SHIM
-        return str(self.no_match_error(location))  # SHIM
-
     def ambiguity_error(self, location: str) -> DecodeError:
         cause = f"{self.matching} records in {location} match"
         if varying := {name: values for name, values in self._matching_values.items() if len(values) > 1}:
             return DecodeError(cause, f"choose with {_as_flags(varying)}")
         return InputError(f"{cause}, with the same id, profile and index", "keep one")
-
-
-Choice = RecordFilter  # SHIM
 
 
 def _as_flags(values: Mapping[str, Iterable[str]]) -> str:

@@ -51,8 +51,7 @@ def check_prompt_keys(model: Model, common: Common) -> None:
 
 def encode(model: Model, prompt: Prompt, common: Common, *, retokenizes: bool = False) -> Encoded:
     """`retokenizes` says that a method will deal with a trailing space, so that no note is needed about one."""
-    if prompt.error:
-        raise InputError(prompt.error)
+    prompt.check()
     encoded = encode_text(model, prompt, common) if prompt.token_ids is None else Encoded(tuple(prompt.token_ids))
     model.vocabulary.check("the prompt", encoded.ids)
     return replace(encoded, notes=(*encoded.notes, *_notes(model, prompt, common, encoded, retokenizes)))

@@ -36,7 +36,7 @@ def generation_groups(
             profile = plan.profile
             if not all((profile.name, index) in prompt.done for index in range(profile.outputs)):
                 seed = fresh_seed if profile.common.seed is None and profile.strategy.samples else profile.common.seed
-                requests.append(Request(plan, prompt.under(profile.about.template), seed, truncate))
+                requests.append(Request(plan, prompt.for_template(profile.about.template), seed, truncate))
         if isolate:
             yield from (_submissions([request], budget, object(), dead_ends) for request in requests)
         else:

@@ -30,7 +30,7 @@ class ScoreRequest(Request):
     rows = 1
 
     def __init__(self, plan: Plan, prompt: Prompt, truncate: Truncation | None, eos: bool, stride: int | None) -> None:
-        prompt = prompt.under(plan.profile.about.template)
+        prompt = prompt.for_template(plan.profile.about.template)
         super().__init__(_without_stops(plan, 0), prompt, plan.profile.common.seed, truncate)
         self._eos = eos
         self._stride = stride

@@ -16,12 +16,21 @@ from decodecli.errors import DecodeError, InputError
 from decodecli.models.arrays import Floats
 from decodecli.models.devices import available_on_device
 from decodecli.models.model import Model, load_model
+from decodecli.profiles import catalog
 from decodecli.profiles.common import DEFAULT_MODEL, FIXED_IN_A_BRANCH, NEUTRAL, PROMPT_KEYS, Common
 from decodecli.profiles.files import Setting, Settings
 from decodecli.profiles.resolve import ProfileSpec, from_mapping, resolve
-from decodecli.prompts.last_message import LastMessage, with_last_message
 from decodecli.prompts.layout import Layout
-from decodecli.prompts.prompt import Prompt, PromptSpec, Truncation, each, numbered, to_prompt
+from decodecli.prompts.prompt import (
+    LastMessage,
+    Prompt,
+    PromptSpec,
+    Truncation,
+    iter_specs,
+    read_specs,
+    to_prompt,
+    with_last_message,
+)
 from decodecli.records.explanation import Explanation
 from decodecli.records.output import DEFAULT_ALTERNATIVES, EXPLAINED_ALTERNATIVES, MAX_ALTERNATIVES, Output
 from decodecli.records.usage import Usage
@@ -300,6 +309,9 @@ class Workbench:
     ) -> Replay:
         if alternatives is None:
             alternatives = max((len(token.alternatives) for token in output.tokens), default=DEFAULT_ALTERNATIVES)
+        if unknown := sorted(output.settings.keys() - catalog.known_keys()):
+            cause = f"the record has the key {unknown[0]}, which comes from a plug-in or a later release"
+            raise DecodeError(cause, "load that plug-in with --plugin or decodecli.register", key=unknown[0])
         [plan] = self._plans({**output.settings, "name": output.profile}, overrides or {}, alternatives)
         return Replay(plan, output, self._engine.budget)
 
@@ -314,9 +326,9 @@ def _read_prompts(
 ) -> tuple[Iterator[Prompt], Callable[[], bool]]:
     """The prompts, parsed lazily, and a function that says whether the next one is available without blocking."""
     _check_choice("last_message", last_message, LastMessage)
-    source = each(prompts)
-    layouts = Layout.for_each(plan.profile.about.template for plan in plans)
-    parsed = (with_last_message(prompt, last_message, scoring=scoring) for prompt in numbered(source, layouts))
+    source = iter_specs(prompts)
+    layouts = Layout.for_each((plan.profile.about.template for plan in plans), key_fields=catalog.per_prompt_keys())
+    parsed = (with_last_message(prompt, last_message, scoring=scoring) for prompt in read_specs(source, layouts))
     return parsed, getattr(source, "ready", lambda: True)
 
 

@@ -72,6 +72,7 @@ def test_the_flag_loads_a_file_for_each_command(write, register, model):
     tokens = json.loads(Path("a.jsonl").read_text())["tokens"]
     assert all(token["logprob"] >= token["alternatives"][0]["logprob"] - 0.5 for token in tokens)
     assert "margin" in decode("explain", "a.jsonl", "--step", 1, *plugin).out
+    process("explain", "a.jsonl", "--step", 1).refused("the record has the key margin", "--plugin")
     decode("run", "w4", "-m", model, "-o", "margin.py", "--overwrite", *plugin).refused("also an input")
 
 

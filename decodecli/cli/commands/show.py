@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from decodecli import DecodeError, Output, load
+from decodecli import Output, load
 from decodecli.cli import guard
 from decodecli.cli.destination import Destination
 from decodecli.cli.options.output import FileOptions, FormatOption, FullOption, TreeOption
@@ -66,11 +66,11 @@ def show(
 
 
 def _chosen(locations: Sequence[str], which: WhichOptions, profile: str | None) -> Iterator[Output]:
-    choice = saved.Choice(which.prompt_id, profile, which.index)
+    choice = saved.RecordFilter(which.prompt_id, profile, which.index)
     for location in locations:
         yield from (output for output in load(location) if choice.admits(vars(output)))
     if not choice.matching:
-        raise DecodeError(choice.why_none(", ".join(locations)))
+        raise choice.no_match_error(", ".join(locations))
 
 
 def _by_prompt(outputs: Iterator[Output]) -> Iterator[list[Output]]:

@@ -73,7 +73,7 @@ def count_work(cells: Sequence[Profile], prompts: Prompts) -> int:
         total += 1
         if prompt.error:
             failed += 1
-            say(prompt.error, "error")
+            say(str(prompt.error), "error")
     table = parts.table("cell", ">outputs", ">most new tokens")
     work = [
         (cell.outputs * total, cell.common.num_return_sequences * cell.common.max_new_tokens * total) for cell in cells

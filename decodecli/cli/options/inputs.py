@@ -14,17 +14,15 @@ from decodecli import DecodeError
 from decodecli.cli import guard
 from decodecli.cli.terminal import say
 from decodecli.cli.typer_app import option
-from decodecli.errors import InputError
 from decodecli.files.rows import MAX_LINE
 from decodecli.files.text import STDIN, open_text
+from decodecli.profiles import catalog
 from decodecli.profiles.profile import Profile
 from decodecli.profiles.resolve import agreed
 from decodecli.prompts.formats import InputFormat
-from decodecli.prompts.last_message import LastMessage
 from decodecli.prompts.layout import Layout
-from decodecli.prompts.prompt import Prompt, Truncation, read_under
-from decodecli.prompts.shard import WHOLE, Shard
-from decodecli.prompts.sources import PromptSource
+from decodecli.prompts.prompt import LastMessage, Prompt, Truncation, read_variants
+from decodecli.prompts.sources import WHOLE, PromptSource, Shard
 
 Prompts = PromptSource | Prompt
 
@@ -91,6 +89,7 @@ def read_prompts(options: InputOptions, profiles: Sequence[Profile], shard: str 
         Shard.parse(shard) if shard else WHOLE,
         fields=options.field or (),
         last_message=options.last_message,
+        key_fields=catalog.per_prompt_keys(),
     )
 
 
@@ -107,10 +106,9 @@ def _one_prompt(options: InputOptions, profiles: Sequence[Profile], shard: str |
         if value:
             raise DecodeError(f"{flag} describes --prompts", "add --prompts FILE, or --prompts - for a pipe")
 
-    prompt = read_under(_lone_text(options, profiles), 1, layouts)
+    prompt = read_variants(_lone_text(options, profiles), 1, layouts)
     for variant in (prompt, *prompt.variants.values()):
-        if variant.error:
-            raise InputError(variant.error)
+        variant.check()
     return prompt
 
 

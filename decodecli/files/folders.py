@@ -1,1 +1,0 @@
-from decodecli.files.text import files_in as files_in  # SHIM

@@ -1,1 +1,0 @@
-from decodecli.records.saved import load as load  # SHIM
