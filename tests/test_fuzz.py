@@ -33,6 +33,7 @@ from decodecli.records import saved
 from decodecli.render.safe import json_line
 from decodecli.study.collection import Collection
 from decodecli.study.measure import measure
+from decodecli.study.report import ReportSettings
 from tests.support.table import markov, one, table
 
 SCRAPS = [

@@ -231,3 +231,12 @@ def test_a_plug_in_cannot_overwrite_or_corrupt_the_record(register, terms, field
 
     with pytest.raises(DecodeError, match=words):
         one(table(markov(4, 0)), careless=True, max_new_tokens=2)
+
+
+def test_ray_workers_load_the_plug_in_too(write, model):
+    write("p.txt", "w4\nw5\nw6\n")
+    command = "run", "--prompts", "p.txt", "-m", model, "--plugin", write("watermark.py", EXAMPLES["watermark.py"])
+    command += "-p", "sample,watermark=2,seed=1,max_new_tokens=8", "--format", "jsonl"
+    here, on_ray = (process(*command, *more).records for more in ((), ("--ray", "--workers", 1)))
+    assert [record["z_score"] for record in on_ray] == [record["z_score"] for record in here]
+    assert len(here) == 3

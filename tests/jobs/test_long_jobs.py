@@ -204,7 +204,7 @@ def test_a_workers_error_keeps_its_parts_when_it_is_sent_back(monkeypatch):
 
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # The worker sets this variable, and the fixture restores it.
     monkeypatch.setattr(cluster, "ModelPool", lambda _: SimpleNamespace(usage=None, generate=refuse))
-    error = pickle.loads(pickle.dumps(cluster._Worker({}, 1).decode([], resolve("greedy"))))
+    error = pickle.loads(pickle.dumps(cluster._Worker({}, 1, {}).decode(["a"], resolve("greedy"))))
     assert (type(error), error.kind, error.key) == (ModelError, "memory", "top_k")
     assert error.describe(as_flag) == "m: no room; raise --pool-size, or wait"
 
