@@ -1,1 +1,1 @@
-"""A model's name to its files, its tokenizer and a device."""
+"""Finding and loading models: files, tokenizers, devices and runners. Start with loading.py."""

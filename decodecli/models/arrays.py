@@ -1,4 +1,4 @@
-"""Array types, and the reductions that every step needs."""
+"""Array types, and the reductions of logits that every decoding step needs."""
 
 import math
 from typing import Any, NamedTuple
@@ -12,13 +12,13 @@ Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
 Mask = NDArray[np.bool_]
 
-_FEW = 64  # The kernel sorts by insertion, which suits only so many.
+_KERNEL_MAX_K = 64  # The kernel's top-k uses insertion sort, which is slow for a larger k.
 _COLUMNS = 512
 NEGLIGIBLE = -80.0  # Below this, exp() adds nothing to a sum and would be a slow subnormal.
 
 
 class Moments(NamedTuple):
-    """softmax(values) = exp(values - peak - log_sum). Kept apart, since a huge peak would swallow the sum."""
+    """softmax(values) = exp(values - peak - log_sum). The two are kept apart, as a huge peak would absorb the sum."""
 
     peak: float
     log_sum: float
@@ -26,8 +26,8 @@ class Moments(NamedTuple):
 
 
 def moments(values: Floats) -> Moments:
-    """The peak is not finite if a value is NaN or +inf, or if all are -inf."""
-    if _suits_kernel(values):
+    """The result's peak is not finite if a value is NaN or +inf, or if all are -inf."""
+    if _on_kernel(values):
         return Moments(*kernel.native.moments(values))
     peak = float(values.max(initial=-np.inf))
     if not math.isfinite(peak):
@@ -35,12 +35,12 @@ def moments(values: Floats) -> Moments:
     shifted = np.maximum(values - peak, NEGLIGIBLE)
     weights = np.exp(shifted)
     total = float(weights.sum())
-    # Not np.dot: BLAS would start threads, and its rounding depends on their number.
+    # np.dot is avoided, because BLAS would start threads and its rounding depends on their number.
     return Moments(peak, math.log(total), math.log(total) - float((weights * shifted).sum()) / total)
 
 
-def joined(first: Moments, second: Moments) -> Moments:
-    """Of two sets of values taken as one."""
+def merge_moments(first: Moments, second: Moments) -> Moments:
+    """The moments of the union of two sets of values."""
     parts = [part for part in (first, second) if part.peak != -math.inf]
     if len(parts) < 2:
         return parts[0] if parts else first
@@ -55,10 +55,10 @@ def joined(first: Moments, second: Moments) -> Moments:
 
 
 def largest(values: Floats, count: int) -> Ints:
-    """Positions of the `count` largest values above -inf: best first, ties to the lowest position."""
-    if count <= _FEW and _suits_kernel(values):
+    """The indices of the `count` largest values above -inf, in descending order. Ties go to the lowest index."""
+    if count <= _KERNEL_MAX_K and _on_kernel(values):
         found = np.empty(count, np.int32)
-        return found[: kernel.native.leaders(values, found)].astype(np.intp)
+        return found[: kernel.native.top_k(values, found)].astype(np.intp)
     floor = -np.inf
     if count <= _COLUMNS // 2 and len(values) >= 4 * _COLUMNS:
         # The k-th largest column maximum is at most the k-th largest value, and far cheaper to find.
@@ -71,11 +71,11 @@ def largest(values: Floats, count: int) -> Ints:
 
 
 def resized(logits: Floats, size: int) -> Floats:
-    """Models with one vocabulary may pad their logits to different sizes. What is added has no probability."""
+    """Truncate logits or pad them with -inf, since models with one vocabulary may pad it to different sizes."""
     if len(logits) >= size:
         return logits[:size]
     return np.pad(logits, (0, size - len(logits)), constant_values=-np.inf)
 
 
-def _suits_kernel(values: Floats) -> bool:
-    return bool(kernel.native) and values.dtype == np.float32 and values.flags.c_contiguous
+def _on_kernel(values: Floats) -> bool:
+    return kernel.supports("cpu", values.dtype) and values.flags.c_contiguous

@@ -1,4 +1,4 @@
-"""Chat templates: messages to the text that transformers' `apply_chat_template` makes of them."""
+"""Chat templates, which render messages to the same text as transformers' `apply_chat_template`."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -6,10 +6,10 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from decodecli.errors import DecodeError, first_line
+from decodecli.errors import DecodeError, InputError, Option, first_line
 from decodecli.prompts.messages import Message
 
-Render = Callable[..., Any]  # takes `messages`, and the template's other variables by keyword
+Render = Callable[..., Any]  # Takes the messages, and the template's other variables as keywords.
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
@@ -28,7 +28,7 @@ class ChatTemplate:
 
     @staticmethod
     def from_source(source: str, special_tokens: Mapping[str, str]) -> "ChatTemplate":
-        """Rendered without transformers, whose import takes seconds."""
+        """Build a template that renders without transformers, whose import takes seconds."""
         defaults = {"tools": None, "documents": None, **special_tokens}
 
         def render(messages: list[Message], **variables: Any) -> Any:
@@ -37,27 +37,26 @@ class ChatTemplate:
         return ChatTemplate(source, render)
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
-        """It ends with the opening of the assistant's turn, unless `add_generation_prompt` is false."""
+        """The text ends with the opening of the assistant's turn, unless `add_generation_prompt` is false."""
         variables = {"add_generation_prompt": True, **(variables or {})}
         check_variables(variables)
-        given = [_normalised(message) for message in messages]
+        given = [_normalise(message) for message in messages]
         plain = [message | {"content": joined_text(message)} for message in given]
-        text = self._render_if_understood(given, variables) if plain != given else None
+        text = self._try_render_parts(given, variables) if plain != given else None
         try:
             text = text or str(self._render(plain, **variables))
-        except Exception as error:  # a template is a stranger's program
-            raise DecodeError(f"the chat template refused these messages: {first_line(error)}") from None
+        except Exception as error:  # A template is untrusted code, and may raise anything.
+            raise InputError(f"the chat template refused these messages: {first_line(error)}") from None
         if not text.strip():
-            raise DecodeError(
-                "the chat template makes nothing of these messages", "check their roles, or use --no-chat"
-            )
+            no_chat = Option("use {}", "chat", False)
+            raise InputError("the chat template makes nothing of these messages", "check their roles", no_chat)
         return text
 
-    def _render_if_understood(self, messages: list[Message], variables: Mapping[str, Any]) -> str | None:
-        """A template that expects every content to be text fails on a list of parts, prints the list, or skips it."""
+    def _try_render_parts(self, messages: list[Message], variables: Mapping[str, Any]) -> str | None:
+        """Return None if the template cannot handle a list of parts: it raises, prints the list, or skips a part."""
         try:
             text = str(self._render(messages, **variables))
-        except Exception:  # a template is a stranger's program
+        except Exception:  # A template is untrusted code, and may raise anything.
             return None
         for content in (message.get("content") for message in messages):
             if isinstance(content, list):
@@ -69,11 +68,12 @@ class ChatTemplate:
 
 def check_variables(variables: Mapping[str, Any]) -> None:
     if reserved := sorted(_NOT_VARIABLES & variables.keys()):
-        raise DecodeError(f"chat_template_kwargs: {reserved[0]} is not a variable of a chat template", "remove it")
+        key = "chat_template_kwargs"
+        raise DecodeError(f"{reserved[0]} is not a variable of a chat template", "remove it", key=key).at(key)
 
 
 def joined_text(message: Message) -> str:
-    """Its content as one text. As in transformers' server, a space keeps one part from running into the next."""
+    """A message's content as one string. As in transformers' server, parts that would touch get a space between."""
     content = message.get("content") or ""
     if isinstance(content, str):
         return content
@@ -86,13 +86,13 @@ def joined_text(message: Message) -> str:
 
 
 def continued_text(messages: Sequence[Message] | None) -> str | None:
-    """The last message's text, if it is the assistant's to go on with."""
+    """The last message's text, if it is an assistant message that the model should continue."""
     if not messages or messages[-1]["role"] != "assistant" or messages[-1].get("tool_calls"):
         return None
     return joined_text(messages[-1])
 
 
-def _normalised(message: Message) -> Message:
+def _normalise(message: Message) -> Message:
     """As in transformers, null fields are left out, and reasoning goes under both names that templates read."""
     message = {key: value for key, value in message.items() if value is not None}
     for key in REASONING_FIELDS:
@@ -103,14 +103,14 @@ def _normalised(message: Message) -> Message:
 
 @lru_cache(16)
 def _compile(source: str) -> Any:
-    """In the environment that chat templates are written for. It is a sandbox, since they come from strangers."""
+    """Compile a template in the same Jinja environment as transformers. It is a sandbox, as templates are untrusted."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     def refuse(message: str) -> NoReturn:
         raise ValueError(message)
 
-    def to_json(value: object, ensure_ascii: bool = False, indent: int | None = None, **how: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **how)
+    def to_json(value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
     jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     jinja.filters["tojson"] = to_json

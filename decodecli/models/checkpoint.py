@@ -1,4 +1,4 @@
-"""A model's or an adapter's folder, and what its JSON files say, read without importing transformers."""
+"""The folders of a model and its adapter, and their JSON files. Nothing here imports transformers."""
 
 import json
 import logging
@@ -9,25 +9,27 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from decodecli.errors import DecodeError
+from decodecli.errors import DecodeError, ModelError, Option, needs_extra
 from decodecli.models import hub
-from decodecli.models.fingerprint import fingerprint, samples
+from decodecli.models.fingerprint import file_samples, fingerprint
 
 log = logging.getLogger("decodecli")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One folder, which holds a model, an adapter, or both."""
+
     name: str
     folder: Path
-    revision: str | None
+    revision: str | None  # The commit on the Hub, or None for a local folder.
     trust_remote_code: bool = False
 
     @staticmethod
     def find(name: str, revision: str | None = None, trust_remote_code: bool = False) -> "Checkpoint":
         folder, commit = hub.locate(name, revision)
         if not (folder / hub.MODEL_CONFIG).is_file() and not (folder / hub.ADAPTER_CONFIG).is_file():
-            raise DecodeError(f"{name} has no config.json", "give a folder written by transformers' save_pretrained")
+            raise ModelError(f"{name} has no config.json", "give a folder written by transformers' save_pretrained")
         return Checkpoint(name, folder.resolve(), commit, trust_remote_code)
 
     @cached_property
@@ -35,62 +37,146 @@ class Checkpoint:
         return self.read_json(hub.MODEL_CONFIG)
 
     @property
+    def dtype(self) -> object:
+        return self.config.get("dtype") or self.config.get("torch_dtype")
+
+    @property
     def has_adapter(self) -> bool:
         return (self.folder / hub.ADAPTER_CONFIG).is_file()
 
     @property
-    def is_adapter(self) -> bool:
-        """Whether an adapter is all that it holds."""
+    def is_adapter_only(self) -> bool:
         return self.has_adapter and not any(hub.weight_files(self.folder, name) for name in hub.MODEL_WEIGHTS)
 
     def read_json(self, name: str) -> dict[str, Any]:
-        """Empty if the model has no such file."""
+        """Return an empty dict if the file does not exist."""
         path = self.folder / name
         try:
             return dict(json.loads(path.read_bytes())) if path.is_file() else {}
         except (ValueError, TypeError, OSError):
             raise self.damaged(name) from None
 
-    def fingerprint(self, config: str, weights: tuple[str, ...]) -> str:
-        """Of the files that bear on outputs. Others, such as a trainer's state or saved records, may come and go."""
+    def identity(self, config: str, weights: tuple[str, ...]) -> dict[str, Any]:
+        """The commit of a Hub model, or the path and fingerprint of a local one."""
+        if self.revision:
+            return {"revision": self.revision}
+        # Only files that affect outputs are included. Others, such as a trainer's state, may change freely.
         small = {self.folder / name for name in (config, *hub.OPTIONAL_FILES)} | set(hub.vocabulary_files(self.folder))
         try:
-            return fingerprint(
-                samples([*filter(Path.is_file, sorted(small)), *hub.whole_weights(self.folder, weights)])
-            )
+            paths = [*filter(Path.is_file, sorted(small)), *hub.complete_weights(self.folder, weights)]
+            return {"revision": None, "path": str(self.folder), "fingerprint": fingerprint(file_samples(paths))}
         except OSError as error:
             raise self.damaged(str(error.filename)) from None
 
-    def note_unused_layers(self, used: Iterable[str], unused: Iterable[str]) -> None:
-        """Given the names of tensors. Whole layers that are left over mean that the config names too few."""
-        read = _layers(used)
-        stacks = {stack for stack, _ in read}
-        if left := sorted(layer for layer in _layers(unused) - read if layer[0] in stacks):
+    def warn_of_unused_layers(self, used: Iterable[str], unused: Iterable[str]) -> None:
+        """Given the names of tensors, warn if whole layers are unused, which means that the config names too few."""
+        used_layers = _layers(used)
+        stacks = {stack for stack, _ in used_layers}
+        if left := sorted(layer for layer in _layers(unused) - used_layers if layer[0] in stacks):
             stack = left[0][0]
-            named = sum(other == stack for other, _ in read)
-            held = named + sum(other == stack for other, _ in left)
+            named = sum(other == stack for other, _ in used_layers)
+            saved = named + sum(other == stack for other, _ in left)
             log.warning(
-                "the config of %s names %d of the %d layers that its weights hold, so the rest are not used; "
-                "if that is not meant, correct config.json",
-                *(self.name, named, held),
+                f"the config of {self.name} names {named} of the {saved} layers that its weights hold, so the rest "
+                "are not used; if that is not intended, correct config.json"
             )
 
-    def damaged(self, what: str) -> DecodeError:
-        cure = f"run `hf download {self.name} --force-download`" if self.revision else "copy or save the model again"
-        return DecodeError(f"{self.name} is damaged: cannot read {what}", cure)
+    def damaged(self, what: str) -> ModelError:
+        fix = f"run `hf download {self.name} --force-download`" if self.revision else "copy or save the model again"
+        return ModelError(f"{self.name} is damaged: cannot read {what}", fix)
 
-    def lacks(self, tensors: list[str]) -> DecodeError:
-        more = f" and {len(tensors) - 3} more" if len(tensors) > 3 else ""
-        named = ", ".join(tensors[:3]) + more
-        return DecodeError(f"{self.name} lacks the weights {named}, which would be random", "use a whole checkpoint")
+    def missing_weights(self, tensors: list[str]) -> ModelError:
+        named = ", ".join(tensors[:3]) + (f" and {len(tensors) - 3} more" if len(tensors) > 3 else "")
+        return ModelError(f"{self.name} lacks the weights {named}, which would be random", "use a complete checkpoint")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    base: Checkpoint
+    adapter: Checkpoint | None = None
+
+    @staticmethod
+    def find(name: str, adapter: str | None, revision: str | None, trust_remote_code: bool) -> "ModelFiles":
+        """`revision` applies to `name`, which may itself be an adapter. A Hub adapter's name may end in `@REVISION`."""
+        given: Checkpoint | None
+        if adapter == name:
+            named = given = _find_adapter(name, trust_remote_code, revision)
+        else:
+            named = Checkpoint.find(name, revision, trust_remote_code)
+            given = None if adapter is None else _find_adapter(adapter, trust_remote_code)
+        if named.is_adapter_only:
+            if given and given.folder != named.folder:
+                full_model = Option("give {} together with a full model", "adapter")
+                raise DecodeError(f"{name} is an adapter itself", full_model, "merge the first adapter")
+            return ModelFiles(_find_base(_check_adapter(named)), named)
+        if named.has_adapter and not given:
+            log.warning("%s holds an adapter beside full weights, and only they are used; add --adapter %s", name, name)
+        if given and given.folder != named.folder:
+            _warn_of_other_base(named, given)
+        return ModelFiles(named, given)
+
+    @property
+    def tokenizer(self) -> Checkpoint:
+        """An adapter that was trained with new tokens or a new chat template brings its own tokenizer."""
+        return self.adapter if self.adapter and hub.vocabulary_files(self.adapter.folder) else self.base
+
+    def runtime(self) -> dict[str, Any]:
+        """The fields that a record needs to find this model again, and to tell whether the model has changed."""
+        fields = {"model": self.base.name} | self.base.identity(hub.MODEL_CONFIG, hub.MODEL_WEIGHTS)
+        if self.adapter:
+            identity = self.adapter.identity(hub.ADAPTER_CONFIG, hub.ADAPTER_WEIGHTS)
+            fields |= {"adapter": self.adapter.name} | {f"adapter_{key}": value for key, value in identity.items()}
+        return fields
+
+
+def _find_adapter(name: str, trust_remote_code: bool, revision: str | None = None) -> Checkpoint:
+    if "@" in name and not Path(name).exists():
+        name, _, revision = name.rpartition("@")
+    folder, commit = hub.locate(name, revision)
+    if commit and (folder / hub.ADAPTER_CONFIG).is_file() and not hub.complete_weights(folder, hub.ADAPTER_WEIGHTS):
+        hub.fetch_adapter_weights(name, folder)
+    return _check_adapter(Checkpoint(name, folder.resolve(), commit, trust_remote_code))
+
+
+def _check_adapter(adapter: Checkpoint) -> Checkpoint:
+    if not adapter.has_adapter:
+        raise ModelError(f"{adapter.name} has no adapter_config.json", "give a folder that peft has saved")
+    if not hub.complete_weights(adapter.folder, hub.ADAPTER_WEIGHTS):
+        raise adapter.damaged(hub.ADAPTER_WEIGHTS[0])
+    needs_extra("peft", "peft")  # A missing extra should be reported before the base model is downloaded.
+    return adapter
+
+
+def _find_base(adapter: Checkpoint) -> Checkpoint:
+    config = adapter.read_json(hub.ADAPTER_CONFIG)
+    name = config.get("base_model_name_or_path")
+    fix = Option("give the base as the model, and add {}", "adapter", adapter.name)
+    if not name or not isinstance(name, str):
+        raise ModelError(f"the adapter {adapter.name} names no base model", fix)
+    revision = None if Path(name).is_dir() else config.get("revision")
+    try:
+        base = Checkpoint.find(name, revision, adapter.trust_remote_code)
+    except DecodeError as error:
+        place = f"cannot find the base of the adapter {adapter.name}"
+        raise ModelError(error.cause, *error.fixes, fix).at(place) from None
+    if base.is_adapter_only:
+        raise ModelError(f"the base of {adapter.name}, {name}, is an adapter too", fix)
+    return base
+
+
+def _warn_of_other_base(base: Checkpoint, adapter: Checkpoint) -> None:
+    trained_on = str(adapter.read_json(hub.ADAPTER_CONFIG).get("base_model_name_or_path") or "")
+    # Only the last part of each name is compared, since one model has many paths: `gpt2` is `openai-community/gpt2`.
+    if trained_on and Path(trained_on).name not in (Path(base.name).name, base.folder.name):
+        log.warning("the adapter %s was trained on %s, and is applied to %s", adapter.name, trained_on, base.name)
 
 
 def bare_name(tensor: str) -> str:
-    """A checkpoint may be saved with or without the name that its body has inside the model."""
+    """Remove the base model's prefix from a tensor's name, since checkpoints are saved both with and without it."""
     return tensor.removeprefix("transformer.").removeprefix("model.").removeprefix("gpt_neox.")
 
 
 def _layers(tensors: Iterable[str]) -> set[tuple[str, int]]:
-    """`layers.3.mlp.weight` is of the layer ("layers", 3)."""
+    """The layers that the tensors belong to. For example, `layers.3.mlp.weight` belongs to ("layers", 3)."""
     matches = (re.match(r"(.+?)\.(\d+)\.", bare_name(name)) for name in tensors)
     return {(match[1], int(match[2])) for match in matches if match}

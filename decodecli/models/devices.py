@@ -1,10 +1,10 @@
-"""Choosing the device and the number type."""
+"""Choosing the device and the dtype."""
 
 import importlib.metadata
 import math
 import re
 import sys
-from typing import Literal, get_args
+from typing import Literal
 
 import psutil
 
@@ -29,28 +29,29 @@ def choose_device(asked: str) -> str:
         return "cuda" if gpus else present[-1]
     if asked in present or (asked == "cuda" and gpus):
         return asked
-    raise DecodeError(
-        f"device {asked} is not available to torch {torch.__version__}", f"choose from {', '.join(present)}"
-    )
+    cause = f"device {asked} is not available to torch {torch.__version__}"
+    raise DecodeError(cause, f"choose from {', '.join(present)}")
 
 
 def choose_dtype(asked: str, device: str, stored: object) -> str:
-    """The type that arithmetic is done in. `stored` is the checkpoint's."""
-    if asked not in get_args(Dtype):
-        raise DecodeError(f"unknown dtype {asked!r}", f"choose from {', '.join(get_args(Dtype))}")
+    """Choose the dtype for arithmetic. `stored` is the dtype of the checkpoint."""
     if asked != "auto":
         return asked
     return str(stored) if device != "cpu" and stored in ("bfloat16", "float16") else "float32"
 
 
+def dtype_name(torch_dtype: object) -> str:
+    return str(torch_dtype).removeprefix("torch.")
+
+
 def available_on_device(device: str) -> float:
-    """In bytes, counting what torch holds but does not use. It is infinite for all but cuda and mps."""
+    """The free bytes on cuda or mps, including memory that torch has reserved but not used. Otherwise, infinity."""
     if not device.startswith(("cuda", "mps")):
         return math.inf
     import torch
 
     if device.startswith("mps"):
-        # The host has the same memory, and its other programs take from it too.
+        # The device shares its memory with the host, whose other programs use it too.
         unused = torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
         return max(min(unused, psutil.virtual_memory().available), 0)
     free, _ = torch.cuda.mem_get_info(device)
@@ -58,5 +59,5 @@ def available_on_device(device: str) -> float:
 
 
 def _torch_is_cpu_only() -> bool:
-    """Answers without the seconds that importing torch takes."""
+    """Check torch's build without importing torch, which takes seconds."""
     return sys.platform != "darwin" and importlib.metadata.version("torch").endswith("+cpu")

@@ -1,4 +1,4 @@
-"""A short digest by which a local model is known, wherever it lies and however large it is."""
+"""A short hash that identifies a local model. It is quick for any size of model, and does not depend on the path."""
 
 import hashlib
 import json
@@ -8,10 +8,10 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-_WHOLE = 64 << 20  # bytes; a file up to this size is read whole
-_PIECE = 4096  # bytes
-_PIECES_OF_A_TENSOR = 16
-_PIECES_OF_A_FILE = 4096  # where the tensors' places are not known
+_SMALL_FILE_BYTES = 64 << 20  # A file up to this size is hashed whole.
+_SAMPLE_BYTES = 4096
+_SAMPLES_PER_TENSOR = 16
+_SAMPLES_PER_FILE = 4096  # This applies when the offsets of the tensors are unknown.
 
 
 def fingerprint(parts: Iterable[bytes]) -> str:
@@ -21,21 +21,21 @@ def fingerprint(parts: Iterable[bytes]) -> str:
     return digest.hexdigest()[:16]
 
 
-def samples(paths: Iterable[Path]) -> Iterator[bytes]:
-    """Small files whole, and pieces of every tensor of large ones. Names of folders and dates play no part."""
+def file_samples(paths: Iterable[Path]) -> Iterator[bytes]:
+    """Yield small files whole, and samples of every tensor in large files. Folder names and dates are ignored."""
     for path in paths:
         size = path.stat().st_size
         yield f"{path.name} {size}".encode()
         with path.open("rb", buffering=0) as file:
-            for start, length in _places(path, size):
+            for start, length in _sample_ranges(path, size):
                 file.seek(start)
                 yield file.read(length)
 
 
 def read_header(path: Path) -> tuple[int, dict[str, dict[str, Any]]]:
-    """Where a safetensors file's data starts, and each tensor's entry.
+    """Return the offset at which a safetensors file's data starts, and each tensor's header entry.
 
-    The library checks the file, but gives NumPy no bfloat16 without ml_dtypes, whose import takes 0.6 s.
+    The library only validates the file. Reading bfloat16 with it would need ml_dtypes, whose import takes 0.6 s.
     """
     with safe_open(path, "numpy") as checked, path.open("rb") as file:
         size = int.from_bytes(file.read(8), "little")
@@ -44,22 +44,22 @@ def read_header(path: Path) -> tuple[int, dict[str, dict[str, Any]]]:
     return 8 + size, {name: header[name] for name in names}
 
 
-def _places(path: Path, size: int) -> Iterator[tuple[int, int]]:
-    if size <= _WHOLE:
+def _sample_ranges(path: Path, size: int) -> Iterator[tuple[int, int]]:
+    if size <= _SMALL_FILE_BYTES:
         yield 0, size
         return
     try:
         data, entries = read_header(path)
     except SafetensorError:
-        yield from _spread(0, size, _PIECES_OF_A_FILE)
+        yield from _evenly_spaced(0, size, _SAMPLES_PER_FILE)
         return
     yield 0, data
     for start, end in sorted(entry["data_offsets"] for entry in entries.values()):
-        yield from _spread(data + start, end - start, _PIECES_OF_A_TENSOR)
+        yield from _evenly_spaced(data + start, end - start, _SAMPLES_PER_TENSOR)
 
 
-def _spread(start: int, length: int, count: int) -> list[tuple[int, int]]:
-    """Evenly spaced pieces, from the very start to the very end."""
-    if length <= count * _PIECE:
+def _evenly_spaced(start: int, length: int, count: int) -> list[tuple[int, int]]:
+    """The offsets and lengths of evenly spaced samples that include the first and last bytes."""
+    if length <= count * _SAMPLE_BYTES:
         return [(start, length)]
-    return [(start + (length - _PIECE) * at // (count - 1), _PIECE) for at in range(count)]
+    return [(start + (length - _SAMPLE_BYTES) * at // (count - 1), _SAMPLE_BYTES) for at in range(count)]

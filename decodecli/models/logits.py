@@ -1,4 +1,4 @@
-"""A model's prediction of the next token: whole on the host, or on a device with a summary at hand."""
+"""The logits for the next token, which are either on the host, or on a device with a summary on the host."""
 
 import math
 from collections.abc import Callable
@@ -7,11 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
-from decodecli.models.arrays import Floats, Ints, Moments, joined, largest, moments
+from decodecli.models.arrays import Floats, Ints, Moments, largest, merge_moments, moments
 
 
 class Logits:
-    """What every token needs of them is worked out once, for all who ask."""
+    """One row of logits. Its statistics are cached, since several sequences may share the row."""
 
     def __init__(self, values: Floats) -> None:
         self._values = values
@@ -20,7 +20,7 @@ class Logits:
 
     @property
     def values(self) -> Floats:
-        """[vocabulary], float32"""
+        """The whole row: [vocabulary], float32."""
         return self._values
 
     @cached_property
@@ -28,7 +28,7 @@ class Logits:
         return moments(self.values)
 
     def likeliest(self, count: int) -> list[tuple[int, float]]:
-        """Tokens and their log-probabilities, best first."""
+        """The top `count` tokens and their log-probabilities, in descending order."""
         if count not in self._likeliest:
             peak, log_sum, _ = self.moments
             best = zip(*self._largest(count), strict=True) if count else ()
@@ -40,38 +40,38 @@ class Logits:
         return tokens, self.values[tokens]
 
 
-def rows_of(logits: Floats) -> list[Logits]:
-    """Each row is copied, or one that is kept would hold on to its whole pass's array."""
+def split_logits(logits: Floats) -> list[Logits]:
+    """Copy each row, so that a row that is cached does not keep the whole batch's array alive."""
     return [Logits(row.copy()) for row in logits]
 
 
 @dataclass(frozen=True, eq=False)
 class Summary:
-    """The values of a few listed tokens, and what the others come to between them."""
+    """The logits of a few listed tokens, and statistics of all the other tokens."""
 
     ids: Ints  # [listed], ascending
     values: Floats  # [listed]
-    others: int  # How many of them are above -inf.
-    ceiling: float  # The largest of their values.
-    of_others: Moments | None  # A temperature leaves these unknown.
+    others: int  # The number of other tokens whose logit is above -inf.
+    ceiling: float  # The largest logit of the other tokens.
+    of_others: Moments | None  # The moments of the other tokens, which are unknown once a temperature is applied.
 
     @cached_property
     def moments(self) -> Moments | None:
-        return None if self.of_others is None else joined(moments(self.values), self.of_others)
+        return None if self.of_others is None else merge_moments(moments(self.values), self.of_others)
 
     @cached_property
     def leaders(self) -> Ints:
-        """Positions of the listed tokens that no other reaches, best first. Their ranks are certain."""
+        """The indices of the listed tokens above `ceiling`, whose ranks are therefore certain, in descending order."""
         above = np.flatnonzero(self.values > self.ceiling)
         return above[np.argsort(-self.values[above], kind="stable")]
 
     def settles(self, count: int) -> bool:
-        """Whether the `count` likeliest tokens are among the leaders."""
+        """Whether the summary alone determines the top `count` tokens."""
         return count <= len(self.leaders) or self.ceiling == -math.inf
 
 
 class SummarisedLogits(Logits):
-    """The whole row stays where the model left it, until someone reads `values`."""
+    """Logits whose whole row stays on the device until `values` is accessed."""
 
     def __init__(self, size: int, summary: Summary, fetch: Callable[[], Floats]) -> None:
         self.size = size
@@ -95,3 +95,6 @@ class SummarisedLogits(Logits):
             return super()._largest(count)
         best = self.summary.leaders[:count]
         return self.summary.ids[best], self.summary.values[best]
+
+
+rows_of = split_logits  # SHIM

@@ -1,4 +1,4 @@
-"""Keeping transformers' advice and progress bars out of our output."""
+"""Keeping transformers' warnings and progress bars out of our output."""
 
 import logging
 import warnings
@@ -8,12 +8,12 @@ from contextlib import contextmanager
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """Silent inside the block only: a program that imports us keeps its own settings."""
+    """Silence transformers only inside the block, so that a program that imports us keeps its own settings."""
     from transformers.utils import logging as settings
 
     verbosity, bars = settings.get_verbosity(), settings._tqdm_active
     settings.set_verbosity(logging.CRITICAL)
-    settings._tqdm_active = False  # `disable_progress_bar` would switch off the Hub's download bars too
+    settings._tqdm_active = False  # `disable_progress_bar` would switch off the Hub's download bars too.
     try:
         with warnings.catch_warnings(action="ignore"):
             yield

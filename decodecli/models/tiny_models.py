@@ -1,4 +1,4 @@
-"""Small random models, saved as a user's folder would be, for checking a device with no download."""
+"""Small random models, saved as ordinary checkpoints, for checking a device without a download."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,23 +20,25 @@ SIZES: dict[str, dict[str, int]] = {
 }
 
 
-class Specimen:
+class TinyModel:
     def __init__(self, family: str, folder: Path) -> None:
         ids = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
         config = transformers.AutoConfig.for_model(family, **ids, **SIZES[family])
         self.is_encoder_decoder = bool(config.is_encoder_decoder)
-        kind = transformers.AutoModelForSeq2SeqLM if self.is_encoder_decoder else transformers.AutoModelForCausalLM
+        auto_model = (
+            transformers.AutoModelForSeq2SeqLM if self.is_encoder_decoder else transformers.AutoModelForCausalLM
+        )
         with torch.random.fork_rng(devices=[]), quiet_transformers():
             torch.manual_seed(0)
-            self._model = kind.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
-            # Fresh weights are so small that a wrong mask or position would hardly show.
+            self._model = auto_model.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+            # Fresh weights are so small that a wrong mask or position would hardly change the logits.
             for parameter in self._model.parameters():
                 parameter += torch.randn_like(parameter) * 0.04
             self._model.save_pretrained(folder)
             _tokenizer().save_pretrained(folder)
 
     def logprobs(self, prompt: Sequence[int], output: Sequence[int]) -> list[float]:
-        """Of each token of the output, from one plain, uncached pass on the CPU in float32."""
+        """The log-probability of each output token, from one uncached forward pass on the CPU in float32."""
         inputs = {"input_ids": [*prompt, *output[:-1]]}
         if self.is_encoder_decoder:
             inputs = {"input_ids": list(prompt), "decoder_input_ids": [0, *output[:-1]]}
@@ -56,3 +58,6 @@ def device_name(device: str) -> str:
     if device.startswith("cuda"):
         return f"{device}, {torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda}"
     return device
+
+
+Specimen = TinyModel  # SHIM

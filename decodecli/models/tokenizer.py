@@ -1,50 +1,85 @@
-"""Tokenizers: `tokenizer.json` alone where that is all a model needs, and transformers' classes otherwise."""
+"""Tokenizers. A model's tokenizer.json is used directly if that is enough, and transformers' classes otherwise."""
 
 import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, Protocol
 
-from decodecli.errors import DecodeError, first_line
+from decodecli.errors import DecodeError, ModelError, first_line
 from decodecli.models import hub
 from decodecli.models.chat import ChatTemplate
 from decodecli.models.checkpoint import Checkpoint
-from decodecli.models.languages import Languages
 from decodecli.models.quiet import quiet_transformers
 from decodecli.models.vocabulary import Codec
 
-# Classes that add nothing to a byte-level tokenizer.json. Importing them would cost seconds.
+# These classes add nothing to a byte-level tokenizer.json, and importing them would take seconds.
 _BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer")
 _PLAIN_CLASSES = (*_BYTE_LEVEL_CLASSES, "PreTrainedTokenizer", "TokenizersBackend")
-_SWITCHES = ("auto_map", "add_prefix_space", "add_bos_token", "add_eos_token", "split_special_tokens")
+_BEHAVIOUR_KEYS = ("auto_map", "add_prefix_space", "add_bos_token", "add_eos_token", "split_special_tokens")
+
+
+@dataclass(frozen=True)
+class Languages:
+    """The language tokens of a multilingual translator, such as NLLB, M2M100 or mBART."""
+
+    ids: Mapping[str, int]  # The token for each language code.
+    default_source: str
+    source_comes_first: bool  # If False, the source language's token ends the encoder's input.
+    target_starts_decoder: bool  # If False, the target language's token is forced after the decoder's start token.
+
+    @staticmethod
+    def of(tokenizer: Any) -> "Languages | None":
+        """Read the languages of a transformers tokenizer, or return None if it is not a translator's."""
+        if not isinstance(getattr(tokenizer, "src_lang", None), str):
+            return None
+        ids = getattr(tokenizer, "lang_code_to_id", None)
+        if ids is None:
+            ids = {str(code): tokenizer.convert_tokens_to_ids(str(code)) for code in tokenizer.extra_special_tokens}
+        source = ids.get(tokenizer.src_lang)
+        empty_prompt = tokenizer("")["input_ids"]
+        if source not in (*empty_prompt[:1], *empty_prompt[-1:]):
+            return None
+        first_mbart = any(kind.__name__ == "MBartTokenizer" for kind in type(tokenizer).__mro__)
+        return Languages(dict(ids), tokenizer.src_lang, empty_prompt[0] == source, first_mbart)
+
+    def token(self, key: str, code: str) -> int:
+        if code in self.ids:
+            return self.ids[code]
+        close = [known for known in self.ids if known.lower().startswith(code.lower()[:2])]
+        examples = ", ".join((close or list(self.ids))[:8])
+        raise DecodeError(f"this model has no language {code!r}", f"use a code such as {examples}", key=key).at(key)
+
+    def from_source(self, ids: Sequence[int], code: str) -> list[int]:
+        """Replace the default source language's token in the encoder's input with the token of `code`."""
+        token = self.token("src_lang", code)
+        return [token, *ids[1:]] if self.source_comes_first else [*ids[:-1], token]
 
 
 class Tokenizer(Codec, Protocol):
-    unknown: int | None  # stands for text that it cannot spell
+    unknown: int | None  # The id of <unk>, which stands for text that the tokenizer cannot encode.
     eos: int | None
     chat_template: ChatTemplate | None
     languages: Languages | None
     has_chat_template: bool
 
     def encode_prompt(self, text: str) -> list[int]:
-        """With the special tokens that the tokenizer puts around a text."""
-        ...
+        """Tokenize `text`, adding the special tokens that the tokenizer puts around a prompt."""
 
     def token_starts(self, text: str) -> list[int]:
-        """The places in `text` where a token begins."""
-        ...
+        """The character offset in `text` at which each token starts."""
 
     def ids(self) -> set[int]: ...
 
 
 def load_tokenizer(files: Checkpoint, model: Checkpoint | None = None) -> Tokenizer:
-    """`model` is the one whose config applies, where the files are an adapter's."""
+    """If `files` belong to an adapter, `model` is its base, whose config applies."""
     try:
-        light = FileTokenizer.load(files, model)
-    except (TypeError, AttributeError, KeyError):  # a value of the wrong kind
+        from_file = FileTokenizer.load(files, model)
+    except (TypeError, AttributeError, KeyError):  # A value has the wrong type.
         raise files.damaged("tokenizer_config.json") from None
-    return light or TransformersTokenizer.load(files, model)
+    return from_file or TransformersTokenizer.load(files, model)
 
 
 class FileTokenizer:
@@ -62,11 +97,11 @@ class FileTokenizer:
 
     @staticmethod
     def load(files: Checkpoint, model: Checkpoint | None = None) -> "FileTokenizer | None":
-        """None unless the file alone says all that transformers' class would."""
+        """Return None unless tokenizer.json alone behaves exactly as transformers' class for it would."""
         config = files.read_json("special_tokens_map.json") | files.read_json("tokenizer_config.json")
         implied = "GPT2Tokenizer" if (model or files).config.get("model_type") == "gpt2" else ""
         declared = (config.get("tokenizer_class") or implied).removesuffix("Fast")
-        if declared not in _PLAIN_CLASSES or any(map(config.get, _SWITCHES)):
+        if declared not in _PLAIN_CLASSES or any(map(config.get, _BEHAVIOUR_KEYS)):
             return None
         template = _template_file(files) or config.get("chat_template") or None
         if not _is_plain_template(template) or (files.folder / hub.NAMED_TEMPLATES).is_dir():
@@ -76,7 +111,7 @@ class FileTokenizer:
             return None
 
         extra = config.get("additional_special_tokens") or config.get("extra_special_tokens") or []
-        if isinstance(extra, dict):  # These have names, as the usual ones do.
+        if isinstance(extra, dict):  # These tokens have names, as `bos_token` does.
             config |= extra
             extra = []
         named = {
@@ -137,25 +172,25 @@ class TransformersTokenizer:
 
     @staticmethod
     def load(files: Checkpoint, model: Checkpoint | None = None) -> "TransformersTokenizer":
-        none_saved = DecodeError(f"{files.name} has no tokenizer files", "save the tokenizer into the same folder")
+        no_files = ModelError(f"{files.name} has no tokenizer files", "save the tokenizer into the same folder")
         with quiet_transformers():
             try:
                 inner = _auto_tokenizer(files, model or files)
-            except Exception as error:  # each tokenizer class fails in its own way
+            except Exception as error:  # Each tokenizer class raises its own errors.
                 if not hub.vocabulary_files(files.folder) and not files.read_json("tokenizer_config.json"):
-                    raise none_saved from None
-                raise DecodeError(f"cannot load the tokenizer of {files.name}: {_why_not(error)}") from None
+                    raise no_files from None
+                raise _load_error(error).at(f"cannot load the tokenizer of {files.name}") from None
         if type(inner).__name__ in _BYTE_LEVEL_CLASSES:
-            _split_as_the_file_does(inner, files)
+            _restore_pre_tokenizer(inner, files)
         tokenizer = TransformersTokenizer(inner)
         ordinary = tokenizer._ids - tokenizer._special
         if ordinary <= tokenizer._added or len(ordinary) < 2:
-            raise none_saved
+            raise no_files
         return tokenizer
 
     @staticmethod
-    def borrow(tokenizer: object) -> "TransformersTokenizer":
-        """From a copy, because encoding changes a tokenizer's padding, truncation and language."""
+    def copy_of(tokenizer: object) -> "TransformersTokenizer":
+        """Wrap a copy of the caller's tokenizer, because encoding changes its padding, truncation and language."""
         from transformers import PreTrainedTokenizerBase
 
         if not isinstance(tokenizer, PreTrainedTokenizerBase):
@@ -164,8 +199,8 @@ class TransformersTokenizer:
         return TransformersTokenizer(copy.deepcopy(tokenizer))
 
     def encode(self, text: str) -> list[int]:
-        # Marian spells its output with a vocabulary of its own. Multilingual translators share one, and M2M100 would
-        # insist on a target language.
+        # Marian has a separate vocabulary for its output, which `text_target` selects. Multilingual translators have
+        # only one vocabulary, and M2M100 would refuse `text_target` without a target language.
         side = "text" if self.languages else "text_target"
         return list(self._inner(**{side: text}, add_special_tokens=False, verbose=False)["input_ids"])
 
@@ -174,7 +209,7 @@ class TransformersTokenizer:
 
     def token_starts(self, text: str) -> list[int]:
         if not hasattr(self._inner, "backend_tokenizer"):
-            return list(range(len(text)))  # tokenizers written in Python keep no offsets
+            return list(range(len(text)))  # Tokenizers written in Python keep no offsets.
         encoded = self._inner(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         return [start for start, _ in encoded["offset_mapping"]]
 
@@ -208,8 +243,8 @@ def _auto_tokenizer(files: Checkpoint, model: Checkpoint) -> Any:
     return AutoTokenizer.from_pretrained(files.folder, config=config, trust_remote_code=files.trust_remote_code)
 
 
-def _split_as_the_file_does(inner: Any, files: Checkpoint) -> None:
-    """These classes replace the rules in tokenizer.json with their own, which a model such as SmolLM2 never saw."""
+def _restore_pre_tokenizer(inner: Any, files: Checkpoint) -> None:
+    """Undo a byte-level class's override of tokenizer.json, since models such as SmolLM2 were trained without it."""
     from tokenizers import pre_tokenizers
 
     saved = _read_backend(files)
@@ -230,7 +265,7 @@ def _read_backend(files: Checkpoint) -> Any:
     path = files.folder / "tokenizer.json"
     try:
         return tokenizers.Tokenizer.from_file(str(path)) if path.is_file() else None
-    except Exception:  # the library raises nothing narrower
+    except Exception:  # The library raises plain exceptions.
         raise files.damaged(path.name) from None
 
 
@@ -243,15 +278,15 @@ def _template_file(files: Checkpoint) -> str | None:
 
 
 def _is_plain_template(template: object) -> bool:
-    """One template, without the tag that only transformers knows."""
+    """Whether there is at most one template, and it lacks the `generation` tag that only transformers knows."""
     return template is None or (isinstance(template, str) and not re.search(r"\{%-?\s*generation", template))
 
 
-def _why_not(error: Exception) -> str:
-    """transformers says over several lines that a SentencePiece file needs a library."""
-    if "sentencepiece" in str(error).lower():
-        return "it needs a tokenizer.json, or a SentencePiece file and `pip install sentencepiece protobuf`"
-    return first_line(error)
+def _load_error(error: Exception) -> ModelError:
+    if "sentencepiece" in str(error).lower():  # transformers spreads this message over several lines.
+        install = "run `pip install sentencepiece protobuf`"
+        return ModelError("it has no tokenizer.json, and no SentencePiece file could be read", install)
+    return ModelError(first_line(error))
 
 
 def _content(token: str | dict[str, Any]) -> str:

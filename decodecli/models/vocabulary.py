@@ -1,4 +1,4 @@
-"""What strategies and stages may know about a model's tokens."""
+"""The view of a model's tokens that strategies and stages are given."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,32 +11,30 @@ class Codec(Protocol):
     def __hash__(self) -> int: ...
 
     def encode(self, text: str) -> list[int]:
-        """Adds no special tokens."""
-        ...
+        """Tokenize `text` without adding special tokens."""
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Drops special tokens and cleans nothing up."""
-        ...
+        """Detokenize `ids`, dropping special tokens and leaving spaces as they are."""
 
     def spelling(self, token: int) -> str | None:
-        """The token's entry in the tokenizer's table, if it has one."""
-        ...
+        """The token's entry in the tokenizer's vocabulary, if it has one."""
 
     def is_special(self, token: int) -> bool: ...
 
     def serialised(self) -> str | None:
-        """As a tokenizer.json, if it can be one."""
-        ...
+        """The tokenizer as the text of a tokenizer.json, if it has that form."""
 
 
 @dataclass(frozen=True)
 class Vocabulary:
     codec: Codec
-    size: int  # number of logits
+    size: int  # The number of logits.
     eos_ids: tuple[int, ...]
-    unknown_ids: tuple[int, ...] = ()  # logits that have no token
+    unknown_ids: tuple[int, ...] = ()  # The ids that have a logit but no token.
 
-    def check(self, key: str, ids: Iterable[int]) -> None:
+    def check(self, key: str, ids: Iterable[int], error: type[DecodeError] = DecodeError) -> None:
+        """Raise `error` for an id that is out of range. `key` is a profile key, or a phrase such as "the prompt"."""
         for token in ids:
             if not 0 <= token < self.size:
-                raise DecodeError(f"{key}: token id {token} is outside this model's range, 0 to {self.size - 1}")
+                cause = f"token id {token} is outside this model's range, 0 to {self.size - 1}"
+                raise error(cause, key=key if key.isidentifier() else None).at(key)

@@ -58,7 +58,7 @@ def test_other_kinds_that_change_weights_are_merged(tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 def test_an_adapter_that_cannot_be_merged_goes_to_the_generic_runner(tmp_path):
-    model = adapted("llama", lora_bias=True)  # the base has no biases to merge into
+    model = adapted("llama", lora_bias=True)  # The base has no biases to merge into.
     runtime = assert_same_tokens(Workbench(saved(model, tmp_path)), model)
     assert (runtime["runner"], "cannot be merged" in runtime["runner_reason"]) == ("generic", True)
 
@@ -99,7 +99,7 @@ def test_an_adapter_may_be_put_on_another_base(tmp_path, caplog):
     model = adapted("llama")
     adapter = saved(model, tmp_path / "adapter")
     tiny.edit_json(adapter / "adapter_config.json", base_model_name_or_path="/gone/base")
-    decode("run", "w4", "-m", adapter).refused("cannot find the base", "-m BASE --adapter")
+    decode("run", "w4", "-m", adapter).refused("cannot find the base", f"add --adapter {adapter}")
     assert_same_tokens(Workbench(tiny.folder("llama"), adapter=adapter), model)
     assert "was trained on /gone/base" in caplog.text
 

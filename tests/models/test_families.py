@@ -1,4 +1,4 @@
-"""Configs as they were written before transformers 5, and the generic runner's products on the kernel."""
+"""Configs as they were written before transformers 5, and the generic runner's linear layers on the kernel."""
 
 import json
 
@@ -10,7 +10,7 @@ import transformers
 from decodecli.models import kernel
 from decodecli.models.runners.contract import ForwardInput
 from decodecli.models.runners.fast.kernel_ops import KernelOps
-from decodecli.models.runners.generic.on_kernel import PackedWeight
+from decodecli.models.runners.generic.kernel_linear import PackedWeight
 from tests.support import tiny
 
 TOKENS = tuple(range(4, 24))
@@ -40,8 +40,8 @@ def test_an_older_config_means_what_it_does_to_transformers(tmp_path, family, ol
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     loaded = tiny.load(folder).runner
     assert loaded.name == runner
-    [reading] = loaded.forward([ForwardInput(TOKENS)])
-    np.testing.assert_allclose(reading.logits[0].values, tiny.plain_forward(theirs, TOKENS)[0][-1], atol=5e-4)
+    [output] = loaded.forward([ForwardInput(TOKENS)])
+    np.testing.assert_allclose(output.logits[0].values, tiny.plain_forward(theirs, TOKENS)[0][-1], atol=5e-4)
 
 
 @needs_kernel
@@ -59,17 +59,34 @@ def test_float16_weights_stay_narrow_and_give_the_bits_of_their_widened_form():
 @needs_kernel
 def test_exact_gelu():
     x = np.linspace(-30, 30, 6001, dtype=np.float32)[None]
-    np.testing.assert_allclose(KernelOps().exact_gelu(x), torch.nn.functional.gelu(torch.tensor(x).double()), atol=3e-6)
+    np.testing.assert_allclose(
+        KernelOps().activate("exact_gelu", x), torch.nn.functional.gelu(torch.tensor(x).double()), atol=3e-6
+    )
 
 
 @needs_kernel
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "gemma2", "bloom", "t5", "bart"])
 def test_the_generic_runner_holds_its_matrices_once_on_the_kernel(family):
     runner = tiny.load(tiny.folder(family), "generic").runner
-    threads = torch.get_num_threads()
     runner.forward([ForwardInput((4,), source=(5, 6) if runner.shape.encoder_decoder else ())])
-    model = runner.model.model
+    model = runner.model.module
     packed = [one.weight for one in model.modules() if isinstance(getattr(one, "weight", None), PackedWeight)]
-    assert (runner.backend.startswith("transformers on the kernel"), torch.get_num_threads()) == (True, threads)
-    assert not any("unpacked" in vars(weight) for weight in packed)
+    assert runner.backend.startswith("transformers on the kernel")
+    packed[0].sum()  # This unpacks one weight on purpose, to show that unpacking is detected.
+    assert [weight is packed[0] for weight in packed] == ["unpacked" in vars(weight) for weight in packed]
     assert (model.get_input_embeddings().weight is model.get_output_embeddings().weight) == runner.shape.tied
+
+
+@needs_kernel
+@pytest.mark.parametrize(("prompt_tokens", "expected"), [(511, 1), (512, 3)])
+def test_torch_has_one_thread_only_during_a_short_pass_on_the_kernel(prompt_tokens, expected):
+    runner = tiny.load(tiny.folder("bloom"), "generic").runner
+    during = []
+    runner.model.module.register_forward_hook(lambda *_: during.append(torch.get_num_threads()))
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)  # `make test` gives torch one thread, which would hide any change.
+    try:
+        runner.forward([ForwardInput((4,) * prompt_tokens)])
+        assert (during, torch.get_num_threads()) == ([expected], 3)
+    finally:
+        torch.set_num_threads(before)

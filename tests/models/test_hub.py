@@ -1,4 +1,4 @@
-"""The cache of downloads, as other programs leave it, and tokenizers that depend on how they are loaded."""
+"""The Hub's cache as other programs leave it, and tokenizers that depend on how they are loaded."""
 
 import pytest
 import tokenizers
@@ -34,14 +34,14 @@ def test_files_that_another_program_left_out_are_fetched_once(partly_cached, cap
     assert (partly_cached.requests, caplog.text) == ([], "")
 
 
-def test_offline_a_note_names_them(partly_cached, monkeypatch, caplog):
+def test_offline_a_note_names_the_missing_files(partly_cached, monkeypatch, caplog):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert next(Workbench(partly_cached.name).generate("w4")).prompt_ids == [4]
     assert "lacks chat_template.jinja, generation_config.json" in caplog.text
 
 
 def save_byte_level_tokenizer(folder, declared, **config):
-    """Like SmolLM2's, it splits off digits before anything else."""
+    """Like SmolLM2's, this tokenizer splits off digits before anything else."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     vocabulary = {piece: at for at, piece in enumerate([*alphabet, "ĠĠ", "Ġ4"])}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("Ġ", "Ġ"), ("Ġ", "4")]))

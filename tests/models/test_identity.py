@@ -40,7 +40,7 @@ def records():
 
 
 def interrupted(*flags, released=False):
-    """Leaves the job's first record, and returns the tokens of the whole job."""
+    """Leave only the job's first record, and return the tokens of the whole job."""
     decode(*JOB, *flags)
     whole = records()
     first = records()[0]
@@ -56,7 +56,7 @@ def finished(*flags):
 
 
 def retrain(path):
-    """One number changes."""
+    """Change a single weight."""
     tensors = load_file(path)
     next(iter(tensors.values())).view(-1)[-1] += 1
     save_file(tensors, path, {"format": "pt"})
@@ -133,7 +133,7 @@ def test_a_job_that_continues_a_message_resumes():
 def test_explain_and_a_branch_find_the_model_from_another_folder(monkeypatch, flags):
     [tokens, _] = interrupted(*flags)
     [record] = records()
-    shutil.copytree(tiny.folder("gpt2"), "elsewhere/m")  # It has the name, but is another model.
+    shutil.copytree(tiny.folder("gpt2"), "elsewhere/m")  # This is another model with the same name.
     monkeypatch.chdir("elsewhere")
     found = json.loads(explain("../r.jsonl").out)
     assert (found["reproduced"], found["differences"]) == (True, [])

@@ -1,5 +1,7 @@
 """Every operation of the CPU kernel against torch, on shapes that fit no vector or tile."""
 
+from typing import get_args
+
 import numpy as np
 import pytest
 import torch
@@ -7,9 +9,9 @@ import torch
 from decodecli import Workbench
 from decodecli.models import kernel
 from decodecli.models.arrays import largest, moments
-from decodecli.models.runners.fast.kernel_ops import KernelOps, Visibility
-from decodecli.models.runners.fast.ops import SCRATCH
-from decodecli.models.runners.fast.rows import Rows, Sight
+from decodecli.models.runners.fast.batch import SlotTable, TokenBatch
+from decodecli.models.runners.fast.kernel_ops import AttentionMetadata, KernelOps
+from decodecli.models.runners.fast.ops import PAD_SLOT, Activation
 from decodecli.models.runners.fast.torch_ops import TorchOps
 from tests.support.table import EVERY_STRATEGY
 from tests.support.tiny import folder, load, tiny_bench
@@ -34,7 +36,7 @@ def bfloat16(values):
 
 
 def agree(compute, tolerance=2e-5):
-    """`compute` runs once on each back end."""
+    """Check that `compute` gives the same result on the kernel and on torch."""
     ours, theirs = (ops.to_host([compute(ops)])[0] for ops in (KernelOps(), TorchOps("cpu", "float32")))
     np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance * max(1, np.abs(theirs).max()))
 
@@ -72,10 +74,10 @@ def test_norms(width):
 
 @pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize("scale", [1, 200])
-def test_activations(width, scale):
-    agree(lambda ops: ops.relu(ops.tensor(noise(3, width, scale=scale))))
-    agree(lambda ops: ops.gelu(ops.tensor(noise(3, width, scale=scale))))
-    agree(lambda ops: ops.swiglu(ops.tensor(noise(3, 2 * width, scale=scale))))
+@pytest.mark.parametrize("name", get_args(Activation))
+def test_activations(name, width, scale):
+    inputs = 2 * width if name.endswith("glu") else width
+    agree(lambda ops: ops.activate(name, ops.tensor(noise(3, inputs, scale=scale))))
 
 
 @pytest.mark.parametrize("half", WIDTHS)
@@ -89,15 +91,15 @@ def test_rotate(half):
 
 
 def causal(paths, spans):
-    sight = Sight(paths, spans)
-    return Rows(np.zeros(len(spans), int), sight.lengths - 1, sight)
+    table = SlotTable(paths, spans)
+    return TokenBatch(np.zeros(len(spans), int), table.lengths - 1, table)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "width"), [(1, 1, 1), (3, 3, 7), (6, 2, 40), (9, 3, 64), (4, 1, 130)])
 @pytest.mark.parametrize("window", [None, 1, 130])
 @pytest.mark.parametrize("scale", [1, 6])
 def test_attention_over_a_tree(heads, kv_heads, width, window, scale):
-    slots = np.random.default_rng(0).permutation(400).astype(np.int32) + SCRATCH + 1
+    slots = np.random.default_rng(0).permutation(400).astype(np.int32) + PAD_SLOT + 1
     prompt = causal(slots[:270], np.array([(0, end) for end in range(1, 271)], np.int32))
     forks = [[*slots[:length], slots[300 + at]] for at, length in enumerate([0, 1, 127, 128, 270, 270, 270])]
     ends = np.cumsum(list(map(len, forks)))
@@ -105,13 +107,13 @@ def test_attention_over_a_tree(heads, kv_heads, width, window, scale):
     step = causal(np.concatenate(forks).astype(np.int32), spans)
 
     def attended(ops):
-        cache, found = ops.new_cache(kv_heads, 401, width, None), []
-        for rows in (prompt, step):
-            sent = ops.send(rows)
-            qkv = noise(len(rows.tokens), heads + 2 * kv_heads, width, scale=scale)
-            padded = ops.tensor(np.resize(qkv, (len(sent.tokens), *qkv.shape[1:])))
-            found.append(ops.attend(padded, cache, ops.visibility(sent, window))[: len(qkv)])
-        return ops.stack(found)
+        cache, found = ops.new_cache(kv_heads, 401, width), []
+        for batch in (prompt, step):
+            on_device = ops.to_device(batch)
+            qkv = noise(len(batch.tokens), heads + 2 * kv_heads, width, scale=scale)
+            padded = ops.tensor(np.resize(qkv, (len(on_device.tokens), *qkv.shape[1:])))
+            found.append(ops.attend(padded, cache, ops.attention_metadata(on_device, window))[: len(qkv)])
+        return ops.concat(found)
 
     agree(attended, tolerance=1e-4)
 
@@ -143,18 +145,18 @@ def test_arrays_that_do_not_fit_are_refused():
     with pytest.raises(ValueError, match="do not fit"):
         ops.linear(noise(2, 5), ops.matrix(noise(3, 4)))
     with pytest.raises(TypeError, match="expected an array"):
-        ops.gelu(np.zeros((2, 2)))
+        ops.activate("gelu", np.zeros((2, 2)))
     inside, outside = np.array([[8], [9]], np.int32)
     span = np.array([[0, 1]], np.int32)
-    for visibility in [
-        Visibility(outside, span, inside),
-        Visibility(inside, span, outside),
-        Visibility(inside, span + 1, inside),
-        Visibility(inside, span, inside, bias=noise(1, 2, 1)),
-        Visibility(inside.repeat(2), span * 2, inside, bias=noise(1, 1, 1)),
+    for metadata in [
+        AttentionMetadata(outside, span, inside),
+        AttentionMetadata(inside, span, outside),
+        AttentionMetadata(inside, span + 1, inside),
+        AttentionMetadata(inside, span, inside, bias=noise(1, 2, 1)),
+        AttentionMetadata(inside.repeat(2), span * 2, inside, bias=noise(1, 1, 1)),
     ]:
         with pytest.raises(ValueError, match="do not fit"):
-            ops.attend(noise(1, 3, 4), ops.new_cache(1, 9, 4, None), visibility)
+            ops.attend(noise(1, 3, 4), ops.new_cache(1, 9, 4), metadata)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen3", "mistral", "t5"])
@@ -164,7 +166,8 @@ def test_records_are_bit_identical_whatever_the_batch_and_threads(family):
     def run(batch_size, threads, order):
         bench = tiny_bench(family, "fast", batch_size)
         kernel.native.set_threads(threads)
-        found = bench.generate(prompts[::order], EVERY_STRATEGY.values(), max_new_tokens=10)
+        found = list(bench.generate(prompts[::order], EVERY_STRATEGY.values(), max_new_tokens=10))
+        assert {output.error for output in found} == {None}
         return {(output.prompt, output.profile): (output.tokens, output.score) for output in found}
 
     assert run(1, 1, 1) == run(7, 2, -1) == run(200, 5, 1)

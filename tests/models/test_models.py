@@ -56,7 +56,7 @@ def test_a_folder_needs_a_tokenizer(tmp_path, family):
 def test_a_token_id_that_is_no_number_is_refused(tmp_path, runner, key, value):
     folder = tiny.copy_of("llama", tmp_path)
     edit_json(folder / "generation_config.json", **{key: value})
-    decode("run", "w4", "-m", folder, "--runner", runner).refused(key, "should be a token's number")
+    decode("run", "w4", "-m", folder, "--runner", runner).refused(key, "should be a token id")
 
 
 @both_runners
@@ -79,7 +79,7 @@ def test_layers_that_the_config_leaves_out_get_a_note(tmp_path, runner, family, 
         ("auto", 128, {"rope_type": "yarn", "original_max_position_embeddings": 32}),
     ],
 )
-def test_stretched_positions_widen_the_window(tmp_path, runner, stated, rope):
+def test_scaled_positions_widen_the_window(tmp_path, runner, stated, rope):
     folder = tiny.copy_of("llama", tmp_path)
     rope = rope | {"factor": 4.0, "rope_theta": 10000.0}
     edit_json(folder / "config.json", max_position_embeddings=stated, rope_parameters=rope)

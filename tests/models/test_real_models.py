@@ -55,7 +55,7 @@ def test_a_long_neighbour_changes_nothing(name):
 def test_a_pad_id_inside_the_prompt_is_attended_to(runner):
     output, _ = real_bench(SMOL, runner).generate(["Hi", "Say a little more than that"], max_new_tokens=4)
     assert 2 in output.prompt_ids
-    expected = teacher_forced(real_model(SMOL, "generic").runner.model.model, output.prompt_ids, output.token_ids)
+    expected = teacher_forced(real_model(SMOL, "generic").runner.model.module, output.prompt_ids, output.token_ids)
     assert [token.logprob for token in output.tokens] == pytest.approx(expected, abs=1e-3)
 
 
@@ -64,7 +64,7 @@ def test_every_beam_scores_as_teacher_forcing_does():
     found = list(real_bench(T5).generate(prompts, "beam", num_return_sequences=4))
     assert len(found) == 12
     for output in found:
-        expected = teacher_forced(real_model(T5, "generic").runner.model.model, output.prompt_ids, output.token_ids)
+        expected = teacher_forced(real_model(T5, "generic").runner.model.module, output.prompt_ids, output.token_ids)
         assert [token.logprob for token in output.tokens] == pytest.approx(expected, abs=1e-3)
 
 
@@ -89,6 +89,7 @@ def test_an_empty_prompt_starts_from_bos():
 def test_a_stop_inside_a_token_cuts_it_and_is_never_streamed():
     output, shown = saying(FOX, stop_strings=["ck bro"])
     assert (output.text, output.token_ids) == (" The qui", FOX[:3])
+    assert " The" in shown
     assert all(" The qui".startswith(text) for text in shown)
     assert saying(FOX, stop_strings=["fox!"])[0].text == " The quick brown fox"
 
@@ -130,12 +131,12 @@ def test_pieces_join_to_the_whole_text(name, ids):
 
 
 @pytest.mark.parametrize("name", [GPT2, SMOL])
-def test_the_light_tokenizer_equals_transformers(name):
+def test_the_file_tokenizer_equals_transformers(name):
     light, full = FileTokenizer.load(Checkpoint.find(name)), TransformersTokenizer.load(Checkpoint.find(name))
     for text in ("", " a  b\n\n", "Héllo 🙂 12345 it's", "<|endoftext|>x<|im_end|>", "Total:  42"):
         assert light.encode_prompt(text) == full.encode_prompt(text)
         assert light.decode(light.encode(text)) == full.decode(full.encode(text))
-    if light.has_chat_template:
+    if name == SMOL:
         messages = [{"role": "user", "content": "Hi"}]
         assert light.chat_template.render(messages) == full.chat_template.render(messages)
     assert isinstance(full._inner, transformers.PreTrainedTokenizerBase)
@@ -162,4 +163,5 @@ def test_translating_in_a_pipeline():
 
 
 def test_control_characters_from_the_model_are_shown_as_text():
-    assert "\x1b" not in decode("run", "A", "-m", GPT2, "--prefix", "\x1b[2J", "--format", "table").out
+    shown = decode("run", "A", "-m", GPT2, "--prefix", "\x1b[2J", "--format", "table").out
+    assert ("[2J" in shown, "\x1b" in shown) == (True, False)

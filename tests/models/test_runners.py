@@ -1,4 +1,4 @@
-"""The contract that every runner meets: any tree of feeds gives the logits of a plain, uncached forward pass."""
+"""The contract that every runner meets: any tree of inputs gives the logits of a plain, uncached forward pass."""
 
 import random
 from unittest import mock
@@ -11,10 +11,10 @@ import transformers
 from decodecli import Workbench
 from decodecli.models import kernel
 from decodecli.models.runners.contract import ForwardInput
-from decodecli.models.runners.generic.choose import _TESTED
-from decodecli.models.runners.generic.longrope import rope_switch
-from decodecli.models.runners.generic.native import NativeRunner
-from decodecli.models.runners.generic.uncached import UncachedRunner
+from decodecli.models.runners.generic.build import _TESTED
+from decodecli.models.runners.generic.native import NativeCacheRunner
+from decodecli.models.runners.generic.runner import UncachedRunner
+from decodecli.models.runners.generic.slotted import longrope_threshold
 from tests.support import tiny
 from tests.support.table import EVERY_STRATEGY
 
@@ -25,7 +25,7 @@ DEVICES = [
 
 
 def check_contract(runner, family, tolerance=2e-4):
-    """Random prompts, forks from any token, edges of unequal length and drops. New prompts share passes with old."""
+    """Run random prompts, forks and extensions of unequal length in mixed batches, dropping states at random."""
     chance = random.Random(0)
     model = tiny.reference(family)
     alive = []  # The tokens and source of each state that may be extended.
@@ -46,52 +46,55 @@ def check_contract(runner, family, tolerance=2e-4):
         asked = [ask((), source, None) for source in sources]
         asked += [ask(*earlier) for earlier in chance.choices(alive, k=chance.randint(2, 5) if alive else 0)]
         chance.shuffle(asked)
-        for (tokens, source, feed), reading in zip(asked, runner.forward([feed for *_, feed in asked]), strict=True):
-            check_reading(reading, feed, expected(model, tokens, source), tolerance)
-            ends = range(len(tokens) - len(feed.tokens) + 1, len(tokens) + 1)
-            saved = [(tokens[:end], source, state) for end, state in zip(ends, reading.states, strict=True)]
-            if reading.encoded is not None:
-                saved.insert(0, ((), source, reading.encoded))
+        for (tokens, source, seq), output in zip(asked, runner.forward([seq for *_, seq in asked]), strict=True):
+            check_output(output, seq, expected(model, tokens, source), tolerance)
+            ends = range(len(tokens) - len(seq.tokens) + 1, len(tokens) + 1)
+            saved = [(tokens[:end], source, state) for end, state in zip(ends, output.states, strict=True)]
+            if output.encoded is not None:
+                saved.insert(0, ((), source, output.encoded))
             assert (saved[-1][2] is None) == (runner.capabilities.resumes == "never")
             alive += [saved[-1], chance.choice(saved)]
         alive = chance.sample(alive[-10:], min(len(alive), 6))
 
 
 def expected(model, tokens, source):
-    """Logits [tokens, vocabulary] and hidden states, each position's from the tokens up to it alone."""
-    switch = rope_switch(model.config)
+    """Logits [tokens, vocabulary] and hidden states, where each position depends only on the tokens up to it."""
+    threshold = longrope_threshold(model.config)
     logits, hidden = tiny.plain_forward(model, tokens, source)
-    if switch and len(tokens) > switch:
-        early_logits, early_hidden = tiny.plain_forward(model, tokens[:switch])
-        logits = torch.cat([early_logits, logits[switch:]])
-        hidden = [torch.cat([early, late[switch:]]) for early, late in zip(early_hidden, hidden, strict=True)]
+    if threshold and len(tokens) > threshold:
+        early_logits, early_hidden = tiny.plain_forward(model, tokens[:threshold])
+        logits = torch.cat([early_logits, logits[threshold:]])
+        hidden = [torch.cat([early, late[threshold:]]) for early, late in zip(early_hidden, hidden, strict=True)]
     return logits, hidden
 
 
-def check_reading(reading, feed, plain, tolerance):
+def check_output(output, seq, plain, tolerance):
     logits, hidden = plain
-    for row, offset in zip(reading.logits, feed.logits_at, strict=True):
+    for row, offset in zip(output.logits, seq.logits_at, strict=True):
         assert row.values.dtype == np.float32
         np.testing.assert_allclose(row.values, logits[offset], atol=tolerance * float(logits.abs().max()))
-    for layer in feed.layers:
-        states = hidden[layer][-len(feed.tokens) :]
-        np.testing.assert_allclose(reading.hidden[layer], states, atol=tolerance * float(states.abs().max()))
+    for layer in seq.layers:
+        states = hidden[layer][-len(seq.tokens) :]
+        np.testing.assert_allclose(output.hidden[layer], states, atol=tolerance * float(states.abs().max()))
 
 
 def check_and_free(runner, family, **more):
+    """Check the contract, and that an attention model's runner frees every slot once its states are dropped."""
     check_contract(runner, family, **more)
-    assert not hasattr(runner, "pool") or runner.pool.in_use == 0
+    if family not in ("mamba", "rwkv"):
+        assert runner.pool.in_use == 0
+        assert runner.name == "fast" or runner._cross.pool.in_use == 0
 
 
-def test_a_recurrent_model_that_goes_on_one_token_at_a_time():
+def test_a_recurrent_model_that_resumes_one_token_at_a_time():
     bulk = tiny.tiny_model("mamba", "generic").runner
-    check_contract(NativeRunner(bulk.model, bulk.shape, one_at_a_time=True), "mamba")
+    check_contract(NativeCacheRunner(bulk.model, one_at_a_time=True), "mamba")
 
 
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_no_cache(family):
     cached = tiny.tiny_model(family, "generic").runner
-    check_contract(UncachedRunner(cached.model, cached.shape), family)
+    check_contract(UncachedRunner(cached.model), family)
 
 
 @pytest.mark.parametrize(("family", "caching"), [("opt", "shared"), ("gpt_neox", "shared"), ("mamba", "own")])
@@ -101,7 +104,7 @@ def test_the_trial_at_loading_passes_a_runner_that_is_right(family, caching):
 
 @pytest.mark.parametrize(
     ("runner", "module"),
-    [("fast", "decodecli.models.runners.fast.runner"), ("generic", "decodecli.models.runners.generic.store")],
+    [("fast", "decodecli.models.runners.fast.runner"), ("generic", "decodecli.models.runners.generic.kv_cache")],
 )
 def test_a_failed_growth_of_the_cache_leaves_the_runner_working(runner, module, monkeypatch):
     def cramped(size):
@@ -126,7 +129,7 @@ def test_generic_runner_as_on_a_device(family, monkeypatch):
     monkeypatch.setattr(kernel, "native", None)
     runner = tiny.load(tiny.folder(family), "generic").runner
     runner.device = "elsewhere"
-    runner.watch([tiny.EOS])
+    runner.track_tokens([tiny.EOS])
     check_and_free(runner, family)
 
 
@@ -183,13 +186,14 @@ def test_nothing_that_mps_lacks_is_used(family, runner, monkeypatch):
     class Spy(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
             result = operation(*args, **kwargs or {})
-            used.update([getattr(result, "dtype", None), *operation.tags])
+            used.add(getattr(result, "dtype", None))
             return result
 
     monkeypatch.setattr(kernel, "native", None)
     bench = Workbench(tiny.load(tiny.folder(family), runner))
     with Spy():
-        list(bench.generate("w4 w5", EVERY_STRATEGY.values(), max_new_tokens=3))
+        outputs = list(bench.generate("w4 w5", EVERY_STRATEGY.values(), max_new_tokens=3))
+    assert {output.error for output in outputs} == {None}
     assert torch.float32 in used
     assert torch.float64 not in used
 
@@ -199,9 +203,10 @@ def test_beams_are_the_same_with_and_without_a_cache(family):
     from dataclasses import replace
 
     cached = tiny.tiny_model(family, "generic")
-    uncached = replace(cached, runner=UncachedRunner(cached.runner.model, cached.runner.shape))
+    uncached = replace(cached, runner=UncachedRunner(cached.runner.model))
     profile = {"strategy": "beam", "num_return_sequences": 4, "max_new_tokens": 8}
     ours, theirs = (list(Workbench(model).generate(["w4 w5 w6", "w9"], profile)) for model in (cached, uncached))
+    assert [output.error for output in ours] == [None] * 8
     assert [output.token_ids for output in ours] == [output.token_ids for output in theirs]
     assert [output.score for output in ours] == pytest.approx([output.score for output in theirs], abs=1e-4)
 
@@ -209,7 +214,7 @@ def test_beams_are_the_same_with_and_without_a_cache(family):
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "bloom", "t5", "bart"])
 def test_prompts_of_different_lengths_share_one_call_of_the_model(family):
     bench, calls = tiny.tiny_bench(family, "generic"), []
-    with bench._model.runner.model.model.register_forward_hook(lambda *_: calls.append(1)):
+    with bench._model.runner.model.module.register_forward_hook(lambda *_: calls.append(1)):
         list(bench.generate(["w4", "w5 w6 w7", "w8 w9"], ["greedy", "beam"], min_new_tokens=6, max_new_tokens=6))
     assert len(calls) == 6
 

@@ -11,7 +11,7 @@ from transformers.models.t5.modeling_t5 import T5Attention
 
 from decodecli.models import kernel
 from decodecli.models.runners.contract import ForwardInput
-from decodecli.models.runners.fast.t5 import buckets
+from decodecli.models.runners.fast.t5 import relative_buckets
 from tests.support import tiny
 
 TOKENS = (0, 9, 30, 7)
@@ -21,19 +21,20 @@ def assert_as_in_transformers(folder, runner, source=(5, 6, 7), tokens=TOKENS):
     loaded = tiny.load(folder).runner
     assert loaded.name == runner
     theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
-    readings = loaded.forward([ForwardInput(tokens, source=source), ForwardInput(tokens, source=source[:2])])
-    for reading, own in zip(readings, (source, source[:2]), strict=True):
-        np.testing.assert_allclose(reading.logits[0].values, tiny.plain_forward(theirs, tokens, own)[0][-1], atol=5e-4)
+    outputs = loaded.forward([ForwardInput(tokens, source=source), ForwardInput(tokens, source=source[:2])])
+    for output, own in zip(outputs, (source, source[:2]), strict=True):
+        np.testing.assert_allclose(output.logits[0].values, tiny.plain_forward(theirs, tokens, own)[0][-1], atol=5e-4)
 
 
-@pytest.mark.parametrize("looks_ahead", [True, False])
-def test_buckets(looks_ahead):
-    expected = T5Attention._relative_position_bucket(torch.arange(-300, 301), bidirectional=looks_ahead)
-    assert buckets(looks_ahead=looks_ahead)[np.arange(-300, 301).clip(-128, 128) + 128].tolist() == expected.tolist()
+@pytest.mark.parametrize("bidirectional", [True, False])
+def test_buckets(bidirectional):
+    expected = T5Attention._relative_position_bucket(torch.arange(-300, 301), bidirectional=bidirectional)
+    buckets = relative_buckets(bidirectional=bidirectional)
+    assert buckets[np.arange(-300, 301).clip(-128, 128) + 128].tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("native", [kernel.native, None], ids=["kernel", "torch"])
-def test_a_source_and_an_output_longer_than_a_step(monkeypatch, native):
+def test_a_source_and_an_output_longer_than_a_prefill_chunk(monkeypatch, native):
     monkeypatch.setattr(kernel, "native", native)
     source, tokens = (tuple(row) for row in np.random.default_rng(0).integers(4, 67, (2, 400)).tolist())
     assert_as_in_transformers(tiny.folder("t5"), "fast", source, tokens)

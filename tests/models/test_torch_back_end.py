@@ -1,4 +1,4 @@
-"""What a GPU would pay for a pass, counted on a CPU."""
+"""The transfers and synchronisations that a forward pass would cost on a GPU, counted on a CPU."""
 
 import numpy as np
 import pytest
@@ -12,16 +12,16 @@ from decodecli.models import kernel
 from decodecli.models.checkpoint import Checkpoint
 from decodecli.models.runners import transfer
 from decodecli.models.runners.contract import ForwardInput
-from decodecli.models.runners.fast.load import load_fast
-from decodecli.models.runners.fast.padding import rung
-from decodecli.models.runners.generic.in_place import Seen
-from decodecli.models.tiny_models import VOCABULARY, Specimen
+from decodecli.models.runners.fast.build import fast_from_checkpoint
+from decodecli.models.runners.fast.padding import padded_size
+from decodecli.models.runners.generic.kernel_attention import SlotView
+from decodecli.models.tiny_models import VOCABULARY, TinyModel
 from decodecli.profiles.files import MAIN_SIX
 from tests.support import tiny
 from tests.support.table import essence
 
-_WAITS = ("_local_scalar_dense", "nonzero", "unique", "masked_select")  # Each needs a result on the host.
-_SUMMARY_BYTES = 4 * (4 + 2 * transfer.LISTED + 1)  # Four moments, ids with values, and the EOS's value.
+_WAITS = ("_local_scalar_dense", "nonzero", "unique", "masked_select")  # These wait for the device.
+_SUMMARY_BYTES = 4 * (4 + 2 * transfer.SUMMARY_TOP_K + 1)  # Four moments, ids with values, and the EOS's value.
 
 
 class Traffic(TorchDispatchMode):
@@ -52,12 +52,19 @@ def no_kernel(monkeypatch):
 def wide(tmp_path_factory):
     """A model with far more tokens than a summary lists."""
     folder = tmp_path_factory.mktemp("wide")
-    Specimen("llama", folder)
+    TinyModel("llama", folder)
     return folder
 
 
 def states_after(runner, *lengths):
-    return [reading.states[-1] for reading in runner.forward([ForwardInput((4,) * length) for length in lengths])]
+    return [output.states[-1] for output in runner.forward([ForwardInput((4,) * length) for length in lengths])]
+
+
+def test_hidden_waits_are_detected(monkeypatch):
+    values = torch.ones(3)
+    with Traffic(monkeypatch) as traffic:
+        _ = values[0].item(), values.nonzero(), values.unique(), values.masked_select(values > 0)
+    assert traffic.hidden_waits == len(_WAITS)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma3", "gemma2-capped"])
@@ -73,7 +80,7 @@ def test_a_pass_has_one_upload_and_one_wait(monkeypatch, family):
 def test_hidden_states_cross_in_that_wait_and_only_for_the_rows_that_want_them(monkeypatch, kind):
     runner = tiny.load(tiny.folder("llama"), kind).runner
     runner.device = "elsewhere"  # On a CPU the generic runner makes no summaries.
-    runner.watch([tiny.EOS])
+    runner.track_tokens([tiny.EOS])
     first, *others = states_after(runner, 3, 9, 40)
     with Traffic(monkeypatch) as traffic:
         runner.forward(
@@ -104,7 +111,7 @@ def test_a_whole_row_crosses_only_when_a_stage_needs_it(monkeypatch, wide, profi
     assert len(traffic.fetched) == bench.usage.passes + whole_rows
 
 
-def test_a_row_reads_its_own_path_alone(monkeypatch):
+def test_attention_gathers_only_the_slots_of_its_own_sequences(monkeypatch):
     runner = tiny.load(tiny.folder("llama")).runner
     states = states_after(runner, *[79] * 20)
     with Traffic(monkeypatch) as traffic:
@@ -117,37 +124,39 @@ def test_a_step_with_nothing_to_score_has_no_empty_tensor():
     results = []
     step = runner.step
     runner.step = lambda *given: results.append(step(*given)) or results[-1]
-    [reading] = runner.forward([ForwardInput((4,) * 9, logits_at=())])
-    assert (reading.logits, [len(one.logits) for one in results]) == ([], [1])
+    [output] = runner.forward([ForwardInput((4,) * 9, logits_at=())])
+    assert (output.logits, [len(one.logits) for one in results]) == ([], [1])
 
 
 def test_off_the_kernel_a_source_is_gathered_only_when_the_rows_change(monkeypatch):
     runner = tiny.load(tiny.folder("bart")).runner
-    [reading] = runner.forward([ForwardInput((0,), source=(5,) * 30)])
+    [output] = runner.forward([ForwardInput((0,), source=(5,) * 30)])
     lengths = []
-    gathered = Seen.gathered
-    monkeypatch.setattr(Seen, "gathered", lambda seen, *rest: lengths.append(seen.slots.shape) or gathered(seen, *rest))
+    gathered = SlotView.gather
+    monkeypatch.setattr(
+        SlotView, "gather", lambda view, *rest: lengths.append(view.slots.shape) or gathered(view, *rest)
+    )
     for rows in (1, 1, 1, 2, 2):
-        reading, *_ = runner.forward([ForwardInput((4,), reading.states[-1]) for _ in range(rows)])
+        output, *_ = runner.forward([ForwardInput((4,), output.states[-1]) for _ in range(rows)])
     assert [rows for rows, length in lengths if length == 30] == [1] * 5 + [2] * 5  # Two layers, and the encoder.
 
 
 def test_padding_adds_less_than_a_quarter_and_leaves_few_shapes():
-    assert all(size <= rung(size) < 1.25 * size for size in range(1, 5000))
-    assert len({rung(size) for size in range(1, 129)}) == 24
+    assert all(size <= padded_size(size) < 1.25 * size for size in range(1, 5000))
+    assert len({padded_size(size) for size in range(1, 129)}) == 24
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "qwen3", "gemma2-capped", "t5"])
 def test_a_step_is_one_graph_that_later_steps_can_replay(family):
-    """As in a CUDA graph, all but the inputs' values is fixed when it is traced, the cache's address too."""
+    """As in a CUDA graph, tracing fixes everything but the values of the inputs, including the cache's address."""
     plain, captured = (Workbench(tiny.folder(family), pool_size=1 << 20) for _ in range(2))
     runner = captured._model.runner
     step = runner.step
     graphs = {}
 
-    def replay(sent, layers):
-        tensors, layout = pytree.tree_flatten(sent._replace(source=sent.source or ()))
+    def replay(batch, layers):
+        tensors, layout = pytree.tree_flatten(batch._replace(cross_table=batch.cross_table or ()))
         shapes = (*layers, *(tensor.shape for tensor in tensors))
         if shapes not in graphs:
             graphs[shapes] = make_fx(lambda given: step(pytree.tree_unflatten(given, layout), layers))(tensors)
@@ -157,7 +166,7 @@ def test_a_step_is_one_graph_that_later_steps_can_replay(family):
     keys = {"min_new_tokens": 40, "max_new_tokens": 40, "seed": 0}
     found, expected = (essence(bench.generate("w4 w5 w6", MAIN_SIX, **keys)) for bench in (captured, plain))
     assert found == expected
-    assert len(graphs) <= 8 < 40 <= captured.usage.passes
+    assert 0 < len(graphs) <= 8 < 40 <= captured.usage.passes
 
 
 @pytest.mark.parametrize("family", tiny.FAST)
@@ -178,8 +187,8 @@ def test_a_step_leaves_no_tensor_on_the_host(monkeypatch, family):
 
         return call
 
-    runner = load_fast(Checkpoint.find(str(tiny.folder(family))), "meta", "bfloat16")
-    runner.watch([tiny.EOS])
+    runner = fast_from_checkpoint(Checkpoint.find(str(tiny.folder(family))), "meta", "bfloat16")
+    runner.track_tokens([tiny.EOS])
     runner.step = spied(runner.step)
     runner.model.encode = spied(runner.model.encode)
     monkeypatch.setattr(transfer, "download", lambda tensors: [np.zeros(one.shape, np.float32) for one in tensors])

@@ -47,7 +47,7 @@ def build_tokenizer(name, folder):
 def translator(tmp_path_factory):
     @cache
     def translator(kind):
-        """Its folder, transformers' own model of it, and the keys for French to German."""
+        """The translator's folder, its transformers model, and the profile keys for French to German."""
         name, family, source, target = KINDS[kind]
         folder = tmp_path_factory.mktemp(kind)
         build_tokenizer(name, folder).save_pretrained(folder)
@@ -116,5 +116,5 @@ def test_languages_that_are_not_set_get_a_note(translator):
 
 @pytest.mark.parametrize("key", ["src_lang", "tgt_lang"])
 def test_a_language_that_the_model_lacks_is_refused(translator, key):
-    decode("run", TEXT, "-m", translator("nllb")[0], "--set", f"{key}=de").refused(key, "codes include deu_Latn")
+    decode("run", TEXT, "-m", translator("nllb")[0], "--set", f"{key}=de").refused(key, "use a code such as deu_Latn")
     decode("run", "w4", "-m", tiny.folder("t5"), "--set", f"{key}=de").refused(key, "this model has none")

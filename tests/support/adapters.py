@@ -13,7 +13,7 @@ PROMPT = [4, 9, 17, 30]
 
 
 def fresh(family, **more):
-    """A model of the test's own, loaded as a user would load it."""
+    """A new model that the test may modify, loaded as a user would load it."""
     causal = not tiny.reference(family).config.is_encoder_decoder
     auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForSeq2SeqLM
     return auto.from_pretrained(tiny.folder(family), **more)
@@ -26,7 +26,7 @@ def adapted(family, config=None, *, base=None, seed=0, **keys):
     torch.manual_seed(seed)
     with warnings.catch_warnings(action="ignore"):
         model = peft.get_peft_model(base, config)
-    # A new adapter changes nothing, so one that was passed over would not show.
+    # A new adapter changes nothing, so without noise a test could not tell if it was ignored.
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.requires_grad:
@@ -41,7 +41,7 @@ def saved(model, folder):
 
 
 def assert_same_tokens(bench, model):
-    """Greedy gives the tokens of the model's own `generate`, with their log-probabilities. Returns the runtime."""
+    """Check greedy's tokens and log-probabilities against the model's own `generate`, and return the runtime."""
     [output] = bench.generate([PROMPT], max_new_tokens=6)
     ids = torch.tensor([PROMPT])
     own = model.generate(

@@ -71,7 +71,7 @@ def local_hub(folder, home, name="own/tiny"):
 
 @contextmanager
 def hub_in_this_process(folder, home, name="own/tiny"):
-    """The Hub's client reads its variables once, on import, so here its settings are replaced instead."""
+    """The Hub's client reads the environment only on import, so this patches its settings too."""
     from huggingface_hub import constants
 
     with local_hub(folder, home, name) as hub:

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from decodecli import Workbench
-from decodecli.models.model import load_model
+from decodecli.models.loading import LoadOptions, load_model
 
 WORDS = ["<pad>", "<s>", "</s>", "<unk>", *(f"w{number}" for number in range(4, 67))]
 BOS, EOS = 1, 2
@@ -31,6 +31,7 @@ _MULTIPLIERS = {
     "logits_scaling": 2.0,
 }
 _GPT2 = {"n_embd": 36, "n_head": 3, "n_layer": 2, "n_positions": 128}
+_OPT = {"hidden_size": 32, "ffn_dim": 40, "num_hidden_layers": 2, "num_attention_heads": 4}
 _SLIDING = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
 _LONGROPE = {"short_factor": [1.0] * 6, "long_factor": [4.0] * 6, "original_max_position_embeddings": 12}
@@ -62,7 +63,8 @@ FAMILIES = {
     "bloom": ("bloom", {"hidden_size": 32, "n_head": 4, "n_layer": 2}),
     "mamba": ("mamba", {"hidden_size": 32, "state_size": 4, "num_hidden_layers": 2}),
     "rwkv": ("rwkv", {"hidden_size": 32, "num_hidden_layers": 2}),
-    "opt": ("opt", {"hidden_size": 32, "ffn_dim": 40, "num_hidden_layers": 2, "num_attention_heads": 4}),
+    "opt-projected": ("opt", {**_OPT, "word_embed_proj_dim": 16}),
+    "opt": ("opt", _OPT),
     "gpt_neox": ("gpt_neox", _NEOX),
     "phi3-longrope": (
         "phi3",
@@ -94,7 +96,7 @@ def reference(family):
     auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     torch.manual_seed(0)
     model = auto.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
-    # Fresh weights are so small, and their biases and norms so plain, that a wrong mask or position would not show.
+    # Fresh weights are so small, and biases and norms so uniform, that a wrong mask or position would go unnoticed.
     for parameter in model.parameters():
         parameter += torch.randn_like(parameter) * 0.15
     return model
@@ -127,8 +129,7 @@ def edit_json(path, **changes):
 
 def load(source, runner="auto", device="cpu", dtype="auto", **more):
     """`source` is a folder, or a model in memory."""
-    source = str(source) if isinstance(source, Path) else source
-    return load_model(source, device=device, dtype=dtype, runner=runner, revision=None, trust_remote_code=False, **more)
+    return load_model(source, LoadOptions(device=device, dtype=dtype, runner=runner, **more))
 
 
 @cache
@@ -141,7 +142,7 @@ def tiny_bench(family, runner="auto", batch_size=None):
 
 
 def plain_forward(model, tokens, source=()):
-    """Logits [tokens, vocabulary] and hidden states from one uncached, unpadded row."""
+    """Logits [tokens, vocabulary] and hidden states from one uncached, unpadded forward pass."""
     ids = torch.tensor([tokens])
     inputs = {"input_ids": torch.tensor([source]), "decoder_input_ids": ids} if source else {"input_ids": ids}
     with torch.inference_mode():

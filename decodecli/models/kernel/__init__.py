@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-_MOST_THREADS_BY_DEFAULT = 16  # memory bandwidth runs out well before this
+_MAX_DEFAULT_THREADS = 16  # Memory bandwidth runs out well before this many threads.
 
 
 def _load() -> tuple[Any, str]:
@@ -25,21 +25,26 @@ def _load() -> tuple[Any, str]:
 native, CPU_BACKEND = _load()
 
 
-def padded_head(width: int) -> int:
-    """The width at which attention wants a head cached, with zeros after its own numbers."""
+def supports(device: str, dtype: object) -> bool:
+    """Whether work on this device runs on the kernel. `dtype` is a name or a NumPy dtype."""
+    return native is not None and device == "cpu" and dtype == "float32"
+
+
+def padded_head_width(width: int) -> int:
+    """The width of a head in the KV cache, which the kernel's attention needs padded with zeros."""
     step: int = native.HEAD_STEP
     return -(-width // step) * step
 
 
 def default_threads() -> int:
-    """OMP_NUM_THREADS, as for torch; else torch's own setting if the program uses torch; else the cores we may use."""
+    """Use OMP_NUM_THREADS if it is set, then torch's setting if torch is imported, then the available cores."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     if asked.isdecimal() and int(asked):
         return min(int(asked), 1 << 16)
     if "torch" in sys.modules:
         return int(sys.modules["torch"].get_num_threads())
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _container_quota() or cores, _MOST_THREADS_BY_DEFAULT)
+    return min(cores, _container_quota() or cores, _MAX_DEFAULT_THREADS)
 
 
 def _container_quota() -> int | None:

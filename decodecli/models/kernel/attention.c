@@ -1,28 +1,28 @@
-/* Attention over a node's ancestors, read in place from their slots. */
+/* Paged attention with one token to a page: keys and values are read in place from their KV cache slots. */
 #include <math.h>
 
 #include "kernel.h"
 #include "simd.h"
 
-#define CHUNK 128 /* keys scored at a time; a running maximum joins the chunks, so no buffer grows with the path */
-#define LINE 16   /* floats in a line of the processor's cache */
+#define CHUNK 128 /* Keys are scored in chunks with an online softmax, so no buffer grows with the sequence. */
+#define LINE 16   /* The number of floats in a CPU cache line. */
 #define CHAINS (HEAD_STEP / LANES)
 
-/* The weights push the cache out of the processor at every step, so reading it is mostly waiting for memory. */
-INLINE void fetch(const float *cached, const int32_t *path, long count, long padded) {
+/* The weights evict the KV cache from the CPU's caches at every step, so without prefetching attention mostly waits. */
+INLINE void prefetch(const float *cached, const int32_t *path, long count, long padded) {
     for (long at = 0; at < count; at++) {
         for (long d = 0; d < padded; d += LINE) __builtin_prefetch(cached + path[at] * padded + d, 0, 2);
     }
 }
 
-/* Scores are padded with -inf to whole vectors. Returns the largest. `values` are to be fetched, or NULL. */
+/* Writes scores, padded with -inf to whole vectors, and returns the largest. Prefetches `values` unless it is NULL. */
 INLINE float score(const float *query, const float *keys, const int32_t *path, long count, long padded, float cap,
                    const float *bias, const float *values, float *scores) {
     for (long at = 0; at < count; at += LANES) {
         if (values) {
             const long left = count - at;
-            fetch(values, path + at, left < LANES ? left : LANES, padded);
-            if (left >= 3 * LANES) fetch(keys, path + at + 2 * LANES, LANES, padded);
+            prefetch(values, path + at, left < LANES ? left : LANES, padded);
+            if (left >= 3 * LANES) prefetch(keys, path + at + 2 * LANES, LANES, padded);
         }
         const float *key[LANES];
         vec dots[LANES];
@@ -31,28 +31,28 @@ INLINE float score(const float *query, const float *keys, const int32_t *path, l
             dots[j] = splat(0);
         }
         for (long d = 0; d < padded; d += LANES) {
-            UNROLL for (int j = 0; j < LANES; j++) dots[j] = fused(load(query + d), load(key[j] + d), dots[j]);
+            UNROLL for (int j = 0; j < LANES; j++) dots[j] = fmadd(load(query + d), load(key[j] + d), dots[j]);
         }
         vec found = sum_each(dots);
         if (cap) found = cap - 2 * cap / (exponential(found * (2 / cap)) + 1);
-        /* A masked score stays finite, so that a chunk with no other gives no NaN. */
-        if (bias) found += larger(splat(-1e38f), load_some(bias + at, count - at, 0));
+        /* A masked score stays finite, so that a fully masked chunk gives no NaN. */
+        if (bias) found += vec_max(splat(-1e38f), load_some(bias + at, count - at, 0));
         store(scores + at, found);
     }
     for (long at = count; at % LANES; at++) scores[at] = -INFINITY;
     vec peak = splat(-INFINITY);
-    for (long at = 0; at < count; at += LANES) peak = larger(peak, load(scores + at));
-    return largest(peak);
+    for (long at = 0; at < count; at += LANES) peak = vec_max(peak, load(scores + at));
+    return reduce_max(peak);
 }
 
-INLINE void mix(float *mixed, float fade, const float *weights, const float *values, const int32_t *path, long count,
-                long padded) {
+INLINE void add_weighted_values(float *mixed, float rescale, const float *weights, const float *values,
+                                const int32_t *path, long count, long padded) {
     for (long d = 0; d < padded; d += HEAD_STEP) {
         vec sums[CHAINS];
-        UNROLL for (int c = 0; c < CHAINS; c++) sums[c] = load(mixed + d + c * LANES) * fade;
+        UNROLL for (int c = 0; c < CHAINS; c++) sums[c] = load(mixed + d + c * LANES) * rescale;
         for (long at = 0; at < count; at++) {
             const float *value = values + path[at] * padded + d;
-            UNROLL for (int c = 0; c < CHAINS; c++) sums[c] = fused(splat(weights[at]), load(value + c * LANES), sums[c]);
+            UNROLL for (int c = 0; c < CHAINS; c++) sums[c] = fmadd(splat(weights[at]), load(value + c * LANES), sums[c]);
         }
         UNROLL for (int c = 0; c < CHAINS; c++) store(mixed + d + c * LANES, sums[c]);
     }
@@ -62,10 +62,10 @@ INLINE void attend_head(const Attention *job, long row, long head, int is_first)
     const long width = job->width, padded = job->padded, first = job->spans[2 * row], end = job->spans[2 * row + 1];
     const float *bias = job->bias ? job->bias + row * job->row_stride + head * job->head_stride : 0;
     const long cached = head / (job->heads / job->kv_heads) * job->slots * padded;
-    const float *given = job->qkv + (row * job->given + head) * width, scale = job->scale;
+    const float *source = job->qkv + (row * job->qkv_heads + head) * width, scale = job->scale;
     float query[MAX_HEAD], mixed[MAX_HEAD], scores[CHUNK], peak = -INFINITY, total = 0;
     for (long d = 0; d < padded; d += LANES) {
-        store(query + d, d < width ? load_some(given + d, width - d, 0) * scale : splat(0));
+        store(query + d, d < width ? load_some(source + d, width - d, 0) * scale : splat(0));
         store(mixed + d, splat(0));
     }
 
@@ -75,38 +75,38 @@ INLINE void attend_head(const Attention *job, long row, long head, int is_first)
         const long count = end - start < CHUNK ? end - start : CHUNK;
         const float best = score(query, job->keys + cached, job->paths + start, count, padded, job->cap,
                                  bias ? bias + (start - first) : 0, is_first ? job->values + cached : 0, scores);
-        const float fade = best > peak ? exponential(splat(peak - best))[0] : 1;
+        const float rescale = best > peak ? exponential(splat(peak - best))[0] : 1;
         peak = best > peak ? best : peak;
         vec added = splat(0);
         for (long at = 0; at < count; at += LANES) {
             /* Below e^-50 a weight adds nothing, and its products would be slow subnormals. */
-            vec weights = exponential(larger(splat(-50), load(scores + at) - peak));
+            vec weights = exponential(vec_max(splat(-50), load(scores + at) - peak));
             store(scores + at, weights);
             added += weights;
         }
-        total = total * fade + sum(added);
-        mix(mixed, fade, scores, job->values + cached, job->paths + start, count, padded);
+        total = total * rescale + sum(added);
+        add_weighted_values(mixed, rescale, scores, job->values + cached, job->paths + start, count, padded);
     }
     float *out = job->out + (row * job->heads + head) * width;
     for (long d = 0; d < width; d += LANES) store_some(out + d, load(mixed + d) / total, width - d);
 }
 
-/* Head by head, so that rows with common ancestors find their keys still in cache. */
+/* Work is ordered by head, so that rows with a common prefix find its keys still in the CPU's cache. */
 VECTORISED static void attend_part(const void *shared, long part, long parts) {
     const Attention *job = shared;
     const long pairs = job->heads * job->rows, first = pairs * part / parts, sharing = pairs / job->kv_heads;
     for (long pair = first; pair < pairs * (part + 1) / parts; pair++) {
-        const int is_first = pair == first || pair % sharing == 0; /* of this thread's to read these keys */
+        const int is_first = pair == first || pair % sharing == 0; /* This thread has not read these keys yet. */
         attend_head(job, pair % job->rows, pair / job->rows, is_first);
     }
 }
 
-static void keep(const Attention *job) {
+static void write_kv(const Attention *job) {
     const long width = job->width, kv_heads = job->kv_heads;
     for (long row = 0; row < job->rows; row++) {
-        const float *key = job->qkv + (row * job->given + job->heads) * width;
+        const float *key = job->qkv + (row * job->qkv_heads + job->heads) * width;
         for (long head = 0; head < kv_heads; head++, key += width) {
-            const long at = (head * job->slots + job->own[row]) * job->padded;
+            const long at = (head * job->slots + job->slot_mapping[row]) * job->padded;
             memcpy(job->keys + at, key, width * sizeof(float));
             memcpy(job->values + at, key + kv_heads * width, width * sizeof(float));
         }
@@ -114,7 +114,7 @@ static void keep(const Attention *job) {
 }
 
 void attend(const Attention *job) {
-    if (job->own) keep(job); /* All rows are cached first, because a prompt's tokens see each other. */
+    if (job->slot_mapping) write_kv(job); /* This comes first, as a prompt's tokens attend to each other. */
     const long pairs = job->heads * job->rows, parts = thread_count() * (job->rows > 16 ? 8 : job->rows > 1 ? 2 : 1);
     in_parallel(attend_part, job, parts < pairs ? parts : pairs);
 }

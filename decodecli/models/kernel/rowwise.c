@@ -1,4 +1,4 @@
-/* The small operations between the products. They are too quick to be worth sharing between threads. */
+/* The small operations between the matrix products, which are too quick to be worth splitting between threads. */
 #include <math.h>
 
 #include "kernel.h"
@@ -16,7 +16,7 @@ VECTORISED void norm(const float *x, const float *weight, const float *bias, flo
         const float mean = sum(total) / width;
         for (long i = 0; i < width; i += LANES) {
             vec centred = load_some(x + i, width - i, mean) - mean;
-            squares = fused(centred, centred, squares);
+            squares = fmadd(centred, centred, squares);
         }
         const float scale = 1 / sqrtf(sum(squares) / width + epsilon);
         for (long i = 0, own = at % groups * width; i < width; i += LANES) {
@@ -26,13 +26,13 @@ VECTORISED void norm(const float *x, const float *weight, const float *bias, flo
     }
 }
 
-VECTORISED void rotate(float *x, const float *turns, long rows, long heads, long rotated, long width, long half) {
-    for (long row = 0; row < rows; row++, turns += 2 * half) {
+VECTORISED void rotate(float *x, const float *cos_sin, long rows, long heads, long rotated, long width, long half) {
+    for (long row = 0; row < rows; row++, cos_sin += 2 * half) {
         for (long head = 0; head < rotated; head++) {
             float *first = x + (row * heads + head) * width, *second = first + half;
             for (long i = 0; i < half; i += LANES) {
                 vec a = load_some(first + i, half - i, 0), b = load_some(second + i, half - i, 0);
-                vec cosine = load_some(turns + i, half - i, 0), sine = load_some(turns + half + i, half - i, 0);
+                vec cosine = load_some(cos_sin + i, half - i, 0), sine = load_some(cos_sin + half + i, half - i, 0);
                 store_some(first + i, a * cosine - b * sine, half - i);
                 store_some(second + i, b * cosine + a * sine, half - i);
             }
@@ -41,13 +41,13 @@ VECTORISED void rotate(float *x, const float *turns, long rows, long heads, long
 }
 
 VECTORISED void relu(const float *x, float *out, long count) {
-    for (long i = 0; i < count; i += LANES) store_some(out + i, larger(splat(0), load_some(x + i, count - i, 0)), count - i);
+    for (long i = 0; i < count; i += LANES) store_some(out + i, vec_max(splat(0), load_some(x + i, count - i, 0)), count - i);
 }
 
 /* x * sigmoid(gate). The floor keeps later products clear of subnormals, and is far below rounding. */
-INLINE vec gated(vec x, vec gate) { return x / (1 + exponential(-larger(splat(-40), gate))); }
+INLINE vec gated(vec x, vec gate) { return x / (1 + exponential(-vec_max(splat(-40), gate))); }
 
-/* GPT-2's tanh form, since (1 + tanh(u)) / 2 = sigmoid(2u). */
+/* GELU's tanh approximation, using (1 + tanh(u)) / 2 = sigmoid(2u). */
 INLINE vec tanh_gelu(vec v) { return gated(v, 1.5957691216f * (v + 0.044715f * v * v * v)); }
 
 VECTORISED void gelu(const float *x, float *out, long count) {
@@ -58,12 +58,12 @@ VECTORISED void gelu(const float *x, float *out, long count) {
 VECTORISED void exact_gelu(const float *x, float *out, long count) {
     static const float series[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
     for (long i = 0; i < count; i += LANES) {
-        const vec v = load_some(x + i, count - i, 0), size = larger(-v, v), z = size * 0.70710678f;
-        const vec t = 1 / fused(z, splat(0.3275911f), splat(1));
+        const vec v = load_some(x + i, count - i, 0), size = vec_max(-v, v), z = size * 0.70710678f;
+        const vec t = 1 / fmadd(z, splat(0.3275911f), splat(1));
         vec tail = splat(1.061405429f);
-        UNROLL for (int term = 0; term < 4; term++) tail = fused(tail, t, splat(series[term]));
-        tail *= t * exponential(larger(splat(-40), -z * z));
-        store_some(out + i, larger(splat(0), v) - 0.5f * size * tail, count - i);
+        UNROLL for (int term = 0; term < 4; term++) tail = fmadd(tail, t, splat(series[term]));
+        tail *= t * exponential(vec_max(splat(-40), -z * z));
+        store_some(out + i, vec_max(splat(0), v) - 0.5f * size * tail, count - i);
     }
 }
 
@@ -87,16 +87,16 @@ VECTORISED void swiglu(const float *x, float *out, long rows, long width) {
 
 VECTORISED void moments(const float *values, long count, double out[3]) {
     vec peaks = splat(-INFINITY);
-    for (long i = 0; i < count; i += LANES) peaks = larger(load_some(values + i, count - i, -INFINITY), peaks);
-    const float peak = largest(peaks);
+    for (long i = 0; i < count; i += LANES) peaks = vec_max(load_some(values + i, count - i, -INFINITY), peaks);
+    const float peak = reduce_max(peaks);
     double total = 0, weighted = 0;
-    for (long start = 0; start < count; start += 512) { /* short runs in float, joined in double */
+    for (long start = 0; start < count; start += 512) { /* Short runs are summed in float, and their sums in double. */
         vec weights = splat(0), products = splat(0);
         for (long i = start; i < count && i < start + 512; i += LANES) {
-            vec shifted = larger(splat(-80), load_some(values + i, count - i, -INFINITY) - peak);
+            vec shifted = vec_max(splat(-80), load_some(values + i, count - i, -INFINITY) - peak);
             vec weight = exponential(shifted);
             weights += weight;
-            products = fused(weight, shifted, products);
+            products = fmadd(weight, shifted, products);
         }
         total += sum(weights), weighted += sum(products);
     }
@@ -105,23 +105,23 @@ VECTORISED void moments(const float *values, long count, double out[3]) {
     out[2] = log(total) - weighted / total;
 }
 
-/* Once a few are known, nearly every run of values lies below them all, and is passed over whole. */
-VECTORISED long leaders(const float *values, long count, int32_t *out, long wanted) {
+/* Once `wanted` values are found, nearly every run of values is below all of them, and is skipped as a whole. */
+VECTORISED long top_k(const float *values, long count, int32_t *out, long wanted) {
     const long run = 8 * LANES;
-    float bar = -INFINITY;
+    float threshold = -INFINITY;
     long found = 0;
     for (long start = 0; start < count && wanted; start += run) {
-        vec peaks = splat(bar);
+        vec peaks = splat(threshold);
         UNROLL for (long i = start; i < start + run; i += LANES) {
-            if (i < count) peaks = larger(load_some(values + i, count - i, bar), peaks);
+            if (i < count) peaks = vec_max(load_some(values + i, count - i, threshold), peaks);
         }
-        if (largest(peaks) <= bar) continue;
+        if (reduce_max(peaks) <= threshold) continue;
         for (long i = start; i < start + run && i < count; i++) {
-            if (!(values[i] > bar)) continue;
+            if (!(values[i] > threshold)) continue;
             long place = found < wanted ? found++ : wanted - 1;
             for (; place && values[out[place - 1]] < values[i]; place--) out[place] = out[place - 1];
             out[place] = i;
-            if (found == wanted) bar = values[out[wanted - 1]];
+            if (found == wanted) threshold = values[out[wanted - 1]];
         }
     }
     return found;

@@ -1,1 +1,1 @@
-"""Runners turn feeds into logits, and own the cache."""
+"""Runners run forward passes, and own the KV cache."""

@@ -1,4 +1,4 @@
-"""What the engine asks of a model: tokens in, logits out."""
+"""The interface between the engine and a runner: tokens in, logits out."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,52 +9,53 @@ from decodecli.models.logits import Logits
 
 
 class KVState(Protocol):
-    """A runner's cache up to one token. It never changes, so it can be extended any number of times, at any step.
+    """An immutable handle on a sequence's KV cache up to one token, which can be extended any number of times.
 
-    The cache is freed when the last reference to the state, or to one that extends it, is dropped.
+    The memory is freed when the last reference to the state, or to a state that extends it, is dropped.
     """
 
     @property
     def size(self) -> int:
-        """The bytes that it holds beyond the state that it extends."""
+        """The bytes that this state holds in addition to the state that it extends."""
 
 
 @dataclass(frozen=True, eq=False)
 class ForwardInput:
-    """One row of a forward pass: any number of tokens, after an earlier state or from the start."""
+    """A sequence's share of a forward pass: any number of new tokens, after an earlier state or from the start."""
 
     tokens: tuple[int, ...]
-    state: Any = None  # None starts a new sequence.
+    state: Any = None  # The KVState to extend. None starts a new sequence.
     source: tuple[int, ...] = ()  # The encoder's input, when an encoder-decoder starts a sequence.
-    layers: frozenset[int] = frozenset()  # Indices into transformers' `hidden_states`.
-    logits_at: tuple[int, ...] = (-1,)  # Negative, ascending indices into `tokens`.
+    layers: frozenset[int] = frozenset()  # The hidden states to return, as indices into transformers' `hidden_states`.
+    logits_at: tuple[int, ...] = (-1,)  # The logits to return, as negative, ascending indices into `tokens`.
 
 
 @dataclass(frozen=True, eq=False)
 class ForwardOutput:
-    """What the model made of a feed. The numbers at a position depend on the tokens up to it, and on nothing else."""
+    """The results for a ForwardInput. The values at a position depend only on the tokens up to that position."""
 
-    states: Sequence[KVState | None]  # One after each token; None where the runner could not go on from there.
-    logits: Sequence[Logits]  # One for each of `logits_at`.
-    hidden: Mapping[int, Floats]  # By layer: [tokens, width], float32
-    encoded: KVState | None = None  # The state before the first token, where the feed had a source to encode.
+    states: Sequence[KVState | None]  # The state after each token, or None where the runner cannot resume.
+    logits: Sequence[Logits]  # The logits for each entry of `logits_at`.
+    hidden: Mapping[int, Floats]  # The hidden states by layer: [tokens, width], float32.
+    encoded: KVState | None = None  # The state before the first token, if the input had a `source` to encode.
 
 
 @dataclass(frozen=True)
 class ModelShape:
     vocabulary: int  # The number of logits.
-    layers: int  # Of the decoder.
-    window: int | None  # The positions that the decoder can hold; None for no limit.
+    layers: int  # The number of decoder layers.
+    window: int | None  # The decoder's context length, or None if it has no limit.
     encoder_decoder: bool = False
-    source_window: int | None = None
-    token_bytes: int = 0  # Of cache, for each token.
-    pair_bytes: int = 0  # For each pair of a prompt's tokens, where attention is held whole and no window bounds it.
-    tied: bool = False  # Whether the head is the table of embeddings.
-    pool_bytes: int | None = None  # The cache's own budget. With none, it grows in the host's memory.
+    source_window: int | None = None  # The encoder's context length.
+    token_bytes: int = 0  # The size of one token's KV cache.
+    pair_bytes: int = 0  # Attention's temporary memory for each pair of prompt tokens, if no window bounds it.
+    tied: bool = False  # Whether the LM head shares its weights with the embeddings.
+    pool_bytes: int | None = None  # The fixed size of the KV cache. With None, the cache grows in host memory.
 
 
-# Attention keeps a state after every token. A recurrent model has one only where a feed ends.
+# An attention model has a state after every token. A recurrent model has one only at the end of each ForwardInput.
 Resumes = Literal["anywhere", "at_ends", "never"]
+HiddenStates = Literal["all", "last", "none"]
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,9 @@ class Capabilities:
     """What a runner can do. A setting that needs more is refused before decoding starts."""
 
     resumes: Resumes = "anywhere"
-    hidden_states: Literal["all", "last", "none"] = "all"  # The layers whose hidden states a pass can return.
-    lm_head: bool = True  # Whether `Runner.head` works.
-    batch_size: int = 128  # The default number of rows in a pass, beyond which it gains no speed.
+    hidden_states: HiddenStates = "all"  # The layers whose hidden states a forward pass can return.
+    lm_head: bool = True  # Whether `Runner.head` accepts each of those hidden states.
+    batch_size: int = 128  # The default number of sequences in a forward pass. A larger batch gains no speed.
 
 
 class Runner(Protocol):
@@ -75,18 +76,14 @@ class Runner(Protocol):
     shape: ModelShape
     capabilities: Capabilities
 
-    def forward(self, feeds: Sequence[ForwardInput]) -> list[ForwardOutput]:
-        """One reading for each feed. A call that raises leaves the runner, and every earlier state, usable."""
-        ...
+    def forward(self, inputs: Sequence[ForwardInput]) -> list[ForwardOutput]:
+        """Return an output for each input. A call that raises leaves the runner and all earlier states usable."""
 
     def head(self, states: Floats) -> Floats:
-        """The model's last matrix alone, with no norm before it: [rows, width] to [rows, vocabulary], float32."""
-        ...
+        """Apply the LM head without the final norm: [rows, width] to [rows, vocabulary], float32."""
 
-    def watch(self, tokens: Sequence[int]) -> None:
-        """Summaries of logits will list these however unlikely they are, so that stages can remove them."""
-        ...
+    def track_tokens(self, tokens: Sequence[int]) -> None:
+        """Include these tokens in every summary of logits, so that masking them needs no transfer from the device."""
 
-    def fix_pool(self, size: int) -> None:
-        """Give the cache a budget of its own, in bytes, before any state is kept."""
-        ...
+    def set_pool_size(self, size: int) -> None:
+        """Fix the size of the KV cache, in bytes. Call this before any state is stored."""

@@ -1,4 +1,4 @@
-"""Cache slots: one for each token in the tree, written once and shared by every descendant."""
+"""KV cache allocation. Each token has one slot, which is written once and shared by all sequences that extend it."""
 
 import heapq
 from collections.abc import Sequence
@@ -9,28 +9,28 @@ from numpy.typing import NDArray
 
 from decodecli.models.runners.contract import ForwardInput
 
-Path = NDArray[np.int32]  # The indices of a slot's ancestors and of itself, in order.
+SlotPath = NDArray[np.int32]  # The slot index of each token of a sequence, like a block table with blocks of size 1.
 
-_MOST_PATHS = 256
+_MAX_CACHED_PATHS = 256
 
 
 @dataclass(slots=True, eq=False)
 class Slot:
-    """The state after one token. It keeps its ancestors alive, and gives its place back when it is dropped."""
+    """The KVState after one token. A slot keeps its ancestors alive, and frees its index when it is dropped."""
 
     index: int
     token: int
-    length: int  # Of the sequence, this token included.
+    length: int  # The length of the sequence, including this token.
     parent: "Slot | None" = field(repr=False)
-    source: "Source | None"
+    encoder: "EncoderState | None"
     size: int
-    free: list[int] = field(repr=False)
+    free: list[int] = field(repr=False)  # The pool's heap of free indices.
 
     def __del__(self) -> None:
         heapq.heappush(self.free, self.index)
 
     def lineage(self) -> "list[Slot]":
-        """Its ancestors and itself, in order."""
+        """The slots of the whole sequence, from its first token to this one."""
         slots = [self]
         while slots[-1].parent is not None:
             slots.append(slots[-1].parent)
@@ -38,12 +38,12 @@ class Slot:
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
-    """What an encoder-decoder's rows cross-attend to, and the state before the decoder's first token."""
+class EncoderState:
+    """The cross-attention KV cache of an encoder's input, which is the KVState before the decoder's first token."""
 
     tokens: Sequence[int]
-    path: Path
-    last: Slot = field(repr=False)  # It keeps the slots taken.
+    path: SlotPath
+    last: Slot = field(repr=False)  # This reference keeps the slots allocated.
 
     @property
     def size(self) -> int:
@@ -51,10 +51,10 @@ class Source:
 
 
 class KVSlotPool:
-    """Bookkeeping only: runners hold the tensors, and make them long enough for the slots of each pass.
+    """Allocates slot indices. The runner holds the tensors, and grows them to fit the slots of each forward pass.
 
-    The lowest free slots go out first. So the tensors stay compact, and a pass for which they could not grow
-    leaves no demand behind for the next.
+    The lowest free index is used first. That keeps the tensors compact, and means that a pass that failed to grow
+    them does not force the next pass to try again.
     """
 
     def __init__(self, slot_bytes: int, reserved: int = 0) -> None:
@@ -62,8 +62,8 @@ class KVSlotPool:
         self._reserved = reserved
         self._end = reserved
         self._free: list[int] = []
-        # Only recent paths are kept, by their last slot. One for every slot would take quadratic memory.
-        self._paths: dict[int, Path] = {}
+        # Recent paths are cached by their last slot. Keeping a path for every slot would take quadratic memory.
+        self._paths: dict[int, SlotPath] = {}
 
     @property
     def in_use(self) -> int:
@@ -73,30 +73,31 @@ class KVSlotPool:
     def bytes_in_use(self) -> int:
         return self.in_use * self._slot_bytes
 
-    def source_of(self, feed: ForwardInput) -> Source | None:
-        """A feed that brings a source takes slots for it."""
-        if feed.source:
-            slots, path = self._chain(None, feed.source, None)
-            return Source(feed.source, path, slots[-1])
-        source: Source | None = feed.state.source if isinstance(feed.state, Slot) else feed.state
-        return source
+    def encoder_state(self, seq: ForwardInput) -> EncoderState | None:
+        """Allocate slots for a new encoder input, or return the encoder state that `seq` already has."""
+        if seq.source:
+            slots, path = self._allocate(None, seq.source, None)
+            return EncoderState(seq.source, path, slots[-1])
+        encoder: EncoderState | None = seq.state.encoder if isinstance(seq.state, Slot) else seq.state
+        return encoder
 
-    def extend(self, feed: ForwardInput, source: Source | None) -> tuple[list[Slot], Path]:
-        """A new slot for each token, and the path to the last of them."""
-        return self._chain(feed.state if isinstance(feed.state, Slot) else None, feed.tokens, source)
+    def extend(self, seq: ForwardInput, encoder: EncoderState | None) -> tuple[list[Slot], SlotPath]:
+        """Allocate a slot for each new token. Return those slots, and the path of the whole sequence."""
+        return self._allocate(seq.state if isinstance(seq.state, Slot) else None, seq.tokens, encoder)
 
-    def _chain(self, parent: Slot | None, tokens: Sequence[int], source: Source | None) -> tuple[list[Slot], Path]:
+    def _allocate(
+        self, parent: Slot | None, tokens: Sequence[int], encoder: EncoderState | None
+    ) -> tuple[list[Slot], SlotPath]:
         before = self._path_to(parent)
         slots = []
         for length, token in enumerate(tokens, len(before) + 1):
-            parent = Slot(self._take(), token, length, parent, source, self._slot_bytes, self._free)
+            parent = Slot(self._next_index(), token, length, parent, encoder, self._slot_bytes, self._free)
             slots.append(parent)
-        own = np.array([slot.index for slot in slots], np.int32)
-        path = np.concatenate([before, own])
-        self._remember(path)
+        path = np.concatenate([before, np.array([slot.index for slot in slots], np.int32)])
+        self._cache_path(path)
         return slots, path
 
-    def _take(self) -> int:
+    def _next_index(self) -> int:
         if not self._free:
             self._end += 1
             return self._end - 1
@@ -104,19 +105,19 @@ class KVSlotPool:
         self._paths.pop(index, None)
         return index
 
-    def _path_to(self, slot: Slot | None) -> Path:
+    def _path_to(self, slot: Slot | None) -> SlotPath:
         if slot is None:
             return np.zeros(0, np.int32)
         if slot.index not in self._paths:
-            self._remember(np.array([ancestor.index for ancestor in slot.lineage()], np.int32))
+            self._cache_path(np.array([ancestor.index for ancestor in slot.lineage()], np.int32))
         return self._paths[slot.index]
 
-    def _remember(self, path: Path) -> None:
+    def _cache_path(self, path: SlotPath) -> None:
         self._paths[int(path[-1])] = path
-        if len(self._paths) > _MOST_PATHS:
+        if len(self._paths) > _MAX_CACHED_PATHS:
             del self._paths[next(iter(self._paths))]
 
 
 def capacity_for(size: int) -> int:
-    """Room to grow, so that copying the cache is rare."""
+    """The number of slots to allocate when `size` are needed. The spare room makes copying the cache rare."""
     return max(512, size + size // 2)

@@ -1,1 +1,1 @@
-"""Our own forward pass for the common families, over a few ops with two back ends."""
+"""The fast runner: our own forward pass for common model families, on the CPU kernel or on torch."""

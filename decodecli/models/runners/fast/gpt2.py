@@ -1,14 +1,16 @@
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+"""The forward pass of GPT-2."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from decodecli.models.runners.contract import ModelShape
-from decodecli.models.runners.fast.family import Family, check_config, sizes
-from decodecli.models.runners.fast.ops import Sent, Tensor
+from decodecli.models.runners.fast.model import Allowed, Config, FastModel, check_config, required_sizes
+from decodecli.models.runners.fast.ops import DeviceBatch, Tensor
 from decodecli.models.runners.fast.weights import Linear, Norm, Weights
 
 _SIZES = ("vocab_size", "n_positions", "n_embd", "n_head", "n_layer")
-_READ = (*_SIZES, "n_inner", "n_ctx", "layer_norm_epsilon", "tie_word_embeddings")
-_ONLY: dict[str, list[Any]] = {
+_KNOWN = (*_SIZES, "n_inner", "n_ctx", "layer_norm_epsilon", "tie_word_embeddings")
+_ALLOWED: Allowed = {
     "activation_function": ["gelu_new", "gelu_pytorch_tanh"],
     "scale_attn_weights": [True],
     "scale_attn_by_inverse_layer_idx": [False],
@@ -28,10 +30,10 @@ class _Block(NamedTuple):
     down: Linear
 
 
-class Gpt2(Family):
-    def __init__(self, config: Mapping[str, Any], weights: Weights) -> None:
-        check_config(config, _READ, _ONLY)
-        vocabulary, window, width, self.kv_heads, layers = sizes(config, *_SIZES)
+class Gpt2(FastModel):
+    def __init__(self, config: Config, weights: Weights) -> None:
+        check_config(config, _KNOWN, _ALLOWED)
+        vocabulary, window, width, self.kv_heads, layers = required_sizes(config, *_SIZES)
         inner = config.get("n_inner") or 4 * width
 
         def norm(name: str) -> Norm:
@@ -44,7 +46,7 @@ class Gpt2(Family):
         self.head_width = width // self.kv_heads
         tied = config.get("tie_word_embeddings", True)
         self.shape = ModelShape(vocabulary, layers, window, tied=tied)
-        self.tokens, self.head = weights.embedding_and_head("wte.weight", vocabulary, width, tied=tied)
+        self.embedding, self.head = weights.embedding_and_head("wte.weight", vocabulary, width, tied=tied)
         self.positions = self.ops.matrix(weights.read("wpe.weight", window, width))
         self.blocks = [
             _Block(
@@ -59,16 +61,13 @@ class Gpt2(Family):
         ]
         self.final_norm = norm("ln_f")
 
-    def hidden_states(self, rows: Sent, caches: Sequence[Tensor]) -> Iterator[Tensor]:
+    def hidden_states(self, batch: DeviceBatch, caches: Sequence[Tensor]) -> Iterator[Tensor]:
         ops = self.ops
-        visibility = ops.visibility(rows)
-        x = ops.embed(self.tokens, rows.tokens) + ops.embed(self.positions, rows.positions)
+        metadata = ops.attention_metadata(batch)
+        x = ops.embed(self.embedding, batch.tokens) + ops.embed(self.positions, batch.positions)
         for block, cache in zip(self.blocks, caches, strict=True):
             yield x
             qkv = block.qkv(block.attention_norm(x)).reshape(len(x), -1, self.head_width)
-            x = block.attention_out(ops.attend(qkv, cache, visibility), residual=x)
-            x = block.down(ops.gelu(block.up(block.mlp_norm(x))), residual=x)
+            x = block.attention_out(ops.attend(qkv, cache, metadata), residual=x)
+            x = block.down(ops.activate("gelu", block.up(block.mlp_norm(x))), residual=x)
         yield self.final_norm(x)
-
-    def logits(self, x: Tensor) -> Tensor:
-        return self.head(x)

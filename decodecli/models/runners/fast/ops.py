@@ -1,119 +1,100 @@
-"""The operations that a forward pass is written in. Tensors are the back end's own."""
+"""The operations that a back end provides to the fast runner. Each back end has its own type of tensor."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from decodecli.models.arrays import Floats
 from decodecli.models.logits import Logits
-from decodecli.models.runners.fast.rows import Rows
+from decodecli.models.runners.fast.batch import TokenBatch
 
-SCRATCH = 0  # The slot that padding writes to. Nothing reads it.
+PAD_SLOT = 0  # Padding rows write their keys and values to this slot, and nothing reads it.
 
 Tensor = Any
-Stored = NDArray[Any]  # weights as the checkpoint has them: float32, float16, or bfloat16's bits as uint16
+RawWeights = NDArray[Any]  # Weights in the checkpoint's type: float32, float16, or the bits of bfloat16 as uint16.
+# "gelu" is the tanh approximation. The two gated activations return activation(first half) * second half.
+Activation = Literal["relu", "gelu", "exact_gelu", "geglu", "swiglu"]
 
 
-def widen(values: Stored) -> Floats:
+def widen(values: RawWeights) -> Floats:
     if values.dtype == np.uint16:
         return (values.astype(np.uint32, order="C") << 16).view(np.float32)
     return np.ascontiguousarray(values, np.float32)
 
 
-class Sent(NamedTuple):
-    """A step's `Rows`, where the back end computes. It may pad each of these at its end."""
+class DeviceBatch(NamedTuple):
+    """A TokenBatch on the back end's device. The back end may pad the end of each tensor."""
 
     tokens: Tensor
     positions: Tensor
-    own: Tensor
-    scored: Tensor
-    inspected: Tensor
-    sight: Any  # In the form that the back end's attention needs.
-    source: Any
+    slot_mapping: Tensor
+    logits_rows: Tensor
+    hidden_rows: Tensor
+    table: Any  # Both tables are in the form that the back end's attention needs.
+    cross_table: Any
 
 
 class Ops(Protocol):
     name: str
+    causal_batch_size: int  # The batch sizes beyond which the back end gains no speed.
+    encoder_decoder_batch_size: int
 
-    def matrix(self, weight: Stored) -> Tensor:
-        """[outputs, inputs], in the form that `linear` and `embed` want."""
+    def matrix(self, weight: RawWeights) -> Tensor:
+        """Convert weights [outputs, inputs] to the form that `linear` and `embed` take."""
 
-    def tensor(self, values: Stored) -> Tensor: ...
+    def tensor(self, values: RawWeights) -> Tensor: ...
 
-    def send(self, rows: Rows) -> Sent:
-        """All that a step needs from the host, at once."""
+    def to_device(self, batch: TokenBatch) -> DeviceBatch:
+        """Upload everything that a step needs from the host, in one transfer."""
 
     def to_host(self, tensors: Sequence[Tensor]) -> list[Floats]:
-        """All at once. No other op waits for the device."""
+        """Download the tensors in one transfer. No other operation waits for the device."""
 
-    def watch(self, tokens: Sequence[int]) -> None: ...
+    def track_tokens(self, tokens: Sequence[int]) -> None: ...
 
     def summarise(self, logits: Tensor) -> Tensor:
-        """What the host should get of each row."""
+        """Reduce each row of logits to the numbers that the host should download."""
 
-    def rows_of(self, logits: Tensor, summaries: Floats) -> list[Logits]: ...
+    def split_logits(self, logits: Tensor, summaries: Floats) -> list[Logits]: ...
 
-    def stack(self, parts: Sequence[Tensor]) -> Tensor:
-        """Each [rows, width], end to end."""
-
-    def rotary(self, frequencies: Floats) -> Callable[[Tensor], Tensor]:
-        """A function from positions to what `rotate` takes."""
+    def concat(self, parts: Sequence[Tensor], axis: int = 0) -> Tensor: ...
 
     def embed(self, table: Tensor, ids: Tensor) -> Tensor: ...
 
-    def linear(
-        self, x: Tensor, matrix: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
-    ) -> Tensor: ...
+    def linear(self, x: Tensor, matrix: Tensor, bias: Tensor = None, residual: Tensor = None) -> Tensor: ...
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
-        """LayerNorm with a bias, RMSNorm without. `weight` [groups, width] covers each row's first groups."""
-
-    def join(self, parts: Sequence[Tensor]) -> Tensor:
-        """Each [rows, width], side by side."""
+        """LayerNorm with a bias, or RMSNorm without. `weight` [groups, width] covers the first groups of each row."""
 
     def tanh(self, x: Tensor) -> Tensor: ...
 
-    def relu(self, x: Tensor) -> Tensor: ...
+    def activate(self, name: Activation, x: Tensor) -> Tensor: ...
 
-    def gelu(self, x: Tensor) -> Tensor:
-        """In its tanh form."""
+    def rotary(self, frequencies: Floats) -> Callable[[Tensor], Tensor]:
+        """Return a function from positions [rows] to RoPE's `cos_sin` [rows, 2, half]."""
 
-    def exact_gelu(self, x: Tensor) -> Tensor: ...
+    def rotate(self, qkv: Tensor, cos_sin: Tensor, heads: int) -> None:
+        """Apply RoPE in place, to the first 2 * half values of the first `heads` heads of [rows, heads, width]."""
 
-    def geglu(self, x: Tensor) -> Tensor:
-        """gelu(first half) * second half."""
+    def new_cache(self, kv_heads: int, slots: int, width: int) -> Tensor:
+        """Allocate one layer's KV cache [2, kv_heads, slots, at least width], filled with zeros."""
 
-    def swiglu(self, x: Tensor) -> Tensor:
-        """silu(first half) * second half."""
+    def write_kv(self, kv: Tensor, cache: Tensor, slots: Tensor) -> None:
+        """Write keys and values [rows, 2 * kv_heads, width] to their slots."""
 
-    def rotate(self, qkv: Tensor, turns: Tensor, heads: int) -> None:
-        """In place, on the first heads of [rows, heads, width].
+    def attention_metadata(self, batch: DeviceBatch, window: int | None = None, relative: Tensor = None) -> Any:
+        """Describe self-attention for this batch, once for all layers.
 
-        `turns` is [rows, 2, half]: cosines, sines. Only the first 2 * half numbers of a head turn.
+        `relative` [heads, 2 * reach + 1] is a bias indexed by key position minus query position, clamped to the reach.
         """
 
-    def new_cache(self, kv_heads: int, slots: int, width: int, old: Tensor | None) -> Tensor:
-        """One layer's keys and values, [2, kv_heads, slots, at least width], starting with those of `old`."""
+    def cross_attention_metadata(self, batch: DeviceBatch) -> Any: ...
 
-    def keep(self, kv: Tensor, cache: Tensor, slots: Tensor) -> None:
-        """Caches keys and values, [rows, 2 kv_heads, width]."""
+    def attend(self, qkv: Tensor, cache: Tensor, metadata: Any, scale: float | None = None, cap: float = 0) -> Tensor:
+        """Write keys and values, then attend: [rows, heads + 2 * kv_heads, width] to [rows, heads * width].
 
-    def visibility(self, sent: Sent, window: int | None = None, relative: Tensor | None = None) -> Any:
-        """How rows attend to their own paths. Made once for all layers.
-
-        `relative` [heads, 2 reach + 1] is a bias by a key's position less the query's, held within the reach.
-        """
-
-    def cross_visibility(self, sent: Sent) -> Any:
-        """How rows attend to their sources."""
-
-    def attend(
-        self, qkv: Tensor, cache: Tensor, visibility: Any, scale: float | None = None, cap: float | None = None
-    ) -> Tensor:
-        """Caches keys and values, then attends. [rows, heads + 2 kv_heads, width] to [rows, heads * width].
-
-        Cross-attention is given queries alone.
-        A score is cap * tanh(scale * dot / cap). By default there is no cap, and the scale is 1 / sqrt(width).
+        For cross-attention, `qkv` holds only queries. `scale` defaults to 1 / sqrt(width). With a `cap`, a score is
+        cap * tanh(scale * dot / cap).
         """

@@ -1,4 +1,4 @@
-"""Reading a checkpoint's tensors, one at a time, into a back end."""
+"""Loading weights into a back end one tensor at a time, from safetensors files or from a torch model."""
 
 import math
 from collections.abc import Sequence
@@ -12,13 +12,13 @@ from safetensors import SafetensorError
 from decodecli.models.checkpoint import Checkpoint, bare_name
 from decodecli.models.fingerprint import read_header
 from decodecli.models.hub import weight_files
-from decodecli.models.runners.fast.ops import Ops, Stored, Tensor, widen
+from decodecli.models.runners.fast.ops import Ops, RawWeights, Tensor, widen
 
 _TYPES = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
 
 
 class Unsupported(Exception):
-    """Why a model needs the generic runner."""
+    """The fast runner cannot run this model. The message gives the reason."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,44 +43,71 @@ class Norm:
 
 
 class Tensors(Protocol):
-    """A model's tensors, by their bare names."""
+    """A model's tensors, by the names that `bare_name` gives."""
 
     def __contains__(self, name: str) -> bool: ...
 
-    def read(self, name: str, *shape: int) -> Stored: ...
+    def read(self, name: str, *shape: int) -> RawWeights: ...
 
 
 class FileTensors:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._where: dict[str, tuple[Path, int, dict[str, Any]]] = {}
-        self._used: set[str] = set()
+        self._locations: dict[str, tuple[Path, int, dict[str, Any]]] = {}
+        self.used: set[str] = set()
         for path in weight_files(checkpoint.folder, "model.safetensors"):
             try:
                 start, entries = read_header(path)
             except (SafetensorError, OSError):
                 raise checkpoint.damaged(path.name) from None
             for name, entry in entries.items():
-                self._where[bare_name(name)] = path, start, entry
+                self._locations[bare_name(name)] = path, start, entry
 
     def __contains__(self, name: str) -> bool:
-        return name in self._where
+        return name in self._locations
 
-    def read(self, name: str, *shape: int) -> Stored:
-        if name not in self._where:
-            raise self._checkpoint.lacks([name])
-        path, start, entry = self._where[name]
+    def read(self, name: str, *shape: int) -> RawWeights:
+        if name not in self._locations:
+            raise self._checkpoint.missing_weights([name])
+        path, start, entry = self._locations[name]
         if entry["dtype"] not in _TYPES:
             raise Unsupported(f"its weights are {entry['dtype']}")
         if tuple(entry["shape"]) != shape:
-            raise self._checkpoint.lacks([f"{name} (wrong shape)"])
-        self._used.add(name)
-        # Not mapped: the pages would count against our memory beside the packed copy.
+            raise self._checkpoint.missing_weights([f"{name} (wrong shape)"])
+        self.used.add(name)
+        # The file is not memory-mapped, because its pages would count against our memory beside the packed copy.
         flat = np.fromfile(path, _TYPES[entry["dtype"]], math.prod(shape), offset=start + entry["data_offsets"][0])
         return flat.reshape(shape)
 
-    def note_unused_layers(self) -> None:
-        self._checkpoint.note_unused_layers(self._used, self._where.keys() - self._used)
+    @property
+    def unused(self) -> set[str]:
+        return self._locations.keys() - self.used
+
+
+class ModuleTensors:
+    def __init__(self, module: Any) -> None:
+        self._tensors = {bare_name(name): tensor for name, tensor in module.state_dict().items()}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def read(self, name: str, *shape: int) -> RawWeights:
+        """Always return a copy, so that further training of the model does not affect the runner."""
+        tensor = self._tensors.get(name)
+        if tensor is None or tensor.shape != shape or not tensor.is_floating_point():
+            raise Unsupported(f"its {name} is not as its config says")
+        return narrowest_copy(tensor)
+
+
+def narrowest_copy(tensor: Any) -> RawWeights:
+    """Copy a torch tensor in a 16-bit type if that loses nothing, since 16-bit weights load twice as fast."""
+    import torch
+
+    for dtype, view in ((torch.bfloat16, np.uint16), (torch.float16, np.float16)):
+        # The first row is tried first, because it is enough to rule out most tensors.
+        if all(torch.equal(part.to(dtype).to(part.dtype), part) for part in (tensor[:1], tensor)):
+            return np.array(tensor.to(dtype).cpu().view(torch.int16).numpy(), order="C").view(view)
+    return np.array(tensor.float().cpu().numpy(), order="C")
 
 
 class Weights:
@@ -90,19 +117,19 @@ class Weights:
         self._tensors = tensors
 
     def linear(self, outputs: dict[str, int], inputs: int, *, bias: bool, transposed: bool = False) -> Linear:
-        """Several layers that read the same input become one product."""
+        """Fuse linear layers that share an input. `outputs` maps each layer's name to its output width."""
         if transposed:
             parts = [self.read(f"{name}.weight", inputs, size).T for name, size in outputs.items()]
         else:
             parts = [self.read(f"{name}.weight", size, inputs) for name, size in outputs.items()]
-        matrix = self.ops.matrix(_join(parts))
+        matrix = self.ops.matrix(_concat(parts))
         if not bias:
             return Linear(self.ops, matrix, None)
         biases = [self.read(f"{name}.bias", size) for name, size in outputs.items()]
-        return Linear(self.ops, matrix, self.ops.tensor(_join(biases)))
+        return Linear(self.ops, matrix, self.ops.tensor(_concat(biases)))
 
-    def qkv_by_head(self, name: str, heads: int, width: int, *, bias: bool) -> Linear:
-        """A layer that gives each head's query, key and value in turn, reordered to give all queries first."""
+    def interleaved_qkv(self, name: str, heads: int, width: int, *, bias: bool) -> Linear:
+        """Load a projection that is ordered by head, and reorder it to give all queries, then keys, then values."""
         order = np.arange(3 * width).reshape(heads, 3, -1).transpose(1, 0, 2).flatten()
         matrix = self.ops.matrix(self.read(f"{name}.weight", 3 * width, width)[order])
         return Linear(self.ops, matrix, self.ops.tensor(self.read(f"{name}.bias", 3 * width)[order]) if bias else None)
@@ -113,7 +140,7 @@ class Weights:
         return Norm(self.ops, weight, shift, float(epsilon))
 
     def are_copies(self, name: str, others: Sequence[str], *shape: int) -> bool:
-        """Whether it is there, and equals each of the others that is there too."""
+        """Whether the tensor `name` exists and equals each of the `others` that exists."""
         if name not in self._tensors:
             return False
         present = [other for other in others if other in self._tensors]
@@ -124,17 +151,17 @@ class Weights:
 
     def embedding_and_head(self, name: str, size: int, width: int, *, tied: bool) -> tuple[Tensor, Linear]:
         head = "embed_out.weight" if "embed_out.weight" in self._tensors else "lm_head.weight"
-        # A tied pair may be saved under either name. If both are there and differ, transformers unties them.
+        # Tied weights may be saved under either name. If both are saved and differ, transformers unties them.
         if tied and name not in self._tensors and head in self._tensors:
             name = head
         table = self.read(name, size, width)
-        own = self.read(head, size, width) if head in self._tensors or not tied else table
+        head_weights = self.read(head, size, width) if head in self._tensors or not tied else table
         embedding = self.ops.matrix(table)
-        same = own is table or np.array_equal(own.view(np.uint8), table.view(np.uint8))
-        return embedding, Linear(self.ops, embedding if same else self.ops.matrix(own), None)
+        same = head_weights is table or np.array_equal(head_weights.view(np.uint8), table.view(np.uint8))
+        return embedding, Linear(self.ops, embedding if same else self.ops.matrix(head_weights), None)
 
 
-def _join(parts: list[Stored]) -> Stored:
+def _concat(parts: list[RawWeights]) -> RawWeights:
     if len(parts) == 1:
         return parts[0]
     mixed = len({part.dtype for part in parts}) > 1

@@ -1,1 +1,1 @@
-"""Runners that drive a transformers model through its own forward pass."""
+"""The generic runner: any transformers model, run through its own forward pass."""

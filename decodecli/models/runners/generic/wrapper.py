@@ -1,142 +1,169 @@
-"""One way to call every transformers model, whose signatures differ by family and by version."""
+"""A uniform way to call transformers models, whose signatures vary by family and by version."""
 
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import torch
+from transformers.modeling_outputs import BaseModelOutput, MoEModelOutput
 
-from decodecli.models.logits import rows_of
-from decodecli.models.runners.contract import ForwardInput, ForwardOutput, KVState, ModelShape
+from decodecli.models.arrays import Ints
+from decodecli.models.logits import split_logits
+from decodecli.models.runners.contract import ForwardInput, ForwardOutput, HiddenStates, KVState, ModelShape
+from decodecli.models.runners.fast.rope import scaled_window
 from decodecli.models.runners.transfer import Summariser, download
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _WINDOW_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len")
-# These name a length in their config, but nothing in the model depends on it.
+# These families state a length in their config, but nothing in the model depends on that length.
 _NO_WINDOW = ("t5", "mt5", "umt5", "longt5", "switch_transformers", "rwkv", "xlnet")
 
 
-class Wrapped:
-    def __init__(self, model: Any) -> None:
-        self.model = model.eval()
-        self.config = model.config.get_text_config(decoder=True)
-        self.encoder_decoder = bool(model.config.is_encoder_decoder)
-        # Forwards swallow keywords that they do not know, so only the signature says what they take.
-        self.parameters = set(inspect.signature(model.forward).parameters)
+class ModelWrapper:
+    def __init__(self, module: Any, *, on_kernel: bool) -> None:
+        self.module = module.eval()
+        self.model = module  # SHIM
+        self.on_kernel = on_kernel  # Whether the module's linear layers have been moved to the CPU kernel.
+        self.config = module.config.get_text_config(decoder=True)
+        self.encoder_decoder = bool(module.config.is_encoder_decoder)
+        # A forward method silently accepts unknown keywords, so only its signature shows what it supports.
+        self.parameters = set(inspect.signature(module.forward).parameters)
         self.cache_name = next((name for name in _CACHE_NAMES if name in self.parameters), None)
-        self.positions_name = self.decoder_name("position_ids")
-        self.takes_positions = self.positions_name in self.parameters
-        self.summariser: Summariser | None = None  # On a CPU there is no crossing for one to save.
+        self.takes_positions = self._decoder_name("position_ids") in self.parameters
+        self.summariser: Summariser | None = None  # A CPU has none, since it has no transfer to save.
 
-    def decoder_name(self, name: str) -> str:
-        return f"decoder_{name}" if self.encoder_decoder else name
-
-    def shape(self) -> ModelShape:
-        window = next((found for name in _WINDOW_NAMES if (found := getattr(self.config, name, None))), None)
-        window = None if self.config.model_type in _NO_WINDOW or (window or 0) <= 0 else window
-        with torch.inference_mode():  # configs name these two in many ways; one token through the model settles them
+        # Configs name their sizes in many ways and do not describe hidden states, so one token is run to find out.
+        with torch.inference_mode():
             source = self.encode([(0,)]) if self.encoder_decoder else ()
-            output = self.call(self.tensor([[0]]), [ForwardInput((0,), layers=frozenset([0]))], *source)
-        states = self._hidden_states(output) or [output.logits[..., :0]]
-        layers = len(states) - 1
-        tied = bool(getattr(self.model.config, "tie_word_embeddings", False))
-        shape = ModelShape(output.logits.shape[-1], layers, window, self.encoder_decoder, window, tied=tied)
-        heads = getattr(self.config, "num_attention_heads", 0)
-        if type(heads) is not int or not heads:
-            return shape
-        kv_heads = getattr(self.config, "num_key_value_heads", None) or heads
-        head_width = getattr(self.config, "head_dim", None) or states[0].shape[-1] // heads
-        token_bytes = 2 * layers * kv_heads * head_width * states[0].element_size()
-        # The scores, their bias and their softmax are each a float for every head.
-        pair_bytes = 12 * heads if window is None else 0
-        return replace(shape, token_bytes=token_bytes, pair_bytes=pair_bytes)
+            result = self.call(self.tensor([[0]]), [ForwardInput((0,), layers=frozenset([0]))], *source)
+            states = self._states_of(result) or ()
+            self.shape = self._measure_shape(result.logits, states)
+            self.hidden_states, usable = _usable_states(states)
+            self.lm_head = self._head_accepts(usable)
 
     def tensor(self, values: Any) -> torch.Tensor:
-        return torch.as_tensor(values, dtype=torch.long, device=self.model.device)
+        return torch.as_tensor(values, dtype=torch.long, device=self.module.device)
 
     def encode(self, sources: Sequence[Sequence[int]]) -> tuple[torch.Tensor, torch.Tensor]:
         """The encoder's output [sources, longest, width] and its mask [sources, longest], padded on the right."""
-        longest = max(map(len, sources))
-        ids = self.tensor([[*source, *[0] * (longest - len(source))] for source in sources])
-        mask = self.tensor([[1] * len(source) + [0] * (longest - len(source)) for source in sources])
-        return self.model.get_encoder()(input_ids=ids, attention_mask=mask)[0], mask
+        ids = self.tensor(pad_rows(sources, 0, "right"))
+        mask = self.tensor(pad_rows([[1] * len(source) for source in sources], 0, "right"))
+        return self.module.get_encoder()(input_ids=ids, attention_mask=mask)[0], mask
 
     def call(
         self,
         ids: torch.Tensor,  # [rows, new]
-        feeds: Sequence[ForwardInput],
+        batch: Sequence[ForwardInput],
         encoded: torch.Tensor | None = None,
         source_mask: torch.Tensor | None = None,
         *,
         cache: Any = None,
-        use_cache: bool = False,
+        use_cache: bool = False,  # A `cache` implies this.
         mask: torch.Tensor | None = None,  # [rows, past + new]
         positions: torch.Tensor | None = None,  # [rows, new]
     ) -> Any:
-        inputs: dict[str, Any] = {self.decoder_name("input_ids"): ids, "use_cache": use_cache}
+        kwargs: dict[str, Any] = {self._decoder_name("input_ids"): ids, "use_cache": use_cache or cache is not None}
         if encoded is not None:
-            inputs.update(encoder_outputs=self._encoder_output(encoded), attention_mask=source_mask)
+            output_type = MoEModelOutput if hasattr(self.config, "num_experts") else BaseModelOutput
+            kwargs.update(encoder_outputs=output_type(last_hidden_state=encoded), attention_mask=source_mask)
         if cache is not None:
-            inputs[str(self.cache_name)] = cache
+            kwargs[str(self.cache_name)] = cache
         if mask is not None:
-            inputs[self.decoder_name("attention_mask")] = mask
+            kwargs[self._decoder_name("attention_mask")] = mask
         if positions is not None and self.takes_positions:
-            inputs[self.positions_name] = positions
+            kwargs[self._decoder_name("position_ids")] = positions
         if "logits_to_keep" in self.parameters:
-            inputs["logits_to_keep"] = self._logits_to_keep(_scored_columns(feeds))
-        return self.model(**inputs, output_hidden_states=any(feed.layers for feed in feeds), return_dict=True)
+            # Every model takes a count of final positions, so indices are passed only when a count will not do.
+            columns = _logits_columns(batch)
+            kwargs["logits_to_keep"] = len(columns) if columns[0] == -len(columns) else self.tensor(columns)
+        return self.module(**kwargs, output_hidden_states=any(seq.layers for seq in batch), return_dict=True)
 
-    def readings(
-        self, output: Any, feeds: Sequence[ForwardInput], states: Sequence[Sequence[KVState | None]]
+    def split_result(
+        self, result: Any, batch: Sequence[ForwardInput], states: Sequence[Sequence[KVState | None]]
     ) -> list[ForwardOutput]:
-        """Rows are aligned at their ends. What the feeds want of them crosses to the host at once."""
-        logits = _wanted_logits(output.logits, feeds)
-        wanted = [(row, layer) for row, feed in enumerate(feeds) for layer in feed.layers]
-        tensors = [self._hidden_states(output)[layer][row, -len(feeds[row].tokens) :] for row, layer in wanted]
+        """Split a call's result, whose rows are aligned at their ends. The wanted parts are downloaded together."""
+        logits = _wanted_logits(result.logits, batch)
+        wanted = [(row, layer) for row, seq in enumerate(batch) for layer in seq.layers]
+        tensors = [self._states_of(result)[layer][row, -len(batch[row].tokens) :] for row, layer in wanted]
         if self.summariser is None:
-            rows = iter(rows_of(*download([logits])))
+            rows = iter(split_logits(*download([logits])))
             hidden = download(tensors) if tensors else []
         else:
             summaries, *hidden = download([self.summariser.summarise(logits), *tensors])
-            rows = iter(self.summariser.rows_of(logits, summaries))
+            rows = iter(self.summariser.split_logits(logits, summaries))
 
-        found = dict(zip(wanted, hidden, strict=True))
-        readings = []
-        for row, feed in enumerate(feeds):
-            own_hidden = {layer: found[row, layer] for layer in feed.layers}
-            readings.append(ForwardOutput(states[row], list(islice(rows, len(feed.logits_at))), own_hidden))
-        return readings
+        by_row_and_layer = dict(zip(wanted, hidden, strict=True))
+        outputs = []
+        for row, seq in enumerate(batch):
+            seq_hidden = {layer: by_row_and_layer[row, layer] for layer in seq.layers}
+            outputs.append(ForwardOutput(states[row], list(islice(rows, len(seq.logits_at))), seq_hidden))
+        return outputs
 
-    def _logits_to_keep(self, columns: Sequence[int]) -> int | torch.Tensor:
-        """A count where the columns are the last few, since every model takes that. Otherwise their indices."""
-        return len(columns) if columns[0] == -len(columns) else self.tensor(columns)
+    def cache_of(self, result: Any) -> Any:
+        return next((result[name] for name in _CACHE_NAMES if name in result), None)
 
-    def cache_of(self, output: Any) -> Any:
-        return next((output[name] for name in _CACHE_NAMES if name in output), None)
+    def _states_of(self, result: Any) -> Any:
+        return getattr(result, self._decoder_name("hidden_states"), None)
 
-    def _hidden_states(self, output: Any) -> Any:
-        return getattr(output, self.decoder_name("hidden_states"), None)
+    def _decoder_name(self, name: str) -> str:
+        return f"decoder_{name}" if self.encoder_decoder else name
 
-    def _encoder_output(self, encoded: torch.Tensor) -> Any:
-        from transformers.modeling_outputs import BaseModelOutput, MoEModelOutput
+    def _measure_shape(self, logits: torch.Tensor, states: Sequence[torch.Tensor]) -> ModelShape:
+        stated = next((found for name in _WINDOW_NAMES if (found := getattr(self.config, name, None))), None)
+        stated = None if self.config.model_type in _NO_WINDOW or (stated or 0) <= 0 else stated
+        window = stated and scaled_window(self.config.to_dict(), stated)
+        first, *later = states or [logits[..., :0]]
+        tied = bool(getattr(self.module.config, "tie_word_embeddings", False))
+        shape = ModelShape(logits.shape[-1], len(later), window, self.encoder_decoder, stated, tied=tied)
+        heads = getattr(self.config, "num_attention_heads", 0)
+        if type(heads) is not int or not heads:
+            return shape
+        kv_heads = getattr(self.config, "num_key_value_heads", None) or heads
+        head_width = getattr(self.config, "head_dim", None) or first.shape[-1] // heads
+        token_bytes = 2 * shape.layers * kv_heads * head_width * first.element_size()
+        # For each head, a pair of tokens has three floats: a score, its bias and its softmax.
+        return replace(shape, token_bytes=token_bytes, pair_bytes=12 * heads if window is None else 0)
 
-        return (MoEModelOutput if hasattr(self.config, "num_experts") else BaseModelOutput)(last_hidden_state=encoded)
+    def _head_accepts(self, states: Sequence[torch.Tensor]) -> bool:
+        """Some models, such as OPT-350m, project their hidden states to another width before the LM head."""
+        by_width = {one.shape[-1]: one[0].to(self.module.device, self.module.dtype) for one in states}
+        try:
+            shapes = {self.module.get_output_embeddings()(one).shape for one in by_width.values()}
+        except Exception:  # The head may be missing, or may be any module.
+            return False
+        return shapes == {(1, self.shape.vocabulary)}
 
 
-def _wanted_logits(logits: torch.Tensor, feeds: Sequence[ForwardInput]) -> torch.Tensor:
-    """[rows, columns, vocabulary] to those that the feeds ask for, one after another."""
-    columns = _scored_columns(feeds)
-    if logits.shape[1] != len(columns):  # The model scored every position.
+def pad_rows(rows: Sequence[Any], filler: int, side: Literal["left", "right"]) -> Ints:
+    padded = np.full((len(rows), max(map(len, rows))), filler, np.int64)
+    for target, row in zip(padded, rows, strict=True):
+        target[slice(-len(row), None) if side == "left" else slice(len(row))] = row
+    return padded
+
+
+def _usable_states(states: Sequence[torch.Tensor]) -> tuple[HiddenStates, Sequence[torch.Tensor]]:
+    """Find the hidden states of a one-token pass that are [1, 1, width]. Some models have several residual streams."""
+    is_usable = [torch.is_tensor(one) and one.shape[:-1] == (1, 1) for one in states]
+    if not states or not is_usable[-1]:
+        return "none", ()
+    return ("all", states) if all(is_usable) else ("last", states[-1:])
+
+
+def _wanted_logits(logits: torch.Tensor, batch: Sequence[ForwardInput]) -> torch.Tensor:
+    """Select the logits that the batch asks for: [rows, columns, vocabulary] to [wanted, vocabulary]."""
+    columns = _logits_columns(batch)
+    if logits.shape[1] != len(columns):  # The model returned logits for every position.
         columns = list(range(-logits.shape[1], 0))
-    if all(len(feed.logits_at) == len(columns) for feed in feeds):
+    if all(len(seq.logits_at) == len(columns) for seq in batch):
         return logits.flatten(0, 1)
-    places = {offset: place for place, offset in enumerate(columns)}
-    wanted = [row * len(columns) + places[offset] for row, feed in enumerate(feeds) for offset in feed.logits_at]
+    index_of = {offset: index for index, offset in enumerate(columns)}
+    wanted = [row * len(columns) + index_of[offset] for row, seq in enumerate(batch) for offset in seq.logits_at]
     return logits.flatten(0, 1)[wanted]
 
 
-def _scored_columns(feeds: Sequence[ForwardInput]) -> list[int]:
-    """Counted from the end. The last is always among them, since a model cannot be asked for none."""
-    return sorted({-1, *(offset for feed in feeds for offset in feed.logits_at)})
+def _logits_columns(batch: Sequence[ForwardInput]) -> list[int]:
+    """The negative positions whose logits are wanted. The last is always included, as a model cannot return none."""
+    return sorted({-1, *(offset for seq in batch for offset in seq.logits_at)})

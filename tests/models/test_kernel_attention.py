@@ -1,4 +1,4 @@
-"""The generic runner's attention reads the cache where it lies."""
+"""The generic runner's attention on the kernel, which reads the KV cache without gathering it."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from decodecli import Workbench
 from decodecli.models import kernel
-from decodecli.models.runners.generic.in_place import Seen, kept_width
+from decodecli.models.runners.generic.kernel_attention import SlotView, cached_width
 from tests.support import tiny
 
 pytestmark = pytest.mark.skipif(not kernel.native, reason=kernel.CPU_BACKEND)
@@ -14,10 +14,10 @@ pytestmark = pytest.mark.skipif(not kernel.native, reason=kernel.CPU_BACKEND)
 
 @pytest.fixture
 def gathers(monkeypatch):
-    """The heads of each tensor that was gathered."""
+    """The number of heads in each tensor that was gathered."""
     found = []
-    gathered = Seen.gathered
-    monkeypatch.setattr(Seen, "gathered", lambda *given: found.append(len(given[1])) or gathered(*given))
+    gathered = SlotView.gather
+    monkeypatch.setattr(SlotView, "gather", lambda *given: found.append(len(given[1])) or gathered(*given))
     return found
 
 
@@ -36,26 +36,26 @@ def masks(rows, heads, queries, columns):
 @pytest.mark.parametrize(("heads", "kv_heads", "width"), [(1, 1, 1), (6, 2, 40), (4, 4, 64)])
 @pytest.mark.parametrize(("queries", "columns"), [(1, 1), (1, 300), (3, 9)])
 @pytest.mark.parametrize("mask", masks(3, 1, 1, 1))
-def test_it_equals_torchs_attention(gathers, heads, kv_heads, width, queries, columns, mask):
+def test_the_kernel_equals_torchs_attention(gathers, heads, kv_heads, width, queries, columns, mask):
     torch.manual_seed(0)
     with torch.inference_mode():
         query = torch.randn(3, heads, queries, width)
-        stored = torch.zeros(2, kv_heads, 50, kept_width(query))
+        stored = torch.zeros(2, kv_heads, 50, cached_width(query))
         stored[..., :width] = torch.randn(2, kv_heads, 50, width)
-        seen = Seen(torch.randint(50, (3, columns)))
+        view = SlotView(torch.randint(50, (3, columns)))
         settings = {"attn_mask": masks(3, heads, queries, columns)[mask], "scale": 0.3, "enable_gqa": True}
-        found = scaled_dot_product_attention(query, *(seen.within(one, width) for one in stored), **settings)
+        found = scaled_dot_product_attention(query, *(view.select(one, width) for one in stored), **settings)
         assert not gathers
-        expected = scaled_dot_product_attention(query, *(seen.gathered(one, width) for one in stored), **settings)
+        expected = scaled_dot_product_attention(query, *(view.gather(one, width) for one in stored), **settings)
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=2e-5)
 
 
 def test_any_other_use_sees_the_gathered_tensor():
     with torch.inference_mode():
         stored = torch.randn(2, 9, 32)
-        seen = Seen(torch.tensor([[1, 2, 3], [8, 0, 3]]))
-        expected = stored[:, seen.slots, :5].transpose(0, 1)
-        assert torch.equal(seen.within(stored, 5).view(4, 15) * 2, expected.reshape(4, 15) * 2)
+        view = SlotView(torch.tensor([[1, 2, 3], [8, 0, 3]]))
+        expected = stored[:, view.slots, :5].transpose(0, 1)
+        assert torch.equal(view.select(stored, 5).view(4, 15) * 2, expected.reshape(4, 15) * 2)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "opt", "t5", "bart"])
@@ -64,5 +64,5 @@ def test_a_step_gathers_no_keys_or_values(gathers, family):
     steps = []
     prompts = ["w4 w5 w6 w7 w8 w9", "w10"]
     list(bench.generate(prompts, "beam", min_new_tokens=9, max_new_tokens=9, watch=lambda _: steps.append([*gathers])))
-    assert set(gathers[len(steps[2]) :]) <= {1}  # That is the encoder's output.
+    assert set(gathers[len(steps[2]) :]) <= {1}  # The tensor with one head is the encoder's output.
     assert len(steps) > 8

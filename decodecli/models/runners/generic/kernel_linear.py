@@ -1,4 +1,4 @@
-"""A transformers model's matrix products on the CPU kernel, with each weight held once."""
+"""Running a transformers model's linear layers on the CPU kernel, with each weight stored only once."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,27 +11,28 @@ from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
 from decodecli.models import kernel
-from decodecli.models.runners.fast.from_module import narrowest
-from decodecli.models.runners.fast.kernel_ops import KernelOps, Packed
+from decodecli.models.devices import dtype_name
+from decodecli.models.runners.fast.kernel_ops import KernelOps, PackedMatrix
+from decodecli.models.runners.fast.weights import narrowest_copy
 
-# Unless this share of the weights is packed, torch has real work left, as with experts, and needs its threads.
-_LEAST_SHARE = 0.6
-_LONG_PASS = 512  # tokens
+# If less of the model can be packed, as in a mixture of experts, torch has much work left and needs its threads.
+_MIN_PACKED_SHARE = 0.6
+_LONG_PASS_TOKENS = 512
 
 
 class PackedWeight(torch.Tensor):
-    """It stands where a weight was. A model that uses it in any way but a product or a look-up gets it unpacked."""
+    """A weight in the kernel's layout. Any use other than a linear layer or an embedding lookup unpacks it."""
 
     ops: KernelOps
-    packed: Packed
-    transposed: bool  # Its shape is [inputs, outputs].
+    packed: PackedMatrix
+    transposed: bool  # Whether the weight's shape is [inputs, outputs].
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def of(weight: torch.Tensor, ops: KernelOps, *, transposed: bool) -> "PackedWeight":
         made = torch.Tensor._make_wrapper_subclass(PackedWeight, weight.shape, dtype=weight.dtype, device=weight.device)
-        stored = narrowest(weight.detach())
+        stored = narrowest_copy(weight.detach())
         vars(made).update(ops=ops, packed=ops.matrix(stored.T if transposed else stored), transposed=transposed)
         assert isinstance(made, PackedWeight)
         return made
@@ -53,13 +54,13 @@ class PackedWeight(torch.Tensor):
         return operation(*args, **kwargs)
 
 
-class _Product:
-    """The forward pass of a linear layer."""
+class _KernelLinear:
+    """The replacement for a linear layer's `forward`."""
 
     def __init__(self, weight: PackedWeight, bias: torch.Tensor | None) -> None:
         self._ops = weight.ops
         self._packed = weight.packed
-        # It is copied because a tensor that is mapped from its file may be unaligned.
+        # The bias is copied, because a tensor that is memory-mapped from its file may be unaligned.
         self._bias = None if bias is None else bias.detach().numpy().copy()
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
@@ -68,18 +69,18 @@ class _Product:
         return torch.from_numpy(out.reshape(*x.shape[:-1], self._packed.outputs))
 
 
-def move_to_kernel(model: Any) -> None:
-    """In place, if the model is one that the kernel suits. It must be our own copy."""
-    if not kernel.native or (model.device.type, model.dtype) != ("cpu", torch.float32):
-        return
+def move_to_kernel(model: Any) -> bool:
+    """Pack the model's linear layers in place if the kernel suits the model, and return whether it does."""
+    if not kernel.supports(model.device.type, dtype_name(model.dtype)):
+        return False
     layers = [one for one in model.modules() if type(one) in (torch.nn.Linear, Conv1D) and _is_plain(one.weight)]
     tables = [one for one in model.modules() if isinstance(one, torch.nn.Embedding)]
     sizes = {id(one.weight): one.weight.numel() for one in (*layers, *tables)}
-    if sum(sizes.values()) < _LEAST_SHARE * sum(parameter.numel() for parameter in model.parameters()):
-        return
+    if not layers or sum(sizes.values()) < _MIN_PACKED_SHARE * sum(one.numel() for one in model.parameters()):
+        return False
 
     ops = KernelOps()
-    users: dict[int, list[Any]] = {}  # By weight, since a head may be tied to the embeddings.
+    users: dict[int, list[Any]] = {}  # Modules are grouped by weight, since the LM head may be tied.
     for module in (*layers, *tables):
         users.setdefault(id(module.weight), []).append(module)
     for first, *others in users.values():
@@ -90,22 +91,19 @@ def move_to_kernel(model: Any) -> None:
             del module.weight
             vars(module)["weight"] = weight
             if not isinstance(module, torch.nn.Embedding):
-                module.forward = _Product(weight, module.bias)
+                module.forward = _KernelLinear(weight, module.bias)
+    return True
 
 
 def _is_plain(weight: Any) -> bool:
     return type(weight) is torch.nn.Parameter and weight.dtype == torch.float32
 
 
-def is_on_kernel(model: Any) -> bool:
-    return any(isinstance(vars(module).get("weight"), PackedWeight) for module in model.modules())
-
-
 @contextmanager
-def torch_aside(tokens: int) -> Iterator[None]:
-    """torch's idle threads spin, taking cores from the kernel's. Only a long pass's attention needs them."""
+def single_torch_thread(tokens: int) -> Iterator[None]:
+    """Stop torch's idle threads from spinning on the kernel's cores, unless a long prefill's attention needs them."""
     threads = torch.get_num_threads()
-    if threads == 1 or tokens >= _LONG_PASS:
+    if threads == 1 or tokens >= _LONG_PASS_TOKENS:
         yield
         return
     torch.set_num_threads(1)

@@ -1,16 +1,16 @@
-"""How each rotary family differs from Llama, with transformers' defaults. `decoder.py` has their forward pass."""
+"""How each Llama-like family differs from Llama, with transformers' defaults. llama.py has the forward pass."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
+from decodecli.models.runners.fast.model import Allowed, Config
+from decodecli.models.runners.fast.ops import Activation
 from decodecli.models.runners.fast.weights import Unsupported
-
-Config = Mapping[str, Any]
 
 
 class Names(NamedTuple):
-    """Of tensors, within a layer unless they are the model's. A norm that a family lacks is None."""
+    """The names of a family's modules. All but the first two are within a layer. A norm that is absent is None."""
 
     embedding: str = "embed_tokens"
     final_norm: str = "norm"
@@ -36,48 +36,47 @@ def _always_slides(config: Config, layer: int) -> bool:
     return True
 
 
-def _typed(otherwise: Callable[[Config, int], object]) -> Callable[[Config, int], bool]:
-    """A family whose config may give each layer's type."""
+def _by_layer_type(otherwise: Callable[[Config, int], object]) -> Callable[[Config, int], bool]:
+    """Decide by the config's `layer_types` whether a layer has a sliding window, and use `otherwise` without them."""
 
-    def slides(config: Config, layer: int) -> bool:
+    def is_sliding(config: Config, layer: int) -> bool:
         types = config.get("layer_types")
         if set(types or ()) - {"full_attention", "sliding_attention"}:
             raise Unsupported("its config has unrecognised layer_types")
         return bool(types[layer] == "sliding_attention" if types else otherwise(config, layer))
 
-    return slides
+    return is_sliding
 
 
 def _qwen_slides(config: Config, layer: int) -> bool:
-    is_late = _typed(lambda config, layer: layer >= config["max_window_layers"])
+    is_late = _by_layer_type(lambda config, layer: layer >= config["max_window_layers"])
     return is_late(config, layer) and bool(config["use_sliding_window"])
 
 
-def is_rotated(config: Config, layer: int) -> bool:
+def uses_rope(config: Config, layer: int) -> bool:
     if listed := config.get("no_rope_layers"):
-        return bool(listed[layer])  # Despite its name, 1 means that the layer has positions.
+        return bool(listed[layer])  # Despite the key's name, 1 means that the layer uses RoPE.
     return "no_rope_layer_interval" not in config or bool((layer + 1) % config["no_rope_layer_interval"])
 
 
 @dataclass(frozen=True)
-class Traits:
-    # The keys that it reads beyond the sizes, with their defaults. A key has one meaning in every family that lists it.
-    keys: Config
-    only: Mapping[str, list[Any]] = field(default_factory=dict)  # Keys that must hold one of these, if they are there.
-    names: Names = Names()  # noqa: RUF009 - It is immutable.
-    activation: Literal["swiglu", "geglu", "exact_gelu"] = "swiglu"
-    slides: Callable[[Config, int], bool] = _never_slides
-    must_state: tuple[str, ...] = ()  # Sizes whose defaults do not follow from the others.
+class Variant:
+    defaults: Config  # The config keys that the family uses besides the sizes. A key means the same in every family.
+    allowed: Allowed = field(default_factory=dict)
+    names: Names = Names()  # noqa: RUF009 - A named tuple is immutable.
+    activation: Activation = "swiglu"
+    is_sliding: Callable[[Config, int], bool] = _never_slides  # Whether a given layer has a sliding window.
+    required: tuple[str, ...] = ()  # Sizes that the config must state, as they do not follow from the other sizes.
     qk_norm: Literal["each head", "all heads"] | None = None
-    qkv_bias: bool = False  # Whatever `attention_bias` says.
-    mlp_bias: bool = False  # Whatever the key of that name says.
-    qkv_by_head: bool = False
-    norm_offset: float = 0  # Added to a norm's weights.
+    qkv_bias: bool = False  # True adds biases, whatever the config's `attention_bias` says.
+    mlp_bias: bool = False  # True adds biases, whatever the config's `mlp_bias` says.
+    interleaved_qkv: bool = False
+    norm_offset: float = 0  # This is added to the weights of each norm.
     scales_embeddings: bool = False
 
 
-_SILU: dict[str, list[Any]] = {"hidden_act": ["silu"]}
-_LLAMA_ONLY: dict[str, list[Any]] = {
+_SILU: Allowed = {"hidden_act": ["silu"]}
+_LLAMA_ALLOWED: Allowed = {
     **_SILU,
     "pretraining_tp": [1],
     "is_llama_config": [True],
@@ -93,10 +92,7 @@ _GEMMA = _COMMON | {
     "sliding_window": 4096,
     "query_pre_attn_scalar": 256,
 }
-_GEMMA_ONLY: dict[str, list[Any]] = {
-    "hidden_activation": ["gelu_pytorch_tanh"],
-    "use_bidirectional_attention": [None, False],
-}
+_GEMMA_ALLOWED: Allowed = {"hidden_activation": ["gelu_pytorch_tanh"], "use_bidirectional_attention": [None, False]}
 _GEMMA_NAMES = Names(
     after_attention="post_attention_layernorm",
     before_mlp="pre_feedforward_layernorm",
@@ -104,68 +100,72 @@ _GEMMA_NAMES = Names(
 )
 _HEAD_SIZES = ("num_key_value_heads", "head_dim")
 
-TRAITS = {
-    "llama": Traits(_COMMON | _BIASES, _LLAMA_ONLY),
-    "mistral": Traits(
-        _COMMON | {"sliding_window": 4096}, _LLAMA_ONLY, slides=_always_slides, must_state=("num_key_value_heads",)
+VARIANTS = {
+    "llama": Variant(_COMMON | _BIASES, _LLAMA_ALLOWED),
+    "mistral": Variant(
+        _COMMON | {"sliding_window": 4096}, _LLAMA_ALLOWED, is_sliding=_always_slides, required=("num_key_value_heads",)
     ),
-    "qwen2": Traits(_QWEN, _LLAMA_ONLY, slides=_qwen_slides, must_state=("num_key_value_heads",), qkv_bias=True),
-    "qwen3": Traits(
-        _QWEN | {"attention_bias": False}, _LLAMA_ONLY, slides=_qwen_slides, must_state=_HEAD_SIZES, qk_norm="each head"
+    "qwen2": Variant(_QWEN, _LLAMA_ALLOWED, is_sliding=_qwen_slides, required=("num_key_value_heads",), qkv_bias=True),
+    "qwen3": Variant(
+        _QWEN | {"attention_bias": False},
+        _LLAMA_ALLOWED,
+        is_sliding=_qwen_slides,
+        required=_HEAD_SIZES,
+        qk_norm="each head",
     ),
-    "smollm3": Traits(
+    "smollm3": Variant(
         _COMMON
         | _BIASES
         | {"rope_theta": 2e6, "tie_word_embeddings": True, "no_rope_layers": None, "no_rope_layer_interval": 4}
         | {"use_sliding_window": False, "sliding_window": None, "pretraining_tp": None},
         _SILU,
-        slides=_typed(lambda config, layer: config["use_sliding_window"] and not is_rotated(config, layer)),
-        must_state=("num_key_value_heads",),
+        is_sliding=_by_layer_type(lambda config, layer: config["use_sliding_window"] and not uses_rope(config, layer)),
+        required=("num_key_value_heads",),
     ),
-    "granite": Traits(
+    "granite": Variant(
         _COMMON
         | _BIASES
         | dict.fromkeys(("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"), 1),
         _SILU,
     ),
-    "olmo2": Traits(
+    "olmo2": Variant(
         _COMMON | {"rms_norm_eps": 1e-5, "attention_bias": False},
         _SILU,
         _GEMMA_NAMES._replace(before_attention=None, before_mlp=None),
         qk_norm="all heads",
     ),
-    "phi3": Traits(
+    "phi3": Variant(
         _COMMON
         | {"rms_norm_eps": 1e-5, "sliding_window": None, "partial_rotary_factor": 1}
         | {"original_max_position_embeddings": None, "auto_map": None},
         _SILU,
         Names(qkv=("self_attn.qkv_proj",), mlp_in=("mlp.gate_up_proj",)),
-        slides=_always_slides,
+        is_sliding=_always_slides,
     ),
-    "gemma2": Traits(
+    "gemma2": Variant(
         _GEMMA | {"final_logit_softcapping": 30.0, "attn_logit_softcapping": 50.0, "sliding_window_size": None},
-        _GEMMA_ONLY | {"hidden_act": ["gelu_pytorch_tanh"]},
+        _GEMMA_ALLOWED | {"hidden_act": ["gelu_pytorch_tanh"]},
         _GEMMA_NAMES,
         "geglu",
-        _typed(lambda config, layer: layer % 2 == 0),
+        _by_layer_type(lambda config, layer: layer % 2 == 0),
         _HEAD_SIZES,
         norm_offset=1,
         scales_embeddings=True,
     ),
-    "gemma3_text": Traits(
+    "gemma3_text": Variant(
         _GEMMA
         | {"rope_theta": 1e6, "rope_local_base_freq": 10_000.0, "sliding_window_pattern": 6}
         | {"final_logit_softcapping": None},
-        _GEMMA_ONLY,
+        _GEMMA_ALLOWED,
         _GEMMA_NAMES,
         "geglu",
-        _typed(lambda config, layer: (layer + 1) % config["sliding_window_pattern"]),
+        _by_layer_type(lambda config, layer: (layer + 1) % config["sliding_window_pattern"]),
         _HEAD_SIZES,
         qk_norm="each head",
         norm_offset=1,
         scales_embeddings=True,
     ),
-    "gpt_neox": Traits(
+    "gpt_neox": Variant(
         {"layer_norm_eps": 1e-5, "tie_word_embeddings": False, "use_parallel_residual": True, "attention_bias": True}
         | {"rotary_emb_base": 10_000.0, "rotary_pct": 0.25, "rope_theta": None, "partial_rotary_factor": None},
         {"hidden_act": ["gelu"], "is_decoder": [False, True], "num_key_value_heads": [None], "head_dim": [None]},
@@ -179,25 +179,6 @@ TRAITS = {
         ),
         "exact_gelu",
         mlp_bias=True,
-        qkv_by_head=True,
+        interleaved_qkv=True,
     ),
 }
-
-
-def rope_parameters(config: Config, *, slides: bool) -> dict[str, Any]:
-    """For one layer. Configs from before transformers 5 have these in keys of their own."""
-    given = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
-    older = {"rope_theta": config["rope_theta"], "partial_rotary_factor": config.get("partial_rotary_factor", 1)}
-    if "rotary_pct" in config:
-        own = {"rope_theta": config["rotary_emb_base"], "partial_rotary_factor": config["rotary_pct"]}
-        if any(older[key] not in (None, (own | given)[key]) for key in own):
-            raise Unsupported("its config gives two values for a rotary setting")
-        older = own
-    if "rope_local_base_freq" in config:
-        is_by_type = "full_attention" in given
-        if slides:
-            return {"rope_theta": config["rope_local_base_freq"]} | (given["sliding_attention"] if is_by_type else {})
-        given = given["full_attention"] if is_by_type else given
-    if given.get("partial_rotary_factor", 1) != 1 and "partial_rotary_factor" not in config:
-        raise Unsupported("its config turns only part of each head")
-    return older | given

@@ -66,7 +66,7 @@ def swap_activation(model):
 
 
 def edit_config(model):
-    model.config.rms_norm_eps = 0.5  # the layers keep the value that they were built with
+    model.config.rms_norm_eps = 0.5  # The layers keep the value that they were built with.
 
 
 @pytest.mark.parametrize("change", [steer, swap_activation, edit_config])
@@ -91,7 +91,7 @@ def train_on(model):
 
 
 @pytest.mark.parametrize(("runner", "with_adapter"), [("fast", False), ("fast", True), ("generic", True)])
-def test_a_workbench_with_weights_of_its_own_says_that_the_model_has_moved_on(tokenizer, runner, with_adapter, caplog):
+def test_a_workbench_with_weights_of_its_own_warns_that_the_model_has_changed(tokenizer, runner, with_adapter, caplog):
     model = adapted("llama") if with_adapter else fresh("llama")
     before = copy.deepcopy(model)
     made = bench(model, tokenizer, runner=runner)
