@@ -144,19 +144,17 @@ def _checkpoint_runner(files: ModelFiles, options: LoadOptions) -> ChosenRunner:
 
 
 def _adapter_runner(files: ModelFiles, options: LoadOptions) -> ChosenRunner:
-    from decodecli.models.adapters import attach
-    from decodecli.models.runners.generic.build import load_pretrained
-
     assert files.adapter is not None
     with quiet_transformers():
+        from decodecli.models.adapters import attach
+        from decodecli.models.runners.generic.build import load_pretrained
+
         module = attach(load_pretrained(files.base, options.device, options.dtype), files.adapter)
     return _module_runner(files.base.name, module, options)
 
 
 def _module_runner(name: str, module: Any, options: LoadOptions) -> ChosenRunner:
     """`module` is a transformers or peft model that is on its device, and that may be modified."""
-    from decodecli.models.runners.generic.build import generic_from_module
-
     why_unmerged = None
 
     def fast() -> Runner:
@@ -164,9 +162,14 @@ def _module_runner(name: str, module: Any, options: LoadOptions) -> ChosenRunner
             raise Unsupported(why_unmerged)
         return fast_from_module(module, options.device, options.dtype)
 
+    def generic() -> Runner:
+        from decodecli.models.runners.generic.build import generic_from_module
+
+        return generic_from_module(name, module)
+
     with quiet_transformers():
         if getattr(module, "peft_config", None):
             from decodecli.models.adapters import merge
 
             module, why_unmerged = merge(module, options.dtype)
-        return _choose_runner(name, options.runner, fast, generic=lambda: generic_from_module(name, module))
+        return _choose_runner(name, options.runner, fast, generic)

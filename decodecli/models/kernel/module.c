@@ -15,12 +15,12 @@ enum { READ = PyBUF_C_CONTIGUOUS, WRITE = PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE, S
 
 /* Gets the buffer of an array with `dimensions` axes and one of `types` (f float32, e float16, H bfloat16, i int32).
  * After an error this returns an empty buffer, so that a caller can get all of its buffers and then check once. */
-static const Py_buffer *take(Buffers *buffers, PyObject *array, int dimensions, const char *types, int access) {
+static const Py_buffer *take(Buffers *held, PyObject *array, int dimensions, const char *types, int access) {
     static Py_ssize_t zeros[3];
     static const Py_buffer nothing = {.format = "f", .shape = zeros, .strides = zeros};
-    Py_buffer *view = &buffers->views[buffers->count];
+    Py_buffer *view = &held->views[held->count];
     if (!array || PyErr_Occurred() || PyObject_GetBuffer(array, view, access | PyBUF_FORMAT)) return &nothing;
-    buffers->count++;
+    held->count++;
     if (view->ndim == dimensions && strlen(view->format) == 1 && strchr(types, view->format[0])) return view;
     PyErr_Format(PyExc_TypeError, "expected an array with %d axes and a type among '%s'", dimensions, types);
     return &nothing;
@@ -28,8 +28,8 @@ static const Py_buffer *take(Buffers *buffers, PyObject *array, int dimensions, 
 
 static PyObject *unless_none(PyObject *object) { return object == Py_None ? NULL : object; }
 
-static PyObject *release(Buffers *buffers) {
-    while (buffers->count) PyBuffer_Release(&buffers->views[--buffers->count]);
+static PyObject *release(Buffers *held) {
+    while (held->count) PyBuffer_Release(&held->views[--held->count]);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
@@ -39,7 +39,7 @@ static int require(int condition) {
 }
 
 #define RUN(condition, call)                       \
-    if (require(condition)) {                        \
+    if (require(condition)) {                      \
         PyThreadState *saved = PyEval_SaveThread(); \
         call;                                      \
         PyEval_RestoreThread(saved);               \
@@ -56,27 +56,27 @@ static int is_packing_of(const Py_buffer *packed, long outputs, long inputs) {
 
 static PyObject *py_pack(PyObject *module, PyObject *args) {
     PyObject *a, *b;
-    Buffers buffers = {.count = 0};
+    Buffers held = {.count = 0};
     if (!PyArg_ParseTuple(args, "OO", &a, &b)) return NULL;
-    const Py_buffer *from = take(&buffers, a, 2, "feH", STRIDED), *to = take(&buffers, b, 3, "feH", WRITE);
+    const Py_buffer *from = take(&held, a, 2, "feH", STRIDED), *to = take(&held, b, 3, "feH", WRITE);
     Pack job = {from->buf, from->strides[0], from->strides[1], to->buf, from->shape[0], from->shape[1], type_of(to)};
     RUN(type_of(from) == job.type && is_packing_of(to, job.outputs, job.inputs), pack(&job))
-    return release(&buffers);
+    return release(&held);
 }
 
 static PyObject *py_linear(PyObject *module, PyObject *args) {
     PyObject *a, *b, *c, *d, *e;
-    Buffers buffers = {.count = 0};
+    Buffers held = {.count = 0};
     if (!PyArg_ParseTuple(args, "OOOOO", &a, &b, &c, &d, &e)) return NULL;
-    const Py_buffer *x = take(&buffers, a, 2, "f", READ), *packed = take(&buffers, b, 3, "feH", READ);
-    const Py_buffer *bias = take(&buffers, unless_none(c), 1, "f", READ), *residual = take(&buffers, unless_none(d), 2, "f", READ);
-    const Py_buffer *out = take(&buffers, e, 2, "f", WRITE);
+    const Py_buffer *x = take(&held, a, 2, "f", READ), *packed = take(&held, b, 3, "feH", READ);
+    const Py_buffer *bias = take(&held, unless_none(c), 1, "f", READ), *residual = take(&held, unless_none(d), 2, "f", READ);
+    const Py_buffer *out = take(&held, e, 2, "f", WRITE);
     Linear job = {x->buf, packed->buf, bias->buf, residual->buf, out->buf,
                   x->shape[0], x->shape[1], out->shape[1], type_of(packed)};
     RUN(is_packing_of(packed, job.outputs, job.inputs) && out->shape[0] == job.rows &&
             (!job.bias || bias->shape[0] == job.outputs) && (!job.residual || residual->len == out->len),
         linear(&job))
-    return release(&buffers);
+    return release(&held);
 }
 
 static int are_below(const Py_buffer *indices, long end) {
@@ -104,12 +104,12 @@ static PyObject *py_attend(PyObject *module, PyObject *args) {
     PyObject *a, *b, *c, *d, *e, *f, *g, *h;
     long window;
     float scale, cap;
-    Buffers buffers = {.count = 0};
+    Buffers held = {.count = 0};
     if (!PyArg_ParseTuple(args, "OOOOOOOlOff", &a, &b, &c, &d, &e, &f, &g, &window, &h, &scale, &cap)) return NULL;
-    const Py_buffer *qkv = take(&buffers, a, 3, "f", READ), *keys = take(&buffers, b, 3, "f", WRITE);
-    const Py_buffer *values = take(&buffers, c, 3, "f", WRITE), *paths = take(&buffers, d, 1, "i", READ);
-    const Py_buffer *spans = take(&buffers, e, 2, "i", READ), *mapping = take(&buffers, unless_none(f), 1, "i", READ);
-    const Py_buffer *bias = take(&buffers, unless_none(g), 3, "f", STRIDED), *out = take(&buffers, h, 2, "f", WRITE);
+    const Py_buffer *qkv = take(&held, a, 3, "f", READ), *keys = take(&held, b, 3, "f", WRITE);
+    const Py_buffer *values = take(&held, c, 3, "f", WRITE), *paths = take(&held, d, 1, "i", READ);
+    const Py_buffer *spans = take(&held, e, 2, "i", READ), *mapping = take(&held, unless_none(f), 1, "i", READ);
+    const Py_buffer *bias = take(&held, unless_none(g), 3, "f", STRIDED), *out = take(&held, h, 2, "f", WRITE);
     const Attention job = {
         .qkv = qkv->buf, .rows = qkv->shape[0], .qkv_heads = qkv->shape[1], .width = qkv->shape[2],
         .heads = qkv->shape[1] - (mapping->buf ? 2 * keys->shape[0] : 0),
@@ -126,48 +126,49 @@ static PyObject *py_attend(PyObject *module, PyObject *args) {
             (!job.slot_mapping || (mapping->shape[0] == job.rows && are_below(mapping, job.slots))) &&
             (!job.bias || bias_fits(bias, &job)),
         attend(&job))
-    return release(&buffers);
+    return release(&held);
 }
 
 static PyObject *py_norm(PyObject *module, PyObject *args) {
     PyObject *a, *b, *c, *d;
     float epsilon;
-    Buffers buffers = {.count = 0};
+    Buffers held = {.count = 0};
     if (!PyArg_ParseTuple(args, "OOOfO", &a, &b, &c, &epsilon, &d)) return NULL;
-    const Py_buffer *x = take(&buffers, a, 3, "f", READ), *weight = take(&buffers, b, 2, "f", READ);
-    const Py_buffer *bias = take(&buffers, unless_none(c), 2, "f", READ), *out = take(&buffers, d, 3, "f", WRITE);
+    const Py_buffer *x = take(&held, a, 3, "f", READ), *weight = take(&held, b, 2, "f", READ);
+    const Py_buffer *bias = take(&held, unless_none(c), 2, "f", READ), *out = take(&held, d, 3, "f", WRITE);
     RUN(weight->shape[1] == x->shape[2] && (!bias->buf || bias->len == weight->len) && out->len == x->len,
         norm(x->buf, weight->buf, bias->buf, out->buf, x->shape[0], x->shape[1], weight->shape[0], x->shape[2], epsilon))
-    return release(&buffers);
+    return release(&held);
 }
 
 static PyObject *py_rotate(PyObject *module, PyObject *args) {
     PyObject *a, *b;
     long rotated;
-    Buffers buffers = {.count = 0};
+    Buffers held = {.count = 0};
     if (!PyArg_ParseTuple(args, "OOl", &a, &b, &rotated)) return NULL;
-    const Py_buffer *x = take(&buffers, a, 3, "f", WRITE), *cos_sin = take(&buffers, b, 3, "f", READ);
-    RUN(rotated <= x->shape[1] && cos_sin->shape[0] == x->shape[0] && cos_sin->shape[1] == 2 && 2 * cos_sin->shape[2] <= x->shape[2],
+    const Py_buffer *x = take(&held, a, 3, "f", WRITE), *cos_sin = take(&held, b, 3, "f", READ);
+    RUN(rotated <= x->shape[1] && cos_sin->shape[0] == x->shape[0] && cos_sin->shape[1] == 2 &&
+            2 * cos_sin->shape[2] <= x->shape[2],
         rotate(x->buf, cos_sin->buf, x->shape[0], x->shape[1], rotated, x->shape[2], cos_sin->shape[2]))
-    return release(&buffers);
+    return release(&held);
 }
 
 static PyObject *activate(PyObject *args, void (*function)(const float *, float *, long)) {
     PyObject *a, *b;
-    Buffers buffers = {.count = 0};
+    Buffers held = {.count = 0};
     if (!PyArg_ParseTuple(args, "OO", &a, &b)) return NULL;
-    const Py_buffer *x = take(&buffers, a, 2, "f", READ), *out = take(&buffers, b, 2, "f", WRITE);
+    const Py_buffer *x = take(&held, a, 2, "f", READ), *out = take(&held, b, 2, "f", WRITE);
     RUN(out->len == x->len, function(x->buf, out->buf, x->len / 4))
-    return release(&buffers);
+    return release(&held);
 }
 
 static PyObject *gate(PyObject *args, void (*function)(const float *, float *, long, long)) {
     PyObject *a, *b;
-    Buffers buffers = {.count = 0};
+    Buffers held = {.count = 0};
     if (!PyArg_ParseTuple(args, "OO", &a, &b)) return NULL;
-    const Py_buffer *x = take(&buffers, a, 2, "f", READ), *out = take(&buffers, b, 2, "f", WRITE);
+    const Py_buffer *x = take(&held, a, 2, "f", READ), *out = take(&held, b, 2, "f", WRITE);
     RUN(x->shape[0] == out->shape[0] && x->shape[1] == 2 * out->shape[1], function(x->buf, out->buf, out->shape[0], out->shape[1]))
-    return release(&buffers);
+    return release(&held);
 }
 
 static PyObject *py_relu(PyObject *module, PyObject *args) { return activate(args, relu); }
@@ -178,21 +179,21 @@ static PyObject *py_geglu(PyObject *module, PyObject *args) { return gate(args, 
 
 static PyObject *py_moments(PyObject *module, PyObject *array) {
     double out[3] = {0};
-    Buffers buffers = {.count = 0};
-    const Py_buffer *values = take(&buffers, array, 1, "f", READ);
+    Buffers held = {.count = 0};
+    const Py_buffer *values = take(&held, array, 1, "f", READ);
     RUN(1, moments(values->buf, values->shape[0], out))
-    Py_XDECREF(release(&buffers));
+    Py_XDECREF(release(&held));
     return PyErr_Occurred() ? NULL : Py_BuildValue("ddd", out[0], out[1], out[2]);
 }
 
 static PyObject *py_top_k(PyObject *module, PyObject *args) {
     PyObject *a, *b;
     long found = 0;
-    Buffers buffers = {.count = 0};
+    Buffers held = {.count = 0};
     if (!PyArg_ParseTuple(args, "OO", &a, &b)) return NULL;
-    const Py_buffer *values = take(&buffers, a, 1, "f", READ), *out = take(&buffers, b, 1, "i", WRITE);
+    const Py_buffer *values = take(&held, a, 1, "f", READ), *out = take(&held, b, 1, "i", WRITE);
     RUN(values->shape[0] <= INT32_MAX, found = top_k(values->buf, values->shape[0], out->buf, out->shape[0]))
-    Py_XDECREF(release(&buffers));
+    Py_XDECREF(release(&held));
     return PyErr_Occurred() ? NULL : PyLong_FromLong(found);
 }
 
