@@ -18,7 +18,7 @@ log = logging.getLogger("decodecli")
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One folder, which holds a model, an adapter, or both."""
+    """A folder that holds a model, an adapter, or both."""
 
     name: str
     folder: Path

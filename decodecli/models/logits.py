@@ -11,7 +11,7 @@ from decodecli.models.arrays import Floats, Ints, Moments, largest, merge_moment
 
 
 class Logits:
-    """One row of logits. Its statistics are cached, since several sequences may share the row."""
+    """A row of logits, whose statistics are cached because several sequences may share the row."""
 
     def __init__(self, values: Floats) -> None:
         self._values = values

@@ -16,7 +16,7 @@ _SCALING_KEYS = {
 
 
 def rope_parameters(config: Config, *, sliding: bool) -> dict[str, Any]:
-    """One layer's `rope_parameters`. Configs from before transformers 5 keep these in separate keys."""
+    """The `rope_parameters` of a layer. Configs from before transformers 5 keep these in separate keys."""
     given = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
     older = {"rope_theta": config["rope_theta"], "partial_rotary_factor": config.get("partial_rotary_factor", 1)}
     if "rotary_pct" in config:
