@@ -36,7 +36,7 @@ check-kernel: .venv/installed-dev
 		../../$(BIN)/python setup.py --quiet build_ext --inplace --force
 	cd build/sanitized && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
-		../../$(BIN)/python -m pytest tests/models/test_kernel.py tests/models/test_in_place.py tests/models/test_t5.py
+		../../$(BIN)/python -m pytest tests/models/test_kernel.py tests/models/test_kernel_attention.py tests/models/test_t5.py
 
 # docs/study.md says where to get PROMPTS. An interrupted study goes on where it stopped.
 study: .venv/installed-metrics

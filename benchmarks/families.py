@@ -56,10 +56,10 @@ class _OnTorch:
     def __init__(self, family: str) -> None:
         os.environ["DECODE_KERNEL"] = "0"
         from decodecli import Workbench
-        from decodecli.models.tiny_models import Specimen
+        from decodecli.models.tiny_models import TinyModel
 
         with tempfile.TemporaryDirectory() as folder:
-            Specimen(family, Path(folder))
+            TinyModel(family, Path(folder))
             self.bench = Workbench(folder, device="cpu", cache_size=0)
         assert self.bench.runtime["backend"] == "torch"
 

@@ -95,6 +95,3 @@ class SummarisedLogits(Logits):
             return super()._largest(count)
         best = self.summary.leaders[:count]
         return self.summary.ids[best], self.summary.values[best]
-
-
-rows_of = split_logits  # SHIM

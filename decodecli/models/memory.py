@@ -49,8 +49,3 @@ def release_memory() -> None:
         torch.cuda.empty_cache()
         if torch.backends.mps.is_available():
             torch.mps.empty_cache()
-
-
-def give_pool(runner: Runner, asked: int | None) -> None:  # SHIM
-    vars(runner)["set_pool_size"] = getattr(runner, "fix_pool")  # noqa: B009 # SHIM
-    size_kv_pool(runner, asked)  # SHIM

@@ -4,7 +4,7 @@ import importlib.metadata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from decodecli.errors import DecodeError, ModelError
 from decodecli.models.runners.contract import Runner
@@ -64,8 +64,6 @@ class Model:
         if self.languages.target_starts_decoder:
             return replace(self, decoder_start=token, forced_bos=None)
         return replace(self, forced_bos=token)
-
-    writing_in = with_target_language  # SHIM
 
 
 def special_token_ids(name: str, generation_config: Mapping[str, Any], config: Mapping[str, Any]) -> SpecialIds:
@@ -143,12 +141,3 @@ def _try_render(tokenizer: Tokenizer, messages: list[dict[str, str]], **variable
         return tokenizer.chat_template.render(messages, variables)
     except DecodeError:
         return ""
-
-
-RunnerChoice = Literal["auto", "fast", "generic"]  # SHIM
-
-
-def load_model(name: Any, **options: Any) -> Model:  # SHIM
-    loading = importlib.import_module("decodecli.models.loading")  # SHIM
-    model: Model = loading.load_model(name, loading.LoadOptions(**options))  # SHIM
-    return model  # SHIM

@@ -58,6 +58,3 @@ def device_name(device: str) -> str:
     if device.startswith("cuda"):
         return f"{device}, {torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda}"
     return device
-
-
-Specimen = TinyModel  # SHIM

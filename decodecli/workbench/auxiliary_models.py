@@ -1,7 +1,8 @@
 """The other models that a method's contexts name. Each is loaded once, and kept as long as the workbench."""
 
 from decodecli.errors import DecodeError
-from decodecli.models.model import Model, load_model
+from decodecli.models.loading import LoadOptions, load_model
+from decodecli.models.model import Model
 from decodecli.records.identity import is_named
 
 
@@ -30,12 +31,13 @@ class AuxiliaryModels:
         runner = self._main.runner
         return load_model(
             name,
-            device=runner.device,
-            dtype=runner.dtype,
-            runner=self._runner,
-            revision=None,
-            trust_remote_code=self._trust_remote_code,
-            pool_size=self._pool_size,
+            LoadOptions(
+                device=runner.device,
+                dtype=runner.dtype,
+                runner=self._runner,
+                trust_remote_code=self._trust_remote_code,
+                pool_size=self._pool_size,
+            ),
         )
 
     def _checked(self, name: str, model: Model) -> Model:

@@ -7,8 +7,7 @@ from typing import Any
 from decodecli.decoding.detokenize import Detokenizer, is_in_a_word, label
 from decodecli.errors import DecodeError, InputError, Option
 from decodecli.models.chat import check_variables
-from decodecli.models.markers import opens_turns
-from decodecli.models.model import Model
+from decodecli.models.model import Model, opens_turns
 from decodecli.models.tokenizer import Tokenizer
 from decodecli.profiles.common import Common
 from decodecli.prompts.prompt import Prompt

@@ -38,7 +38,7 @@ class Plan:
         key = None  # The key that is being checked, for errors that do not name their own.
         try:
             check_prompt_keys(model, common)
-            model = model.writing_in(common.tgt_lang)
+            model = model.with_target_language(common.tgt_lang)
             key = "select"
             profile.selection.check_installed()
             key = "stop_token_ids"
@@ -54,7 +54,7 @@ class Plan:
                     layers |= own_layers
                     for context in stage.contexts:
                         other = auxiliary.get(context.model, context.model_key or key) if context.model else model
-                        contexts[context] = other.writing_in(common.tgt_lang)
+                        contexts[context] = other.with_target_language(common.tgt_lang)
             key = "strategy"
             stages = profile.strategy.pipeline(profile.active_stages, vocabulary, model.runner.shape)
             _check_capabilities(model.runner, f"strategy {profile.strategy.key}", profile.strategy.hidden_layers)

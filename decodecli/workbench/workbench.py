@@ -15,7 +15,8 @@ from decodecli.engine.engine import Engine
 from decodecli.errors import DecodeError, InputError
 from decodecli.models.arrays import Floats
 from decodecli.models.devices import available_on_device
-from decodecli.models.model import Model, load_model
+from decodecli.models.loading import LoadOptions, load_model
+from decodecli.models.model import Model
 from decodecli.profiles import catalog
 from decodecli.profiles.common import DEFAULT_MODEL, FIXED_IN_A_BRANCH, NEUTRAL, PROMPT_KEYS, Common
 from decodecli.profiles.files import Setting, Settings
@@ -89,14 +90,16 @@ class Workbench:
         if not isinstance(model, Model):
             model = load_model(
                 model,
-                adapter=adapter,
-                tokenizer=tokenizer,
-                device=str(device),
-                dtype=str(dtype).removeprefix("torch."),
-                runner=runner,
-                revision=revision,
-                trust_remote_code=trust_remote_code,
-                pool_size=pool_size,
+                LoadOptions(
+                    adapter=adapter,
+                    tokenizer=tokenizer,
+                    device=str(device),
+                    dtype=str(dtype).removeprefix("torch."),
+                    runner=runner,
+                    revision=revision,
+                    trust_remote_code=trust_remote_code,
+                    pool_size=pool_size,
+                ),
             )
         self._model = model
         self._auxiliary = AuxiliaryModels(model, runner, trust_remote_code, pool_size)

@@ -1,8 +1,8 @@
 import pytest
 
 from decodecli.cli.commands import doctor
-from decodecli.models import tiny_models as specimens
-from decodecli.models.runners.fast import torch_attention
+from decodecli.models import tiny_models
+from decodecli.models.runners.fast import torch_ops
 from tests.support.command import decode
 
 
@@ -13,9 +13,9 @@ def test_a_sound_device_passes():
 
 
 def test_attention_that_sees_the_future_is_caught_in_the_narrowest_type(monkeypatch):
-    sound = torch_attention._attention
-    monkeypatch.setattr(torch_attention, "_attention", lambda q, k, v, mask, *rest: sound(q, k, v, mask | True, *rest))
-    monkeypatch.setattr(specimens, "SIZES", {"llama": specimens.SIZES["llama"]})
+    sound = torch_ops._attention
+    monkeypatch.setattr(torch_ops, "_attention", lambda q, k, v, mask, *rest: sound(q, k, v, mask | True, *rest))
+    monkeypatch.setattr(tiny_models, "SIZES", {"llama": tiny_models.SIZES["llama"]})
     monkeypatch.setattr(doctor, "_TOLERANCES", {"bfloat16": doctor._TOLERANCES["bfloat16"]})
     result = decode("doctor", "--device", "cpu")
     assert (result.status, result.out.count("| wrong: "), result.out.count("| ok |")) == (1, 1, 1)

@@ -19,7 +19,7 @@ WATCHED = [0, 7, 299]
 def summarised(values):
     summariser = Summariser(WATCHED, torch.device("cpu"))
     rows = torch.tensor(np.atleast_2d(values))
-    return summariser.rows_of(rows, summariser.summarise(rows).numpy())
+    return summariser.split_logits(rows, summariser.summarise(rows).numpy())
 
 
 def rows():

@@ -99,15 +99,15 @@ def test_the_cache_follows_the_pool_and_not_the_host(caplog):
 def test_a_devices_default_pool(monkeypatch, free, window, expected):
     monkeypatch.setattr(room, "available_on_device", lambda device: free)
     runner = mock.Mock(device="cuda", shape=replace(ModelShape(10, 1, window), token_bytes=1000))
-    room.give_pool(runner, None)
-    runner.fix_pool.assert_called_once_with(expected)
+    room.size_kv_pool(runner, None)
+    runner.set_pool_size.assert_called_once_with(expected)
 
 
 @pytest.mark.parametrize("device", ["cpu", "xpu:0"])
 def test_other_devices_have_no_default_pool(device):
     runner = mock.Mock(device=device)
-    room.give_pool(runner, None)
-    runner.fix_pool.assert_not_called()
+    room.size_kv_pool(runner, None)
+    runner.set_pool_size.assert_not_called()
 
 
 def test_mps_has_a_budget(monkeypatch):
@@ -120,7 +120,7 @@ def test_mps_has_a_budget(monkeypatch):
 
 @pytest.mark.parametrize("size", [1 << 50, 1 << 80])
 def test_a_pool_that_does_not_fit(size):
-    with pytest.raises(DecodeError, match=r"does not fit on cpu .*lower --pool-size"):
+    with pytest.raises(DecodeError, match=r"does not fit on cpu .*lower pool_size"):
         Workbench(tiny.folder("llama"), pool_size=size)
 
 

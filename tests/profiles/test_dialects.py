@@ -80,7 +80,7 @@ def test_a_models_own_settings(write):
     has(resolve("bart.yaml")[0].settings, num_beams=4, min_length=56, max_length=142, length_penalty=2)
     text = "The harbour reopened on Monday after a storm had closed it for a week. Ferries run again."
     [ours] = real_bench(BART, "generic").generate(text, "bart.yaml,min_length=8,max_length=12")
-    model = real_model(BART, "generic").runner.model.model
+    model = real_model(BART, "generic").runner.model.module
     assert (
         model.generate(torch.tensor([ours.prompt_ids]), min_length=8, max_length=12)[0, 1:].tolist() == ours.token_ids
     )

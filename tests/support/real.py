@@ -1,7 +1,7 @@
 from functools import cache
 
 from decodecli import Workbench
-from decodecli.models.model import load_model
+from decodecli.models.loading import LoadOptions, load_model
 
 GPT2 = "openai-community/gpt2"
 DISTILGPT2 = "distilbert/distilgpt2"
@@ -12,7 +12,7 @@ BART = "facebook/bart-large-cnn"
 
 @cache
 def real_model(name, runner):
-    return load_model(name, device="cpu", dtype="auto", runner=runner, revision=None, trust_remote_code=False)
+    return load_model(name, LoadOptions(device="cpu", dtype="auto", runner=runner))
 
 
 def real_bench(name, runner="auto", batch_size=None):

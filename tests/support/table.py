@@ -8,7 +8,7 @@ import numpy as np
 
 from decodecli import Workbench
 from decodecli.decoding.trace import Trace
-from decodecli.models.logits import rows_of
+from decodecli.models.logits import split_logits
 from decodecli.models.model import Model
 from decodecli.models.runners.contract import Capabilities, ForwardOutput, ModelShape
 from decodecli.models.vocabulary import Vocabulary
@@ -99,7 +99,9 @@ class TableRunner:
         logits = np.array([self.logits_of(paths[offset]) for offset in feed.logits_at], np.float32)
         saved = {"anywhere": paths, "at_ends": paths[-1:], "never": []}[self.capabilities.resumes]
         states = [None] * (len(paths) - len(saved)) + list(map(Seen, saved))
-        return ForwardOutput(states, rows_of(logits), dict.fromkeys(feed.layers, self.embeddings[list(feed.tokens)]))
+        return ForwardOutput(
+            states, split_logits(logits), dict.fromkeys(feed.layers, self.embeddings[list(feed.tokens)])
+        )
 
 
 def table(logits, *, eos=(), window=None, resumes="anywhere", letters=None, **options):

@@ -15,7 +15,7 @@ from decodecli.models.kernel import CPU_BACKEND, default_threads
 from decodecli.profiles.files import MAIN_FILES
 
 if TYPE_CHECKING:
-    from decodecli.models.tiny_models import Specimen
+    from decodecli.models.tiny_models import TinyModel
 
 # How far a log-probability may differ from the CPU's float32 value. A wrong mask or position errs by far more.
 _TOLERANCES = {"float32": 0.005, "float16": 0.05, "bfloat16": 0.25}
@@ -34,37 +34,37 @@ def doctor(
         decode doctor --device mps > report.md
     """
     device = choose_device(device)
-    from decodecli.models import tiny_models as specimens
+    from decodecli.models import tiny_models
 
     libraries = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers", "numpy"))
     print(f"- decode {__version__}, Python {platform.python_version()}, {libraries}")
     print(f"- {platform.platform()}; {CPU_BACKEND}, {default_threads()} threads")
-    print(f"- device: {specimens.device_name(device)}\n")
+    print(f"- device: {tiny_models.device_name(device)}\n")
     _print_row(*_COLUMNS)
     _print_row(*["---"] * len(_COLUMNS))
     failures = 0
-    for family in specimens.SIZES:
+    for family in tiny_models.SIZES:
         with tempfile.TemporaryDirectory() as folder:
-            for row in _checks(specimens.Specimen(family, Path(folder)), folder, device):
+            for row in _checks(tiny_models.TinyModel(family, Path(folder)), folder, device):
                 _print_row(family, *row)
                 failures += row[-1] != "ok"
     print(f"\n{failures} of the checks failed." if failures else "\nEvery check passed.")
     return 1 if failures else 0
 
 
-def _checks(specimen: "Specimen", folder: str, device: str) -> Iterator[tuple[str, ...]]:
+def _checks(reference: "TinyModel", folder: str, device: str) -> Iterator[tuple[str, ...]]:
     for runner in ("fast", "generic"):
         for dtype, tolerance in _TOLERANCES.items():
-            if specimen.is_encoder_decoder and (runner, dtype) == ("fast", "float16"):
+            if reference.is_encoder_decoder and (runner, dtype) == ("fast", "float16"):
                 continue  # T5 in float16 is left to the generic runner.
             try:
                 bench = Workbench(folder, device=device, dtype=dtype, runner=runner, cache_size=0)
-                yield runner, dtype, bench.runtime["backend"], *_measured(bench, specimen, tolerance)
+                yield runner, dtype, bench.runtime["backend"], *_measured(bench, reference, tolerance)
             except Exception as error:  # Whatever a device does wrong belongs in the report.
                 yield runner, dtype, "", "", "", f"failed: {first_line(error)}"
 
 
-def _measured(bench: Workbench, specimen: "Specimen", tolerance: float) -> tuple[str, str, str]:
+def _measured(bench: Workbench, reference: "TinyModel", tolerance: float) -> tuple[str, str, str]:
     """The error, speed and verdict. The CPU scores the device's own tokens, so a flipped near tie does not fail."""
     list(bench.generate(_PROMPTS, MAIN_FILES, max_new_tokens=2))  # A device's first pass is slow.
     started = perf_counter()
@@ -75,7 +75,7 @@ def _measured(bench: Workbench, specimen: "Specimen", tolerance: float) -> tuple
     for output in outputs:
         if output.error:
             return "", "", f"failed: {output.profile}: {output.error}"
-        expected = specimen.logprobs(output.prompt_ids, output.token_ids)
+        expected = reference.logprobs(output.prompt_ids, output.token_ids)
         error = max(abs(token.logprob - own) for token, own in zip(output.tokens, expected, strict=True))
         errors[output.profile] = max(error, errors.get(output.profile, 0))
     wrong = [profile for profile, error in errors.items() if error > tolerance]

@@ -11,7 +11,7 @@ from decodecli import DecodeError, Output, Workbench
 from decodecli.cli.terminal import say
 from decodecli.cli.typer_app import option
 from decodecli.models.devices import Dtype
-from decodecli.models.model import RunnerChoice
+from decodecli.models.loading import RunnerChoice
 from decodecli.profiles.common import DEFAULT_MODEL
 from decodecli.records.identity import Runtime, is_named, recorded_adapter, recorded_model
 

@@ -66,8 +66,6 @@ class Summariser:
         ids, firsts = np.unique(np.concatenate([top_ids.astype(np.int64), self._tracked]), return_index=True)
         return Summary(ids, values[firsts], int(count), peak, Moments(peak, log_sum, entropy))
 
-    rows_of = split_logits  # SHIM
-
 
 def _fetch(row: Tensor) -> Floats:
     return download([row])[0]

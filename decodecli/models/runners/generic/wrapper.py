@@ -25,7 +25,6 @@ _NO_WINDOW = ("t5", "mt5", "umt5", "longt5", "switch_transformers", "rwkv", "xln
 class ModelWrapper:
     def __init__(self, module: Any, *, on_kernel: bool) -> None:
         self.module = module.eval()
-        self.model = module  # SHIM
         self.on_kernel = on_kernel  # Whether the module's linear layers have been moved to the CPU kernel.
         self.config = module.config.get_text_config(decoder=True)
         self.encoder_decoder = bool(module.config.is_encoder_decoder)
