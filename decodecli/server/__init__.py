@@ -1,1 +1,1 @@
-"""`decode serve`: OpenAI's API over the public one. Only `app` and `guard` know of HTTP."""
+"""`decode serve`: an OpenAI-compatible server, built on the public API."""

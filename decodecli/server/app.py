@@ -1,9 +1,12 @@
-"""The routes."""
+"""The routes, and a request's way from its connection to the engine thread and back."""
 
 import asyncio
-import contextlib
+import logging
+import math
+import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Generator
+from contextlib import closing
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -11,95 +14,112 @@ from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from decodecli import DecodeError, EngineThread, Output
+from decodecli.errors import first_line
 from decodecli.render.safe import json_line
-from decodecli.server.bodies import Body, ChatBody, CompletionBody, parsed
-from decodecli.server.desk import Desk, News
-from decodecli.server.guard import Guard, json_body
-from decodecli.server.limits import Refusal
-from decodecli.server.menu import Menu
-from decodecli.server.orders import Event, Order
-from decodecli.server.replies import ChatReply, CompletionReply, Json, Reply
-from decodecli.server.settings import profile_for
+from decodecli.server.completion import CompletionRequest, Delta
+from decodecli.server.profiles import ServedProfiles
+from decodecli.server.protocol import MAX_REQUESTS, APIError, ChatBody, CompletionBody
+from decodecli.server.responses import ChatFormatter, CompletionFormatter, Formatter, Json
+from decodecli.server.security import AccessControl, json_body
 
 
-def make_app(menu: Menu, desk: Desk, guard: Guard) -> FastAPI:
-    app = FastAPI(openapi_url=None, dependencies=[Depends(guard)], redirect_slashes=False)
-    if guard.origins:
-        app.add_middleware(CORSMiddleware, allow_origins=guard.origins, allow_methods=["*"], allow_headers=["*"])
-    for kind in (Refusal, HTTPException, ClientDisconnect):
-        app.add_exception_handler(kind, _refused)
+class RequestQueue:
+    """Admits requests to the engine thread, and ends them if their client leaves or the server shuts down."""
+
+    def __init__(self, engine: EngineThread) -> None:
+        self.deadline = math.inf  # At this monotonic time, every unfinished request fails.
+        self._engine = engine
+        self._slots = threading.Semaphore(MAX_REQUESTS)
+
+    async def run(self, completion: CompletionRequest, request: Request) -> AsyncIterator[list[Delta]]:
+        """Yield the request's deltas. The first list, which may be empty, shows that the request was accepted."""
+        disconnect = asyncio.ensure_future(request.receive())  # After the body, no other message can arrive.
+        try:
+            steps = self._steps(completion, has_left=disconnect.done)
+            next(steps)  # This takes a slot now, and starts the generator so that closing it frees the slot.
+            async for deltas in self._engine.stream(steps):
+                yield deltas
+        except Exception as error:
+            raise _as_api_error(error) from None
+        finally:
+            disconnect.cancel()
+
+    def _steps(self, completion: CompletionRequest, has_left: Callable[[], bool]) -> Generator[list[Delta] | None]:
+        if not self._slots.acquire(blocking=False):
+            raise APIError(f"{MAX_REQUESTS} requests are waiting already; try again soon", status=429)
+        try:
+            yield None
+            with closing(completion.steps(self._engine.bench)) as steps:
+                is_first = True
+                while not has_left() and time.monotonic() < self.deadline:
+                    if (deltas := next(steps, None)) is None:
+                        return
+                    yield deltas if deltas or is_first else None
+                    is_first = False
+            raise APIError("the server is shutting down", status=503)
+        finally:
+            self._slots.release()
+
+
+def make_app(
+    profiles: ServedProfiles, queue: RequestQueue, access: AccessControl, log: Callable[[Output], None]
+) -> FastAPI:
+    app = FastAPI(openapi_url=None, dependencies=[Depends(access)], redirect_slashes=False)
+    if access.origins:
+        app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
+    for kind in (APIError, DecodeError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(kind, _error_response)
     started = int(time.time())
 
-    def listing(name: str) -> Json:
+    def model_card(name: str) -> Json:
         return {"id": name, "object": "model", "created": started, "owned_by": "decode"}
 
-    async def answer(request: Request, kind: type[Body], reply: type[Reply]) -> Response:
-        body = parsed(kind, await json_body(request))
-        order = Order(body, profile_for(body, menu))
-        return await _respond(order, reply(order), _events(order, desk, request))
+    async def complete(request: Request, body: ChatBody | CompletionBody, formatter: type[Formatter]) -> Response:
+        completion = CompletionRequest(body, profiles.for_request(body), log)
+        return await _respond(completion, formatter(completion), queue.run(completion, request))
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return _json({"object": "list", "data": list(map(listing, menu.names))})
+        return _json({"object": "list", "data": list(map(model_card, profiles.by_name))})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        menu.find(name)
-        return _json(listing(name))
+        profiles.find(name)
+        return _json(model_card(name))
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await answer(request, CompletionBody, CompletionReply)
+        return await complete(request, CompletionBody.parse(await json_body(request)), CompletionFormatter)
 
     @app.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        return await answer(request, ChatBody, ChatReply)
+        return await complete(request, ChatBody.parse(await json_body(request)), ChatFormatter)
 
     return app
 
 
-async def _events(order: Order, desk: Desk, request: Request) -> AsyncIterator[list[Event]]:
-    """A client that leaves cancels the work, whether or not anything is being sent to it."""
-    loop = asyncio.get_running_loop()
-    inbox: asyncio.Queue[News] = asyncio.Queue()
-
-    def tell(news: News) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(inbox.put_nowait, news)
-
-    claim = desk.take(order, tell)
-    leaving = asyncio.ensure_future(request.receive())  # After the body, the only message is that of a disconnection.
-    leaving.add_done_callback(lambda _: claim.cancelled.set())
-    try:
-        while (news := await inbox.get()) is not None:
-            if isinstance(news, Refusal):
-                raise news
-            yield news
-    finally:
-        leaving.cancel()
-
-
-async def _respond(order: Order, reply: Reply, events: AsyncIterator[list[Event]]) -> Response:
-    if not order.body.stream:
-        return _json(reply.whole([event async for some in events for event in some]))
-    first = await anext(events)  # Until then, a refusal can still have its own status.
+async def _respond(request: CompletionRequest, formatter: Formatter, updates: AsyncIterator[list[Delta]]) -> Response:
+    if not request.body.stream:
+        return _json(formatter.response([delta async for deltas in updates for delta in deltas]))
+    first = await anext(updates)  # The headers wait for this, so that a refused request still gets its own status.
 
     async def stream() -> AsyncIterator[str]:
         try:
-            yield _sent(*map(reply.chunk, first))
-            async for some in events:
-                yield _sent(*map(reply.chunk, some))
-        except Refusal as refusal:
-            yield _sent(refusal.to_dict())
+            yield _server_sent_events(*map(formatter.chunk, first))
+            async for deltas in updates:
+                yield _server_sent_events(*map(formatter.chunk, deltas))
+        except APIError as error:
+            yield _server_sent_events(error.to_dict())
             return
-        if order.body.stream_options.include_usage:
-            yield _sent(reply.usage_chunk())
+        if request.body.stream_options.include_usage:
+            yield _server_sent_events(formatter.usage_chunk())
         yield "data: [DONE]\n\n"
 
     return StreamingResponse(stream(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
 
 
-def _sent(*chunks: Json) -> str:
+def _server_sent_events(*chunks: Json) -> str:
     return "".join(f"data: {json_line(chunk)}\n\n" for chunk in chunks)
 
 
@@ -107,12 +127,21 @@ def _json(content: Json, status: int = 200) -> Response:
     return Response(json_line(content), status, media_type="application/json")
 
 
-async def _refused(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         routes = "GET /v1/models, POST /v1/completions and POST /v1/chat/completions"
-        error = Refusal(
-            f"{request.method} {request.scope['path']!r:.80} is not served; there are {routes}",
-            status=error.status_code,
-        )
-    refusal = error if isinstance(error, Refusal) else Refusal("the body was cut short")
-    return _json(refusal.to_dict(), refusal.status)
+        message = f"{request.method} {request.scope['path']!r:.80} is not served; the routes are {routes}"
+        error = APIError(message, status=error.status_code)
+    error = _as_api_error(error)
+    return _json(error.to_dict(), error.status)
+
+
+def _as_api_error(error: Exception) -> APIError:
+    if isinstance(error, APIError):
+        return error
+    if isinstance(error, DecodeError):
+        return APIError.from_error(error)
+    if isinstance(error, ClientDisconnect):
+        return APIError("the body was cut short")
+    logging.getLogger("decodecli").error("a request failed: %s: %s", type(error).__name__, first_line(error))
+    return APIError("the server failed on this request; its standard error says why", status=500)

@@ -1,22 +1,22 @@
-"""The socket, and uvicorn on it."""
+"""Binds the socket, and runs the app on it with uvicorn."""
 
 import socket
+import time
 from collections.abc import Callable
 from types import FrameType
 
 import uvicorn
 
-from decodecli import DecodeError
-from decodecli.server.app import make_app
-from decodecli.server.desk import Desk
-from decodecli.server.guard import Guard
-from decodecli.server.menu import Menu
+from decodecli import DecodeError, EngineThread, Output
+from decodecli.server.app import RequestQueue, make_app
+from decodecli.server.profiles import ServedProfiles
+from decodecli.server.security import AccessControl
 
 _GRACE_SECONDS = 5
 
 
-def bound(host: str, port: int) -> socket.socket:
-    """It does not listen yet, so a client is refused, and not left waiting, while the model loads."""
+def bind(host: str, port: int) -> socket.socket:
+    """The socket does not listen yet, so that clients are refused while the model loads, instead of hanging."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -33,9 +33,12 @@ def url_of(listener: socket.socket) -> str:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, menu: Menu, desk: Desk, guard: Guard) -> None:
+    def __init__(
+        self, engine: EngineThread, profiles: ServedProfiles, access: AccessControl, log: Callable[[Output], None]
+    ) -> None:
+        self._queue = RequestQueue(engine)
         config = uvicorn.Config(
-            make_app(menu, desk, guard),
+            make_app(profiles, self._queue, access, log),
             log_level="error",
             lifespan="off",
             proxy_headers=False,
@@ -44,7 +47,6 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=2 * _GRACE_SECONDS,
         )
         super().__init__(config)
-        self._desk = desk
         self.on_start: Callable[[], None] = lambda: None
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -52,6 +54,6 @@ class Server(uvicorn.Server):
         self.on_start()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Requests under way get a little time to finish, and none after a second signal."""
-        self._desk.close_within(0 if self.should_exit else _GRACE_SECONDS)
+        """Give running requests a grace period. A second signal ends them at once."""
+        self._queue.deadline = 0 if self.should_exit else time.monotonic() + _GRACE_SECONDS
         self.should_exit = True

@@ -10,12 +10,11 @@ import time
 import openai
 import pytest
 
-from decodecli import Workbench
+from decodecli import EngineThread, Workbench
 from decodecli.profiles.resolve import resolve
 from decodecli.server import listening
-from decodecli.server.desk import Desk
-from decodecli.server.guard import Guard
-from decodecli.server.menu import Menu
+from decodecli.server.profiles import ServedProfiles
+from decodecli.server.security import AccessControl
 from tests.support import tiny
 
 
@@ -45,12 +44,13 @@ class Served:
 
 
 @contextlib.contextmanager
-def serving(bench, *profiles, **guarding):
-    with listening.bound("127.0.0.1", 0) as listener:
+def serving(bench, *profiles, **access):
+    with listening.bind("127.0.0.1", 0) as listener:
         served = Served(bench, listener.getsockname()[1])
-        menu = Menu(bench, "tiny", resolve(profiles) if profiles else [])
-        with Desk(bench, served.records.append) as desk:
-            server = listening.Server(menu, desk, Guard("127.0.0.1", **guarding))
+        offered = ServedProfiles(bench, "tiny", resolve(profiles) if profiles else [])
+        with EngineThread(bench) as engine:
+            server = listening.Server(engine, offered, AccessControl("127.0.0.1", **access), served.records.append)
+            served.server = server
             thread = threading.Thread(target=server.run, args=([listener],))
             thread.start()
             try:

@@ -1,4 +1,4 @@
-"""The real `openai` client against the server. Answers must be the workbench's, in that package's own types."""
+"""The real `openai` client against the server. Its answers must equal the workbench's, and fit its own types."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +12,8 @@ from openai.types.completion_create_params import CompletionCreateParamsBase
 import decodecli
 from decodecli.profiles import catalog
 from decodecli.profiles.files import MAIN_SIX
-from decodecli.server import settings
-from decodecli.server.bodies import ChatBody, CompletionBody
+from decodecli.server import profiles
+from decodecli.server.protocol import ChatBody, CompletionBody
 from tests.server.conftest import serving
 from tests.support import tiny
 from tests.support.table import markov, pieces_table, table
@@ -58,7 +58,7 @@ def test_every_field_of_the_client_is_handled_or_refused():
         (CompletionCreateParamsBase, CompletionBody),
         (completion_create_params.CompletionCreateParamsBase, ChatBody),
     ):
-        known = {*ours.model_fields, *settings._UNSUPPORTED, *catalog.known_keys()}
+        known = {*ours.model_fields, *profiles._UNSUPPORTED, *catalog.known_keys()}
         assert set(theirs.__annotations__) - known == set()
 
 
@@ -124,7 +124,7 @@ def test_a_chats_logprobs_are_the_same_streamed_or_not(served, bench):
     ]
 
 
-def test_a_next_turn_reads_only_what_is_new(served):
+def test_the_next_turn_of_a_chat_hits_the_prefix_cache(served):
     first = served.client.chat.completions.create(
         model="greedy", messages=[{"role": "user", "content": "w40 w41"}], max_tokens=6
     )

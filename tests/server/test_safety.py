@@ -1,4 +1,4 @@
-"""What the server refuses, and what it outlives."""
+"""The requests that the server refuses, and the failures that it survives."""
 
 import json
 import random
@@ -13,7 +13,7 @@ from openai.types import ErrorObject
 import decodecli
 from decodecli.files import text
 from decodecli.profiles import catalog
-from decodecli.server import desk
+from decodecli.server import app
 from tests.server.conftest import Served, serving, until
 from tests.support.command import decode, start
 from tests.support.table import markov, table
@@ -116,7 +116,7 @@ def test_another_address_needs_a_key(model, monkeypatch):
 
 @pytest.mark.parametrize("fields", [{}, {"stream": True}, {"stream": True, "model": "beam"}], ids=str)
 def test_a_client_that_leaves_cancels_its_work_and_a_full_queue_says_so(monkeypatch, fields):
-    monkeypatch.setattr(desk, "MOST_REQUESTS", 1)
+    monkeypatch.setattr(app, "MAX_REQUESTS", 1)
     with serving(
         table(markov(3, 0)), "greedy,name=long,max_new_tokens=1000000", "beam,name=beam,max_new_tokens=1000000"
     ) as served:

@@ -1,4 +1,4 @@
-"""Who may use the server. A page in a browser can reach a loopback port, so being local is not enough."""
+"""Checks who sent a request, and its size. A web page can reach a loopback port, so being local is not enough."""
 
 import ipaddress
 import json
@@ -11,9 +11,7 @@ from urllib.parse import urlsplit
 from fastapi import Request
 
 from decodecli.files.rows import parse_json
-from decodecli.server.limits import MOST_BODY_BYTES, Refusal
-
-_DEEPEST = 64
+from decodecli.server.protocol import MAX_BODY_BYTES, MAX_BODY_DEPTH, APIError
 
 
 def is_loopback(host: str) -> bool:
@@ -29,27 +27,27 @@ def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 @dataclass(frozen=True, eq=False)
-class Guard:
-    host: str  # That it listens on.
+class AccessControl:
+    host: str  # The address that the server listens on.
     api_key: str | None = None
     other_hosts: Sequence[str] = ()
     origins: Sequence[str] = ()
 
     async def __call__(self, request: Request) -> None:
         headers = request.headers
-        if not self._is_own_name(headers.get("host", "")):
-            raise Refusal("the Host header names another server; start this one with --allow-host NAME", status=403)
+        if not self._is_allowed_host(headers.get("host", "")):
+            raise APIError("the Host header names another server; start this one with --allow-host NAME", status=403)
         origin = headers.get("origin")
         if origin is not None and not {origin, "*"} & set(self.origins):
-            raise Refusal("web pages may not use this server; start it with --cors ORIGIN", status=403)
+            raise APIError("web pages may not use this server; start it with --cors ORIGIN", status=403)
         scheme, _, key = headers.get("authorization", "").partition(" ")
         if self.api_key and not (
             scheme.lower() == "bearer" and secrets.compare_digest(key.encode(), self.api_key.encode())
         ):
-            raise Refusal("send the server's key as `Authorization: Bearer KEY`", status=401, code="invalid_api_key")
+            raise APIError("send the server's key as `Authorization: Bearer KEY`", status=401, code="invalid_api_key")
 
-    def _is_own_name(self, header: str) -> bool:
-        """A page's own name can be made to point here, but a bare address cannot be a stranger's name."""
+    def _is_allowed_host(self, header: str) -> bool:
+        """Stop DNS rebinding, in which a web page's own name is made to point here. That needs a name, not an IP."""
         try:
             name = urlsplit(f"//{header}").hostname or ""
         except ValueError:
@@ -61,27 +59,27 @@ class Guard:
 
 async def json_body(request: Request) -> object:
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise Refusal("send the body as `Content-Type: application/json`", status=415)
-    too_large = Refusal(f"the body is larger than {MOST_BODY_BYTES:,} bytes", status=413)
-    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+        raise APIError("send the body as `Content-Type: application/json`", status=415)
+    too_large = APIError(f"the body is larger than {MAX_BODY_BYTES:,} bytes", status=413)
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     body = bytearray()
     async for part in request.stream():
         body += part
-        if len(body) > MOST_BODY_BYTES:
+        if len(body) > MAX_BODY_BYTES:
             raise too_large
     try:
         value = parse_json(body.decode("utf-8-sig"))
         _check_depth(value)
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # Half a surrogate pair is no text.
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # This rejects NaN and lone surrogates.
     except (ValueError, RecursionError) as error:
-        raise Refusal(f"the body is not valid JSON: {error}") from None
+        raise APIError(f"the body is not valid JSON: {error}") from None
     return value
 
 
 def _check_depth(value: object, depth: int = 0) -> None:
-    if depth > _DEEPEST:
-        raise ValueError(f"it is nested more than {_DEEPEST} deep")
+    if depth > MAX_BODY_DEPTH:
+        raise ValueError(f"it is nested more than {MAX_BODY_DEPTH} deep")
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             _check_depth(item, depth + 1)
