@@ -1,4 +1,4 @@
-"""How soon the explorer answers a key, from the byte sent to its terminal to the byte that comes back."""
+"""The explorer's latency, from sending a key to its terminal until the result has been drawn."""
 
 import contextlib
 import os
@@ -28,11 +28,12 @@ class _Terminal:
         self._descriptor = descriptor
 
     def settle(self) -> None:
+        """Wait until the screen has stopped changing."""
         while select.select([self._descriptor], [], [], 0.2)[0]:
             os.read(self._descriptor, 1 << 16)
 
     def press(self, keys: str, until: str) -> float:
-        """The seconds until text that matches has been drawn."""
+        """Send the keys, and return the seconds until text that matches `until` has been drawn."""
         started = perf_counter()
         os.write(self._descriptor, keys.encode())
         shown = b""

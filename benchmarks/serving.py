@@ -1,4 +1,4 @@
-"""Many clients of `decode serve` at once, against one `generate` of the same prompts."""
+"""The throughput of concurrent clients of `decode serve`, compared with one `generate` call on the same prompts."""
 
 import http.client
 import json
@@ -30,7 +30,7 @@ class _Direct:
         return {"logprobs": [[token.logprob for token in output.tokens] for output in outputs]}
 
 
-def _streamed(port: int, prompt: str) -> list[float]:
+def _stream_logprobs(port: int, prompt: str) -> list[float]:
     body = {"model": "top_p", "prompt": prompt, "stream": True, "logprobs": 1, **_KEYS}
     connection = http.client.HTTPConnection("127.0.0.1", port)
     connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
@@ -53,7 +53,7 @@ def clients(rounds: int) -> None:
                 prompts = [workload.passage(CLIENTS * seed + client, 2) for client in range(CLIENTS)]
                 direct.append(worker.call("run", prompts))
                 started = perf_counter()
-                logprobs = list(pool.map(partial(_streamed, int(port)), prompts))
+                logprobs = list(pool.map(partial(_stream_logprobs, int(port)), prompts))
                 served.append({"seconds": perf_counter() - started, "logprobs": logprobs})
         finally:
             server.terminate()

@@ -14,21 +14,20 @@ from rich.terminal_theme import SVG_EXPORT_THEME
 from rich.text import Text
 
 from decodecli import Workbench
-from decodecli.explorer import opening
 from decodecli.explorer.app import Explorer
-from decodecli.explorer.keeping import Keeper
-from decodecli.explorer.recipes import Maker
+from decodecli.explorer.saving import Saver
+from decodecli.explorer.session import Session
 from decodecli.profiles.resolve import resolve
 
 DOCS = Path(__file__).parent.parent / "docs"
 PROMPT = "Why is the sky blue?"
 COMPARE = f'decode compare "{PROMPT}" --seed 1'
 EXPLORE = f'decode explore "{PROMPT}" -p top_p --seed 1'
-# Pin the first output, branch twice at its second surprise, and go on to the next.
+# Pin the first output, branch twice at its second surprise, and move to the next surprise.
 KEYS = "n n p down down enter u up up up enter n down down down".split()  # noqa: SIM905
 
 
-def printed(command: str, columns: int) -> Text:
+def run_command(command: str, columns: int) -> Text:
     terminal = {"TTY_COMPATIBLE": "1", "TERM": "xterm-256color", "COLUMNS": str(columns), "NO_COLOR": ""}
     arguments = [sys.executable, "-m", "decodecli", *shlex.split(command)[1:]]
     done = subprocess.run(
@@ -37,21 +36,23 @@ def printed(command: str, columns: int) -> Text:
     return Text.from_ansi(done.stdout.rstrip())
 
 
-async def explored(columns: int, rows: int) -> RenderableType:
-    session = opening.from_prompt(Maker(Workbench(), {}), PROMPT, resolve("top_p,name=top_p,seed=1"), 1)
-    app = Explorer(session, Keeper(session, None), 1)
-    async with app.run_test(size=(columns, rows)) as pilot:
-        for key in KEYS:
-            await session.at_rest.wait()
-            await pilot.press(key)
-        await pilot.pause()
-        return app.screen._compositor.render_full_update(simplify=True)
+async def run_explorer(columns: int, rows: int) -> RenderableType:
+    session = Session(Workbench(), seed=1)
+    session.open_prompt(PROMPT, resolve("top_p,name=top_p,seed=1"))
+    app = Explorer(session, Saver(session, None))
+    with session.engine:
+        async with app.run_test(size=(columns, rows)) as pilot:
+            for key in KEYS:
+                await session.idle.wait()
+                await pilot.press(key)
+            await pilot.pause()
+            return app.screen._compositor.render_full_update(simplify=True)
 
 
 def save(name: str, title: str, content: RenderableType, columns: int) -> None:
     console = Console(file=io.StringIO(), record=True, width=columns, force_terminal=True)
     console.print(content)
-    # Without its web fonts, so that the picture needs no network.
+    # The template's web fonts are removed, so that the picture needs no network.
     before, _, fonts_and_rest = CONSOLE_SVG_FORMAT.partition("@font-face")
     template = before + fonts_and_rest[fonts_and_rest.index(".{unique_id}-matrix") :]
     picture = console.export_svg(title=title, theme=SVG_EXPORT_THEME, code_format=template, unique_id="decode")
@@ -59,5 +60,5 @@ def save(name: str, title: str, content: RenderableType, columns: int) -> None:
 
 
 if __name__ == "__main__":
-    save("compare.svg", COMPARE, printed(COMPARE, 120), 120)
-    save("explore.svg", EXPLORE, asyncio.run(explored(140, 28)), 140)
+    save("compare.svg", COMPARE, run_command(COMPARE, 120), 120)
+    save("explore.svg", EXPLORE, asyncio.run(run_explorer(140, 28)), 140)

@@ -1,1 +1,1 @@
-"""`decode explore`: a terminal application on the public API. Only the widgets know of Textual."""
+"""`decode explore`: a Textual application, built on the public API."""

@@ -1,60 +1,56 @@
-"""The application: its look, its start, and the ways in which it may end."""
+"""The Textual application, which starts the background work and handles signals and log messages."""
 
 import asyncio
 import logging
 import signal
-from collections.abc import Callable
 from typing import ClassVar
 
 from textual.app import App
 from textual.binding import Binding, BindingType
 
-from decodecli.explorer.changes import Changes
-from decodecli.explorer.keeping import Keeper
+from decodecli.explorer.saving import Saver
 from decodecli.explorer.screen import MainScreen
 from decodecli.explorer.session import Session
 
 
 class Explorer(App[None]):
-    """Its return code is 0 only if the person chose to leave."""
+    """The return code is 0 only if the user chose to quit."""
 
     CSS_PATH = "explorer.tcss"
     ENABLE_COMMAND_PALETTE = False
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+q", "leave", priority=True)]
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+q", "confirm_quit", priority=True)]
 
-    def __init__(self, session: Session, keeper: Keeper, seed: int) -> None:
+    def __init__(self, session: Session, saver: Saver) -> None:
         super().__init__(ansi_color=True)
-        self.theme = "ansi-dark"  # It takes the terminal's own text and background, whether light or dark.
+        self.theme = "ansi-dark"  # This theme uses the terminal's own colours, whether they are light or dark.
         self.session = session
-        self.main = MainScreen(session, Changes(session, seed), keeper)
-        self._notes = _Notes(self._say_from_any_thread)
+        self.main = MainScreen(session, saver)
+        self._notes = _NoteHandler(self.main)
 
     def get_default_screen(self) -> MainScreen:
         return self.main
 
     def on_mount(self) -> None:
-        self._events = asyncio.get_running_loop()
         logging.getLogger("decodecli").addHandler(self._notes)
         if not self.is_headless:
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                self._events.add_signal_handler(number, self.exit, None, 128 + number)
-        self.run_worker(self.session.keep_up())
+                asyncio.get_running_loop().add_signal_handler(number, self.exit, None, 128 + number)
+        self.run_worker(self.session.run())
 
     def on_unmount(self) -> None:
         logging.getLogger("decodecli").removeHandler(self._notes)
 
-    async def action_leave(self) -> None:
+    async def action_confirm_quit(self) -> None:
         if self.screen is self.main:
-            await self.main.action_leave()
-
-    def _say_from_any_thread(self, message: str) -> None:
-        self._events.call_soon_threadsafe(self.call_later, self.main.say, f"note: {message}")
+            await self.main.action_confirm_quit()
 
 
-class _Notes(logging.Handler):
-    def __init__(self, say: Callable[[str], None]) -> None:
+class _NoteHandler(logging.Handler):
+    """Shows log messages in the status line. They may come from the engine thread, and `call_later` is thread-safe."""
+
+    def __init__(self, screen: MainScreen) -> None:
         super().__init__()
-        self._say = say
+        self._screen = screen
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._say(record.getMessage())
+        self._screen.call_later(self._screen.say, f"note: {record.getMessage()}")

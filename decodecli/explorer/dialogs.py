@@ -1,4 +1,4 @@
-"""What is asked over the main screen. Each opens at the bottom, so that the text stays in sight."""
+"""The dialogs. Each opens at the bottom of the screen, so that the output stays in sight."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from typing import ClassVar
@@ -13,13 +13,14 @@ from textual.screen import ModalScreen
 from textual.widgets import Input, Static, TextArea
 
 from decodecli import DecodeError
+from decodecli.errors import as_flag
 from decodecli.render.safe import inline
 
 Accept = Callable[[str], Awaitable[object]]
 
 
-class Ask(ModalScreen[None]):
-    """It stays open, with the reason under the field, for as long as `accept` raises `DecodeError`."""
+class InputDialog(ModalScreen[None]):
+    """Asks for text. If `accept` raises `DecodeError`, the dialog stays open and shows the error under its field."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "dismiss", priority=True),
@@ -27,20 +28,24 @@ class Ask(ModalScreen[None]):
         Binding("ctrl+j,ctrl+n", "break_line", priority=True),
     ]
 
-    def __init__(self, title: str, hint: str, accept: Accept, text: str = "", *, several_lines: bool = False) -> None:
+    def __init__(
+        self, title: str, hint: str, accept: Accept, text: str, *, multiline: bool = False, with_place: bool = False
+    ) -> None:
+        """`with_place` keeps the place in an error's message, such as a line of a file."""
         super().__init__()
         self._title = title
-        self._hint = hint + (" Ctrl-N starts a new line." if several_lines else "")
+        self._hint = hint + (" Ctrl-N starts a new line." if multiline else "")
         self._accept = accept
-        self._field = TextArea(text, compact=True) if several_lines else Input(text, compact=True)
-        self._problem = Static(id="problem")
+        self._with_place = with_place
+        self._field = TextArea(text, compact=True) if multiline else Input(text, compact=True)
+        self._error = Static(id="error")
         self._is_busy = False
 
     def compose(self) -> ComposeResult:
         with Vertical():
             yield Static(Text.assemble((inline(self._title), "bold"), "  ", (inline(self._hint), "dim")))
             yield self._field
-            yield self._problem
+            yield self._error
 
     def on_mount(self) -> None:
         self._field.cursor_blink = False
@@ -53,26 +58,26 @@ class Ask(ModalScreen[None]):
             self._field.call_later(self._field.insert, "\n")
 
     def action_submit(self) -> None:
-        # It waits its turn behind the characters that the field has yet to take in.
+        # The submission is queued behind any characters that the field has not handled yet.
         self.call_later(self._field.call_later, lambda: self.run_worker(self._submit()))
 
     async def _submit(self) -> None:
         if self._is_busy:
             return
         self._is_busy = True
-        self._problem.update(Text("working…", "dim"))
+        self._error.update(Text("working…", "dim"))
         try:
             await self._accept(self._field.text if isinstance(self._field, TextArea) else self._field.value)
         except DecodeError as error:
-            self._problem.update(Text(inline(f"✗ {error}"), "red"))
+            self._error.update(Text(inline(f"✗ {error.describe(as_flag, with_place=self._with_place)}"), "red"))
         else:
             self.dismiss()
         finally:
             self._is_busy = False
 
 
-class Choose(ModalScreen[str | None]):
-    """Its result is the key that was pressed, or None for Escape."""
+class ChoiceDialog(ModalScreen[str | None]):
+    """Asks a question. The result is the key that was pressed, or None for Escape."""
 
     def __init__(self, question: str, answers: Mapping[str, str]) -> None:
         super().__init__()
@@ -82,7 +87,7 @@ class Choose(ModalScreen[str | None]):
     def compose(self) -> ComposeResult:
         with Vertical():
             yield Static(Text(self._question, "bold"))
-            yield Static(key_line(self._answers))
+            yield Static(key_hints(self._answers))
 
     def on_key(self, event: events.Key) -> None:
         event.stop()
@@ -90,7 +95,7 @@ class Choose(ModalScreen[str | None]):
             self.dismiss(self._answers.get(event.key) and event.key)
 
 
-class Notice(ModalScreen[None]):
+class HelpDialog(ModalScreen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,enter,q,question_mark", "dismiss", priority=True)]
 
     def __init__(self, content: RenderableType) -> None:
@@ -102,5 +107,5 @@ class Notice(ModalScreen[None]):
             yield Static(self._content)
 
 
-def key_line(meanings: Mapping[str, str]) -> Text:
+def key_hints(meanings: Mapping[str, str]) -> Text:
     return Text("  ").join(Text.assemble((key, "bold"), (f" {meaning}", "dim")) for key, meaning in meanings.items())

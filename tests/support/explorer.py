@@ -1,14 +1,13 @@
-"""The explorer under Textual's pilot."""
+"""Drives the explorer with Textual's test pilot."""
 
 import asyncio
 import contextlib
 import functools
 from pathlib import Path
 
-from decodecli.explorer import opening
 from decodecli.explorer.app import Explorer
-from decodecli.explorer.keeping import Keeper
-from decodecli.explorer.recipes import Maker
+from decodecli.explorer.saving import Saver
+from decodecli.explorer.session import Session
 from decodecli.profiles.resolve import from_mapping, resolve
 
 SEED = 7
@@ -38,8 +37,8 @@ class Driver:
 
     @property
     def text(self):
-        """What the lone pane shows, without its marks or the places where its rows break."""
-        rows = [row.plain for row in self.app.main.reader.rows[1:]]
+        """The text of the only pane, without marks or whitespace."""
+        rows = [row.plain for row in self.app.main.text_panel.rows[1:]]
         assert all(row.rstrip() in self.screen for row in rows)
         return "".join("".join(rows).replace("▸", "").split())
 
@@ -60,29 +59,29 @@ class Driver:
         field.insert(text) if hasattr(field, "document") else field.insert_text_at_cursor(text)
         await self.press("enter")
 
-    async def turn(self, key, value):
-        self.app.main.switch_to("keys")
+    async def change_setting(self, key, value):
+        self.app.main.switch_to("settings")
         await self.answer("slash", key)
         await self.answer("enter", value)
 
     async def settle(self):
         await self.pilot.pause(0)
-        while self.app.is_running and (not self.session.at_rest.is_set() or len(self.app.workers) > 1):
+        while self.app.is_running and (not self.session.idle.is_set() or len(self.app.workers) > 1):
             await asyncio.sleep(0.002)
         await self.pilot.pause(0)
 
 
 @contextlib.asynccontextmanager
 async def exploring(bench, prompt="w4 w5", *profiles, out=None, size=(100, 30), waits=True, **flags):
-    """`prompt` may be saved outputs, and then `step` is among the flags."""
-    maker = Maker(bench, {"alternatives": 3})
+    """`prompt` may be a list of saved outputs, in which case `flags` holds the `step` to open at."""
+    session = Session(bench, SEED, alternatives=3)
     if isinstance(prompt, list):
-        session = opening.from_records(maker, prompt, prompt[0], flags["step"])
+        session.open_records(prompt, prompt[0], flags["step"])
     else:
-        cells = resolve(profiles or "greedy", from_mapping(flags, "flags"))
-        session = opening.from_prompt(maker, prompt, cells, SEED)
-    async with Explorer(session, Keeper(session, out and Path(out)), SEED).run_test(size=size) as pilot:
-        driver = Driver(pilot)
-        if waits:
-            await driver.settle()
-        yield driver
+        session.open_prompt(prompt, resolve(profiles or "greedy", from_mapping(flags, "flags")))
+    with session.engine:
+        async with Explorer(session, Saver(session, out and Path(out))).run_test(size=size) as pilot:
+            driver = Driver(pilot)
+            if waits:
+                await driver.settle()
+            yield driver

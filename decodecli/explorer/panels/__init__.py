@@ -1,1 +1,1 @@
-"""The parts of the explorer's screen. Each draws rows of rich text, so nothing is ever read as markup."""
+"""The panels of the screen. They draw rows of rich `Text`, so that a model's output is never parsed as markup."""

@@ -1,4 +1,4 @@
-"""What the panels share."""
+"""The base classes of the panels, and helpers for drawing them."""
 
 from rich.text import Text
 from textual import events
@@ -30,32 +30,31 @@ class Panel(Widget):
         self.redraw()
 
     def render_line(self, y: int) -> Strip:
-        row = Text.assemble(self.rows[y]) if y < len(self.rows) else Text()
-        row.truncate(self.size.width, overflow="ellipsis", pad=True)
+        row = fit_width(self.rows[y] if y < len(self.rows) else Text(), self.size.width)
         return Strip(row.render(self.app.console)).apply_style(self.rich_style)
 
 
-class Menu(Panel):
-    """A panel whose rows are gone through with the arrow keys, the wheel or a click."""
+class ListPanel(Panel):
+    """A list in which an item is selected with the arrow keys, the wheel or a click."""
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._top = 0
-        self._shown: dict[int, int] = {}  # The place of the item in each row of the panel.
+        self._shown: dict[int, int] = {}  # From a row of the panel to the index of the item in it.
 
     def move(self, by: int) -> None:
         raise NotImplementedError
 
-    def pick(self, place: int) -> None:
+    def pick(self, index: int) -> None:
         raise NotImplementedError
 
-    def window(self, items: int, marked: int, first_row: int, height: int) -> range:
-        """The places of the items that fit. It moves only as far as keeps the marked one in sight."""
+    def visible_range(self, items: int, selected: int, first_row: int, height: int) -> range:
+        """The indices of the items that fit. The list scrolls only far enough to keep the selected one in sight."""
         height = max(height, 1)
-        self._top = max(min(self._top, marked, items - height), marked - height + 1, 0)
-        places = range(self._top, min(self._top + height, items))
-        self._shown = dict(enumerate(places, first_row))
-        return places
+        self._top = max(min(self._top, selected, items - height), selected - height + 1, 0)
+        visible = range(self._top, min(self._top + height, items))
+        self._shown = dict(enumerate(visible, first_row))
+        return visible
 
     def on_click(self, event: events.Click) -> None:
         if event.y in self._shown:
@@ -68,8 +67,8 @@ class Menu(Panel):
         self.move(-1)
 
 
-def rule(title: Text, width: int, right: Text | None = None) -> Text:
-    """A panel's first row. What stands on the right goes if there is no room for it."""
+def title_bar(title: Text, width: int, right: Text | None = None) -> Text:
+    """A panel's first row. The text on the right is dropped if there is no room for it."""
     left = Text.assemble(("─ ", "dim"), title, " ")
     if not right or left.cell_len + right.cell_len + 2 > width:
         right = Text()
@@ -77,14 +76,14 @@ def rule(title: Text, width: int, right: Text | None = None) -> Text:
     return Text.assemble(left, ("─" * (width - left.cell_len - right.cell_len), "dim"), right)
 
 
-def fitted(text: Text, width: int) -> Text:
-    """Cut or padded to exactly that many cells."""
+def fit_width(text: Text, width: int) -> Text:
+    """The text, cut or padded to exactly `width` cells."""
     text = Text.assemble(text)
     text.truncate(max(width, 1), overflow="ellipsis", pad=True)
     return text
 
 
-def beyond(places: range, items: int) -> Text:
-    """Says how many items are out of sight."""
-    sides = {"↑": places.start, "↓": items - places.stop}
+def scroll_counts(visible: range, items: int) -> Text:
+    """The number of items that are out of sight above and below."""
+    sides = {"↑": visible.start, "↓": items - visible.stop}
     return Text(" ".join(f"{arrow}{count}" for arrow, count in sides.items() if count > 0), "dim")

@@ -1,4 +1,4 @@
-"""Each job of the explorer, by its keys. What the screen shows must be what the workbench gives."""
+"""Each feature of the explorer, driven by its keys. The screen must show what the workbench gives."""
 
 import json
 from pathlib import Path
@@ -41,6 +41,13 @@ async def test_reading_and_branching_under_each_strategy(bench, profile):
 
 
 @piloted
+async def test_a_candidates_terms_are_shown_under_the_table(bench):
+    [chosen] = [one for one in bench.explain(made(bench, "contrastive"), 1).candidates if one.chosen]
+    async with exploring(bench, PROMPT, "contrastive", size=(130, 24), **SHORT) as app:
+        assert f"most like {chosen.terms['resembles_context']}[{chosen.terms['resembles_text']}]" in app.screen
+
+
+@piloted
 async def test_an_encoder_decoder():
     bench = decodecli.Workbench(tiny.folder("t5"))
     async with exploring(bench, PROMPT, "beam", **SHORT) as app:
@@ -56,7 +63,7 @@ async def test_the_cursor_goes_by_key_by_mouse_and_to_surprises(bench):
         assert "step 11 " in app.screen
         await app.answer("g", "7")
         assert "step 7 " in app.screen
-        await app.pilot.click(app.app.main.reader, (len(tokens[0].text + tokens[1].text) + 1, 1))
+        await app.pilot.click(app.app.main.text_panel, (len(tokens[0].text + tokens[1].text) + 1, 1))
         assert app.session.current.step == 3
         await app.press("c", "n")
         assert "rank ≤1" in app.screen
@@ -76,7 +83,7 @@ async def test_a_removed_token_is_looked_up_and_taken(bench):
 
 
 @piloted
-async def test_typing_drawing_again_and_writing_on(bench):
+async def test_typing_resampling_and_extending(bench):
     async with exploring(bench, PROMPT, "top_p", **SHORT) as app:
         await app.press("right")
         await app.answer("i", " w9 w8")
@@ -101,23 +108,23 @@ async def test_text_that_passes_the_limit_raises_it(bench):
 @piloted
 async def test_the_text_follows_a_setting_with_its_first_change_marked(bench):
     async with exploring(bench, PROMPT, "top_p", **SHORT) as app:
-        await app.turn("temperature", "0.3")
+        await app.change_setting("temperature", "0.3")
         before, after = made(bench), made(bench, temperature=0.3)
         app.shows(after)
         first = next(at for at in range(12) if before.token_ids[at] != after.token_ids[at])
-        assert app.app.main.reader.rows[1].plain.split("▸")[0].split() == after.text.split()[:first]
+        assert app.app.main.text_panel.rows[1].plain.split("▸")[0].split() == after.text.split()[:first]
         await app.press("right")
         app.shows(made(bench, temperature=0.4))
         await app.press("left")
-        assert len(app.session.lines) == 3
+        assert len(app.session.branches) == 3
 
-        await app.turn("strategy", "beam")
+        await app.change_setting("strategy", "beam")
         app.shows(made(bench, "beam"))
-        assert "temperature, top_p: left with top_p" in app.screen
-        await app.turn("strategy", "top_p")
+        assert "dropped temperature, top_p until you switch back to top_p" in app.screen
+        await app.change_setting("strategy", "top_p")
         assert "temperature" in app.session.current.settings
-        await app.turn("seed", "3")
-        await app.turn("temperature", "")
+        await app.change_setting("seed", "3")
+        await app.change_setting("temperature", "")
         app.shows(made(bench, seed=3))
 
 
@@ -126,9 +133,9 @@ async def test_a_branch_keeps_its_start_under_other_settings(bench):
     async with exploring(bench, PROMPT, "top_p", **SHORT) as app:
         await app.press("right")
         await app.answer("i", " w9")
-        await app.turn("strategy", "greedy")
+        await app.change_setting("strategy", "greedy")
         app.shows(made(bench, "greedy", prefix=made(bench).tokens[0].text + " w9"))
-        await app.turn("prefix", '" w8"')
+        await app.change_setting("prefix", '" w8"')
         app.shows(made(bench, "greedy", prefix=" w8"))
         assert "starts from the prompt" in app.screen
 
@@ -147,7 +154,7 @@ async def test_a_plug_ins_key_is_offered_with_its_help(bench, monkeypatch):
     decodecli.register(Only)
     try:
         async with exploring(bench, PROMPT, **SHORT) as app:
-            await app.turn("only_token", "9")
+            await app.change_setting("only_token", "9")
             assert (app.output.token_ids, "Keeps this id alone." in app.screen) == ([9] * 12, True)
     finally:
         monkeypatch.undo()
@@ -160,7 +167,7 @@ async def test_pinned_profiles_stand_together_and_follow_the_prompt(bench):
         await app.answer("o", "beam,max_new_tokens=12,min_new_tokens=12")
         await app.answer("e", "w6")
         expected = [made(bench, name, "w6") for name in ("greedy", "top_p", "beam")]
-        assert [line.output.token_ids for line in app.session.in_view] == [one.token_ids for one in expected]
+        assert [branch.output.token_ids for branch in app.session.in_view] == [one.token_ids for one in expected]
         assert all(" ".join(one.text.split()[:6]) in app.screen.replace("▸", "") for one in expected)
         await app.press("tab")
         assert (app.output.profile, app.output.id) == ("greedy", "2")
@@ -182,11 +189,11 @@ async def test_the_tree_leads_back_to_every_branch(bench):
 async def test_several_outputs_are_several_branches(bench):
     async with exploring(bench, PROMPT, "beam", num_return_sequences=3, **SHORT) as app:
         expected = bench.generate(PROMPT, "beam", num_return_sequences=3, **SHORT)
-        assert [line.output.tokens for line in app.session.lines] == [one.tokens for one in expected]
+        assert [branch.output.tokens for branch in app.session.branches] == [one.tokens for one in expected]
 
 
 @piloted
-async def test_a_turn_goes_on_from_the_cache(chat_bench):
+async def test_a_new_turn_hits_the_prefix_cache(chat_bench):
     async with exploring(chat_bench, PROMPT, **SHORT) as app:
         first = app.output
         await app.answer("a", "w7")
@@ -205,10 +212,10 @@ async def test_a_turn_goes_on_from_the_cache(chat_bench):
 async def test_what_is_saved_is_explained_and_reopened_as_the_same_tree(bench, write):
     async with exploring(bench, PROMPT, "top_p", out="b.jsonl", **SHORT) as app:
         await app.press("right", "down", "enter", "right", "r", "w")
-        await app.turn("strategy", "beam")
+        await app.change_setting("strategy", "beam")
         await app.press("s", "b")
-        tree = [row.plain for row in app.app.main.menus["branches"].rows]
-        outputs = [line.output for line in app.session.lines]
+        tree = [row.plain for row in app.app.main.lists["tree"].rows]
+        outputs = [branch.output for branch in app.session.branches]
     records = list(decodecli.load("b.jsonl"))
     assert [record.to_dict() for record in records] == [output.to_dict() for output in outputs]
     for record in records:
@@ -217,13 +224,13 @@ async def test_what_is_saved_is_explained_and_reopened_as_the_same_tree(bench, w
     async with exploring(bench, records, step=4) as app:
         assert "step 4 " in app.screen
         await app.press("b")
-        assert [row.plain for row in app.app.main.menus["branches"].rows] == tree
+        assert [row.plain for row in app.app.main.lists["tree"].rows] == tree
 
 
 @piloted
 async def test_a_profile_and_a_page_are_written_and_no_file_is_replaced(bench, write):
     async with exploring(bench, PROMPT, "top_p", **SHORT) as app:
-        await app.turn("top_p", "0.5")
+        await app.change_setting("top_p", "0.5")
         await app.answer("y", write("mine.yaml", "precious"))
         assert ("mine.yaml exists" in app.screen, Path("mine.yaml").read_text()) == (True, "precious")
         await app.press("escape")
@@ -235,7 +242,7 @@ async def test_a_profile_and_a_page_are_written_and_no_file_is_replaced(bench, w
 
 @pytest.mark.parametrize(("answer", "stays", "saves"), [("n", True, False), ("y", False, False), ("s", False, True)])
 @piloted
-async def test_leaving_with_unsaved_branches_asks_first(bench, write, answer, stays, saves):
+async def test_quitting_with_unsaved_branches_asks_first(bench, write, answer, stays, saves):
     async with exploring(bench, PROMPT, out="b.jsonl", **SHORT) as app:
         await app.press("down", "enter", "q", "q")
         assert "1 branch is unsaved" in app.screen

@@ -1,4 +1,4 @@
-"""Bad values, hostile text, slow models and sudden ends."""
+"""Bad values, hostile text, slow models and crashes."""
 
 import asyncio
 import os
@@ -11,6 +11,8 @@ import pytest
 from rich.cells import cell_len
 
 import decodecli
+from decodecli.errors import PoolFull
+from decodecli.explorer import editing
 from tests.support import table
 from tests.support.command import decode, on_terminal
 from tests.support.explorer import exploring, piloted
@@ -33,10 +35,65 @@ pytestmark = pytest.mark.slow
 async def test_a_bad_value_shows_beside_its_field_and_changes_nothing(bench, key, value, words):
     async with exploring(bench, "w4 w5", "top_p", max_new_tokens=4) as app:
         before = app.output
-        await app.turn(key, value)
+        await app.change_setting(key, value)
         *_, field, problem = (row for row in app.screen.splitlines() if value == row.strip() or "✗ " in row[:5])
         assert (field.strip(), words in " ".join(app.screen.split())) == (value, True), problem
-        assert [line.output for line in app.session.lines] == [before]
+        assert [branch.output for branch in app.session.branches] == [before]
+
+
+@piloted
+async def test_a_refusal_words_its_hints_as_flags_and_leaves_out_the_place():
+    async with exploring(table.table(table.markov(3, 0), window=6), "a", max_new_tokens=2, size=(140, 30)) as app:
+        await app.answer("e", "a" * 7)
+        hints = "shorten it, or pass --truncate left, or --truncate right"
+        assert f"✗ the prompt has 7 tokens, but the model's window holds 6; {hints}" in app.screen
+        await app.press("escape")
+        await app.change_setting("suppress_tokens", "[9]")
+        assert "✗ suppress_tokens" in app.screen
+
+
+@piloted
+async def test_an_error_in_a_profile_file_keeps_its_place(bench, write):
+    async with exploring(bench, max_new_tokens=2) as app:
+        await app.answer("o", write("bad.yaml", "strategy: top_p\ntop_p: 2\n"))
+        assert "✗ bad.yaml:2: top_p: should be" in app.screen
+
+
+@piloted
+async def test_a_failed_output_words_its_hints_as_flags():
+    def logits(tokens):
+        if len(tokens) == 3:
+            raise PoolFull
+        return [1.0, 0.0]
+
+    async with exploring(table.table(logits), "a", max_new_tokens=5, size=(130, 30)) as app:
+        assert (app.output.text, "pool is full; raise --pool-size" in app.screen) == ("aa", True)
+
+
+@piloted
+async def test_a_warning_from_the_engine_thread_reaches_the_status_line(bench):
+    async with exploring(bench, max_new_tokens=2) as app:
+        await app.answer("slash", " w8 w9")
+        assert "is 2 tokens; following the first" in app.screen
+
+
+@piloted
+async def test_a_refused_edit_and_a_click_leave_the_generation_running(monkeypatch):
+    bench = table.table(table.markov(4, 0))
+    started = []
+    generate = bench.generate
+    monkeypatch.setattr(bench, "generate", lambda *given, **more: started.append(given) or generate(*given, **more))
+    async with exploring(bench, "a", "sample", max_new_tokens=10**6, waits=False) as app:
+        while not app.output.tokens:
+            await asyncio.sleep(0.01)
+        started.clear()
+        with pytest.raises(decodecli.DecodeError, match="suppress_tokens"):
+            await editing.change_setting(app.session, "suppress_tokens", [9])
+        app.session.select(app.session.current)
+        length = len(app.output.tokens)
+        while len(app.output.tokens) < length + 50:
+            await asyncio.sleep(0.01)
+        assert len(started) == 1  # Only the refused request was started, so the generation was not restarted.
 
 
 @pytest.mark.parametrize("size", [(80, 24), (200, 50), (30, 10)])
@@ -71,7 +128,7 @@ async def test_keys_answer_while_it_decodes_and_a_change_cancels_the_last(write)
         while len(first.output.tokens) < 3:
             await asyncio.sleep(0.01)
         await app.pilot.press("right", "down")
-        assert ("step 2 " in app.screen, "writing…" in app.screen) == (True, True)
+        assert ("step 2 " in app.screen, "generating…" in app.screen) == (True, True)
         await app.pilot.press("enter")
         stopped_at = len(first.output.tokens)
         may_step.release(10**7)
@@ -139,7 +196,7 @@ def test_a_signal_restores_the_terminal_and_keeps_the_branches(model, write, num
     assert_rescued(result)
 
 
-def test_so_does_a_crash(model, write):
+def test_a_crash_restores_the_terminal_and_keeps_the_branches(model, write):
     write("bad/sitecustomize.py", "from decodecli.explorer.screen import MainScreen as S\nS.action_pin = lambda s: 1/0")
     path = os.pathsep.join([str(Path("bad").resolve()), str(Path(decodecli.__file__).parents[1])])
     script = [("kept", "\x1b[B\r"), ("greedy@1", "p")]

@@ -1,0 +1,184 @@
+"""The edits that make new branches from the current one. An edit that raises `DecodeError` has changed nothing."""
+
+import re
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from typing import Any
+
+from decodecli import DecodeError
+from decodecli.explorer.branch import Branch, Force, ForkRequest, GenerateRequest, PromptInput, Request
+from decodecli.explorer.session import Session
+from decodecli.explorer.settings import (
+    Settings,
+    effective_settings,
+    format_value,
+    new_seed,
+    to_profile,
+    with_seed,
+    with_strategy,
+)
+from decodecli.profiles.common import FIXED_IN_A_BRANCH
+from decodecli.profiles.resolve import resolve
+from decodecli.records.identity import is_named
+from decodecli.study.names import split_name
+
+_MORE_TOKENS = 64
+
+
+async def force(session: Session, forced: Force) -> None:
+    """Fork at the cursor with these tokens or this text."""
+    branch = session.current
+    branch.output.token_at(branch.step)
+    fork = ForkRequest(f"{branch.output.profile}@{branch.step}", branch.settings, branch.output, branch.step, forced)
+    try:
+        await session.add([fork], fork.step)
+    except DecodeError as error:
+        if not isinstance(forced, str) or error.key != "max_new_tokens":
+            raise
+        limit = max(fork.settings["max_new_tokens"], fork.step + len(forced.encode()))  # A token is a byte or more.
+        await session.add([replace(fork, settings=fork.settings | {"max_new_tokens": limit})], fork.step)
+
+
+async def resample(session: Session) -> None:
+    """Fork at the cursor with a new seed."""
+    branch = session.current
+    if not to_profile(branch.settings).strategy.samples:
+        cause = f"{branch.settings['strategy']} does not sample, so a new seed would change nothing"
+        raise DecodeError(cause, "press t to change the strategy")
+    branch.output.token_at(branch.step)
+    seed = branch.settings.get("seed")
+    while seed == branch.settings.get("seed"):
+        seed = new_seed()
+    name = _with_override(branch.output.profile + (f"@{branch.step}" if branch.step > 1 else ""), "seed", seed)
+    await session.add([ForkRequest(name, branch.settings | {"seed": seed}, branch.output, branch.step)], branch.step)
+
+
+async def extend(session: Session) -> None:
+    """Continue the output past its token limit."""
+    branch = session.current
+    length = len(branch.output.tokens)
+    if not branch.request and branch.output.finish_reason not in ("length", "error"):
+        cause = f"this output ended with {branch.output.finish_reason}, not at a limit"
+        raise DecodeError(cause, "branch on another token at its end")
+    limit = (branch.settings["max_new_tokens"] if branch.request else length) + _MORE_TOKENS
+    settings = branch.settings | {"max_new_tokens": limit, "max_length": None}
+    name = _with_override(branch.output.profile, "max_new_tokens", limit)
+    profile = to_profile(settings)
+    request = _rerun(branch, name, settings)
+    if not branch.request and (profile.strategy.ranks_outputs or profile.selection.select):
+        request = ForkRequest(name, settings, branch.output, length + 1)  # A longer search could choose another start.
+    await session.add([request], length + 1)
+
+
+async def stop(session: Session) -> None:
+    """End each generating branch by making its present length its limit, so that its record can still be replayed."""
+    for branch, request in session.generating.items():
+        length = max(len(branch.output.tokens), 1)
+        minimum = min(branch.settings.get("min_new_tokens", 0), length)
+        stopped = replace(request, settings=branch.settings | {"max_new_tokens": length, "min_new_tokens": minimum})
+        await session.engine.call(partial(session.preview, stopped))
+        if branch.request:  # The branch may have finished in the meantime.
+            branch.request = stopped
+            session.reschedule()
+
+
+async def change_setting(session: Session, key: str, value: Any) -> str | None:
+    """Generate the branch again with one setting changed. Returns a note about any surprising effect."""
+    branch = session.current
+    if key == "strategy":
+        earlier = (one.settings for one in reversed(session.branches) if one.output.settings.get(key) == value)
+        settings = with_strategy(branch.settings, str(value), next(earlier, None))
+        name = settings["strategy"] + _fork_suffix(branch.output.profile)
+    else:
+        settings = branch.settings | {key: value}
+        name = _with_override(branch.output.profile, key, value)
+    settings = with_seed(settings, session.seed)
+    request = _rerun(branch, name, settings)
+    note = None
+    fixed = [one for one in FIXED_IN_A_BRANCH if settings.get(one) != branch.settings.get(one)]
+    if fixed and isinstance(request, ForkRequest):
+        request = GenerateRequest(_without_forks(name), settings, PromptInput.of(branch.output))
+        note = f"{fixed[0]} cannot change within a branch, so this starts from the prompt"
+    elif dropped := [one for one in branch.settings if one not in settings and one != key]:
+        note = f"dropped {', '.join(dropped)}"
+        note += f" until you switch back to {branch.settings[key]}" if key == "strategy" else ""
+    elif isinstance(request, ForkRequest) and request.step > 1:
+        note = f"a branch keeps the tokens up to its fork, so only those from step {request.step} on can change"
+    await session.add([request], branch.step or 1)
+    return note
+
+
+async def open_profile(session: Session, spec: str) -> None:
+    """Run another profile on the current prompt, and pin the current branch beside it."""
+    branch = session.current
+    [profile] = resolve(spec)
+    if profile.about.model and not is_named(session.bench.runtime, profile.about.model):
+        cause = f"this profile is for the model {profile.about.model}"
+        raise DecodeError(cause, "add ,model=null to run it on the loaded one", key="model")
+    shared = {key: branch.settings[key] for key in ("seed", "chat", "system") if key in branch.settings}
+    settings = with_seed(shared | effective_settings(profile), session.seed)
+    await session.add([GenerateRequest(profile.name, settings, PromptInput.of(branch.output))], 1)
+    session.pinned = list(dict.fromkeys([*session.pinned, branch]))
+    session.reschedule()
+
+
+async def edit_prompt(session: Session, text: str) -> None:
+    """Replace the prompt, or in a chat the user's last message."""
+    prompt = session.current.output.prompt
+    if isinstance(prompt, list):
+        at = last_user_message(prompt)
+        await _new_prompt(session, [*prompt[:at], prompt[at] | {"content": text}, *prompt[at + 1 :]])
+    else:
+        await _new_prompt(session, text)
+
+
+async def add_turn(session: Session, text: str) -> None:
+    await session.finish([session.current])
+    output = session.current.output
+    messages = output.prompt if isinstance(output.prompt, list) else [{"role": "user", "content": output.prompt}]
+    if messages[-1]["role"] == "assistant" and output.settings.get("prefix"):
+        messages = messages[:-1]  # The output continued that message, and starts with its text.
+    turn = {"role": "assistant", "content": output.text}, {"role": "user", "content": text}
+    await _new_prompt(session, [*messages, *turn])
+
+
+def last_user_message(messages: list[dict[str, Any]]) -> int:
+    return max((at for at, message in enumerate(messages) if message["role"] == "user"), default=0)
+
+
+async def _new_prompt(session: Session, content: str | list[dict[str, Any]]) -> None:
+    """Run the settings of every branch in view on this prompt. A prompt that was used before keeps its id."""
+    known = {branch.output.id: branch.output.prompt for branch in session.branches}
+    unused = (str(number) for number in count(1) if str(number) not in known)
+    prompt = PromptInput(next((one for one, other in known.items() if other == content), next(unused)), content)
+    old = list(dict.fromkeys([session.current, *session.pinned]))
+    requests = [GenerateRequest(_without_forks(branch.output.profile), branch.settings, prompt) for branch in old]
+    new = dict(zip(old, await session.add(requests, 1), strict=True))
+    session.pinned = [new[branch] for branch in session.pinned if branch in new]
+    session.reschedule()
+
+
+def _rerun(branch: Branch, name: str, settings: Settings) -> Request:
+    """A request for the same branch under other settings. A fork keeps the tokens that it was given."""
+    if branch.request:
+        return replace(branch.request, name=name, settings=settings)
+    if given := branch.output.extra.get("given_tokens"):
+        return ForkRequest(name, settings, branch.output, given + 1)
+    return GenerateRequest(name, settings, PromptInput.of(branch.output))
+
+
+def _with_override(name: str, key: str, value: Any) -> str:
+    """Add an override to a branch's name, in front of its forks, as in `top_p,temperature=0.7@12`."""
+    profile, overrides = split_name(_without_forks(name))
+    typed = format_value(value) or "null"
+    overrides[key] = typed if re.fullmatch(r"[\w.+-]{1,20}", typed) else "…"
+    return ",".join([profile, *(f"{one}={text}" for one, text in overrides.items())]) + _fork_suffix(name)
+
+
+def _fork_suffix(name: str) -> str:
+    return "".join(re.findall(r"@\d+", name))
+
+
+def _without_forks(name: str) -> str:
+    return re.sub(r"@\d+(-\d+)?", "", name)

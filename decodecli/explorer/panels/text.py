@@ -1,0 +1,163 @@
+"""The text of the branches in view, side by side, with the cursor on one of them."""
+
+import math
+from dataclasses import dataclass, field
+
+from rich.cells import cell_len
+from rich.text import Text
+from textual import events
+
+from decodecli import Output
+from decodecli.explorer.branch import Branch
+from decodecli.explorer.panels.panel import Panel, fit_width, scroll_counts, title_bar
+from decodecli.explorer.session import Session
+from decodecli.render import parts
+from decodecli.render.rows import Row, rows_of
+from decodecli.render.safe import inline
+
+_MIN_WIDTH = 24
+_PREFERRED_WIDTH = 44  # Panes stay this wide as long as each can also have the preferred height.
+_PREFERRED_HEIGHT = 10
+_GAP = 3
+_WHEEL_ROWS = 3
+
+
+@dataclass
+class _Pane:
+    """A branch's position on the screen, and its text wrapped into rows."""
+
+    branch: Branch
+    x: int = 0
+    y: int = 0
+    width: int = 0
+    height: int = 0  # This excludes the title bar.
+    top: int = 0
+    rows: list[Row] = field(default_factory=list)
+    _wrapped_for: tuple[Output, int, int | None] | None = None
+    _scrolled_for: tuple[int, int, int] | None = None
+
+    def lay_out(self, marked: int | None) -> None:
+        output = self.branch.output
+        wrapped = self._wrapped_for
+        if wrapped is None or wrapped[0] is not output or wrapped[1:] != (self.width, marked):
+            self.rows = rows_of(output.tokens, self.width, marked)
+            self._wrapped_for = output, self.width, marked
+        # The pane scrolls only when the cursor moves, so that the mouse wheel can take the cursor out of sight.
+        if self._scrolled_for != (self.branch.step, self.width, self.height):
+            self._scrolled_for = self.branch.step, self.width, self.height
+            margin = min(2, (self.height - 1) // 2)
+            self.top = max(min(self.top, self.cursor_row - margin), self.cursor_row + margin - self.height + 1)
+        self.top = max(min(self.top, len(self.rows) - self.height), 0)
+
+    @property
+    def cursor_row(self) -> int:
+        reaching = (at for at, row in enumerate(self.rows) if row and row[-1].step >= self.branch.step)
+        return next(reaching, len(self.rows) - 1)
+
+    def step_at(self, row: int, column: int) -> int | None:
+        pieces = self.rows[min(max(row, 0), len(self.rows) - 1)]
+        for piece in pieces:
+            column -= cell_len(piece.text)
+            if column < 0:
+                return piece.step
+        return pieces[-1].step if pieces else None
+
+
+class TextPanel(Panel):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self.scale = "probability"
+        self._panes: dict[Branch, _Pane] = {}
+
+    def draw(self, width: int, height: int) -> list[Text]:
+        branches = self.session.in_view
+        bands = _bands(len(branches), width, _PREFERRED_WIDTH)
+        if height // bands < _PREFERRED_HEIGHT:
+            bands = _bands(len(branches), width, _MIN_WIDTH)
+        columns = math.ceil(len(branches) / bands)
+        band_height = max(height // bands, 2)
+        skipped = max((branches.index(self.session.current) // columns + 1) * band_height - height, 0)
+        self._panes = {branch: self._panes.get(branch) or _Pane(branch) for branch in branches}
+        rows = [Text() for _ in range(bands * band_height)]
+        for index, pane in enumerate(self._panes.values()):
+            band, column = divmod(index, columns)
+            pane.width = (width + _GAP) // columns - _GAP
+            pane.height = band_height - 1
+            pane.x = column * (pane.width + _GAP)
+            pane.y = band * band_height - skipped
+            pane.lay_out(self._marked_step(pane.branch))
+            for at, row in enumerate(self._draw_pane(pane), band * band_height):
+                rows[at].append(" " * (pane.x - rows[at].cell_len))
+                rows[at].append(row)
+        return rows[skipped:]
+
+    def step_rows_away(self, rows: int) -> int | None:
+        pane = self._panes[self.session.current]
+        return pane.step_at(pane.cursor_row + rows, 0)
+
+    def on_click(self, event: events.Click) -> None:
+        if pane := self._pane_at(event):
+            if event.y > pane.y:
+                pane.branch.cursor = pane.step_at(pane.top + event.y - pane.y - 1, event.x - pane.x) or 1
+            self.session.select(pane.branch)
+
+    def on_mouse_scroll_down(self, event: events.MouseScrollDown) -> None:
+        self._scroll_pane(event, _WHEEL_ROWS)
+
+    def on_mouse_scroll_up(self, event: events.MouseScrollUp) -> None:
+        self._scroll_pane(event, -_WHEEL_ROWS)
+
+    def _scroll_pane(self, event: events.MouseEvent, rows: int) -> None:
+        if pane := self._pane_at(event):
+            pane.top += rows
+            self.redraw()
+
+    def _pane_at(self, event: events.MouseEvent) -> _Pane | None:
+        return next((pane for pane in reversed(self._panes.values()) if pane.x <= event.x and pane.y <= event.y), None)
+
+    def _marked_step(self, branch: Branch) -> int | None:
+        """The step to mark: where the branch differs from its parent, or else from the other branches in view."""
+        is_parent_hidden = branch.parent is not None and branch.parent not in self._panes
+        if len(self._panes) == 1 or (branch is self.session.current and is_parent_hidden):
+            return branch.first_change
+        shared = parts.parting(branch.output, [other.output for other in self._panes])
+        return None if shared is None else shared + 1
+
+    def _draw_pane(self, pane: _Pane) -> list[Text]:
+        branch = pane.branch
+        visible = range(pane.top, min(pane.top + pane.height, len(pane.rows)))
+        cursor = None
+        if branch is self.session.current:
+            # A token that only starts a character has no text, so the cursor goes on the token that completes it.
+            cursor = next((piece.step for piece in pane.rows[pane.cursor_row] if piece.step >= branch.step), None)
+        rows = [self._row(pane.rows[at], branch, cursor) for at in visible if pane.rows[at]]
+        if branch.output.error and not branch.request:
+            rows += Text(inline(branch.output.error), "red").wrap(self.app.console, pane.width)
+        title = title_bar(self._title(branch), pane.width, scroll_counts(visible, len(pane.rows)))
+        return [fit_width(title, pane.width), *rows[: pane.height]]
+
+    def _row(self, row: Row, branch: Branch, cursor: int | None) -> Text:
+        text = Text()
+        for step, piece, is_text in row:
+            style = parts.token_style(branch.output.tokens[step - 1], self.scale) if is_text else "dim"
+            if piece == "▸" and not is_text:
+                style = "bold"
+            elif step == cursor:
+                style = "bold reverse"
+            text.append(piece, style)
+        return text
+
+    def _title(self, branch: Branch) -> Text:
+        output = branch.output
+        is_one_of_several = branch is self.session.current and len(self._panes) > 1
+        name = Text(inline(branch.name), "bold reverse" if is_one_of_several else "bold")
+        state = "generating…" if branch.request else output.finish_reason
+        pin = "pinned" if branch in self.session.pinned else None
+        cached = output.timing.cached_tokens if isinstance(output.prompt, list) else None
+        cache_hits = f"{cached} of {len(output.prompt_ids)} prompt tokens cached" if cached else None
+        return Text.assemble(name, " ", parts.facts(parts.counted(len(output.tokens), "token"), state, pin, cache_hits))
+
+
+def _bands(panes: int, width: int, min_width: int) -> int:
+    """The number of rows of panes that are needed for each pane to be `min_width` wide."""
+    return math.ceil(panes / max((width + _GAP) // (min_width + _GAP), 1))
