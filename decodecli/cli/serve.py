@@ -22,7 +22,7 @@ _API_KEY = "DECODE_API_KEY"
 def serve(
     model: ModelOptions,
     profile: Annotated[list[str] | None, profile_option("Serve this profile too; may be repeated.")] = None,
-    host: Annotated[str, option("Server", f"Default: 127.0.0.1. Public hosts need {_API_KEY}.")] = "127.0.0.1",
+    host: Annotated[str, option("Server", f"Needs {_API_KEY} unless loopback. Default: 127.0.0.1.")] = "127.0.0.1",
     port: Annotated[int, option("Server", "0 picks a free port. Default: 8000.", min=0, max=65535, metavar="N")] = 8000,
     log: Annotated[Path | None, option("Server", "Append each output to this JSON Lines file.", metavar="FILE")] = None,
     allow_host: Annotated[
@@ -32,7 +32,7 @@ def serve(
         list[str] | None, option("Server", "Allow web pages from this origin; may be repeated.", metavar="ORIGIN")
     ] = None,
 ) -> int:
-    """Serve a model through OpenAI's API. A request names a profile as its model.
+    """Serve OpenAI's API, with profiles as the model names.
 
     Examples:
         decode serve --log traffic.jsonl
