@@ -9,8 +9,21 @@ from typing import Annotated, Any
 import typer
 
 from decodecli import DecodeError, __version__
-from decodecli.cli import explore, guard, serve
-from decodecli.cli.commands import compare, doctor, explain, profile, report, run, score, show, sweep, tune
+from decodecli.cli import guard
+from decodecli.cli.commands import (
+    compare,
+    doctor,
+    explain,
+    explore,
+    profile,
+    report,
+    run,
+    score,
+    serve,
+    show,
+    sweep,
+    tune,
+)
 from decodecli.cli.options.output import with_ray_address
 from decodecli.cli.signals import Terminated
 from decodecli.cli.terminal import NoteHandler, be_quiet, say

@@ -45,7 +45,7 @@ class Job(Task):
         stages: Sequence[Stage],
         sample: int = 0,
         trace: Trace | None = None,
-        expected_tokens: tuple[int, ...] = (),
+        expected_tokens: tuple[int, ...] | None = None,
     ) -> None:
         """`expected_tokens` is how the output will probably start. By default it is the given tokens or the prefix."""
         rows = strategy.rows(rules.outputs)
@@ -66,7 +66,7 @@ class Job(Task):
         self.leader = self.root  # The best branch so far. Live views show it, and a failed job's record keeps it.
         self.results: list[Branch] = []
 
-        self._expected_tokens = expected_tokens or rules.given or rules.prefix
+        self._expected_tokens = (rules.given or rules.prefix) if expected_tokens is None else expected_tokens
         self._layers = strategy.hidden_layers | rules.layers
         applied = [stage for stage in stages if type(stage).apply is not Stage.apply]
         self._first_stages: list[Stage] = [stage for stage in applied if isinstance(stage, Method) and stage.runs_first]

@@ -95,4 +95,4 @@ class Layout(Screen[None]):
         scale = self.text_panel.scale
         if self.app.no_color:
             return parts.facts(f"underlined: {scale} {parts.SCALES[scale].band_names[-1]}")
-        return parts.legend(scale)
+        return parts.colour_key(scale)

@@ -14,7 +14,7 @@ from decodecli.profiles.profile import Profile, build_strategy
 from decodecli.profiles.resolve import resolve
 from decodecli.server import protocol
 from decodecli.server.protocol import APIError, Body, ChatBody, CompletionBody
-from decodecli.study.collection import VARY_BY_PROMPT
+from decodecli.study.collection import per_prompt_settings
 
 _ORIGIN = "the request"
 _DEFAULT_COMPLETION_TOKENS = 16  # This is OpenAI's default.
@@ -164,7 +164,7 @@ def _logged_name(profile: Profile, base: Profile) -> str:
     """The profile's name with what the request changed, because a report groups records by that name."""
     words = [base.name]
     for key, value in profile.settings.items():
-        if key not in VARY_BY_PROMPT and value != base.settings.get(key, catalog.key_schema(key).get("default")):
+        if key not in per_prompt_settings() and value != base.settings.get(key, catalog.key_schema(key).get("default")):
             text = value if isinstance(value, str) else json.dumps(value)
             if not re.fullmatch(r"[\w.+-]{1,20}", text):
                 text = "#" + hashlib.sha256(text.encode()).hexdigest()[:8]

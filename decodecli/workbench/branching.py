@@ -26,7 +26,7 @@ def branch_start(replay: Replay, step: int, force: Force) -> tuple[int, ...]:
             replay.notes += join_notes("the forced text", force, before)
         start += replay.tokenize_at(step, force)
     elif force:
-        rules.vocabulary.check("force", force)
+        rules.vocabulary.check("the forced ids", force)
         start += tuple(force)
 
     needed = len(start) + (force is None)

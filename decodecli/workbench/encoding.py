@@ -52,7 +52,7 @@ def encode(model: Model, prompt: Prompt, common: Common, *, retokenizes: bool = 
     """`retokenizes` says that a method will deal with a trailing space, so that no note is needed about one."""
     prompt.check()
     encoded = encode_text(model, prompt, common) if prompt.token_ids is None else Encoded(tuple(prompt.token_ids))
-    model.vocabulary.check("the prompt", encoded.ids)
+    model.vocabulary.check("the prompt", encoded.ids, InputError)
     return replace(encoded, notes=(*encoded.notes, *_notes(model, prompt, common, encoded, retokenizes)))
 
 

@@ -11,7 +11,7 @@ from decodecli.decoding.rules import Rules
 from decodecli.decoding.teacher_forcing import TeacherForcing
 from decodecli.decoding.trace import Trace
 from decodecli.engine.budget import Budget
-from decodecli.errors import DecodeError, RunError
+from decodecli.errors import DecodeError, InputError, RunError
 from decodecli.prompts.prompt import Prompt
 from decodecli.records.output import Output
 from decodecli.workbench.encoding import Encoded
@@ -45,9 +45,8 @@ class Replay(Request):
 
     def encode_prompt(self) -> Encoded:
         record, model = self.record, self.plan.model
-        model.vocabulary.check(
-            "the record", [*record.prompt_ids, *record.token_ids, *(one.token for one in self._rollbacks)]
-        )
+        rolled_back_ids = [one.token for one in self._rollbacks]
+        model.vocabulary.check("the record", [*record.prompt_ids, *record.token_ids, *rolled_back_ids], InputError)
         if any(label(model.tokenizer, token.id) != token.label for token in record.tokens):
             cause = "this model spells the record's tokens otherwise"
             raise DecodeError(cause, f"use {record.runtime['model']}", kind="model")
@@ -70,8 +69,8 @@ class Replay(Request):
             recorded_terms=[{}] * self.offset + [token.terms for token in kept],
         )
 
-    def search_job(self, rules: Rules, trace: Trace | None = None, expected_tokens: tuple[int, ...] = ()) -> Job:
-        return Job(rules, self.plan.profile.strategy, self.plan.stages, self.record.sample or 0, trace, expected_tokens)
+    def search_job(self, rules: Rules, trace: Trace | None = None, expected: tuple[int, ...] | None = None) -> Job:
+        return Job(rules, self.plan.profile.strategy, self.plan.stages, self.record.sample or 0, trace, expected)
 
     def search_again(self, trace: Trace | None = None) -> Generator[Job, None, tuple[Job, Branch]]:
         """Repeat the record's search. Returns the job, and the one of its results that the record was made from."""
@@ -79,7 +78,7 @@ class Replay(Request):
         # once, and 16-bit arithmetic would round a chunk differently from the original steps.
         in_chunks = self.rows == 1 and self.plan.model.runner.dtype == "float32"
         rules = self.rules_keeping(self.record.extra.get("given_tokens", 0))
-        job = self.search_job(rules, trace, self.tokens[:-1] if in_chunks else ())
+        job = self.search_job(rules, trace, self.tokens[:-1] if in_chunks else None)
         yield job
         results = job.results or [job.leader]
         at_index = results[min(self.record.index, len(results) - 1)]

@@ -79,7 +79,7 @@ class ScoreRequest(Request):
     def _text_ids(self, encoded: Encoded) -> tuple[int, ...]:
         model = self.plan.model
         if self.prompt.reference_ids is not None:
-            model.vocabulary.check("reference_ids", self.prompt.reference_ids)
+            model.vocabulary.check("the reference_ids", self.prompt.reference_ids, InputError)
             ids = tuple(self.prompt.reference_ids)
         else:
             text = _reference_of(self.prompt)

@@ -155,3 +155,10 @@ def test_text_that_runs_into_the_word_before_gets_a_note(text, noted):
     for result in (bench.branch(output, 1, text), prefixed, scored(bench, text, prompt=output.prompt)):
         assert result.text.startswith(text)
         assert any("start it with a space" in note for note in result.notes) == noted
+
+
+@pytest.mark.parametrize("length", [1, 2, 5])
+def test_the_last_token_of_a_scored_text_is_never_run(length):
+    bench = table(markov(4, 0))
+    scored(bench, "b" * length)
+    assert bench.usage.rows == length

@@ -131,7 +131,9 @@ class StepPanel(ListPanel):
 
 
 def _title(branch: Branch, token: Token) -> Text:
-    details = parts.facts(f"{parts.percent(token.logprob)} raw", final_chance(token), f"entropy {token.entropy:.2f}")
+    details = parts.facts(
+        f"{parts.percent(token.logprob)} raw", final_probability(token), f"entropy {token.entropy:.2f}"
+    )
     return Text.assemble((f"step {branch.step}", "bold"), " ", details)
 
 

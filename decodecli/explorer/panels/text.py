@@ -120,7 +120,7 @@ class TextPanel(Panel):
         is_parent_hidden = branch.parent is not None and branch.parent not in self._panes
         if len(self._panes) == 1 or (branch is self.session.current and is_parent_hidden):
             return branch.first_change
-        shared = parts.parting(branch.output, [other.output for other in self._panes])
+        shared = parts.divergence(branch.output, [other.output for other in self._panes])
         return None if shared is None else shared + 1
 
     def _draw_pane(self, pane: _Pane) -> list[Text]:

@@ -12,9 +12,8 @@ from decodecli.explorer.panels.panel import ListPanel, fit_width, scroll_counts,
 from decodecli.explorer.saving import group_by_prompt
 from decodecli.explorer.session import Session
 from decodecli.render import parts
-from decodecli.render.forks import Run, runs
 from decodecli.render.safe import inline
-from decodecli.render.tree_view import run_text
+from decodecli.render.tree_view import Run, run_text, runs
 
 
 class _Item(NamedTuple):

@@ -12,15 +12,12 @@ from decodecli import DecodeError, Output, load
 from decodecli.cli import signals
 from decodecli.cli.cells import read_cells
 from decodecli.cli.destination import Destination
-from decodecli.cli.inputs import read_prompts
-from decodecli.cli.loading import load_as_recorded, load_workbench
-from decodecli.cli.options.groups import option, with_groups
-from decodecli.cli.options.inputs import InputOptions
-from decodecli.cli.options.model import ModelOptions, ModelsOptions
+from decodecli.cli.options.inputs import InputOptions, read_prompts
+from decodecli.cli.options.model import ModelOptions, ModelsOptions, load_as_recorded, load_workbench
 from decodecli.cli.options.profiles import KeyOptions, default_profile, profile_option
 from decodecli.cli.options.record import RecordOptions
 from decodecli.cli.terminal import say
-from decodecli.errors import InputError
+from decodecli.cli.typer_app import option
 from decodecli.profiles.resolve import agreed
 from decodecli.prompts.prompt import Prompt, Truncation
 from decodecli.records import saved
@@ -39,9 +36,9 @@ def explore(
     argument: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Default: the profile's own.")] = None,
     prompt: Annotated[str | None, option("Input", "The same as the argument.")] = None,
     truncate: Annotated[Truncation | None, option("Input", "Cut a prompt that is too long for the model.")] = None,
-    profile: Annotated[list[str] | None, profile_option("Several are shown together. Default: greedy.")] = None,
+    profile: Annotated[list[str] | None, profile_option("How to decode. Several are shown together. Default: greedy.")] = None,
     records: Annotated[
-        str | None, option("Record", "Open saved outputs; -p then picks by name.", "--from", metavar="RECORDS")
+        str | None, option("Record", "Open saved outputs. -p then picks the record.", "--from", metavar="RECORDS")
     ] = None,
     out: Annotated[
         Path | None, option("Output", "The file that the key s saves to.", "--out", "-o", metavar="FILE")
@@ -52,7 +49,7 @@ def explore(
         option("Output", "Record the N likeliest tokens. Default: 8.", min=0, max=MAX_ALTERNATIVES, metavar="N"),
     ] = EXPLAINED_ALTERNATIVES,
 ) -> int:
-    """Inspect each step live, branch, and change settings with the same random numbers.
+    """Inspect tokens, branch and change settings interactively.
 
     Examples:
         decode explore "Name a bird." -p top_p -o branches.jsonl
@@ -95,10 +92,10 @@ def explore(
 def _read_records(location: str, which: RecordOptions, profile: str | None) -> tuple[list[Output], Output]:
     """The records to load, which are all of one model, and the record to show first."""
     outputs = list(load(location))
-    choice = saved.Choice(which.prompt_id, profile, which.index)
+    choice = saved.RecordFilter(which.prompt_id, profile, which.index)
     first = next((output for output in outputs if choice.admits(vars(output))), None)
     if first is None:
-        raise InputError(choice.why_none(location))
+        raise choice.no_match_error(location)
     if which.step is not None:
         first.token_at(which.step)
     own = [output for output in outputs if model_key(output.runtime) == model_key(first.runtime)]
