@@ -4,9 +4,8 @@ import decodecli.render.notebook  # noqa: F401 - Importing this registers how re
 from decodecli.errors import DecodeError
 from decodecli.profiles.catalog import register
 from decodecli.records.explanation import Explanation
-from decodecli.records.output import Output, Token
+from decodecli.records.output import Output, Token, Usage
 from decodecli.records.saved import load
-from decodecli.records.usage import Usage
 from decodecli.study.report import Report
 from decodecli.study.study import report
 from decodecli.version import VERSION as __version__

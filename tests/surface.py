@@ -1,10 +1,13 @@
 """Everything that a program may rely on. `python -m tests.surface` prints it."""
 
 import inspect
+import re
+from pathlib import Path
 
 import typer
 
 import decodecli
+import decodecli.plugin
 from decodecli.cli.app import app
 from decodecli.profiles import catalog, files
 
@@ -20,7 +23,12 @@ def flags(command=None, path="decode"):
 
 def python_names():
     yield from (f"python {name}" for name in decodecli.__all__)
-    for title in ("Workbench", "Output", "Explanation", "Usage", "Partial", "Call"):
+    yield from (
+        f"python DecodeError.{name}"
+        for name in ("kind", "key", "hint", "describe")
+        if hasattr(decodecli.DecodeError(), name)
+    )
+    for title in ("Workbench", "Output", "Explanation", "Usage", "Partial", "Call", "EngineThread", "Token"):
         owner = getattr(decodecli, title)
         for name in sorted({*vars(owner), *getattr(owner, "__annotations__", ())}):
             if not name.startswith("_") or (owner, name) == (decodecli.Workbench, "__init__"):
@@ -32,10 +40,26 @@ def python_names():
                 )
 
 
+def plugin_names():
+    for title in decodecli.plugin.__all__:
+        yield f"plugin {title}"
+    page = (Path(__file__).parents[1] / "docs/plugins.md").read_text("utf-8")
+    for title, section in re.findall(r"^### `(\w+)`\n(.*?)(?=^#|\Z)", page, re.MULTILINE | re.DOTALL):
+        for cell in re.findall(r"^\| (`.*?`) \|", section, re.MULTILINE):
+            yield from (f"plugin {title}.{name}" for name in re.findall(r"`(?:Options\.)?(\w+)", cell))
+
+
 def surface():
     keys = (f"key {key}" for key in catalog.known_keys())
     strategies = (f"strategy {name}" for name in catalog.all_strategies())
-    return [*flags(), *python_names(), *keys, *strategies, *(f"profile {name}" for name in files.shipped_names())]
+    return [
+        *flags(),
+        *python_names(),
+        *plugin_names(),
+        *keys,
+        *strategies,
+        *(f"profile {name}" for name in files.shipped_names()),
+    ]
 
 
 if __name__ == "__main__":

@@ -27,9 +27,19 @@ def test_the_key_tables_are_current():
     assert key_table.PAGE.read_text("utf-8") == key_table.page(), "run make docs"
 
 
+def mentions(text, flag):
+    return bool(re.search(rf"(?<![\w-]){re.escape(flag)}(?![\w-])", text))
+
+
+def test_a_flag_is_not_found_inside_a_word_or_another_flag():
+    texts = "top-p", "--top-p", "--plugin", "`-p, --profile`"
+    assert [mentions(text, "-p") for text in texts] == [False, False, False, True]
+    assert not mentions("--input-format", "--input")
+
+
 def test_every_flag_is_documented():
     manual = "".join(page.read_text("utf-8") for page in PAGES)
-    assert [flag for flag in flags() if not re.search(re.escape(flag.split()[-1]) + r"\b", manual)] == []
+    assert [flag for flag in flags() if not mentions(manual, flag.split()[-1])] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -47,6 +57,15 @@ def test_the_commands_and_program_in_the_readme_run(tmp_path):
         shell(command, tmp_path)
     [program] = blocks(PAGES[0], "python")
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout
+
+
+@pytest.mark.real
+def test_the_plug_in_tutorial_can_be_typed_along_with(tmp_path):
+    page = ROOT / "docs/plugins.md"
+    for source in blocks(page, "python"):
+        (tmp_path / source.split()[1]).write_text(source)  # The first line is a comment with the file's name.
+    margin, watermark, relevance, smc = (shell(block, tmp_path) for block in blocks(page, "sh"))
+    assert ["margin" in margin, "z score" in watermark, "baseline" in relevance, "smc" in smc] == [True] * 4
 
 
 @pytest.mark.real

@@ -1,1 +1,1 @@
-"""Decoding strategies and stages (logits processors), and the types that they use. All of it runs in NumPy."""
+"""The types that every strategy and stage is written against, and the job that runs them. All of it uses NumPy."""

@@ -16,8 +16,7 @@ from decodecli.models.kernel import default_threads
 from decodecli.profiles import catalog
 from decodecli.profiles.profile import Profile
 from decodecli.prompts.prompt import Prompt
-from decodecli.records.output import Output
-from decodecli.records.usage import Usage
+from decodecli.records.output import Output, Usage
 
 _RETRIES = 3  # Retries are limited, because the chunk itself may be what kills the worker.
 _SEQUENCES_PER_CHUNK = 64

@@ -13,8 +13,7 @@ from decodecli.jobs.kl import Baseline
 from decodecli.models.memory import bytes_to_load, release_memory
 from decodecli.profiles.profile import Profile
 from decodecli.prompts.prompt import Prompt
-from decodecli.records.output import Output
-from decodecli.records.usage import Usage
+from decodecli.records.output import Output, Usage
 from decodecli.workbench.workbench import Call, Workbench
 
 log = logging.getLogger("decodecli")

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-from decodecli.decoding import stages, strategies
+from decodecli import stages, strategies
 from decodecli.decoding.keys import Column, Keys
 from decodecli.decoding.selection import Selection
 from decodecli.decoding.stage import Stage

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from functools import singledispatch
 from typing import Any, ClassVar, Literal
 
@@ -67,6 +67,22 @@ class Timing:
 
     def to_dict(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None or name != "cached_tokens"}
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Counters of the work that a workbench has done."""
+
+    load_seconds: float = 0.0
+    passes: int = 0  # Forward passes of the model.
+    rows: int = 0  # Rows of logits that those passes computed.
+    cache_bytes: int = 0  # The size of the prefix cache now.
+
+    def since(self, earlier: "Usage") -> "Usage":
+        return Usage(self.load_seconds, self.passes - earlier.passes, self.rows - earlier.rows, self.cache_bytes)
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*(own + more for own, more in zip(astuple(self), astuple(other), strict=True)))
 
 
 @dataclass(frozen=True)

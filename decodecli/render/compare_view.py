@@ -9,8 +9,7 @@ from rich.rule import Rule
 from rich.table import Table
 from rich.text import Text
 
-from decodecli.records.output import Output
-from decodecli.records.usage import Usage
+from decodecli.records.output import Output, Usage
 from decodecli.render import parts
 from decodecli.render.safe import inline
 from decodecli.render.summary import Summary, describe_profiles

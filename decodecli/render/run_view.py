@@ -7,8 +7,7 @@ from time import perf_counter
 from rich.console import Console
 from rich.padding import Padding
 
-from decodecli.records.output import Output, Timing
-from decodecli.records.usage import Usage
+from decodecli.records.output import Output, Timing, Usage
 from decodecli.render import parts
 from decodecli.render.tables import TableColumn, text_column
 from decodecli.render.token_table import print_tokens

@@ -24,18 +24,6 @@ class Sink:
 
 
 @dataclass
-class Tee(Sink):
-    sinks: Sequence[Sink]
-
-    def add(self, output: Output) -> None:
-        for sink in self.sinks:
-            sink.add(output)
-
-    def close(self) -> None:
-        for sink in self.sinks:
-            sink.close()
-
-
 class GroupSink(Sink):
     """Handles each prompt's outputs together, once the `expected` number have come or the next prompt's begin."""
 

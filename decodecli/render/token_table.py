@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from rich.text import Text
 
-from decodecli.decoding.keys import Column
+from decodecli.plugin import Column
 from decodecli.records.output import Token
 from decodecli.render import parts
 from decodecli.render.safe import inline, token_label

@@ -33,8 +33,7 @@ from decodecli.prompts.prompt import (
     with_last_message,
 )
 from decodecli.records.explanation import Explanation
-from decodecli.records.output import DEFAULT_ALTERNATIVES, EXPLAINED_ALTERNATIVES, MAX_ALTERNATIVES, Output
-from decodecli.records.usage import Usage
+from decodecli.records.output import DEFAULT_ALTERNATIVES, EXPLAINED_ALTERNATIVES, MAX_ALTERNATIVES, Output, Usage
 from decodecli.workbench.auxiliary_models import AuxiliaryModels
 from decodecli.workbench.branching import Force, branch_start, run_branch
 from decodecli.workbench.call import Call as Call

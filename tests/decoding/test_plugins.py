@@ -15,6 +15,7 @@ from decodecli.plugin import Method, Stage
 from decodecli.profiles.catalog import load_plugin
 from tests.support.command import decode, process
 from tests.support.table import EVERY_STRATEGY, assert_fits, essence, log, markov, one, outputs, sequences, table
+from tests.surface import plugin_names
 
 PAGE = (Path(__file__).parents[2] / "docs/plugins.md").read_text()
 EXAMPLES = {name: source for source, name in re.findall(r"```python\n(# (\w+\.py)\n.*?)```", PAGE, re.DOTALL)}
@@ -62,6 +63,26 @@ def test_a_broken_entry_point_is_left_out(install, source, cause):
     result = process("profile", "check", "beam", env=install(source))
     assert (result.status, result.out) == (0, "beam: ok\n")
     assert re.fullmatch(f".*plug-in example is left out.*{cause}.*\n", result.err)
+
+
+def test_every_member_in_the_reference_exists(register):
+    seen = {}
+
+    @register
+    class Look(Method):
+        key = "look"
+        look: bool = False
+
+        def apply(self, options, branch):
+            seen.update(
+                Stage=self, Method=self, Strategy=branch.job.strategy, Job=branch.job, Branch=branch, Options=options
+            )
+            return options
+
+    one(table(markov(4, 0)), look=True, max_new_tokens=1)
+    members = [name.split()[1].split(".") for name in plugin_names() if "." in name]
+    assert len(members) > 50
+    assert [(title, name) for title, name in members if name not in dir(seen[title])] == []
 
 
 def test_the_flag_loads_a_file_for_each_command(write, register, model):

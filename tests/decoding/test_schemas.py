@@ -10,8 +10,8 @@ import pytest
 from decodecli import DecodeError
 from decodecli.decoding.grammar.matching import gist
 from decodecli.decoding.grammar.tokens import byte_matcher
-from decodecli.decoding.stages.constraint import Constraint
 from decodecli.profiles.resolve import resolve
+from decodecli.stages.constraint import Constraint
 from tests.support.command import decode
 from tests.support.real import DISTILGPT2, T5, real_bench
 from tests.support.table import log, markov, one, table

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from decodecli import Workbench
-from decodecli.decoding.stages.top_k import TopK
 from decodecli.models import kernel
+from decodecli.stages.top_k import TopK
 from tests.support import tiny
 from tests.support.table import EVERY_STRATEGY, essence, markov, table
 

@@ -36,7 +36,9 @@ def explore(
     argument: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Default: the profile's own.")] = None,
     prompt: Annotated[str | None, option("Input", "The same as the argument.")] = None,
     truncate: Annotated[Truncation | None, option("Input", "Cut a prompt that is too long for the model.")] = None,
-    profile: Annotated[list[str] | None, profile_option("How to decode. Several are shown together. Default: greedy.")] = None,
+    profile: Annotated[
+        list[str] | None, profile_option("How to decode. Several are shown together. Default: greedy.")
+    ] = None,
     records: Annotated[
         str | None, option("Record", "Open saved outputs. -p then picks the record.", "--from", metavar="RECORDS")
     ] = None,

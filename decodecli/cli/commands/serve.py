@@ -22,8 +22,12 @@ _API_KEY = "DECODE_API_KEY"
 def serve(
     model: ModelOptions,
     profile: Annotated[list[str] | None, profile_option("Serve this profile too. May be repeated.")] = None,
-    host: Annotated[str, option("Server", f"The address to listen on. Any but loopback needs {_API_KEY}.", metavar="HOST")] = "127.0.0.1",
-    port: Annotated[int, option("Server", "The port, or 0 for any free one. Default: 8000.", min=0, max=65535, metavar="N")] = 8000,
+    host: Annotated[
+        str, option("Server", f"The address to listen on. Any but loopback needs {_API_KEY}.", metavar="HOST")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, option("Server", "The port, or 0 for any free one. Default: 8000.", min=0, max=65535, metavar="N")
+    ] = 8000,
     log: Annotated[Path | None, option("Server", "Append each output to this JSON Lines file.", metavar="FILE")] = None,
     allow_host: Annotated[
         list[str] | None, option("Server", "Accept this host name too. May be repeated.", metavar="NAME")

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from decodecli.decoding.stages.logit_bias import as_id_or_text
 from decodecli.profiles.dialects import chat, gbnf, shared
 from decodecli.profiles.dialects.conversion import Conversion
 from decodecli.profiles.dialects.shared import (
@@ -17,6 +16,7 @@ from decodecli.profiles.dialects.shared import (
     stage_order,
 )
 from decodecli.profiles.profile import Profile
+from decodecli.stages.logit_bias import as_id_or_text
 
 
 class _Sampler(NamedTuple):

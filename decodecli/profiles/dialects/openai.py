@@ -1,10 +1,10 @@
 """The body of a request to an OpenAI-style /v1/chat/completions, with only the fields that OpenAI defines."""
 
-from decodecli.decoding.stages.logit_bias import as_id_or_text
 from decodecli.profiles.dialects import chat, shared
 from decodecli.profiles.dialects.conversion import Conversion
 from decodecli.profiles.dialects.shared import COUNT_PENALTIES, check_order
 from decodecli.profiles.profile import Profile
+from decodecli.stages.logit_bias import as_id_or_text
 
 MAX_TEMPERATURE = 2
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from decodecli.decoding.stages.logit_bias import as_id_or_text
 from decodecli.profiles.dialects.conversion import Conversion
 from decodecli.profiles.dialects.shared import check_order, stages_before, take_banned_ids
 from decodecli.profiles.profile import Profile
+from decodecli.stages.logit_bias import as_id_or_text
 
 _PENALTIES = {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
 _FILTERS = {

@@ -4,9 +4,8 @@ import math
 import re
 from collections.abc import Iterable
 
-from decodecli.decoding.keys import Column
-from decodecli.decoding.method import Method
 from decodecli.errors import DecodeError, Option, suggest
+from decodecli.plugin import Column, Method
 from decodecli.profiles import catalog
 from decodecli.study.collection import Collection
 from decodecli.study.metrics.accuracy import accuracy_metrics

@@ -1,0 +1,32 @@
+import re
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from decodecli.decoding.detokenize import single_token
+from decodecli.models.vocabulary import Vocabulary
+from decodecli.plugin import Branch, Options, Stage
+
+
+class LogitBias(Stage):
+    key = "logit_bias"
+    order = 5
+
+    logit_bias: dict[str, Annotated[float, Field(ge=-1e30, le=1e30)]] = Field(
+        {}, description="Added to tokens' logits. A name made of digits is an id; any other is a token's text."
+    )
+
+    def check(self, vocabulary: Vocabulary) -> None:
+        self._ids(vocabulary)
+
+    def apply(self, options: Options, branch: Branch) -> Options:
+        return options.shifted(self._ids(branch.job.rules.vocabulary), np.array(list(self.logit_bias.values())))
+
+    def _ids(self, vocabulary: Vocabulary) -> list[int]:
+        return [single_token(vocabulary, self.key, as_id_or_text(name)) for name in self.logit_bias]
+
+
+def as_id_or_text(name: str) -> int | str:
+    """The keys of a JSON object are always strings, so a string of digits has to mean an id."""
+    return int(name) if re.fullmatch(r"-?[0-9]{1,30}", name) else name
