@@ -13,7 +13,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-from decodecli import stages, strategies
+import decodecli.stages
+import decodecli.strategies
 from decodecli.decoding.keys import Column, Keys
 from decodecli.decoding.selection import Selection
 from decodecli.decoding.stage import Stage
@@ -92,7 +93,7 @@ def _defined_in(module: ModuleType) -> list[Algorithm]:
 @cache
 def _installed() -> list[Algorithm]:
     found: list[Algorithm] = []
-    for package in (stages, strategies):
+    for package in (decodecli.stages, decodecli.strategies):
         for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
             found += _defined_in(importlib.import_module(module.name))
     for entry in importlib.metadata.entry_points(group=PLUG_INS):
@@ -111,7 +112,7 @@ def _is_replaceable(algorithm: Algorithm) -> bool:
     return (
         issubclass(algorithm, Stage)
         and algorithm.yields_to_plugins
-        and algorithm.__module__.startswith(stages.__name__)
+        and algorithm.__module__.startswith("decodecli.stages.")
     )
 
 

@@ -57,9 +57,7 @@ def check_key(key: object, origin: str) -> None:
         fix = Option("pass {}", "trust_remote_code", True)
         raise DecodeError("a profile cannot turn on remote code", fix, key=str(key)).at(origin)
     if key not in known_keys():
-        hint = (
-            suggest(str(key), known_keys()) or "`decode profile schema` lists the keys, and a plug-in's need --plugin"
-        )
+        hint = suggest(str(key), known_keys()) or "`decode profile schema` lists the keys; a plug-in's need --plugin"
         raise DecodeError(f"unknown key {key!r}", hint, key=str(key)).at(origin)
 
 

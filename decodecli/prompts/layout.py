@@ -187,9 +187,6 @@ class Layout:
             answer = next(keys[path] for path in _ANSWERS if path in keys)
             self.note(f"{answer} is not used as the reference; for that, add --field reference={answer}")
         return sources
-        if "reference" not in (*sources, *self.sources):
-            self._note_answer(keys)
-        return sources
 
     def _shape_of(self, record: Mapping[str, Any], sources: Mapping[str, str]) -> Shape | None:
         """The known shape that a record has. Shapes are tried only if the record would otherwise have no prompt."""

@@ -9,9 +9,7 @@ from typing import ClassVar
 import pytest
 
 import decodecli
-from decodecli.decoding.keys import Column
-from decodecli.decoding.method import Method
-from decodecli.profiles import catalog
+from decodecli.plugin import Column, Method
 from decodecli.render.sinks import CsvSink
 from tests.support.command import decode
 
@@ -28,7 +26,7 @@ class Evens(Method):
 
     evens: bool = False
 
-    def after(self, child):
+    def after_token(self, child):
         child.choice.terms.update(is_even=child.choice.token % 2 == 0, tiny_term=2e-7)
         if child.length == 3:
             child.choice.terms["tried"] = ["w8", "w9"]
@@ -40,12 +38,8 @@ class Evens(Method):
 
 
 @pytest.fixture
-def plugin(monkeypatch):
-    monkeypatch.setattr(catalog, "_registered", {})
-    decodecli.register(Evens)
-    yield
-    monkeypatch.undo()
-    catalog.forget()
+def plugin(register):
+    register(Evens)
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ from functools import partial
 from typing import Annotated
 
 from decodecli.cli.batch_run import BatchRun
-from decodecli.cli.cells import read_cells
+from decodecli.cli.options.cells import read_cells
 from decodecli.cli.options.inputs import InputOptions, read_prompts
 from decodecli.cli.options.model import ModelsOptions
 from decodecli.cli.options.output import JobOptions, OutputOptions, TreeOption

@@ -10,8 +10,8 @@ import typer
 
 from decodecli import DecodeError, Output, load
 from decodecli.cli import signals
-from decodecli.cli.cells import read_cells
 from decodecli.cli.destination import Destination
+from decodecli.cli.options.cells import read_cells
 from decodecli.cli.options.inputs import InputOptions, read_prompts
 from decodecli.cli.options.model import ModelOptions, ModelsOptions, load_as_recorded, load_workbench
 from decodecli.cli.options.profiles import KeyOptions, default_profile, profile_option

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from decodecli import DecodeError, Output
 from decodecli.cli.batch_run import BatchRun
-from decodecli.cli.cells import read_cell
 from decodecli.cli.destination import Destination
+from decodecli.cli.options.cells import read_cell
 from decodecli.cli.options.inputs import InputOptions, read_prompts
 from decodecli.cli.options.model import ModelOptions, load_as_recorded
 from decodecli.cli.options.output import JobOptions, OutputOptions, TreeOption

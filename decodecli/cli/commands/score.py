@@ -3,8 +3,8 @@ from functools import partial
 from typing import Annotated, Any
 
 from decodecli import DecodeError
-from decodecli.cli.cells import read_cells
 from decodecli.cli.destination import Destination
+from decodecli.cli.options.cells import read_cells
 from decodecli.cli.options.inputs import InputOptions, read_prompts
 from decodecli.cli.options.model import ModelsOptions
 from decodecli.cli.options.output import OutputOptions

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from rich.console import Console
 
-from decodecli.cli.cells import read_cells
+from decodecli.cli.options.cells import read_cells
 from decodecli.cli.options.inputs import InputOptions, Prompts
 from decodecli.cli.options.model import ModelsOptions
 from decodecli.cli.options.output import JobOptions, OutputOptions
