@@ -59,6 +59,19 @@ def test_the_commands_and_program_in_the_readme_run(tmp_path):
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout
 
 
+def test_the_architecture_names_files_that_exist():
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text("utf-8"))
+    files = [str(path) for folder in ("decodecli", "tests") for path in (ROOT / folder).rglob("*.py")]
+    assert len(named) > 30
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("program", blocks(ROOT / "docs/python.md", "python"), ids=len)
+def test_the_programs_of_the_python_page_run(program):
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout
+
+
 @pytest.mark.real
 def test_the_plug_in_tutorial_can_be_typed_along_with(tmp_path):
     page = ROOT / "docs/plugins.md"
