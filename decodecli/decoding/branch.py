@@ -53,7 +53,7 @@ class JobView(Protocol):
 class Branch:
     job: JobView = field(repr=False)
     parent: "Branch | None" = field(default=None, repr=False)  # The root, which is the empty output, has none.
-    length: int = 0  # The number of generated tokens.
+    length: int = 0  # The number of output tokens, including a forced prefix.
     last: Choice | None = None
     logprob: float = 0.0  # The sum of its tokens' log-probabilities under the model, before any stage.
     finish_reason: FinishReason | None = None

@@ -17,7 +17,7 @@ from decodecli.decoding.rules import Rollback, Rules
 from decodecli.decoding.stage import Stage
 from decodecli.decoding.stops import StopScan
 from decodecli.decoding.trace import Fate, Staged, Trace
-from decodecli.engine.task import LogitsRequest, Prediction, Steps, Task
+from decodecli.engine.task import LogitsRequest, Prediction, Task, TaskGenerator
 from decodecli.errors import Kind, StepError, out_of_memory
 from decodecli.records.output import FinishReason
 
@@ -75,7 +75,7 @@ class Job(Task):
 
     # What the engine calls.
 
-    def run(self) -> Steps:
+    def run(self) -> TaskGenerator:
         """Run the strategy's search. Each list of branches that it yields becomes a list of requests for logits."""
         if self.rules.room < 1:
             self.root.finish_reason = "context"
@@ -153,9 +153,9 @@ class Job(Task):
 
     # What a strategy calls.
 
-    def options(self, branch: Branch, *first: Stage, may_be_empty: bool = False) -> Options:
-        """The tokens that may follow `branch`, after the stages `first` and then the job's own stages."""
-        name, options = self.trail(branch, *first)[-1]
+    def options(self, branch: Branch, *extra: Stage, may_be_empty: bool = False) -> Options:
+        """The tokens that may follow `branch`, after the job's stages. `extra` stages run before the penalties."""
+        name, options = self.trail(branch, *extra)[-1]
         if branch.length < len(self.rules.given):
             return options.confined_to(self.rules.given[branch.length])
         if not options.kept and not may_be_empty:
@@ -164,7 +164,7 @@ class Job(Task):
             self.fail(branch, f"no token is left after {name}", *fixes, key=name)
         return options
 
-    def trail(self, branch: Branch, *first: Stage) -> list[Staged]:
+    def trail(self, branch: Branch, *extra: Stage) -> list[Staged]:
         """The model's raw prediction, followed by the options that each stage left."""
         options = raw_options(branch.prediction.logits)
         if not math.isfinite(options.moments.peak):
@@ -175,7 +175,7 @@ class Job(Task):
         if (forced := self._forced_after(branch)) is not None:
             trail.append(Staged("forced", Options.only(forced)))
         else:
-            trail += self._run_stages(options, branch, (*self._vocabulary_filter, *first, *self._other_stages))
+            trail += self._run_stages(options, branch, (*self._vocabulary_filter, *extra, *self._other_stages))
         if self.trace:
             self.trace.note_trail(branch, trail)
         return trail
@@ -183,7 +183,7 @@ class Job(Task):
     def extend(self, branch: Branch, token: int, options: Options, **terms: float) -> Branch:
         """A new branch with `token` appended, scored against `options` and checked for an ending.
 
-        `terms` are recorded with the token. If a method backtracks, the result is an ancestor of `branch` instead.
+        `terms` are recorded with the token. If a `Method` backtracks, the result is an ancestor of `branch` instead.
         """
         logits = branch.prediction.logits
         raw = raw_options(logits)
@@ -230,7 +230,7 @@ class Job(Task):
         return next((token for method in self.methods if (token := method.forced_token(branch)) is not None), None)
 
     def _run_stages(self, raw: Options, branch: Branch, others: Sequence[Stage]) -> list[Staged]:
-        """Run the methods that have `runs_first`, and then the other stages.
+        """Run each `Method` that has `runs_first`, and then the other stages.
 
         Such a method may keep only a few plausible tokens. If a later stage then removes all of them, the step is
         tried again with the method placed after that stage.

@@ -22,7 +22,10 @@ def raw_options(logits: Logits) -> Options:
 
 
 class LazyOptions(Options):
-    """The summary lists the likeliest tokens. A method that is not overridden here uses `values`, which copies the row.
+    """An operation that is not overridden here uses `values`, which copies the whole row to the host.
+
+    The summary lists some tokens. Its `ceiling` is the largest value of any unlisted token, and `of_others` holds their
+    moments. Its `leaders` are the listed tokens above the ceiling, whose ranks are therefore certain.
 
     The summary is used even after the row has been copied, so that results never depend on what other jobs did.
     """

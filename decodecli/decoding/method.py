@@ -1,4 +1,4 @@
-"""The base classes of methods: stages that need more than one step's logits, such as guidance and speculation."""
+"""`Method`, the base class of decoding methods such as guidance and speculation. It is a stage with more hooks."""
 
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, ClassVar

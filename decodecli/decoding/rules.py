@@ -26,7 +26,7 @@ class Context(NamedTuple):
 
 
 class Rollback(NamedTuple):
-    """A token that was removed from the end of some given text. The output has to spell that token's text again."""
+    """A token that a `Retokenizer` removed from the end of the input text. The output must spell its text again."""
 
     of: Literal["prompt", "prefix", "force"]
     position: int  # The length of the output at which the spelling starts.
@@ -50,8 +50,8 @@ class Rules:
 
     # How the output starts.
     prefix: tuple[int, ...] = ()
-    given: tuple[int, ...] = ()  # The known start of a replay, a branch or a scored text. It includes the prefix.
-    forced_positions: frozenset[int] = frozenset()  # Other positions in `given` are scored as if they were chosen.
+    given: tuple[int, ...] = ()  # Tokens fixed in advance by `score` or by a saved record. They include the prefix.
+    forced_positions: frozenset[int] = frozenset()  # The given tokens that skip the stages. The rest go through them.
     recorded_terms: Sequence[Mapping[str, Any]] = ()  # The terms of the given tokens that came from a record.
     rollbacks: tuple[Rollback, ...] = ()
 

@@ -16,13 +16,13 @@ class Stage(Keys):
     """Removes or reweights the tokens that a step may choose from. Its pydantic fields are its profile keys."""
 
     key: ClassVar[str]  # The profile key that turns the stage on.
-    order: ClassVar[int]  # Stages run in ascending order.
-    sampling: ClassVar[bool] = False  # True for a filter, which only sampling strategies take. False for a penalty.
+    order: ClassVar[int]  # Stages run in ascending order. docs/strategies.md lists the built-in ones in that order.
+    sampling: ClassVar[bool] = False  # If true, only strategies that sample take the stage, which is called a filter.
     alias: ClassVar[str | None] = None  # A shorter name for the stage in the profile key `order`.
     movable: ClassVar[bool] = True  # Whether the profile key `order` may move the stage.
-    # True for a built-in stage that is newer than the plug-in interface. An older plug-in may have the same key, and
-    # then takes the stage's place.
-    yields_to_plugins: ClassVar[bool] = False
+    # If true, a plug-in with the same key replaces this stage. Every new built-in stage sets it, so that it cannot
+    # break a plug-in that already uses the key.
+    replaceable: ClassVar[bool] = False
 
     @property
     def name(self) -> str:

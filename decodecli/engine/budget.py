@@ -17,8 +17,10 @@ log = logging.getLogger("decodecli")
 
 DEFAULT_CACHE_SIZE = 1 << 30
 
-_USABLE_SHARE = 0.9  # Of the host's free memory.
-_REUSE_SHARE = 1 / 2  # The rest is for running tasks, and for the KV cache's tensors, which grow by half at a time.
+_USABLE_SHARE = 0.9  # The budget is this share of the host's free memory.
+# The prefix cache evicts above this share of the budget. That leaves room for running tasks, and for the KV cache's
+# tensors, which grow by half at a time.
+_REUSE_SHARE = 1 / 2
 
 # For cgroups v2 and v1: the folder, the files of the limit and the usage, and the entry for reclaimable memory.
 _CGROUPS = (
@@ -44,7 +46,8 @@ class Budget:
         self.host_bytes = 0.0  # What KV caches and logits may take on the host, including what they hold already.
         self.measure()
         if cache_size is not None and self.cache_size < cache_size:
-            reason = "memory is short" if pool_bytes is None else "it may take half of --pool-size"
+            is_pool = pool_bytes is not None and self.cache_size == pool_bytes * _REUSE_SHARE
+            reason = "it may take half of --pool-size" if is_pool else "memory is short"
             log.warning("%s, so the cache is held to %.0f MiB", reason, self.cache_size / 2**20)
 
     @property

@@ -11,7 +11,7 @@ from decodecli.engine.executor import BatchExecutor, Computed
 from decodecli.engine.prefix_cache import Node, PrefixCache
 from decodecli.engine.task import PendingLogits, Task
 
-_MAX_LOOKAHEAD = 256  # The most lookahead tokens in one step, since each takes a row of logits.
+_MAX_LOOKAHEAD = 256  # Tasks share this many lookahead tokens in a step, since each takes a row of logits.
 _MAX_CACHE_HITS = 16  # The most cached tokens that one task decodes in one step, so that it cannot stall the others.
 
 
@@ -35,8 +35,8 @@ class Engine:
         return not self._waiting and self._rows_in_use() < self._batch_size
 
     def submit(self, task: Task) -> None:
-        self._waiting.append(task)
         with self._exclusive():
+            self._waiting.append(task)
             self._admit()
 
     def step(self) -> None:
@@ -54,7 +54,7 @@ class Engine:
         """End these tasks, whether they are waiting or running."""
         for task in tasks:
             task.ended = True
-        # The garbage collector may cancel a dropped call during a step, or on another thread. A step then cleans up.
+        # The garbage collector may cancel tasks during a step, or on another thread. A step then cleans up.
         if not self._busy and threading.get_ident() == self._last_thread:
             self._waiting = deque(task for task in self._waiting if not task.ended)
             with self._exclusive():
@@ -64,14 +64,14 @@ class Engine:
     def _exclusive(self) -> Iterator[None]:
         if self._busy:
             raise RuntimeError("a workbench was used from two threads at once, or from inside one of its own stages")
-        self._busy = True
-        self._last_thread = threading.get_ident()
         try:
+            self._busy = True
+            self._last_thread = threading.get_ident()
             self._drop_ended()
             yield
         finally:
-            self._drop_ended()
             self._busy = False
+            self._drop_ended()
 
     def _drop_ended(self) -> None:
         self._running = [task for task in self._running if not task.ended]
@@ -80,7 +80,7 @@ class Engine:
         """Start waiting tasks, first come first served, while the batch and the memory budget have room."""
         while self._waiting and (self._waiting[0].ended or self._fits(self._waiting[0])):
             task = self._waiting[0]
-            if not task.ended:
+            if not task.ended and task not in self._running[-1:]:
                 self._running.append(task)
             self._waiting.popleft()  # The task leaves the queue last, so that Ctrl-C cannot lose it in between.
             task.stats.started = perf_counter()
@@ -116,15 +116,16 @@ class Engine:
             for _ in range(most_turns):
                 if task.ended or not all(pending.error or pending.is_ready for pending in task.pending):
                     break
-                if task.steps is None:
-                    task.steps = task.run()
-                    requests = next(task.steps)
+                if task.generator is None:
+                    task.generator = task.run()
+                    requests = next(task.generator)
                 else:
-                    task.stats.prefill = task.stats.prefill or 0.0  # A prompt that was fully cached took no time.
+                    if task.stats.prefill is None:  # The prompt was cached, so no later pass may count as prefill.
+                        task.stats.prefill = 0.0
                     if error := next((pending.error for pending in task.pending if pending.error), None):
-                        requests = task.steps.throw(error)
+                        requests = task.generator.throw(error)
                     else:
-                        requests = task.steps.send([pending.prediction() for pending in task.pending])
+                        requests = task.generator.send([pending.prediction() for pending in task.pending])
                 task.pending = [PendingLogits(self.cache, request) for request in requests]
         except StopIteration:
             task.ended = True
@@ -132,8 +133,8 @@ class Engine:
             task.error = error
             task.ended = True
         except BaseException:
-            # Ctrl-C has killed the generator. The task starts over, in case it belongs to a call that continues.
-            task.steps = None
+            # Ctrl-C has killed the generator. The task is reset, so that it restarts if its owner keeps stepping.
+            task.generator = None
             task.pending = []
             raise
         task.stats.total = task.stats.elapsed
@@ -142,7 +143,7 @@ class Engine:
         self._drop_ended()
         self.budget.note_cache_size(self.cache.size)
         pinned = self._pinned()
-        if self._waiting:  # Other samples of the next task's prompt may have prefilled it already, so it is kept.
+        if self._waiting:  # The next task's prompt is pinned too, since an earlier task may have cached it already.
             pinned.update(self.cache.insert(one.start, one.tokens)[-1] for one in self._waiting[0].prefills)
         self.cache.evict(self.budget.cache_size, pinned)
 

@@ -17,7 +17,7 @@ class Computed:
     """The nodes that one step had to compute, from which each task's cost is worked out."""
 
     # How often each node was computed: a runner with no KV cache recomputes a shared prefix for every sequence.
-    # The top node of a trie is counted when the encoder ran.
+    # A run of the encoder counts as computing the trie's top node, which has no token.
     tokens: Counter[Node] = field(default_factory=Counter)
     logits: set[Node] = field(default_factory=set)
 

@@ -51,6 +51,7 @@ def _paths_to(targets: Collection[Node]) -> dict[Node, list[Node]]:
     for target in sorted(targets, key=lambda node: -node.depth):
         if target in path_through:
             continue
+        # An attention model resumes "anywhere", a recurrent one only "at_ends", and one with no cache "never".
         resumes = target.root.runner.capabilities.resumes
         path = [target]
         fork = None  # The node at which this path leaves one that was planned earlier.
@@ -67,6 +68,7 @@ def _paths_to(targets: Collection[Node]) -> dict[Node, list[Node]]:
             # A recurrent model saves a state only at a sequence's end, so the earlier path is cut at the fork.
             earlier = path_through[fork]
             del earlier[fork.depth - earlier[0].depth + 1 :]
+        # If the fork has no state yet, this path waits for the next pass.
     # The targets' own order keeps each task's rows together, and in the same places from one pass to the next.
     return {target: paths[target] for target in targets if target in paths}
 
@@ -76,7 +78,7 @@ def _parent_to_compute(node: Node, targets: Collection[Node]) -> Node | None:
     parent = node.parent
     if parent is None or parent.parent is None:
         return None
-    # A node that has a KV state is recomputed only for its logits or hidden states, and its new state is discarded.
-    # A new token must extend the state that the cache keeps, so it never shares a segment with recomputed nodes.
+    # The parent is included if it has no KV state, or if both nodes have one and are rerun for their logits or hidden
+    # states. A new token never follows a rerun node, because it would extend a duplicate state that is then discarded.
     both_recomputed = node.state is not None and parent in targets
     return parent if parent.state is None or both_recomputed else None

@@ -82,7 +82,7 @@ class TaskStats:
     first_token: float | None = None
     total: float = 0.0
     rows: float = 0.0  # Rows of logits computed. A row that several tasks needed is split evenly among them.
-    prefilled_tokens: int = 0  # Prompt tokens computed for this task. The first task to need a token is charged.
+    prefilled_tokens: int = 0  # Tokens computed for its first request. The first task to need a token pays.
     ran_encoder: bool = False
 
     @property
@@ -92,7 +92,7 @@ class TaskStats:
 
 # A task's generator yields requests, and is sent one prediction for each. If the model fails on one of the requests,
 # a `StepError` is thrown into the generator instead.
-Steps = Generator[Sequence[LogitsRequest], list[Prediction], None]
+TaskGenerator = Generator[Sequence[LogitsRequest], list[Prediction], None]
 
 
 class Task:
@@ -100,16 +100,16 @@ class Task:
 
     def __init__(self, prefills: Sequence[LogitsRequest], rows: int, memory: Mapping[Allocation, float]) -> None:
         self.prefills = prefills  # The first requests that the task will make.
-        self.rows = rows  # The most sequences that it extends in one step, such as its number of beams.
+        self.rows = rows  # Its place in a batch: one row for each sequence that it extends, such as each beam.
         self.memory = memory  # An estimate of the most bytes that it will hold.
         self.stats = TaskStats()
         self.ended = False
-        self.error: Exception | None = None  # The engine only stores this, because it may be stepping for another call.
+        self.error: Exception | None = None  # The engine never raises this, since another task's owner may be stepping.
 
-        self.spare_rows = 0  # The task's share of the batch's unused rows, which it may spend on lookahead.
-        self.steps: Steps | None = None
+        self.spare_rows = 0  # Its share of the batch's unused rows. Each lookahead token takes one.
+        self.generator: TaskGenerator | None = None
         self.pending: list[PendingLogits] = []
 
-    def run(self) -> Steps:
+    def run(self) -> TaskGenerator:
         """Do the task from its beginning. The engine calls this again if Ctrl-C killed the previous generator."""
         raise NotImplementedError

@@ -110,9 +110,7 @@ def _installed() -> list[Algorithm]:
 
 def _is_replaceable(algorithm: Algorithm) -> bool:
     return (
-        issubclass(algorithm, Stage)
-        and algorithm.yields_to_plugins
-        and algorithm.__module__.startswith("decodecli.stages.")
+        issubclass(algorithm, Stage) and algorithm.replaceable and algorithm.__module__.startswith("decodecli.stages.")
     )
 
 

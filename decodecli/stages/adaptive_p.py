@@ -18,7 +18,7 @@ class AdaptiveP(Method):
     key = "adaptive_target"
     order = 300
     sampling = True
-    yields_to_plugins = True
+    replaceable = True
     only_for = ("sample", "top_k", "top_p")
     record_columns: ClassVar = {
         "adaptive_aim": Column("aim", "the probability that adaptive-p favoured"),

@@ -44,7 +44,7 @@ class _Backtracks:
 class BannedStrings(Method):
     key = "banned_strings"
     order = 26
-    yields_to_plugins = True
+    replaceable = True
     record_columns: ClassVar = {
         "taken_back": Column("taken back", "banned text that was tried at this step"),
         "taken_back_ids": Column(None),
@@ -62,7 +62,8 @@ class BannedStrings(Method):
         if not branch.job.follows_one_path:
             return options.remove(self._completing(branch))
         tried = self._backtracks(branch).by_branch.get(branch)
-        for terms in branch.job.rules.recorded_terms[branch.length : branch.length + 1]:
+        if branch.length < len(branch.job.rules.recorded_terms):  # A replay uses the removals in the record.
+            terms = branch.job.rules.recorded_terms[branch.length]
             tried = dict(zip(terms.get("taken_back_ids", ()), terms.get("taken_back", ()), strict=False))
         if not tried:
             return options

@@ -18,7 +18,7 @@ _WIDEST_RANGE = 20  # The most layers that `low` or `high` spans.
 class Dola(Method):
     key = "dola_layers"
     order = -20
-    yields_to_plugins = True
+    replaceable = True
     runs_first = True
     needs_lm_head = True
     record_columns: ClassVar = {

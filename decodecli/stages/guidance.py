@@ -15,7 +15,7 @@ _LEAST_LOGPROB = -1e4  # This replaces -inf under the other context, which would
 class Guidance(Method):
     key = "guidance_scale"
     order = -10
-    yields_to_plugins = True
+    replaceable = True
     runs_first = True
     record_columns: ClassVar = {
         "other_logprob": Column("other", "logprob under the other context"),

@@ -11,7 +11,7 @@ class PLess(Stage):
     key = "p_less"
     order = 142
     sampling = True
-    yields_to_plugins = True
+    replaceable = True
 
     p_less: bool = Field(
         False, description="Keeps tokens whose probability is at least the sum of squared probabilities."

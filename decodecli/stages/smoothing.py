@@ -11,12 +11,14 @@ class Smoothing(Stage):
     alias = "smoothing"
     order = 107
     sampling = True
-    yields_to_plugins = True
+    replaceable = True
 
     smoothing_factor: float = Field(
         0.0, ge=0, le=1e6, description="Lowers each logit by this times its squared distance from the top; 0 is off."
     )
-    smoothing_curve: float = Field(1.0, ge=1, le=1e3, description="Above 1, adds a cubic term to smoothing.")
+    smoothing_curve: float = Field(
+        1.0, ge=1, le=1e3, description="Above 1, adds a cubic term. Above 3, it can reorder tokens."
+    )
 
     def apply(self, options: Options, branch: Branch) -> Options:
         present = options.present()

@@ -62,7 +62,7 @@ class _DraftState:
 class Speculation(Drafter):
     key = "speculation"
     order = 2
-    yields_to_plugins = True
+    replaceable = True
     record_columns: ClassVar = {
         "drafted": Column("drafted", "an accepted draft token", bold=True, varies=True),
         "drafts": Column("draft tokens", "tokens that were proposed"),
@@ -109,7 +109,7 @@ class Speculation(Drafter):
             return ()
         most = self.prompt_lookup_num_tokens or self.num_draft_tokens
         length = min(most, state.length, spare_rows, branch.job.rules.limit - branch.length - 1)
-        if length < 1 or state.failure or _is_recurrent(branch):
+        if length < 1 or state.failure or _cannot_roll_back(branch):
             return ()
         draft: tuple[int, ...] = ()
         if not self.draft_model:
@@ -147,7 +147,7 @@ class Speculation(Drafter):
         return {"drafts": self._state(output).proposed, "drafts_stood": accepted}
 
     def notes(self, output: Branch) -> Iterator[str]:
-        if _is_recurrent(output):
+        if _cannot_roll_back(output):
             yield "this model's recurrent state cannot be rolled back after a rejected draft, so nothing was drafted"
         if failure := self._state(output).failure:
             yield f"drafting was given up, which changes no token: {failure}"
@@ -159,7 +159,7 @@ class Speculation(Drafter):
         return state
 
 
-def _is_recurrent(branch: Branch) -> bool:
+def _cannot_roll_back(branch: Branch) -> bool:
     return any(one.root.runner.capabilities.resumes != "anywhere" for one in branch.job.rules.prefills.values())
 
 

@@ -9,7 +9,7 @@ from decodecli.plugin import Branch, Method
 class StopOnLoop(Method):
     key = "stop_on_loop"
     order = 4
-    yields_to_plugins = True
+    replaceable = True
 
     stop_on_loop: int | None = Field(
         None, ge=2, description="Stops an output that ends in this many copies of a sequence, 16 tokens or more in all."

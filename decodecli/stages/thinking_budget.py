@@ -23,7 +23,7 @@ class _Thought(NamedTuple):
 class ThinkingBudget(Method):
     key = "thinking_budget"
     order = 3
-    yields_to_plugins = True
+    replaceable = True
     record_columns: ClassVar = {
         "thinking_tokens": Column("thinking tokens", "tokens inside the thinking tags"),
     }

@@ -16,7 +16,7 @@ from decodecli.plugin import Branch, Options
 class TokenHealing(Retokenizer):
     key = "token_healing"
     order = 1
-    yields_to_plugins = True
+    replaceable = True
 
     token_healing: bool = Field(
         False, description="Removes the last token of the prompt or prefix, so that a longer token may spell its text."
@@ -44,7 +44,7 @@ class TokenHealing(Retokenizer):
         except (KeyError, TypeError, ValueError):
             raise InputError("damaged record: healed is not as decode writes it") from None
         if found and not self.active:
-            raise DecodeError("token_healing cannot be turned off in a branch of a healed output", key=self.key)
+            raise DecodeError("token_healing cannot be turned off when branching from a healed output", key=self.key)
         return found
 
     def notes(self, output: Branch) -> Iterator[str]:

@@ -6,7 +6,7 @@ from decodecli.decoding.draws import Draws
 from decodecli.plugin import Branch, Job, Search
 from decodecli.strategies.sample import Sample
 
-_FRESH_DIGITS = 2.0**-40
+_LOW_BITS = 2.0**-40
 
 
 class Arithmetic(Sample):
@@ -26,8 +26,8 @@ class Arithmetic(Sample):
             options = job.options(branch)
             spread = (options.whole or options).present()
             edges = np.cumsum(np.append(0, np.exp(spread.logprobs().astype(np.float64))))
-            # Each token uses up some of the code's digits, so new ones are drawn below them.
-            point = (codes[branch.length] + _FRESH_DIGITS * job.draws.number(branch.length, self.key)) % 1 * edges[-1]
+            # Rescaling the code at each token uses up its precision, so its low bits are refilled at random.
+            point = (codes[branch.length] + _LOW_BITS * job.draws.number(branch.length, self.key)) % 1 * edges[-1]
             at = int(edges[1:-1].searchsorted(point, "right"))
             codes[branch.length + 1 :] = [float((point - edges[at]) / max(edges[at + 1] - edges[at], 1e-300))]
             is_given = options.whole is not None

@@ -101,9 +101,9 @@ class Beam(Strategy):
         finished = (hypothesis for group in groups for hypothesis in group.finished)
         return [branch for _, branch in heapq.nlargest(job.rules.outputs, finished, key=self._score)]
 
-    def _advance(self, job: Job, group: Group, first: Sequence[Stage]) -> list[int]:
+    def _advance(self, job: Job, group: Group, extra_stages: Sequence[Stage]) -> list[int]:
         """One step of one group. Returns the tokens that its beams took."""
-        live, ended = self._take(job, group, first)
+        live, ended = self._take(job, group, extra_stages)
         live.sort(key=lambda hypothesis: -hypothesis.total)
         group.finished = heapq.nlargest(self.width, group.finished + ended, key=self._score)
         contenders = live
@@ -113,10 +113,10 @@ class Beam(Strategy):
         group.live = [] if not live or self._can_stop(job, contenders, group.finished) else live
         return [branch.choice.token for _, branch in live + ended if branch.finish_reason not in ("eos", "stop")]
 
-    def _take(self, job: Job, group: Group, first: Sequence[Stage]) -> tuple[list[Hypothesis], list[Hypothesis]]:
+    def _take(self, job: Job, group: Group, extra_stages: Sequence[Stage]) -> tuple[list[Hypothesis], list[Hypothesis]]:
         """Extend the best candidates. Returns those that continue, and those that finished while ranked in the beam."""
         is_last_step = group.live[0].branch.length + 1 == job.rules.limit
-        candidates = self._candidates(job, group, first)
+        candidates = self._candidates(job, group, extra_stages)
         live: list[Hypothesis] = []
         ended: list[Hypothesis] = []
         for place, candidate in enumerate(candidates, 1):
@@ -137,19 +137,21 @@ class Beam(Strategy):
                 job.judge(candidate.take(job).branch, "pruned")
         return live, ended
 
-    def _candidates(self, job: Job, group: Group, first: Sequence[Stage]) -> Iterator[Candidate]:
+    def _candidates(self, job: Job, group: Group, extra_stages: Sequence[Stage]) -> Iterator[Candidate]:
         """Continuations of all live hypotheses, best first. They are generated lazily."""
         count = max(2, 1 + len(job.rules.vocabulary.eos_ids)) * self.width
-        each = [self._continuations(job, hypothesis, first, count) for hypothesis in group.live]
+        each = [self._continuations(job, hypothesis, extra_stages, count) for hypothesis in group.live]
         drawn = heapq.merge(*each, key=lambda candidate: (-candidate.priority, candidate.token))
         best = sorted(islice(drawn, count), key=lambda candidate: (-candidate.total, candidate.token))
         if not best and not group.finished:
             job.options(group.live[0].branch)  # This raises, and names the stage that removed every token.
         return chain(best, drawn)
 
-    def _continuations(self, job: Job, parent: Hypothesis, first: Sequence[Stage], count: int) -> Iterator[Candidate]:
+    def _continuations(
+        self, job: Job, parent: Hypothesis, extra_stages: Sequence[Stage], count: int
+    ) -> Iterator[Candidate]:
         total, branch = parent
-        options = job.options(branch, *first, may_be_empty=True)
+        options = job.options(branch, *extra_stages, may_be_empty=True)
         order = job.draws.perturb(options, branch.length, branch.stream()) if self.do_sample else options
         for token, priority in order.ranked(count):
             value = options.value(token) if self.do_sample else priority

@@ -117,8 +117,8 @@ def _first_state(grammar: str, vocabulary: Vocabulary) -> _ParseState:
 def _next_state(state: _ParseState, branch: Branch) -> _ParseState:
     vocabulary = branch.job.rules.vocabulary
     token = branch.choice.token
-    is_framing = branch.choice.forced and vocabulary.codec.is_special(token)
-    if not state.valid or is_framing or token in vocabulary.eos_ids:
+    is_forced_special = branch.choice.forced and vocabulary.codec.is_special(token)
+    if not state.valid or is_forced_special or token in vocabulary.eos_ids:
         return state
     tokens = [token]
     if not state.started and branch.parent and (hidden := _hidden_start(branch.parent)):
