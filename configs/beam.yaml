@@ -1,9 +1,10 @@
-# Search for a likely whole, not a likely next token. Suits translation and summaries; bland for open-ended text.
+# Beam search looks for a likely sequence, rather than a likely next token.
+# It suits translation and summaries, but its open-ended text is bland.
 strategy: beam
 description: Keep the 4 best partial outputs at every step
-num_beams: 4         # -n returns up to this many, best first
-length_penalty: 1.0  # 1 ranks by mean log-probability; 0 by the sum, which favours short outputs
+num_beams: 4         # With -n, you can get up to this many outputs, best first.
+length_penalty: 1.0  # 1 ranks outputs by mean log-probability. 0 ranks by the sum, which favours short ones.
 max_new_tokens: 64
 
-# Used only when you give no prompt.
+# This prompt is used only when you give none.
 prompt: "Why do cats purr?"

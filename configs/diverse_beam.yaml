@@ -1,11 +1,12 @@
-# Plain beams tend to differ in their last word only. Here each group avoids what earlier groups chose at the same step.
+# The outputs of plain beam search often differ only in their last word. Diverse beam search splits the beams
+# into groups, and each group avoids the tokens that earlier groups chose at the same step.
 strategy: beam
 description: Beam search in 4 groups that avoid each other
 num_beams: 4
-num_beam_groups: 4      # must divide num_beams
-diversity_penalty: 2.0  # subtracted for each earlier beam that took the token
+num_beam_groups: 4      # This must divide num_beams.
+diversity_penalty: 2.0  # This is subtracted from a token's score for each earlier beam that chose it.
 num_return_sequences: 4
 max_new_tokens: 64
 
-# Used only when you give no prompt.
+# This prompt is used only when you give none.
 prompt: "Why do cats purr?"

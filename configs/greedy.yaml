@@ -1,7 +1,7 @@
-# Always the likeliest token. The same prompt gives the same output, and long outputs tend to loop.
+# Greedy decoding always takes the likeliest token. It is deterministic, and long outputs tend to loop.
 strategy: greedy
 description: The likeliest token at every step
 max_new_tokens: 64
 
-# Used only when you give no prompt.
+# This prompt is used only when you give none.
 prompt: "Why do cats purr?"

@@ -1,10 +1,10 @@
-# Classifier-free guidance: the model also reads the output after another prompt, and the prediction moves away from that.
+# Classifier-free guidance also predicts each token under a negative prompt, and steers away from that prediction.
 strategy: greedy
 description: Lean towards what sets the prompt apart from a bland one
-guidance_scale: 1.5  # 1 is off; above about 3, text tends to break down
-negative_prompt: "Say something."  # what to steer away from; a prompt file may give each prompt its own
-plausibility: 0.05  # only tokens that the model itself finds likely enough
+guidance_scale: 1.5  # 1 is off. Above about 3, the text tends to become incoherent.
+negative_prompt: "Say something."  # A prompt file may give each prompt its own negative_prompt.
+plausibility: 0.05  # Tokens below this share of the top token's probability are removed.
 max_new_tokens: 64
 
-# Used only when you give no prompt.
+# This prompt is used only when you give none.
 prompt: "Describe the sea like a pirate."

@@ -1,7 +1,7 @@
-# The model's own distribution, untouched. A base for any filter: -p sample,typical_p=0.9
+# This samples from the model's unchanged distribution. You can add any filter to it, as in -p sample,typical_p=0.9
 strategy: sample
 description: Sample from the whole distribution
 max_new_tokens: 64
 
-# Used only when you give no prompt.
+# This prompt is used only when you give none.
 prompt: "Why do cats purr?"

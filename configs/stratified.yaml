@@ -1,11 +1,12 @@
-# Tune when the model stops apart from how it writes. The special token is the model's EOS;
-# with special_token: "." or "\n" the same keys tune the length of sentences or lines.
+# Stratified sampling first decides whether to take a special token, and otherwise samples among the other tokens.
+# The special token is EOS by default, so you can tune the output's length separately from its wording.
+# To tune the length of sentences or lines instead, set special_token to "." or "\n".
 strategy: stratified
 description: Sample carefully, but stop sooner
-first_temperature: 5.5   # above 1 lifts a small chance of stopping towards even odds; below 1 writes on
-second_temperature: 0.7  # for all the other tokens
-top_p: 0.9               # among the other tokens; never changes the chance of stopping
+first_temperature: 5.5   # Above 1, a small chance of stopping rises towards 50%. Below 1, it falls.
+second_temperature: 0.7  # The temperature among the other tokens.
+top_p: 0.9               # This filters only the other tokens, so it never changes the chance of stopping.
 max_new_tokens: 64
 
-# Used only when you give no prompt.
+# This prompt is used only when you give none.
 prompt: "Why do cats purr?"
