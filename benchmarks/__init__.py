@@ -1,1 +1,1 @@
-"""`make bench`. docs/performance.md gives the method and the figures."""
+"""The benchmarks that `make bench` runs. docs/performance.md gives the method and the figures."""

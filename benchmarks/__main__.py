@@ -14,7 +14,7 @@ from decodecli.models.kernel import CPU_BACKEND, default_threads
 
 
 def parts(prompts: Path | None) -> dict[str, Callable[[int], None]]:
-    """Each takes the number of rounds."""
+    """The benchmarks by name. Each is a function that takes the number of rounds, and prints its tables."""
     return {
         **{name: partial(peers.decoding, model) for name, model in MODELS.items()},
         "llama.cpp": peers.greedy_against_llama_cpp,
@@ -23,9 +23,9 @@ def parts(prompts: Path | None) -> dict[str, Callable[[int], None]]:
         "torch": families.torch_scaling,
         "start-up": peers.start_up,
         "reuse": reuse.reuse,
-        "explorer": exploring.answers,
-        "methods": partial(methods.speeds, prompts),
-        "server": serving.clients,
+        "explorer": exploring.latency,
+        "methods": partial(methods.speed_ups, prompts),
+        "server": serving.throughput,
         "growth": growth.time_by_length,
         "memory": growth.memory_by_prompts,
     }
@@ -33,8 +33,8 @@ def parts(prompts: Path | None) -> dict[str, Callable[[int], None]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=parts(None), action="append")
+    parser.add_argument("--rounds", type=int, default=3, help="how many times to repeat each measurement")
+    parser.add_argument("--only", choices=parts(None), action="append", help="run only this part; may be repeated")
     parser.add_argument("--prompts", type=Path, help="JSON Lines of texts for the draft model to continue")
     options = parser.parse_args()
     os.environ.update(

@@ -1,4 +1,4 @@
-"""The engines under test. Each lives in a process of its own, so that memory and idle threads are its own too."""
+"""The engines under test. Each runs in its own process, so that they share no memory or threads."""
 
 import os
 import tempfile
@@ -15,17 +15,17 @@ class Ours:
     def __init__(self, model: str) -> None:
         from decodecli import Workbench
 
-        # The other engines keep nothing between calls, so neither do we.
+        # The other engines cache nothing between calls, so the prefix cache is off.
         self.bench = Workbench(model, device="cpu", cache_size=0)
         self.runner: Any = self.bench._model.runner
         self.step_seconds: list[float] = []
         forward = self.runner.forward
 
-        def timed(feeds: Sequence[Any]) -> Any:
+        def timed(inputs: Sequence[Any]) -> Any:
             started = perf_counter()
-            readings = forward(feeds)
+            outputs = forward(inputs)
             self.step_seconds.append(perf_counter() - started)
-            return readings
+            return outputs
 
         vars(self.runner)["forward"] = timed
 
@@ -50,24 +50,25 @@ class Ours:
         return {"texts": [output.to_dict()["text"] for output in outputs]}
 
     def score_seconds(self, ids: list[int]) -> Measures:
-        """What one row's scores cost: log-probability, entropy, rank, tokens kept and alternatives."""
+        """The time to compute one token's scores: log-probability, entropy, rank, tokens kept and alternatives."""
         from decodecli.decoding.options import Options
         from decodecli.models.logits import Logits
         from decodecli.models.runners.contract import ForwardInput
 
-        [reading] = self.runner.forward([ForwardInput(tuple(ids))])
+        [output] = self.runner.forward([ForwardInput(tuple(ids))])
         started = perf_counter()
         for _ in range(200):
-            logits = Logits(reading.logits[0].values)
+            logits = Logits(output.logits[0].values)
             raw = Options.of(logits)
             _ = logits.likeliest(3), raw.rank(0), raw.kept, raw.remove([0]).logprob(1)
-        return {"each": (perf_counter() - started) / 200}
+        return {"seconds_per_token": (perf_counter() - started) / 200}
 
-    def slots_held(self, ids: list[int]) -> Measures:
-        held: list[int] = []
+    def peak_kv_slots(self, ids: list[int]) -> Measures:
+        """The most KV cache slots in use while several samples of one prompt are generated."""
+        in_use: list[int] = []
         profile = {"strategy": "top_p", "top_p": 0.9, "num_return_sequences": SAMPLES, "min_new_tokens": NEW_TOKENS}
-        list(self.bench.generate([ids], profile, seed=0, watch=lambda _: held.append(self.runner.pool.in_use)))
-        return {"slots": max(held)}
+        list(self.bench.generate([ids], profile, seed=0, watch=lambda _: in_use.append(self.runner.pool.in_use)))
+        return {"slots": max(in_use)}
 
 
 class Transformers:
@@ -117,7 +118,7 @@ class Transformers:
         return {"texts": texts}
 
     def bandwidth(self) -> Measures:
-        """The best of several plain reads of a gigabyte."""
+        """The machine's memory bandwidth, from the fastest of several sums over a gigabyte."""
         import torch
 
         block = torch.ones(1 << 28)
@@ -156,7 +157,7 @@ class CTranslate2:
             [[self.tokenizer.id_to_token(token) for token in ids]],
             min_length=NEW_TOKENS,
             max_length=NEW_TOKENS,
-            include_prompt_in_result=False,  # or the prompt would be read a token at a time
+            include_prompt_in_result=False,  # Otherwise the prompt is prefilled one token at a time.
             return_scores=True,
             **cases[case],
         )

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from statistics import median
 from time import perf_counter
 
-from benchmarks.reuse import LATE_STEP, OUTPUT_TOKENS, Lasting
+from benchmarks.reuse import LATE_STEP, OUTPUT_TOKENS, WithPrefixCache
 from benchmarks.tables import table
 from benchmarks.worker import Worker
 from benchmarks.workload import MODELS
@@ -60,7 +60,7 @@ def _explorer(seed: int) -> Iterator[_Terminal]:
 
 def _one_round(terminal: _Terminal) -> dict[str, float]:
     terminal.press("", until=r"[2-9]\d tokens")
-    busy = [terminal.press(_RIGHT, until=f"step {step} ") for step in range(2, 12)]
+    moves_while_decoding = [terminal.press(_RIGHT, until=f"step {step} ") for step in range(2, 12)]
     terminal.press("", until="kept")
     terminal.press(_END, until=f"step {OUTPUT_TOKENS} ")
     moves = []
@@ -69,21 +69,22 @@ def _one_round(terminal: _Terminal) -> dict[str, float]:
         moves.append(terminal.press(_LEFT, until=f"step {step} "))
     terminal.press(_DOWN, until="")
     terminal.settle()
-    beyond_the_fork = "|".join(map(str, range(LATE_STEP + 1, OUTPUT_TOKENS + 1)))
+    longer_lengths = "|".join(map(str, range(LATE_STEP + 1, OUTPUT_TOKENS + 1)))
+    branching = terminal.press("\r", rf"@\d+ ({longer_lengths}) tokens")
     return {
-        "a cursor move, with its step explained": median(moves),
-        "a cursor move while it decodes": median(busy),
-        f"a branch's first new token, at step {LATE_STEP}": terminal.press("\r", rf"@\d+ ({beyond_the_fork}) tokens"),
+        "moving the cursor, and explaining its step": median(moves),
+        "moving the cursor during decoding": median(moves_while_decoding),
+        f"branching at step {LATE_STEP}, until the first new token": branching,
     }
 
 
-def answers(rounds: int) -> None:
-    worker = Worker(Lasting, MODELS["smollm2"])
-    worker.call("write", -1)
+def latency(rounds: int) -> None:
+    worker = Worker(WithPrefixCache, MODELS["smollm2"])
+    worker.call("generate", -1)
     steps = []
     measured = []
     for seed in range(rounds):
-        steps.append(worker.call("write", seed)["seconds"] / OUTPUT_TOKENS)
+        steps.append(worker.call("generate", seed)["seconds"] / OUTPUT_TOKENS)
         with _explorer(seed) as terminal:
             measured.append(_one_round(terminal))
     worker.close()
@@ -94,4 +95,4 @@ def answers(rounds: int) -> None:
         in_steps = median(own / step for own, step in zip(seconds, steps, strict=True))
         rows.append([title, f"{1000 * median(seconds):.0f} ms", f"{in_steps:.1f}"])
     print("### The explorer\n")
-    table(["", "drawn after", "in decoding steps"], rows)
+    table(["action", "latency", "in decoding steps"], rows)

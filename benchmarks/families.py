@@ -1,4 +1,4 @@
-"""Another family beside GPT-2, on each runner; and how the torch back end scales with the number of prompts."""
+"""Compares Pythia on each runner with GPT-2, and measures how the torch back end scales with the number of prompts."""
 
 import os
 import random
@@ -7,18 +7,18 @@ from pathlib import Path
 
 from benchmarks import workload
 from benchmarks.engines import Measures
-from benchmarks.tables import middle, ratio, table
+from benchmarks.tables import median_of, ratio, table
 from benchmarks.worker import Worker
 from benchmarks.workload import MODELS, NEW_TOKENS, PROMPT_TOKENS
 
 _PYTHIA = "EleutherAI/pythia-160m"
-_FEW_AND_MANY = (16, 160)
+_PROMPT_COUNTS = (16, 160)
 _LONG_PROMPT = 400
 
 
-class _Six:
+class _SixStrategies:
     def __init__(self, setup: str) -> None:
-        """`setup` is a model, a runner, and `torch` to turn the kernel off."""
+        """`setup` holds a model and a runner, separated by a space. A third word, `torch`, turns the kernel off."""
         model, runner, *back_end = setup.split()
         os.environ["DECODE_KERNEL"] = "0" if back_end else "1"
         from decodecli import Workbench
@@ -38,21 +38,21 @@ def pythia(rounds: int) -> None:
         "GPT-2": f"{MODELS['gpt2']} fast",
         "Pythia-160M": f"{_PYTHIA} fast",
         "Pythia-160M, generic runner": f"{_PYTHIA} generic",
-        "the same without the kernel": f"{_PYTHIA} generic torch",
+        "Pythia-160M, generic runner without the kernel": f"{_PYTHIA} generic torch",
     }
-    workers = {title: Worker(_Six, setup) for title, setup in setups.items()}
+    workers = {title: Worker(_SixStrategies, setup) for title, setup in setups.items()}
     runs: dict[str, list[Measures]] = {title: [] for title in setups}
     for seed in range(rounds):
         for title, worker in workers.items():
             runs[title].append(worker.call("run", seed))
     for worker in workers.values():
         worker.close()
-    rows = [[title, f"{middle(own):.2f} s", f"{ratio(own, runs['GPT-2']):.2f}"] for title, own in runs.items()]
-    print("### Six strategies on another family\n")
-    table(["", "time", "of GPT-2's"], rows)
+    rows = [[title, f"{median_of(own):.2f} s", f"{ratio(own, runs['GPT-2']):.2f}"] for title, own in runs.items()]
+    print("### Other models and runners\n")
+    table(["six strategies on", "time", "relative to GPT-2"], rows)
 
 
-class _OnTorch:
+class _TorchBackEnd:
     def __init__(self, family: str) -> None:
         os.environ["DECODE_KERNEL"] = "0"
         from decodecli import Workbench
@@ -64,17 +64,17 @@ class _OnTorch:
         assert self.bench.runtime["backend"] == "torch"
 
     def run(self, count: int) -> Measures:
-        chance = random.Random(count)
-        prompts = [chance.choices(range(3, 2000), k=_LONG_PROMPT) for _ in range(count)]
+        rng = random.Random(count)
+        prompts = [rng.choices(range(3, 2000), k=_LONG_PROMPT) for _ in range(count)]
         list(self.bench.generate(prompts, min_new_tokens=16, max_new_tokens=16))
         return {}
 
 
 def torch_scaling(rounds: int) -> None:
-    worker = Worker(_OnTorch, "llama")
+    worker = Worker(_TorchBackEnd, "llama")
     worker.call("run", 2)
-    few, many = zip(*([worker.call("run", count) for count in _FEW_AND_MANY] for _ in range(rounds)), strict=True)
+    few, many = zip(*([worker.call("run", count) for count in _PROMPT_COUNTS] for _ in range(rounds)), strict=True)
     worker.close()
     print(f"### The torch back end, on a tiny model and unrelated prompts of {_LONG_PROMPT} tokens\n")
-    row = [f"{middle(few):.2f} s", f"{middle(many):.2f} s", f"{ratio(many, few):.1f}"]
-    table([*(f"{count} prompts" for count in _FEW_AND_MANY), "times as long"], [row])
+    row = [f"{median_of(few):.2f} s", f"{median_of(many):.2f} s", f"{ratio(many, few):.1f}"]
+    table([*(f"{count} prompts" for count in _PROMPT_COUNTS), "ratio"], [row])

@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 
 from benchmarks.engines import Measures
-from benchmarks.tables import middle, ratio, table
+from benchmarks.tables import median_of, ratio, table
 from benchmarks.worker import Worker
 from decodecli import Workbench
 
@@ -32,64 +32,66 @@ PROMPT_TOKENS = 64
 CACHE_SIZE = 128 << 20
 
 
-class Small:
-    """A small random model, behind whose passes our own costs cannot hide."""
+class LongOutputs:
+    """Generates on a small random model, so that the forward pass does not hide decode's own costs."""
 
     def __init__(self, folder: str) -> None:
         self.bench = Workbench(folder, device="cpu", cache_size=0)
 
-    def write(self, keys: dict[str, Any], length: int) -> Measures:
+    def generate(self, keys: dict[str, Any], length: int) -> Measures:
         profile = {"strategy": "sample", "seed": 0, "min_new_tokens": length, "max_new_tokens": length, **keys}
         assert {len(output.tokens) for output in self.bench.generate("a", profile)} == {length}
         return {}
 
 
-class Filling:
+class ManyPrompts:
+    """Fills the prefix cache with unrelated prompts."""
+
     def __init__(self, folder: str) -> None:
         self.bench = Workbench(folder, device="cpu", cache_size=CACHE_SIZE)
-        self.chance = random.Random(0)
+        self.rng = random.Random(0)
 
-    def read(self, count: int) -> Measures:
-        prompts = (self.chance.choices(range(1, 257), k=PROMPT_TOKENS) for _ in range(count))
+    def run(self, count: int) -> Measures:
+        prompts = (self.rng.choices(range(1, 257), k=PROMPT_TOKENS) for _ in range(count))
         assert not any(output.error for output in self.bench.generate(prompts, max_new_tokens=4))
-        return {"tree": self.bench.usage.cache_bytes, "resident": psutil.Process().memory_info().rss}
+        return {"cache": self.bench.usage.cache_bytes, "resident": psutil.Process().memory_info().rss}
 
 
 def time_by_length(rounds: int) -> None:
     runs: dict[tuple[str, int], list[Measures]] = {(name, length): [] for name in SETTINGS for length in (SHORT, LONG)}
     with tempfile.TemporaryDirectory() as folder:
         _save_small_model(Path(folder))
-        worker = Worker(Small, folder)
+        worker = Worker(LongOutputs, folder)
         for keys in SETTINGS.values():
-            worker.call("write", keys, 8)
+            worker.call("generate", keys, 8)
         for _ in range(rounds):
             for (name, length), own in runs.items():
-                own.append(worker.call("write", SETTINGS[name], length))
+                own.append(worker.call("generate", SETTINGS[name], length))
         worker.close()
 
     growth = {name: ratio(runs[name, LONG], runs[name, SHORT]) for name in SETTINGS}
     rows = []
     for name in SETTINGS:
-        times = [f"{middle(runs[name, length]):.2f} s" for length in (SHORT, LONG)]
+        times = [f"{median_of(runs[name, length]):.2f} s" for length in (SHORT, LONG)]
         rows.append([name, *times, f"{growth[name]:.1f}x", f"{growth[name] / growth['plain sampling']:.2f}"])
     print("### Long outputs\n")
-    table(["", f"{SHORT:,} tokens", f"{LONG:,} tokens", "growth", "of plain sampling's"], rows)
+    table(["", f"{SHORT:,} tokens", f"{LONG:,} tokens", "growth", "relative to plain sampling"], rows)
 
 
 def memory_by_prompts(rounds: int) -> None:
-    """Memory does not vary as time does, so one round is enough."""
+    """Memory use is the same in every round, so `rounds` is ignored."""
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         _save_small_model(Path(folder))
-        worker = Worker(Filling, folder)
+        worker = Worker(ManyPrompts, folder)
         done = 0
         for total in (1, PROMPTS // 10, PROMPTS // 4, PROMPTS // 2, PROMPTS):
-            measures = worker.call("read", total - done)
+            measures = worker.call("run", total - done)
             done = total
-            rows.append([f"{total:,}", *(f"{measures[name] / 2**20:.0f} MiB" for name in ("tree", "resident"))])
+            rows.append([f"{total:,}", *(f"{measures[name] / 2**20:.0f} MiB" for name in ("cache", "resident"))])
         worker.close()
-    print(f"### Unrelated prompts, with a cache of {CACHE_SIZE >> 20} MiB\n")
-    table(["prompts", "the tree", "the process"], rows)
+    print(f"### Unrelated prompts, with a prefix cache of {CACHE_SIZE >> 20} MiB\n")
+    table(["prompts", "prefix cache", "whole process"], rows)
 
 
 def _save_small_model(folder: Path) -> None:

@@ -31,7 +31,7 @@ class LlamaCpp:
             )
 
     def run(self, case: str, ids: list[int]) -> Measures:
-        """It takes the likeliest token even if that is an EOS, and computes no scores."""
+        """Decode greedily, without stopping at EOS. llama.cpp computes no per-token scores here."""
         assert case == "greedy"
         self.llama.reset()
         return {"tokens": [list(islice(self.llama.generate(ids, temp=0), NEW_TOKENS))]}
@@ -63,16 +63,16 @@ def _convert(checkpoint: Checkpoint, path: Path) -> None:
     for name, entry in read_header(checkpoint.folder / "model.safetensors")[1].items():
         values = widen(tensors.read(name.removeprefix("model."), *entry["shape"]))
         if name.endswith(("q_proj.weight", "k_proj.weight")):
-            values = _in_pairs(values, head_width)
-        theirs = str(names.get_name(name, try_suffixes=[".weight"]))
-        writer.add_tensor(theirs, values.astype(np.float16) if values.ndim == 2 else values)
+            values = _interleave_for_rope(values, head_width)
+        gguf_name = str(names.get_name(name, try_suffixes=[".weight"]))
+        writer.add_tensor(gguf_name, values.astype(np.float16) if values.ndim == 2 else values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def _in_pairs(weight: Floats, head_width: int) -> Floats:
-    """transformers turns a head's first half with its second, and llama.cpp turns neighbours."""
+def _interleave_for_rope(weight: Floats, head_width: int) -> Floats:
+    """Reorder rows for RoPE. transformers pairs a head's two halves, while llama.cpp pairs adjacent dimensions."""
     halves = weight.reshape(-1, 2, head_width // 2, weight.shape[1])
     return halves.transpose(0, 2, 1, 3).reshape(weight.shape)

@@ -1,11 +1,11 @@
-"""Against other engines, which run in turn, round after round."""
+"""Compares decode with other engines. In each round, the engines take turns on the same prompt."""
 
 from tokenizers import Tokenizer
 
 from benchmarks import workload
 from benchmarks.engines import CTranslate2, Measures, Ours, Transformers
 from benchmarks.llama_cpp import LlamaCpp
-from benchmarks.tables import against, middle, ratio, table
+from benchmarks.tables import median_of, ratio, table, time_and_ratio
 from benchmarks.worker import Worker, whole_process
 from benchmarks.workload import MODELS
 from decodecli.models.checkpoint import Checkpoint
@@ -39,31 +39,31 @@ def decoding(model: str, rounds: int) -> None:
                 assert {len(tokens) for tokens in result["tokens"]} == {workload.NEW_TOKENS}, (name, case)
                 runs.setdefault((name, case), []).append(result)
 
-    scores = workers["Ours"].call("score_seconds", prompt(0))["each"]
+    scores = workers["Ours"].call("score_seconds", prompt(0))["seconds_per_token"]
     rows = []
     for case, title in CASES.items():
         ours = runs["Ours", case]
-        peers = [against(runs.get((name, case)), ours) for name in ("CTranslate2", "Transformers")]
-        outside = 1 - middle(ours, "forward") / middle(ours)
-        shares = [f"{scores * middle(ours, 'rows') / middle(ours, 'step'):.1%}", f"{outside:.0%}"]
-        rows.append([title, f"{middle(ours):.2f} s", *peers, f"{middle(ours, 'rows'):.1f}", *shares])
+        peers = [time_and_ratio(runs.get((name, case)), ours) for name in ("CTranslate2", "Transformers")]
+        outside = 1 - median_of(ours, "forward") / median_of(ours)
+        shares = [f"{scores * median_of(ours, 'rows') / median_of(ours, 'step'):.1%}", f"{outside:.0%}"]
+        rows.append([title, f"{median_of(ours):.2f} s", *peers, f"{median_of(ours, 'rows'):.1f}", *shares])
     print(f"### {model}\n")
-    table(["", "decode", "CTranslate2", "transformers", "rows a step", "scores / step", "outside the model"], rows)
+    table(["", "decode", "CTranslate2", "transformers", "rows per step", "cost of scores", "outside the model"], rows)
 
     pairs = [
         pair for case in ("greedy", "beam") for pair in zip(runs["Ours", case], runs["Transformers", case], strict=True)
     ]
     bandwidth = workers["Transformers"].call("bandwidth")["bytes_per_second"]
-    reached = weight_bytes(model) / middle(runs["Ours", "greedy"], "step")
+    reached = weight_bytes(model) / median_of(runs["Ours", "greedy"], "step")
     memory = ", ".join(f"{name} {runs[name, 'samples'][-1]['memory'] / 1e6:,.0f} MB" for name in workers)
     same = sum(a["tokens"] == b["tokens"] for a, b in pairs)
     speed = f"{reached / 1e9:.1f} GB/s"
-    print(f"- Six strategies take {ratio(runs['Ours', 'six'], runs['Ours', 'greedy']):.2f} times our greedy.")
+    print(f"- Six strategies take {ratio(runs['Ours', 'six'], runs['Ours', 'greedy']):.2f} times as long as greedy.")
     print(f"- Greedy and beam gave transformers' tokens in {same} of {len(pairs)} runs.")
-    print(f"- One row reads weights at {speed}, {reached / bandwidth:.0%} of the {bandwidth / 1e9:.1f} GB/s measured.")
+    print(f"- Greedy loads weights at {speed}, {reached / bandwidth:.0%} of torch.sum's {bandwidth / 1e9:.1f} GB/s.")
     print(f"- Peak memory: {memory.replace('Ours', 'decode').replace('Transformers', 'transformers')}.")
-    slots = workers["Ours"].call("slots_held", prompt(1, 900))["slots"]
-    print(f"- 16 samples of a 900-token prompt hold at most {slots:,} cache slots; unshared, 15,408.\n", flush=True)
+    slots = workers["Ours"].call("peak_kv_slots", prompt(1, 900))["slots"]
+    print(f"- 16 samples of a 900-token prompt use {slots:,} KV cache slots, or 15,408 without sharing.\n", flush=True)
     for worker in workers.values():
         worker.close()
 
@@ -77,14 +77,22 @@ def greedy_against_llama_cpp(rounds: int) -> None:
     ours, theirs = zip(*results, strict=True)
     same = sum(one["tokens"] == other["tokens"] for one, other in results)
     print(f"### {model}, greedy\n")
-    row = [f"{middle(ours):.2f} s", f"{middle(theirs):.2f} s", f"{ratio(theirs, ours):.2f}", f"{same} of {rounds}"]
-    table(["decode", "llama.cpp", "as fast", "the same tokens"], [row])
+    row = [
+        f"{median_of(ours):.2f} s",
+        f"{median_of(theirs):.2f} s",
+        f"{ratio(theirs, ours):.2f}",
+        f"{same} of {rounds}",
+    ]
+    table(["decode", "llama.cpp", "speed-up", "rounds with the same tokens"], [row])
     for worker in workers:
         worker.close()
 
 
 def weight_bytes(model: str) -> int:
-    """What one step reads: every tensor but GPT-2's position table and stored masks. Both models tie their head."""
+    """The bytes of weights that one forward pass loads: every tensor but GPT-2's position table and stored masks.
+
+    Both models tie their LM head to the embeddings, so the whole embedding table counts.
+    """
     _, entries = read_header(Checkpoint.find(model).folder / "model.safetensors")
     spans = (one["data_offsets"] for name, one in entries.items() if not name.endswith((".attn.bias", "wpe.weight")))
     return sum(end - start for start, end in spans)
@@ -101,10 +109,10 @@ def translation(rounds: int) -> None:
         ours, ctranslate, transformers = zip(*results, strict=True)
         pairs = zip(ours, transformers, strict=True)
         same = [a == b for one, other in pairs for a, b in zip(one["texts"], other["texts"], strict=True)]
-        times = [f"{middle(ours):.2f} s", against(ctranslate, ours), against(transformers, ours)]
+        times = [f"{median_of(ours):.2f} s", time_and_ratio(ctranslate, ours), time_and_ratio(transformers, ours)]
         rows.append([str(count), *times, f"{sum(same)} of {len(same)}"])
     print("### t5-small, beam 4\n")
-    table(["sentences", "decode", "CTranslate2", "transformers", "transformers' text"], rows)
+    table(["sentences", "decode", "CTranslate2", "transformers", "same text as transformers"], rows)
     for worker in workers:
         worker.close()
 
@@ -118,7 +126,7 @@ def start_up(rounds: int) -> None:
             flags = "--no-chat", "--max-new-tokens", "32", "--set", "min_new_tokens=32", "--device", "cpu"
             ours.append(whole_process("-m", "decodecli", "run", text, "-m", model, *flags))
             theirs.append(whole_process("-c", SCRIPT, model, text))
-        cells = [f"{middle(one):.2f} s, {middle(one, 'memory') / 1e6:,.0f} MB" for one in (ours, theirs)]
+        cells = [f"{median_of(one):.2f} s, {median_of(one, 'memory') / 1e6:,.0f} MB" for one in (ours, theirs)]
         rows.append([model, *cells, f"{ratio(ours, theirs):.2f}"])
-    print("### The whole process, 32 tokens\n")
-    table(["", "decode", "transformers script", "share of its time"], rows)
+    print("### A whole command that generates 32 tokens\n")
+    table(["", "decode", "transformers script", "ratio of times"], rows)

@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks import workload
 from benchmarks.engines import Measures
-from benchmarks.tables import middle, ratio, table
+from benchmarks.tables import median_of, ratio, table
 from benchmarks.worker import Worker
 from benchmarks.workload import MODELS, NEW_TOKENS
 from decodecli import Workbench
@@ -39,7 +39,7 @@ def _stream_logprobs(port: int, prompt: str) -> list[float]:
     return [logprob for chunk in chunks for logprob in chunk["choices"][0]["logprobs"]["token_logprobs"]]
 
 
-def clients(rounds: int) -> None:
+def throughput(rounds: int) -> None:
     model = MODELS["smollm2"]
     worker = Worker(_Direct, model)
     command = [sys.executable, "-m", "decodecli", "serve", "-m", model, "--device", "cpu", "--port", "0"]
@@ -61,6 +61,6 @@ def clients(rounds: int) -> None:
     assert worker.call("run", prompts[:3], True)["logprobs"] == served[-1]["logprobs"][:3]
     worker.close()
 
-    speeds = [f"{CLIENTS * NEW_TOKENS / middle(runs):.0f}" for runs in (served, direct)]
-    print(f"### {CLIENTS} streaming clients, whose scores were the same to the bit\n")
-    table(["tokens/s", "of one generate", "share"], [[*speeds, f"{ratio(direct, served):.0%}"]])
+    speeds = [f"{CLIENTS * NEW_TOKENS / median_of(runs):.0f}" for runs in (served, direct)]
+    print(f"### {CLIENTS} streaming clients, with scores bit-identical to generate's\n")
+    table(["server, tokens/s", "one generate call, tokens/s", "ratio"], [[*speeds, f"{ratio(direct, served):.0%}"]])

@@ -1,4 +1,4 @@
-"""Rounds of measures to Markdown."""
+"""Summarises the measurements of several rounds, and prints them as Markdown tables."""
 
 from collections.abc import Iterable, Sequence
 from itertools import chain
@@ -13,14 +13,14 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     print(flush=True)
 
 
-def middle(rounds: Sequence[Measures], measure: str = "seconds") -> float:
+def median_of(rounds: Sequence[Measures], measure: str = "seconds") -> float:
     return float(median(one[measure] for one in rounds))
 
 
 def ratio(theirs: Sequence[Measures], ours: Sequence[Measures], measure: str = "seconds") -> float:
-    """The median over rounds, each of which compares runs made moments apart."""
+    """The median of each round's ratio. A round's two runs are moments apart, so the machine's drift cancels out."""
     return float(median(a[measure] / b[measure] for a, b in zip(theirs, ours, strict=True)))
 
 
-def against(theirs: Sequence[Measures] | None, ours: Sequence[Measures]) -> str:
-    return f"{middle(theirs):.2f} s ({ratio(theirs, ours):.2f}x)" if theirs else ""
+def time_and_ratio(theirs: Sequence[Measures] | None, ours: Sequence[Measures]) -> str:
+    return f"{median_of(theirs):.2f} s ({ratio(theirs, ours):.2f}x)" if theirs else ""

@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.engines import Measures
 
-_KIB = 1 if sys.platform == "darwin" else 1024  # the unit of ru_maxrss
+_RSS_UNIT = 1 if sys.platform == "darwin" else 1024  # The unit of ru_maxrss, in bytes.
 _engine: list[Any] = []
 
 
@@ -22,7 +22,7 @@ class Worker:
         self._pool.submit(_start, engine, model).result()
 
     def call(self, method: str, *arguments: Any) -> Measures:
-        sleep(0.3)  # for the last engine's threads to stop spinning
+        sleep(0.3)  # Wait for the previous engine's threads to stop spinning.
         return self._pool.submit(_call, method, arguments).result()
 
     def close(self) -> None:
@@ -37,7 +37,7 @@ def _call(method: str, arguments: tuple[Any, ...]) -> Measures:
     started = perf_counter()
     measures: Measures = getattr(_engine[0], method)(*arguments)
     seconds = perf_counter() - started
-    return measures | {"seconds": seconds, "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _KIB}
+    return measures | {"seconds": seconds, "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT}
 
 
 def whole_process(*arguments: str) -> Measures:
@@ -48,4 +48,4 @@ def whole_process(*arguments: str) -> Measures:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise RuntimeError(f"{arguments} failed")
-    return {"seconds": perf_counter() - started, "memory": usage.ru_maxrss * _KIB}
+    return {"seconds": perf_counter() - started, "memory": usage.ru_maxrss * _RSS_UNIT}

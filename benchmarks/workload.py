@@ -1,4 +1,4 @@
-"""The prompts. Every round has its own, and every engine gets the same."""
+"""The benchmarks' models and prompts. Each round has new prompts, and every engine gets the same ones."""
 
 import random
 
@@ -22,16 +22,16 @@ _WHEN = [
 ]
 
 
-def _sentence(chance: random.Random, clauses: int = 1) -> str:
-    parts = [chance.choice(_WHO), chance.choice(_DID), chance.choice(_WHAT)]
-    return " ".join([*parts, ", and ".join(chance.sample(_WHEN, clauses))]).strip() + "."
+def _sentence(rng: random.Random, clauses: int = 1) -> str:
+    parts = [rng.choice(_WHO), rng.choice(_DID), rng.choice(_WHAT)]
+    return " ".join([*parts, ", and ".join(rng.sample(_WHEN, clauses))]).strip() + "."
 
 
 def passage(seed: int, sentences: int = 24) -> str:
-    chance = random.Random(seed)
-    return " ".join(_sentence(chance) for _ in range(sentences))
+    rng = random.Random(seed)
+    return " ".join(_sentence(rng) for _ in range(sentences))
 
 
 def translations(seed: int) -> list[str]:
-    chance = random.Random(seed)
-    return [f"translate English to German: {_sentence(chance, chance.randrange(4))}" for _ in range(32)]
+    rng = random.Random(seed)
+    return [f"translate English to German: {_sentence(rng, rng.randrange(4))}" for _ in range(32)]
