@@ -3,8 +3,11 @@
 import copy
 import difflib
 import importlib
+import logging
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple, Self
+
+log = logging.getLogger("decodecli")  # For notes and warnings. Each front end adds a handler that shows them.
 
 Kind = Literal["setting", "input", "context_length", "memory", "model", "run"]
 

@@ -1,6 +1,5 @@
 """The list of commands, and the function that runs a command line and turns its errors into an exit status."""
 
-import logging
 import re
 from collections.abc import Callable
 from functools import cache
@@ -28,7 +27,7 @@ from decodecli.cli.options.output import with_ray_address
 from decodecli.cli.signals import Terminated
 from decodecli.cli.terminal import NoteHandler, be_quiet, say
 from decodecli.cli.typer_app import App
-from decodecli.errors import RunError, as_flag, first_line
+from decodecli.errors import RunError, as_flag, first_line, log
 from decodecli.models.kernel import CPU_BACKEND
 
 app = App(
@@ -95,7 +94,7 @@ def _command() -> Any:
 def run_command(arguments: list[str]) -> int:
     command = _command()
     handler = NoteHandler()
-    logging.getLogger("decodecli").addHandler(handler)
+    log.addHandler(handler)
     try:
         # Typer's own `main` is not used, because its exit statuses for a closed pipe and Ctrl-C differ from ours.
         with guard.guarding(), command.make_context("decode", with_ray_address(arguments)) as context:
@@ -116,7 +115,7 @@ def run_command(arguments: list[str]) -> int:
         say(first_line(error), "error")
         return 1
     finally:
-        logging.getLogger("decodecli").removeHandler(handler)
+        log.removeHandler(handler)
         be_quiet(False)
 
 

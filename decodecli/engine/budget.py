@@ -1,7 +1,6 @@
 """The memory budget, which covers both running tasks and what the prefix cache keeps for reuse."""
 
 import contextlib
-import logging
 import resource
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
@@ -11,9 +10,8 @@ from typing import NamedTuple
 import psutil
 
 from decodecli.engine.prefix_cache import DROPPABLE_SHARE
+from decodecli.errors import log
 from decodecli.models.runners.contract import Runner
-
-log = logging.getLogger("decodecli")
 
 DEFAULT_CACHE_SIZE = 1 << 30
 

@@ -8,6 +8,7 @@ from typing import ClassVar
 from textual.app import App
 from textual.binding import Binding, BindingType
 
+from decodecli.errors import log
 from decodecli.explorer.saving import Saver
 from decodecli.explorer.screen import MainScreen
 from decodecli.explorer.session import Session
@@ -31,14 +32,14 @@ class Explorer(App[None]):
         return self.main
 
     def on_mount(self) -> None:
-        logging.getLogger("decodecli").addHandler(self._notes)
+        log.addHandler(self._notes)
         if not self.is_headless:
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 asyncio.get_running_loop().add_signal_handler(number, self.exit, None, 128 + number)
         self.run_worker(self.session.run())
 
     def on_unmount(self) -> None:
-        logging.getLogger("decodecli").removeHandler(self._notes)
+        log.removeHandler(self._notes)
 
     async def action_confirm_quit(self) -> None:
         if self.screen is self.main:

@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import logging
 import math
 import os
 import zlib
@@ -11,9 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from decodecli.errors import InputError
-
-log = logging.getLogger("decodecli")
+from decodecli.errors import InputError, log
 
 STDIN = "-"
 MAX_GUESSED = 64 << 20  # Guessing an encoding loads the whole file, so a file of more bytes is treated like a pipe.

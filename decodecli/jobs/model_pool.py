@@ -1,13 +1,12 @@
 """Runs profiles on several models. The models stay loaded together if they fit, and are otherwise loaded in turn."""
 
-import logging
 import secrets
 from bisect import insort
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from decodecli.errors import DecodeError
+from decodecli.errors import DecodeError, log
 from decodecli.jobs.chunks import next_chunk, sequences_per_prompt
 from decodecli.jobs.kl import Baseline
 from decodecli.models.memory import bytes_to_load, release_memory
@@ -15,8 +14,6 @@ from decodecli.profiles.profile import Profile
 from decodecli.prompts.prompt import Prompt
 from decodecli.records.output import Output, Usage
 from decodecli.workbench.workbench import Call, Workbench
-
-log = logging.getLogger("decodecli")
 
 # Each model decodes a chunk of prompts in its turn. Chunks start small, so that the first results come soon, and
 # then grow, so that batches are full and loads are rare. The largest size bounds the work lost if the job is killed.

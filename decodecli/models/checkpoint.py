@@ -1,7 +1,6 @@
 """The folders of a model and its adapter, and their JSON files. Nothing here imports transformers."""
 
 import json
-import logging
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,11 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from decodecli.errors import DecodeError, ModelError, Option, needs_extra
+from decodecli.errors import DecodeError, ModelError, Option, log, needs_extra
 from decodecli.models import hub
 from decodecli.models.fingerprint import file_samples, fingerprint
-
-log = logging.getLogger("decodecli")
 
 
 @dataclass(frozen=True)

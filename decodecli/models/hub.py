@@ -2,12 +2,11 @@
 
 import errno
 import json
-import logging
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from decodecli.errors import DecodeError, ModelError, Option, first_line
+from decodecli.errors import DecodeError, ModelError, Option, first_line, log
 
 MODEL_CONFIG = "config.json"
 MODEL_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -26,8 +25,6 @@ OPTIONAL_FILES = (
 )
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.codes", "*.py"]
-
-log = logging.getLogger("decodecli")
 
 
 def locate(model: str, revision: str | None) -> tuple[Path, str | None]:

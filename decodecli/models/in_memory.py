@@ -2,7 +2,6 @@
 
 import copy
 import json
-import logging
 import weakref
 from itertools import chain
 from typing import Any
@@ -10,13 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from decodecli.errors import ModelError, first_line
+from decodecli.errors import ModelError, first_line, log
 from decodecli.models.arrays import Floats
 from decodecli.models.fingerprint import fingerprint
 
 _SAMPLES_PER_TENSOR = 1024
-
-log = logging.getLogger("decodecli")
 
 
 class WeightChangeDetector:

@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.metadata
-import logging
 import pkgutil
 import re
 import sys
@@ -19,14 +18,13 @@ from decodecli.decoding.keys import Column, Keys
 from decodecli.decoding.selection import Selection
 from decodecli.decoding.stage import Stage
 from decodecli.decoding.strategy import Strategy
-from decodecli.errors import DecodeError, first_line
+from decodecli.errors import DecodeError, first_line, log
 from decodecli.files.text import read_small_file
 from decodecli.profiles.common import About, Common
 
 PLUG_INS = "decodecli.plugins"  # The group of entry points.
 _MAX_PLUGIN_BYTES = 1 << 24
 
-log = logging.getLogger("decodecli")
 
 Algorithm = type[Stage] | type[Strategy]
 A = TypeVar("A", bound=Algorithm)

@@ -1,16 +1,13 @@
 """Mapping a record's fields to the parts of a prompt: by name, by `--field`, by a known shape or by `--template`."""
 
-import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from decodecli.errors import DecodeError, InputError, suggest
+from decodecli.errors import DecodeError, InputError, log, suggest
 from decodecli.files.frames import parse_cell
 from decodecli.prompts import paths
 from decodecli.prompts.messages import is_chat
 from decodecli.prompts.paths import MISSING, head, key_for, look_up, normal_name, starts_in
-
-log = logging.getLogger("decodecli")
 
 BODY_FIELDS = ("prompt", "messages", "prompt_ids")  # These are the three ways to give the prompt itself.
 FIELDS = (*BODY_FIELDS, "id", "prefix", "reference", "reference_ids", "tools", "chat_template_kwargs")

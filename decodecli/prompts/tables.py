@@ -2,18 +2,15 @@
 
 import contextlib
 import csv
-import logging
 import re
 from collections.abc import Iterator
 from itertools import chain, islice, tee
 from typing import NamedTuple
 
-from decodecli.errors import InputError
+from decodecli.errors import InputError, log
 from decodecli.files.rows import FENCE, MAX_LINE, Row
 from decodecli.prompts.layout import SHAPES, Cells, Layout
 from decodecli.prompts.paths import head, normal_name
-
-log = logging.getLogger("decodecli")
 
 _MAX_TITLE_LINES = 20
 _DELIMITERS = ",;\t|"

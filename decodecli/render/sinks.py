@@ -2,15 +2,13 @@
 
 import csv
 import io
-import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from decodecli.errors import log
 from decodecli.records.output import Output, method_numbers
 from decodecli.render.safe import json_line, one_line, spreadsheet_cell
-
-log = logging.getLogger("decodecli")
 
 Write = Callable[[str], None]
 

@@ -1,7 +1,6 @@
 """Records from decode or another tool, reduced to what a report needs and grouped into cells."""
 
 import copy
-import logging
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ from statistics import median
 from typing import Any
 
 from decodecli.decoding.history import ends_in_a_loop
-from decodecli.errors import InputError
+from decodecli.errors import InputError, log
 from decodecli.profiles import catalog
 from decodecli.records import saved
 from decodecli.records.identity import is_named, model_key
@@ -20,8 +19,6 @@ from decodecli.records.saved import Saved
 from decodecli.study.fields import Record, as_text, field_names, look_up, method_metrics, read_record, references_of
 from decodecli.study.grading import Grade, Grader
 from decodecli.study.words import first_words, words
-
-log = logging.getLogger("decodecli")
 
 REFERENCES = "references"
 _COPIES_IN_A_LOOP = 3

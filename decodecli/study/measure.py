@@ -1,13 +1,12 @@
 """Building a report from a collection of records."""
 
-import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from decodecli.errors import DecodeError, InputError, Option, suggest
+from decodecli.errors import DecodeError, InputError, Option, log, suggest
 from decodecli.records.saved import listed
 from decodecli.study.collection import Cell, Collection, Sample
 from decodecli.study.metrics import catalog
@@ -18,8 +17,6 @@ from decodecli.study.names import find_baseline, find_cell, settings_of, swept_k
 from decodecli.study.report import ALL, Group, Miss, Report, ReportSettings, Row, best_first, likelihood_metric
 from decodecli.study.stats import CellStats
 from decodecli.study.verdict import give_verdict, rank
-
-log = logging.getLogger("decodecli")
 
 MAX_GROUPS = 100
 NO_VALUE = "(none)"

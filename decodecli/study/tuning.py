@@ -1,11 +1,10 @@
 """`decode tune`: a race on the records of a study, and the verdict on its winner."""
 
-import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from decodecli.errors import DecodeError, RunError, suggest
+from decodecli.errors import DecodeError, RunError, log, suggest
 from decodecli.prompts.prompt import Prompt
 from decodecli.records.saved import listed
 from decodecli.study import intervals
@@ -20,8 +19,6 @@ from decodecli.study.report import Report, Verdict
 from decodecli.study.stats import CellStats
 from decodecli.study.study import Study
 from decodecli.study.verdict import as_gain, describe_gain, noise_clause, with_unit
-
-log = logging.getLogger("decodecli")
 
 
 class Tuning:

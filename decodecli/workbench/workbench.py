@@ -1,6 +1,5 @@
 """`Workbench`, the class through which programs and our own commands use a model."""
 
-import logging
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,7 +11,7 @@ from decodecli.decoding.detokenize import split
 from decodecli.decoding.teacher_forcing import Distributions
 from decodecli.engine.budget import Budget, available_on_host
 from decodecli.engine.engine import Engine
-from decodecli.errors import DecodeError, InputError
+from decodecli.errors import DecodeError, InputError, log
 from decodecli.models.arrays import Floats
 from decodecli.models.devices import available_on_device
 from decodecli.models.loading import LoadOptions, load_model
@@ -49,7 +48,6 @@ from decodecli.workbench.scoring import ScoreRequest, check_stride
 if TYPE_CHECKING:
     import torch
 
-log = logging.getLogger("decodecli")
 
 Prompts = PromptSpec | Iterable[PromptSpec]
 Profiles = ProfileSpec | Iterable[ProfileSpec]

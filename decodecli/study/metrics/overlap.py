@@ -1,6 +1,5 @@
 """How much outputs overlap their references: BLEU, chrF, ROUGE-L and exact match."""
 
-import logging
 import math
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -8,13 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from decodecli.errors import DecodeError, needs_extra
+from decodecli.errors import DecodeError, log, needs_extra
 from decodecli.models.arrays import Floats
 from decodecli.study.collection import Sample
 from decodecli.study.metrics.metric import Metric, having, per_output, proportion, ratio
 from decodecli.study.words import bare_words, composed, is_unspaced, non_ascii_share, pattern
-
-log = logging.getLogger("decodecli")
 
 OVERLAP_METRICS = ("bleu", "chrf", "rouge_l", "exact_match")
 TOKENIZERS = ("13a", "intl", "zh", "char", "none")  # sacrebleu's other tokenizers need a download.
