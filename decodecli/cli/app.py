@@ -92,6 +92,7 @@ def _command() -> Any:
 
 
 def run_command(arguments: list[str]) -> int:
+    """Run a command line in this process, and return its exit status."""
     command = _command()
     handler = NoteHandler()
     log.addHandler(handler)

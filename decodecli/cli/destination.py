@@ -4,14 +4,13 @@ import contextlib
 import fcntl
 import io
 import os
+import select
 import sys
 from pathlib import Path
-from types import TracebackType
 
 from rich.console import Console
 
 from decodecli.cli import guard
-from decodecli.cli.signals import check_reader
 from decodecli.cli.terminal import make_console, say
 from decodecli.errors import DecodeError, RunError
 from decodecli.render.safe import visible
@@ -58,7 +57,7 @@ class Destination:
     def __enter__(self) -> "Destination":
         return self
 
-    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         if self._file and self.path:
             if self._created and not self._size:
                 self.path.unlink(missing_ok=True)
@@ -86,9 +85,14 @@ class Destination:
         self._holds_old_content = False
 
     def check_reader(self) -> None:
-        if not self.path:
-            with contextlib.suppress(io.UnsupportedOperation):
-                check_reader(sys.stdout.fileno())
+        """Raise `BrokenPipeError` if the pipe's reader has gone. The next write might be minutes away."""
+        if self.path or not hasattr(select, "poll"):
+            return
+        with contextlib.suppress(io.UnsupportedOperation):
+            poller = select.poll()
+            poller.register(sys.stdout.fileno(), 0)
+            if any(events & (select.POLLERR | select.POLLHUP) for _, events in poller.poll(0)):
+                raise BrokenPipeError
 
     def write(self, text: str) -> None:
         """Write text as UTF-8, whatever the locale."""

@@ -26,8 +26,8 @@ class Display:
     def watch(self, partials: Iterator[Partial]) -> None:
         pass
 
-    def advance(self, count: int = 1) -> None:
-        """Count this many more outputs as finished."""
+    def advance(self) -> None:
+        """Count one more output as finished."""
 
 
 class _Streams(Display):
@@ -42,7 +42,7 @@ class _Streams(Display):
             lines = self._wrapped(shown[0]) if len(shown) == 1 else self._one_line_each(shown)
             self._live.update(Group(*lines), refresh=True)
 
-    def advance(self, count: int = 1) -> None:
+    def advance(self) -> None:
         """Clear the streams, since the results may be printed next."""
         self._live.update(Group(), refresh=True)
 
@@ -71,8 +71,8 @@ class _Bar(Display):
         self._progress = progress
         self._task = progress.add_task("", total=total)
 
-    def advance(self, count: int = 1) -> None:
-        self._progress.advance(self._task, count)
+    def advance(self) -> None:
+        self._progress.advance(self._task)
 
 
 @contextmanager

@@ -9,14 +9,14 @@ import warnings
 def main() -> None:
     _leave_at_once_on_signals()
     _quiet_libraries()
-    from decodecli.cli.app import app
+    from decodecli.cli.app import app, run_command
     from decodecli.cli.signals import install_handlers
 
     if "_DECODE_COMPLETE" in os.environ:
         app(prog_name="decode")
     try:
         install_handlers()
-        status = execute(sys.argv[1:])
+        status = run_command(sys.argv[1:])
         _leave_at_once_on_signals()
     except KeyboardInterrupt:
         status = 130
@@ -27,13 +27,6 @@ def main() -> None:
     if status > 128:
         os._exit(status)  # A normal exit would wait for the threads of a download.
     sys.exit(status)
-
-
-def execute(arguments: list[str]) -> int:
-    """Run a command line in this process, and return its exit status."""
-    from decodecli.cli.app import run_command
-
-    return run_command(arguments)
 
 
 def _leave_at_once_on_signals() -> None:

@@ -1,6 +1,5 @@
 """Handling of Ctrl-C, SIGTERM and a closed pipe. A command stops promptly, and keeps the outputs that are finished."""
 
-import select
 import signal
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -63,12 +62,3 @@ def uninterrupted(outputs: Generator[Output]) -> Generator[Output]:
         _Hold.active = False
         _Hold.pending = None
         outputs.close()
-
-
-def check_reader(descriptor: int) -> None:
-    """Raise `BrokenPipeError` if the pipe's reader has gone. The next write might be minutes away."""
-    if hasattr(select, "poll"):
-        poller = select.poll()
-        poller.register(descriptor, 0)
-        if any(events & (select.POLLERR | select.POLLHUP) for _, events in poller.poll(0)):
-            raise BrokenPipeError

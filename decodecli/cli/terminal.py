@@ -24,8 +24,8 @@ class _Console(Console):
         raise BrokenPipeError  # rich would exit with status 1.
 
 
-def make_console(file: IO[str] | Any = None, *, stderr: bool = False) -> Console:
-    return _Console(file=file, stderr=stderr, markup=False, emoji=False, highlight=False)
+def make_console(file: IO[str] | Any = None) -> Console:
+    return _Console(file=file, markup=False, emoji=False, highlight=False)
 
 
 def be_quiet(quiet: bool) -> None:

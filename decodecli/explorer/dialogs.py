@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable, Mapping
 from typing import ClassVar
 
-from rich.console import RenderableType
 from rich.text import Text
 from textual import events
 from textual.app import ComposeResult
@@ -14,6 +13,7 @@ from textual.widgets import Input, Static, TextArea
 
 from decodecli import DecodeError
 from decodecli.errors import as_flag
+from decodecli.explorer.keymap import key_table
 from decodecli.render.safe import inline
 
 Accept = Callable[[str], Awaitable[object]]
@@ -98,13 +98,9 @@ class ChoiceDialog(ModalScreen[str | None]):
 class HelpDialog(ModalScreen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,enter,q,question_mark", "dismiss", priority=True)]
 
-    def __init__(self, content: RenderableType) -> None:
-        super().__init__()
-        self._content = content
-
     def compose(self) -> ComposeResult:
         with VerticalScroll():
-            yield Static(self._content)
+            yield Static(key_table())
 
 
 def key_hints(meanings: Mapping[str, str]) -> Text:

@@ -16,7 +16,7 @@ from decodecli.explorer.settings import effective_settings, to_profile
 from decodecli.profiles.schema import to_yaml
 from decodecli.records.identity import recorded_adapter, recorded_model
 from decodecli.render.page import PageSink
-from decodecli.render.sinks import JsonLinesSink, JsonSink, Sink
+from decodecli.render.sinks import JsonLinesSink, JsonSink, Sink, Write
 
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", "")
 
@@ -68,7 +68,7 @@ class Saver:
         while any(branch.request for branch in self._session.branches):  # The user may add more while this waits.
             await self._session.finish(self._session.branches)
 
-    def _render(self, make_sink: Callable[[Callable[[str], None]], Sink]) -> str:
+    def _render(self, make_sink: Callable[[Write], Sink]) -> str:
         pieces: list[str] = []
         sink = make_sink(pieces.append)
         for row, group in enumerate(group_by_prompt(self._session.branches), 1):

@@ -247,7 +247,7 @@ class MainScreen(Layout):
             self._pending_saves -= 1
 
     async def action_help(self) -> None:
-        await self.app.push_screen(HelpDialog(keymap.key_table()))
+        await self.app.push_screen(HelpDialog())
 
     async def action_confirm_quit(self) -> None:
         async def answered(key: str | None) -> None:

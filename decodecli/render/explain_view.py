@@ -4,13 +4,11 @@ import math
 from collections.abc import Sequence
 
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from decodecli.records.explanation import Candidate, Explanation, StageResult, TokenFate
 from decodecli.records.output import Token
 from decodecli.render import parts
-from decodecli.render.parts import REMOVED as REMOVED
 from decodecli.render.safe import inline, token_label
 from decodecli.render.tables import (
     TableColumn,
@@ -44,7 +42,7 @@ def show(console: Console, explanation: Explanation) -> None:
     tables.explain(_show_stages(console, explanation))
     if explanation.candidates:
         console.print()
-        tables.print(_candidate_columns(explanation.candidates, console.width))
+        tables.print(candidate_columns(explanation.candidates, console.width))
     elif line := terms_line(token.terms):
         console.print()
         console.print(Text(line))
@@ -73,7 +71,7 @@ def _show_stages(console: Console, explanation: Explanation) -> list[TableColumn
         bars = [probability_bar(own.probability, is_removed(token, stage, explanation)) for own, token in pairs]
         meaning = "" if stages else "the model's probability, before any stage"
         stages.append(text_column(stage.name, [*bars, Text(f"{stage.kept:>6}", "dim")], meaning))
-    removals = [Text(inline(one.removed_by or ""), REMOVED) for one in tokens]
+    removals = [Text(inline(one.removed_by or ""), parts.REMOVED) for one in tokens]
     removed_by = non_empty([text_column("removed by", [*removals, ""])])
 
     split = list(split_to_fit(([stage] for stage in stages), console.width - width_of(names + removed_by)))
@@ -100,18 +98,14 @@ def is_removed(token: TokenFate, stage: StageResult, explanation: Explanation) -
 
 def probability_bar(probability: float, gone: bool) -> Text:
     if gone:
-        return Text("     ✗", REMOVED)
+        return Text("     ✗", parts.REMOVED)
     whole, part = divmod(round(probability * _BAR_WIDTH * 8), 8)
     percent = parts.percent(math.log(probability) if probability else -math.inf)
     bar = ("█" * whole + _EIGHTHS[part]).rstrip()
     return Text.assemble(f"{percent:>6} ", (bar, "color(33)"))
 
 
-def candidate_table(candidates: Sequence[Candidate], width: int) -> Table:
-    return draw_table(_candidate_columns(candidates, width))
-
-
-def _candidate_columns(candidates: Sequence[Candidate], width: int) -> list[TableColumn]:
+def candidate_columns(candidates: Sequence[Candidate], width: int) -> list[TableColumn]:
     columns = []
     if len({one.hypothesis for one in candidates}) > 1:
         columns.append(text_column("hypothesis", [_tail(one.hypothesis, width // 2) for one in candidates]))

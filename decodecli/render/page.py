@@ -42,18 +42,16 @@ class PageSink(GroupSink):
 
     def __init__(self, write: Write, expected: int) -> None:
         super().__init__(expected)
-        self._write = write
+        self._write_page = write
+        self._write_outputs = write  # `SweepPage` points this at a buffer.
         self._summary = Summary()
         self._scores = ScoreSummary()
-
-    def write_head(self, head: str) -> None:
-        self._write(head)
 
     def write_group(self, outputs: list[Output]) -> None:
         page = macros("outputs.html")
         if self.prompts == 1:
             scales = {name: scale.band_names for name, scale in parts.SCALES.items()}
-            self.write_head(page.start(runtime_line(outputs[0]).plain, scales))
+            self._write_page(page.start(runtime_line(outputs[0]).plain, scales))
         self._summary.add(outputs)
         self._scores.add(outputs)
         tokens = [token for output in outputs for token in output.tokens]
@@ -69,13 +67,13 @@ class PageSink(GroupSink):
             cards.append(card)
         first = outputs[0]
         seen = dict.fromkeys(str(one.extra["rendered_prompt"]) for one in outputs if "rendered_prompt" in one.extra)
-        self._write(page.prompt(first.id, parts.prompt_of(first), seen, shared, cards, max_surprise, max_kept))
+        self._write_outputs(page.prompt(first.id, parts.prompt_of(first), seen, shared, cards, max_surprise, max_kept))
 
     def summarise(self) -> None:
         summary = self._scores if self._scores.totals else self._summary
         notes = [*self._scores.limits(), BOUNDARY] if self._scores.totals else []
         in_tooltips = [column for column in token_columns([], []) if column.title in ("rank", "entropy", "kept")]
-        self._write(macros("outputs.html").end(summary.columns(), notes, in_tooltips))
+        self._write_outputs(macros("outputs.html").end(summary.columns(), notes, in_tooltips))
 
 
 def _card(output: Output, name: str, divergence: int | None, max_surprise: float, max_kept: int) -> dict[str, Any]:
@@ -120,13 +118,10 @@ class SweepPage(PageSink):
     """The report leads the page but is computed last, so the outputs are buffered in a temporary file."""
 
     def __init__(self, report: Callable[[], Report], write: Write, expected: int) -> None:
+        super().__init__(write, expected)
         self._report = report
-        self._write_page = write
         self._buffer = tempfile.TemporaryFile("w+", encoding="utf-8", errors="backslashreplace", newline="")  # noqa: SIM115
-        super().__init__(self._hold, expected)
-
-    def write_head(self, head: str) -> None:
-        self._write_page(head)
+        self._write_outputs = self._buffer.write
 
     def close(self) -> None:
         with self._buffer as buffer:
@@ -138,9 +133,6 @@ class SweepPage(PageSink):
                 buffer.seek(0)
                 while text := buffer.read(1 << 20):
                     self._write_page(text)
-
-    def _hold(self, text: str) -> None:
-        self._buffer.write(text)
 
     def _write_report(self) -> None:
         try:

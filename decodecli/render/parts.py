@@ -15,8 +15,6 @@ from rich.text import Text
 from decodecli.records.output import Output, Token
 from decodecli.render.safe import inline, visible
 from decodecli.render.tables import TableColumn, non_empty
-from decodecli.render.tables import add_row as add_row
-from decodecli.render.tables import table as table
 from decodecli.study.fields import method_metrics
 from decodecli.study.metrics.catalog import declared_column, format_unknown_scale
 

@@ -10,7 +10,7 @@ from decodecli.errors import log
 from decodecli.records.output import Output, method_numbers
 from decodecli.render.safe import json_line, one_line, spreadsheet_cell
 
-Write = Callable[[str], None]
+Write = Callable[[str], object]
 
 
 class Sink:
@@ -21,7 +21,6 @@ class Sink:
         """Finish the output. This is called after an interruption too, so that the file is well formed."""
 
 
-@dataclass
 class GroupSink(Sink):
     """Handles each prompt's outputs together, once the `expected` number have come or the next prompt's begin."""
 

@@ -51,15 +51,6 @@ def split_to_fit(groups: Iterable[list[TableColumn]], room: int) -> Iterator[lis
     yield columns
 
 
-def table(*titles: str) -> Table:
-    """An empty table. A column whose title starts with > is right-aligned."""
-    return draw_table([TableColumn(title.removeprefix(">"), [], numeric=title.startswith(">")) for title in titles])
-
-
-def add_row(target: Table, *cells: str | Text) -> None:
-    target.add_row(*(cell if isinstance(cell, Text) else Text(inline(cell)) for cell in cells))
-
-
 def draw_table(columns: Sequence[TableColumn], caption: str = "", *, fold_numbers: bool = True) -> Table:
     """Long words fold onto further lines, so that nothing is cut off."""
     drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, header_style="bold")
@@ -70,7 +61,7 @@ def draw_table(columns: Sequence[TableColumn], caption: str = "", *, fold_number
             drawn.columns[-1].justify = "right"
             drawn.columns[-1].no_wrap = not fold_numbers
     for cells in zip(*(column.cells for column in columns), strict=True):
-        add_row(drawn, *cells)
+        drawn.add_row(*(cell if isinstance(cell, Text) else Text(cell) for cell in cells))
     if caption:
         drawn.caption = Text(caption, "dim italic")
         drawn.caption_justify = "left"

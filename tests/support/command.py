@@ -8,7 +8,7 @@ import subprocess
 import sys
 from unittest import mock
 
-from decodecli.cli.main import execute
+from decodecli.cli.app import run_command
 
 DECODE = [sys.executable, "-m", "decodecli"]
 
@@ -55,7 +55,7 @@ def decode(*arguments, columns=120):
         contextlib.redirect_stderr(err),
         mock.patch.dict(os.environ, COLUMNS=str(columns)),
     ):
-        status = execute([str(argument) for argument in arguments])
+        status = run_command([str(argument) for argument in arguments])
     return Result(status, out.buffer.getvalue().decode(), err.buffer.getvalue().decode())
 
 

@@ -13,7 +13,6 @@ from decodecli.cli.options.profiles import profile_argument
 from decodecli.cli.terminal import make_console, say
 from decodecli.cli.typer_app import App
 from decodecli.errors import as_flag
-from decodecli.files.text import read_small_file
 from decodecli.models import hub
 from decodecli.profiles import files
 from decodecli.profiles.dialects import translate
@@ -21,8 +20,8 @@ from decodecli.profiles.dialects.conversion import Conversion
 from decodecli.profiles.dialects.translate import Dialect, Target
 from decodecli.profiles.resolve import resolve
 from decodecli.profiles.schema import json_schema, to_yaml
-from decodecli.render import parts
 from decodecli.render.safe import inline
+from decodecli.render.tables import draw_table, text_column
 
 app = App()
 
@@ -44,10 +43,13 @@ def list_profiles() -> None:
     Examples:
         decode profile list
     """
-    table = parts.table("name", "strategy", "description")
-    for profile in resolve(files.SHIPPED / f"{name}.yaml" for name in files.shipped_names()):
-        parts.add_row(table, profile.name, profile.strategy.key, profile.about.description or "")
-    make_console().print(table)
+    profiles = resolve(files.SHIPPED / f"{name}.yaml" for name in files.shipped_names())
+    columns = [
+        text_column("name", [one.name for one in profiles]),
+        text_column("strategy", [one.strategy.key for one in profiles]),
+        text_column("description", [one.about.description or "" for one in profiles]),
+    ]
+    make_console().print(draw_table(columns))
 
 
 @app.command()
@@ -65,7 +67,7 @@ def show(
     [resolved] = resolve(profile)
     settings = {"name": resolved.name} | resolved.about.model_dump(exclude_none=True) | resolved.settings
     if source:
-        text = read_small_file(files.find(profile), files.MAX_BYTES)
+        text = files.read_text(files.find(profile))
     elif output_format == "yaml":
         text = to_yaml(settings)
     else:

@@ -20,7 +20,8 @@ from decodecli.profiles.files import MAIN_FILES, Setting
 from decodecli.profiles.profile import Profile, build
 from decodecli.profiles.resolve import ProfileSpec
 from decodecli.prompts.prompt import Prompt
-from decodecli.render import parts
+from decodecli.render.parts import counted
+from decodecli.render.tables import TableColumn, draw_table, text_column
 
 
 @dataclass
@@ -74,16 +75,17 @@ def count_work(cells: Sequence[Profile], prompts: Prompts) -> int:
         if prompt.error:
             failed += 1
             say(str(prompt.error), "error")
-    table = parts.table("cell", ">outputs", ">most new tokens")
-    work = [
-        (cell.outputs * total, cell.common.num_return_sequences * cell.common.max_new_tokens * total) for cell in cells
-    ]
-    for cell, (outputs, tokens) in zip(cells, work, strict=True):
+    for cell in cells:
         cell.selection.check_installed()
-        parts.add_row(table, cell.name, f"{outputs:,}", f"{tokens:,}")
-    outputs, tokens = map(sum, zip(*work, strict=True))
+    outputs = [cell.outputs * total for cell in cells]
+    tokens = [cell.common.num_return_sequences * cell.common.max_new_tokens * total for cell in cells]
+    columns = [
+        text_column("cell", [cell.name for cell in cells]),
+        TableColumn("outputs", [f"{count:,}" for count in outputs]),
+        TableColumn("most new tokens", [f"{count:,}" for count in tokens]),
+    ]
     console = make_console()
-    console.print(table)
-    sizes = f"{parts.counted(len(cells), 'cell')} on {parts.counted(total, 'prompt')}"
-    console.print(f"\n{sizes}: {parts.counted(outputs, 'record')}, at most {parts.counted(tokens, 'new token')}")
+    console.print(draw_table(columns))
+    sizes = f"{counted(len(cells), 'cell')} on {counted(total, 'prompt')}"
+    console.print(f"\n{sizes}: {counted(sum(outputs), 'record')}, at most {counted(sum(tokens), 'new token')}")
     return int(bool(failed))

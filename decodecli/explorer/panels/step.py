@@ -11,8 +11,9 @@ from decodecli.explorer.panels.panel import ListPanel, fit_width, scroll_counts,
 from decodecli.explorer.session import Session
 from decodecli.records.explanation import Candidate, StageResult
 from decodecli.render import parts
-from decodecli.render.explain_view import REMOVED, candidate_table, final_probability, is_removed, probability_bar
+from decodecli.render.explain_view import candidate_columns, final_probability, is_removed, probability_bar
 from decodecli.render.safe import inline, token_label
+from decodecli.render.tables import draw_table
 from decodecli.render.token_table import terms_line
 
 # The widths of the table's columns.
@@ -116,16 +117,16 @@ class StepPanel(ListPanel):
             facts.append(f"most like {terms['resembles_context']}[{terms['resembles_text']}]")
         notes = [Text(inline(" · ".join(facts)))] if any(facts) or token.terms else []
         if branch.explain_error:
-            notes.append(Text(inline(f"cannot explain this branch: {branch.explain_error}"), REMOVED))
+            notes.append(Text(inline(f"cannot explain this branch: {branch.explain_error}"), parts.REMOVED))
         elif found is None:
             notes.append(Text("the stages appear once the output is finished", "dim italic"))
         elif not found.reproduced:
-            notes.append(Text(inline(f"the replay differs: {'; '.join(found.differences)}"), REMOVED))
+            notes.append(Text(inline(f"the replay differs: {'; '.join(found.differences)}"), parts.REMOVED))
         return [row for note in notes for row in note.wrap(self.app.console, width)[:2]]
 
     def _candidate_rows(self, explanation: Explanation, width: int) -> list[Text]:
         console = self.app.console
-        table = candidate_table(explanation.candidates, width)
+        table = draw_table(candidate_columns(explanation.candidates, width))
         lines = console.render_lines(table, console.options.update(width=width, height=None), pad=False)
         return [Text.assemble(*((segment.text, segment.style or "") for segment in line)) for line in lines]
 
@@ -147,7 +148,7 @@ def _explained_rows(explanation: Explanation) -> list[_Row]:
         ]
         verdict = Text()
         if token.removed_by and not explanation.token.forced:
-            verdict = Text(inline(f"✗ {token.removed_by}"), REMOVED)
+            verdict = Text(inline(f"✗ {token.removed_by}"), parts.REMOVED)
         elif token.id in candidates:
             verdict = Text(candidates[token.id].fate, "dim")
         rows.append(_Row(token.id, token.text, token.rank, cells, verdict))
