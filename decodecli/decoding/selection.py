@@ -11,7 +11,7 @@ from decodecli.decoding.answers import read_rule
 from decodecli.decoding.keys import Keys
 from decodecli.decoding.mbr import mean_chrf
 from decodecli.errors import DecodeError, needs_extra
-from decodecli.records.output import Output, with_failure
+from decodecli.records.output import Output, with_failure, with_note
 
 MAX_CANDIDATES = 4096  # All candidates stay in memory until the last one has finished.
 MAX_MBR = 1024  # MBR compares every pair of candidates.
@@ -62,7 +62,8 @@ class Selection(Keys):
             ranked = []
             failed = [with_failure(output, error) for output in outputs]
         if failed:
-            ranked = _noted(ranked, f"{len(failed)} of {len(outputs)} candidates failed: {failed[0].error}")
+            note = f"{len(failed)} of {len(outputs)} candidates failed: {failed[0].error}"
+            ranked = [with_note(output, note) for output in ranked]
         best = [*ranked, *failed][: self.keep]
 
         # The discarded candidates were computed too, so the kept outputs share the cost of all of them.
@@ -78,7 +79,8 @@ class Selection(Keys):
         scores = self._scores(outputs)
         scored = [replace(output, score=score) for output, score in zip(outputs, scores, strict=True)]
         if self.select == "vote" and not any(scores):
-            scored = _noted(scored, f"the rule {self.answer or 'exact'} found no answer to vote on in any candidate")
+            note = f"the rule {self.answer or 'exact'} found no answer to vote on in any candidate"
+            scored = [with_note(output, note) for output in scored]
         return sorted(scored, key=lambda output: ("cut_short" in output.extra, -(output.score or 0)))
 
     def _scores(self, outputs: Sequence[Output]) -> list[float]:
@@ -96,7 +98,3 @@ def _vote_shares(texts: Sequence[str], rule: str) -> list[float]:
     answers = list(map(read_rule(rule).find, texts))
     votes = Counter(answer for answer in answers if answer is not None)
     return [0.0 if answer is None else votes[answer] / len(texts) for answer in answers]
-
-
-def _noted(outputs: Sequence[Output], note: str) -> list[Output]:
-    return [replace(output, notes=[*output.notes, note]) for output in outputs]

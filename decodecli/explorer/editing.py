@@ -9,15 +9,7 @@ from typing import Any
 from decodecli import DecodeError
 from decodecli.explorer.branch import Branch, Force, ForkRequest, GenerateRequest, PromptInput, Request
 from decodecli.explorer.session import Session
-from decodecli.explorer.settings import (
-    Settings,
-    effective_settings,
-    format_value,
-    new_seed,
-    to_profile,
-    with_seed,
-    with_strategy,
-)
+from decodecli.explorer.settings import Settings, format_value, new_seed, to_profile, with_seed, with_strategy
 from decodecli.profiles.common import FIXED_IN_A_BRANCH
 from decodecli.profiles.resolve import resolve
 from decodecli.records.identity import is_named
@@ -117,7 +109,7 @@ async def open_profile(session: Session, spec: str) -> None:
         cause = f"this profile is for the model {profile.about.model}"
         raise DecodeError(cause, "add ,model=null to run it on the loaded one", key="model")
     shared = {key: branch.settings[key] for key in ("seed", "chat", "system") if key in branch.settings}
-    settings = with_seed(shared | effective_settings(profile), session.seed)
+    settings = with_seed(shared | profile.effective_settings, session.seed)
     await session.add([GenerateRequest(profile.name, settings, PromptInput.of(branch.output))], 1)
     session.pinned = list(dict.fromkeys([*session.pinned, branch]))
     session.reschedule()

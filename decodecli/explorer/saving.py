@@ -12,7 +12,7 @@ from pathlib import Path
 from decodecli import DecodeError
 from decodecli.explorer.branch import Branch
 from decodecli.explorer.session import Session
-from decodecli.explorer.settings import effective_settings, to_profile
+from decodecli.explorer.settings import to_profile
 from decodecli.profiles.schema import to_yaml
 from decodecli.records.identity import recorded_adapter, recorded_model
 from decodecli.render.page import PageSink
@@ -55,7 +55,7 @@ class Saver:
         about = {"model": recorded_adapter(runtime) or recorded_model(runtime)}
         if isinstance(branch.output.prompt, str):
             about["prompt"] = branch.output.prompt
-        self._write(path, to_yaml(effective_settings(to_profile(branch.settings)) | about))
+        self._write(path, to_yaml(to_profile(branch.settings).effective_settings | about))
 
     def write_recovery_file(self) -> Path:
         """Save every branch, finished or not, to a new file in the current folder or else the temporary one."""

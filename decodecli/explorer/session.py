@@ -5,16 +5,16 @@ import math
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import count
 from time import monotonic
 from typing import Any, TypeVar
 
 from decodecli import Call, DecodeError, EngineThread, Output, Workbench
 from decodecli.errors import StepError, as_flag
 from decodecli.explorer.branch import Branch, ForkRequest, GenerateRequest, PromptInput, Request
-from decodecli.explorer.settings import effective_settings, with_seed
+from decodecli.explorer.settings import with_seed
 from decodecli.profiles.common import FIXED_IN_A_BRANCH
 from decodecli.profiles.profile import Profile
+from decodecli.profiles.resolve import unique_name
 from decodecli.records.output import with_failure
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ class Session:
     def open_prompt(self, text: str, profiles: Sequence[Profile]) -> None:
         """Start one branch for each profile. If there are several, all are pinned."""
         for profile in profiles:
-            settings = with_seed(effective_settings(profile), self.seed)
+            settings = with_seed(profile.effective_settings, self.seed)
             request = GenerateRequest(profile.name, settings, PromptInput("1", text))
             self.branches.append(Branch(self.preview(request), request))
         self.current = self.branches[0]
@@ -59,7 +59,7 @@ class Session:
         names: dict[tuple[str, int], list[str]] = {}
         for output in outputs:
             taken = names.setdefault((output.id, output.index), [])
-            taken.append(_unique_name(output.profile, taken))  # Concatenated files may repeat a name.
+            taken.append(unique_name(output.profile, taken))  # Concatenated files may repeat a name.
             self.branches.append(Branch(replace(output, profile=taken[-1])))
             if output is first:
                 self.current = self.branches[-1]
@@ -99,7 +99,7 @@ class Session:
         names = [branch.output.profile for branch in self.branches if branch.output.id == prompt_id]
         named = []
         for request in requests:
-            names.append(_unique_name(request.name, names))
+            names.append(unique_name(request.name, names))
             named.append(replace(request, name=names[-1]))
         outputs = await self.engine.call(lambda: list(map(self.preview, named)))
         added = [Branch(output, request, self.current, cursor) for output, request in zip(outputs, named, strict=True)]
@@ -269,9 +269,3 @@ def _share_a_call(first: Request, other: Request) -> bool:
     if isinstance(first, GenerateRequest) and isinstance(other, GenerateRequest):
         return first.prompt == other.prompt
     return first is other
-
-
-def _unique_name(name: str, taken: Sequence[str]) -> str:
-    """Number a profile's name if it is taken, because records are told apart by that name."""
-    numbered = (f"{name}-{number}" for number in count(2))
-    return name if name not in taken else next(one for one in numbered if one not in taken)

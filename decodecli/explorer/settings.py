@@ -27,12 +27,8 @@ def error_text(error: DecodeError) -> str:
     return error.describe(as_flag, with_place=False)
 
 
-def effective_settings(profile: Profile) -> Settings:
-    return profile.changed | {"max_new_tokens": profile.common.max_new_tokens}
-
-
 def recorded_settings(output: Output) -> Settings:
-    settings = effective_settings(to_profile(output.settings))
+    settings = to_profile(output.settings).effective_settings
     last = output.prompt[-1] if isinstance(output.prompt, list) else {}
     if last.get("role") == "assistant" and "prefix" in settings:  # The record's prefix starts with that message.
         settings["prefix"] = settings["prefix"].removeprefix(str(last.get("content"))) or None
@@ -47,7 +43,7 @@ def with_seed(settings: Settings, seed: int) -> Settings:
     """Give a sampling strategy a seed if it has none, so that it uses the same random numbers when settings change."""
     profile = to_profile(settings)
     needs_seed = profile.strategy.samples and profile.common.seed is None
-    return effective_settings(profile) | ({"seed": seed} if needs_seed else {})
+    return profile.effective_settings | ({"seed": seed} if needs_seed else {})
 
 
 def with_strategy(settings: Settings, name: str, earlier: Settings | None) -> Settings:
@@ -59,7 +55,7 @@ def with_strategy(settings: Settings, name: str, earlier: Settings | None) -> Se
     if name not in catalog.all_strategies():
         to_profile({"strategy": name})  # This raises an error that suggests a known name.
     if earlier is None and name in files.shipped_names():
-        earlier = effective_settings(resolve(files.SHIPPED / f"{name}.yaml")[0])
+        earlier = resolve(files.SHIPPED / f"{name}.yaml")[0].effective_settings
     old = to_profile(settings).strategy
     new = catalog.all_strategies()[name]()
     stages = [stage for stage in catalog.all_stages() if old.takes(stage) and new.takes(stage)]

@@ -10,7 +10,7 @@ import numpy as np
 from decodecli.files.spool import Spool
 from decodecli.models.arrays import Floats
 from decodecli.records.identity import model_label
-from decodecli.records.output import Output
+from decodecli.records.output import Output, with_note
 from decodecli.workbench.workbench import Workbench
 
 
@@ -43,13 +43,13 @@ class Baseline:
                 yield self._with_kl(bench, output)
             else:
                 cause = f"{model_label(bench.runtime)} and {self._name} have different vocabularies"
-                yield _with_note(output, f"{cause}, so there is no kl; compare their logprob, not their perplexity")
+                yield with_note(output, f"{cause}, so there is no kl; compare their logprob, not their perplexity")
 
     def _with_kl(self, bench: Workbench, output: Output) -> Output:
         # The last token is predicted but is never an input, so two models may end a text with different EOS tokens.
         alike = [pair for pair in self._by_row.get(output.row, ()) if pair[0].token_ids[:-1] == output.token_ids[:-1]]
         if not alike:
-            return _with_note(output, f"{self._name} did not score the same tokens, so there is no kl")
+            return with_note(output, f"{self._name} did not score the same tokens, so there is no kl")
         first, read = max(alike, key=lambda pair: _similarity(pair[0], output))
         tokens = []
         for token, theirs, own in zip(output.tokens, read(), bench.distributions(output), strict=True):
@@ -63,7 +63,7 @@ class Baseline:
         if first.prompt_ids == output.prompt_ids:
             return output
         cause = f"{model_label(bench.runtime)} and {self._name} were fed different prompts, which kl includes"
-        return _with_note(output, f"{cause}; if their chat templates differ, --no-chat feeds both the same")
+        return with_note(output, f"{cause}; if their chat templates differ, --no-chat feeds both the same")
 
 
 def kl(first: Floats, other: Floats) -> float:
@@ -79,7 +79,3 @@ def _similarity(first: Output, other: Output) -> tuple[bool, ...]:
     """A sort key that finds the closest record, when the first model scored a text under several profiles."""
     same_profile = first.profile.partition(",model=")[0] == other.profile.partition(",model=")[0]
     return first.prompt_ids == other.prompt_ids, first.prompt == other.prompt, same_profile
-
-
-def _with_note(output: Output, note: str) -> Output:
-    return replace(output, notes=[*output.notes, note])

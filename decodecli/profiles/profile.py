@@ -49,6 +49,11 @@ class Profile:
         return found
 
     @property
+    def effective_settings(self) -> dict[str, Any]:
+        """The settings to show or to save: those that have an effect, and the length limit even at its default."""
+        return self.changed | {"max_new_tokens": self.common.max_new_tokens}
+
+    @property
     def active_stages(self) -> list[Stage]:
         """The stages in running order: unlisted penalties, then what `order` lists, then unlisted filters."""
         listed = stage_keys(self.common.order)

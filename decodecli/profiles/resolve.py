@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import count, product
 from pathlib import Path
@@ -221,10 +221,13 @@ def _with_distinct_names(profiles: list[Profile]) -> list[Profile]:
     used: set[str] = set()
     named = []
     for profile in profiles:
-        name = profile.name
-        if name in used:
-            numbered = (f"{profile.name}-{number}" for number in count(2))
-            name = next(one for one in numbered if one not in used and one not in given)
+        name = unique_name(profile.name, used | given) if profile.name in used else profile.name
         used.add(name)
         named.append(replace(profile, name=name))
     return named
+
+
+def unique_name(name: str, taken: Container[str]) -> str:
+    """Number a profile's name if it is taken, because records are told apart by that name."""
+    numbered = (f"{name}-{number}" for number in count(2))
+    return name if name not in taken else next(one for one in numbered if one not in taken)

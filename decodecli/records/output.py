@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from functools import singledispatch
 from typing import Any, ClassVar, Literal
@@ -184,6 +184,10 @@ def with_failure(output: Output, error: DecodeError, style: OptionStyle = as_arg
     return replace(output, finish_reason="error", error=message, failure=copy.copy(error))
 
 
+def with_note(output: Output, note: str) -> Output:
+    return replace(output, notes=[*output.notes, note])
+
+
 def method_numbers(fields: Mapping[str, Any]) -> dict[str, float]:
     """The numbers that methods added to a record, given its JSON or an output's `extra`. Each is a report metric."""
     return {name: value for name, value in fields.items() if name not in OWN_FIELDS and type(value) in (int, float)}
@@ -207,6 +211,13 @@ def unflatten(record: dict[str, Any]) -> dict[str, Any]:
 
 def perplexity(logprob: float, tokens: int) -> float:
     return math.exp(-logprob / tokens) if -logprob < 700 * tokens else math.inf
+
+
+def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
+    for at, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return at
+    return min(len(first), len(second))
 
 
 def strict_json(value: Any) -> Any:

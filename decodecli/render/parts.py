@@ -12,11 +12,11 @@ from typing import NamedTuple
 from rich.console import Console
 from rich.text import Text
 
-from decodecli.records.output import Output, Token
+from decodecli.records.output import Output, Token, common_prefix_length
 from decodecli.render.safe import inline, visible
 from decodecli.render.tables import TableColumn, non_empty
 from decodecli.study.fields import method_metrics
-from decodecli.study.metrics.catalog import declared_column, format_unknown_scale
+from decodecli.study.metrics.catalog import declared_column, format_fixed, format_unknown_scale
 
 REMOVED = "color(202)"
 # The colours run from blue to orange, which colour-blind readers can tell apart. The underline survives NO_COLOR.
@@ -49,9 +49,7 @@ def number(value: float | None, digits: int = 2) -> str:
         return ""
     if isinstance(value, int):
         return str(value)
-    if abs(value) < 1e6:
-        return f"{value:z.{digits}f}"
-    return f"{value:z.{digits}e}"
+    return format_fixed(value, digits)
 
 
 def seconds(value: float) -> str:
@@ -63,7 +61,7 @@ def seconds(value: float) -> str:
 def counted(count: int, noun: str) -> str:
     if count == 1:
         return f"1 {noun}"
-    ending = "es" if noun.endswith("s") else "s"
+    ending = "es" if noun.endswith(("s", "ch")) else "s"
     return f"{count:,} {noun}{ending}"
 
 
@@ -262,11 +260,4 @@ def divergence(output: Output, outputs: Sequence[Output]) -> int | None:
     """The first position at which an output has diverged from all the others. Identical outputs are ignored."""
     ids = output.token_ids
     others = [other.token_ids for other in outputs if other.tokens and other.token_ids != ids]
-    return max((_common_prefix_length(ids, other) for other in others), default=None)
-
-
-def _common_prefix_length(first: list[int], second: list[int]) -> int:
-    for at, (one, other) in enumerate(zip(first, second, strict=False)):
-        if one != other:
-            return at
-    return min(len(first), len(second))
+    return max((common_prefix_length(ids, other) for other in others), default=None)

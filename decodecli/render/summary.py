@@ -44,7 +44,7 @@ def _in_effect(output: Output) -> dict[str, Any]:
         [profile] = resolve(output.settings | {"seed": None})  # The seed is shown separately.
     except DecodeError:  # A saved record may need a plug-in or an extra that is not installed here.
         return {"strategy": output.settings.get("strategy")}
-    return profile.changed | {"max_new_tokens": profile.common.max_new_tokens}
+    return profile.effective_settings
 
 
 def _description(name: str, settings: dict[str, Any]) -> str | None:

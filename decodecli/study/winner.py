@@ -23,7 +23,7 @@ def as_profile(cell: Cell, verdict: str) -> str:
     about = {"description": f"{_DESCRIPTION}: {name}", "model": cell.model}
     if "template" in cell.settings:
         about["template"] = cell.settings["template"]
-    text = to_yaml(about | profile.changed | {"max_new_tokens": profile.common.max_new_tokens})
+    text = to_yaml(about | profile.effective_settings)
     text += f"# {''.join(filter(str.isprintable, verdict))}\n"
     if conditions := list(depended_on(cell)):
         text += "# Its score also depended on these, which this file does not hold:\n"

@@ -8,7 +8,7 @@ from decodecli.decoding.detokenize import Detokenizer
 from decodecli.decoding.job import Job
 from decodecli.decoding.rules import Rollback
 from decodecli.errors import DecodeError
-from decodecli.records.output import Output
+from decodecli.records.output import Output, common_prefix_length
 from decodecli.workbench.encoding import join_notes
 from decodecli.workbench.recording import finished_record
 from decodecli.workbench.replay import Replay
@@ -41,7 +41,7 @@ def branch_start(replay: Replay, step: int, force: Force) -> tuple[int, ...]:
 def run_branch(replay: Replay, step: int, force: Force, start: tuple[int, ...]) -> Generator[Job, None, list[Output]]:
     record = replay.record
     ranks_outputs = replay.plan.profile.strategy.ranks_outputs
-    kept = _common_length(start, replay.tokens)
+    kept = common_prefix_length(start, replay.tokens)
 
     def results(job: Job, branch: Branch, index: int) -> list[Output]:
         return [replace(finished_record(replay, job, branch, index), profile=f"{record.profile}@{step}")]
@@ -64,8 +64,3 @@ def run_branch(replay: Replay, step: int, force: Force, start: tuple[int, ...]) 
     job = replay.search_job(replace(rules, given=start, forced_positions=forced_positions))
     yield job
     return results(job, job.results[0] if job.results else job.leader, 0 if ranks_outputs else record.index)
-
-
-def _common_length(one: Sequence[int], other: Sequence[int]) -> int:
-    differing = (position for position, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differing, min(len(one), len(other)))

@@ -27,9 +27,7 @@ class Heading(Panel):
         session = self.session
         output = session.current.output
         unsaved = f"{len(session.unsaved)} unsaved" if session.unsaved else None
-        counts = parts.facts(
-            "1 branch" if len(session.branches) == 1 else f"{len(session.branches):,} branches", unsaved
-        )
+        counts = parts.facts(parts.counted(len(session.branches), "branch"), unsaved)
         model = parts.facts(model_label(session.bench.runtime), session.bench.runtime["device"])
         top = Text.assemble(
             ("model".ljust(_LABEL_WIDTH), "dim"), fit_width(model, width - _LABEL_WIDTH - counts.cell_len), counts

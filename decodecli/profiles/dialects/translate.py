@@ -63,7 +63,7 @@ def to_profile(given: Mapping[str, Any], source: Dialect, origin: str) -> Conver
     conversion.lose_rest("no profile key does this")
     profile = _build(conversion.result, origin)
 
-    conversion.result = profile.changed | {"max_new_tokens": profile.common.max_new_tokens}
+    conversion.result = profile.effective_settings
     ordered = [stage for stage in profile.active_stages if stage.key in profile.common.order]
     if not profile.strategy.samples and len(ordered) < 2:
         conversion.result.pop("order", None)

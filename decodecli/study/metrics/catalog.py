@@ -1,6 +1,5 @@
 """Which metrics a collection has, and how each is named, ordered and printed."""
 
-import math
 import re
 from collections.abc import Iterable
 
@@ -191,14 +190,14 @@ def describe(metric: str) -> tuple[str, str]:
 def format_value(metric: str, value: float) -> str:
     if _family(metric)[0] not in _BUILT_IN and not declared_column(metric).percent_of:
         return format_unknown_scale(value)
-    return _format_fixed(value, 2 if metric in _TWO_DECIMALS else 1)
+    return format_fixed(value, 2 if metric in _TWO_DECIMALS else 1)
 
 
 def format_unknown_scale(value: float) -> str:
     """Keep at least three significant digits, so that a tiny value does not read as zero."""
-    return f"{value:z#.3g}" if abs(value) < 10 else _format_fixed(value, 1)
+    return f"{value:z#.3g}" if abs(value) < 10 else format_fixed(value, 1)
 
 
-def _format_fixed(value: float, digits: int) -> str:
-    style = "e" if math.isfinite(value) and abs(value) >= 1e6 else "f"
+def format_fixed(value: float, digits: int) -> str:
+    style = "e" if abs(value) >= 1e6 else "f"
     return f"{value:z.{digits}{style}}"
