@@ -1,6 +1,7 @@
 """The names that `decodecli` exports. Only these, and those of `decodecli.plugin`, are public."""
 
 import decodecli.render.notebook  # noqa: F401 - Importing this registers how results appear in a notebook.
+from decodecli.decoding.detokenize import Piece
 from decodecli.errors import DecodeError
 from decodecli.profiles.catalog import register
 from decodecli.records.explanation import Explanation
@@ -12,7 +13,7 @@ from decodecli.version import VERSION as __version__
 from decodecli.workbench.call import Call
 from decodecli.workbench.engine_thread import EngineThread
 from decodecli.workbench.partial import Partial
-from decodecli.workbench.workbench import Piece, Workbench
+from decodecli.workbench.workbench import Workbench
 
 __all__ = [
     "Call",

@@ -135,7 +135,7 @@ def _end_of_turn_token(tokenizer: Tokenizer) -> int | None:
 
 def _try_render(tokenizer: Tokenizer, messages: list[dict[str, str]], **variables: bool) -> str:
     """Return an empty string if there is no chat template, or if the template refuses the messages."""
-    if not tokenizer.has_chat_template or tokenizer.chat_template is None:
+    if tokenizer.chat_template is None:
         return ""
     try:
         return tokenizer.chat_template.render(messages, variables)

@@ -62,7 +62,6 @@ class Tokenizer(Codec, Protocol):
     eos: int | None
     chat_template: ChatTemplate | None
     languages: Languages | None
-    has_chat_template: bool
 
     def encode_prompt(self, text: str) -> list[int]:
         """Tokenize `text`, adding the special tokens that the tokenizer puts around a prompt."""
@@ -92,7 +91,6 @@ class FileTokenizer:
         self.unknown = backend.token_to_id(named["unk_token"]) if "unk_token" in named else None
         self.eos = backend.token_to_id(named["eos_token"]) if "eos_token" in named else None
         self.chat_template = None if template is None else ChatTemplate.from_source(template, named)
-        self.has_chat_template = template is not None
         self.languages: Languages | None = None
 
     @staticmethod
@@ -159,9 +157,8 @@ class TransformersTokenizer:
         self.unknown = inner.unk_token_id
         self.eos = inner.eos_token_id
         self.languages = Languages.of(inner)
-        self.has_chat_template = bool(inner.chat_template)
         self.chat_template: ChatTemplate | None = None
-        if self.has_chat_template:
+        if inner.chat_template:
             render = partial(inner.apply_chat_template, tokenize=False)
             self.chat_template = ChatTemplate(str(inner.chat_template), render)
         language_ids = set(self.languages.ids.values()) if self.languages else set()

@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
-from decodecli.errors import DecodeError, InputError
+from decodecli.errors import InputError
 from decodecli.files.frames import frame_records, parse_cell, to_json_value
 from decodecli.prompts.layout import BODY_FIELDS, Cells, Layout
 from decodecli.prompts.messages import ROLES, is_chat, parse_messages, text_of
@@ -98,9 +98,9 @@ def read_variants(spec: object, position: int, layouts: Sequence[Layout], where:
     return replace(prompt, variants=variants) if variants else prompt
 
 
-def to_prompt(spec: object, position: int, template: str | None = None) -> Prompt:
+def to_prompt(spec: object, position: int) -> Prompt:
     """Read a prompt that is not part of a larger input."""
-    return read_variants(spec, position, [Layout(template)])
+    return read_variants(spec, position, [Layout()])
 
 
 def with_last_message(prompt: Prompt, choice: LastMessage | None, *, scoring: bool = False) -> Prompt:
@@ -108,8 +108,6 @@ def with_last_message(prompt: Prompt, choice: LastMessage | None, *, scoring: bo
 
     When `scoring` with no choice, the message becomes the reference only if the prompt has none.
     """
-    if choice not in (None, *get_args(LastMessage)):
-        raise DecodeError(f"last_message should be continue or reference, got {choice!r}")
 
     def change(one: Prompt) -> Prompt:
         by_default = choice is None and scoring and one.reference is None and one.reference_ids is None

@@ -128,7 +128,7 @@ def _value_order(value: str) -> tuple[float, str]:
 
 
 def _other_metrics(report: Report, rows: Sequence[Row]) -> list[str]:
-    """The metrics that tell the cells by_key, most useful first."""
+    """The metrics that tell the cells apart, most useful first."""
     first = list(_FIRST_IF_GRADED if report.grade else ("finish_error", *_FIRST_OTHERWISE))
     if report.grade:
         votes = [name for name in report.better if name.startswith("majority_at_")]

@@ -17,9 +17,8 @@ class Arithmetic(Sample):
     def search(self, job: Job, root: Branch) -> Search:
         # All the samples share one offset, so it is drawn as sample 0 would draw it.
         offset = Draws(job.rules.seed, job.rules.prompt, 0).number(0, "offset")
-        codes = [
-            offset + job.sample / job.rules.outputs
-        ]  # The code is kept for each length, since a method may backtrack.
+        # The code is kept for each length, since a method may backtrack.
+        codes = [offset + job.sample / job.rules.outputs]
         branch = root
         while not branch.finish_reason:
             yield [branch]

@@ -10,9 +10,13 @@ class AuxiliaryModels:
     def __init__(self, main: Model, runner: str, trust_remote_code: bool, pool_size: int | None) -> None:
         self.loaded: dict[str, Model] = {}
         self._main = main
-        self._runner = "generic" if runner == "generic" else "auto"
-        self._trust_remote_code = trust_remote_code
-        self._pool_size = pool_size
+        self._options = LoadOptions(
+            device=main.runner.device,
+            dtype=main.runner.dtype,
+            runner="generic" if runner == "generic" else "auto",
+            trust_remote_code=trust_remote_code,
+            pool_size=pool_size,
+        )
 
     def get(self, name: str, key: str) -> Model:
         """Load a model on the main model's device, and check that it has the same vocabulary. `key` named it."""
@@ -22,23 +26,10 @@ class AuxiliaryModels:
             return main
         if name not in self.loaded:
             try:
-                self.loaded[name] = self._checked(name, self._load(name))
+                self.loaded[name] = self._checked(name, load_model(name, self._options))
             except DecodeError as error:
                 raise error.at(key, key=key) from None
         return self.loaded[name]
-
-    def _load(self, name: str) -> Model:
-        runner = self._main.runner
-        return load_model(
-            name,
-            LoadOptions(
-                device=runner.device,
-                dtype=runner.dtype,
-                runner=self._runner,
-                trust_remote_code=self._trust_remote_code,
-                pool_size=self._pool_size,
-            ),
-        )
 
     def _checked(self, name: str, model: Model) -> Model:
         main = self._main

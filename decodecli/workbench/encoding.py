@@ -23,14 +23,12 @@ class Encoded:
     notes: tuple[str, ...] = ()
     continued: str = ""  # The assistant's last message, if the output continues it.
     rolled_back: int | None = None  # The prompt's last token, if a method had it removed from `ids`.
-    templated: Prompt | None = (
-        None  # The prompt, if a template surrounds its text. Truncation then spares the template.
-    )
+    templated: Prompt | None = None  # The prompt, if a template surrounds its text. Truncation spares the template.
 
 
 def check_prompt_keys(model: Model, common: Common) -> None:
     """Refuse the keys for chat templates and languages if this model has no use for them."""
-    if common.chat_keys and not model.tokenizer.has_chat_template:
+    if common.chat_keys and model.tokenizer.chat_template is None:
         key = common.chat_keys[0]
         raise DecodeError(
             f"{key} is set, but this model has no chat template", "remove it, or choose a chat model", key=key
@@ -82,11 +80,11 @@ def join_notes(what: str, text: str | None, before: Detokenizer) -> list[str]:
 
 def encode_text(model: Model, prompt: Prompt, common: Common) -> Encoded:
     tokenizer = model.tokenizer
-    template = tokenizer.chat_template if tokenizer.has_chat_template and common.chat is not False else None
+    template = None if common.chat is False else tokenizer.chat_template
     own_keys = [key for key, value in common.chat_settings(prompt).items() if value]
     if template is None and (prompt.messages is not None or own_keys):
         what = "messages" if prompt.messages is not None else own_keys[0]
-        cause = "chat is false" if tokenizer.has_chat_template else "this model has none"
+        cause = "chat is false" if tokenizer.chat_template else "this model has none"
         raise InputError(f"{what} need a chat template, but {cause}", "give a plain prompt")
     from_nothing = prompt.text == "" and not common.chat_keys and not own_keys
     if template is None or from_nothing:

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, get_args
 
-from decodecli.decoding.detokenize import Piece as Piece
-from decodecli.decoding.detokenize import split
+from decodecli.decoding.detokenize import Piece, split
 from decodecli.decoding.teacher_forcing import Distributions
 from decodecli.engine.budget import Budget, available_on_host
 from decodecli.engine.engine import Engine

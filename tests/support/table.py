@@ -18,7 +18,7 @@ from decodecli.profiles.files import shipped_names
 class Letters:
     """Token 0 is `a`, 1 is `b`, and so on. EOS ids have no text."""
 
-    has_chat_template = False
+    chat_template = None
 
     def __init__(self, size, special):
         self.size, self.special = size, set(special)
