@@ -1,4 +1,4 @@
-"""Handling of Ctrl-C, SIGTERM and a closed pipe. A command stops promptly, and keeps the outputs that are finished."""
+"""Handling of Ctrl-C and SIGTERM. A command stops promptly, and keeps the outputs that are finished."""
 
 import signal
 from collections.abc import Generator, Iterator
