@@ -100,8 +100,8 @@ class ScoreView(View):
                 by_model.setdefault(model_key(output.runtime), []).append(output)
         firsts = [own[0] for own in by_model.values()] or outputs[:1]
         self.console.print(Padding(parts.output_text(firsts[0], full=self.full), (not self.many, 2), expand=False))
-        if self.many and by_model:
-            perplexities = ", ".join(parts.number(first.extra["perplexity"]) for first in firsts)
+        perplexities = ", ".join(parts.number(first.extra["perplexity"]) for first in firsts if not first.error)
+        if self.many and perplexities:
             self.console.print(parts.facts(f"perplexity {perplexities}"))
         if by_model and (self.full or not self.many):
             self._show_tokens(list(by_model.values()))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from decodecli import DecodeError
+from decodecli.plugin import Stage
 from tests.support import tiny
 from tests.support.command import decode
 from tests.support.real import DISTILGPT2, GPT2, SMOL, T5, real_bench
@@ -162,3 +163,22 @@ def test_the_last_token_of_a_scored_text_is_never_run(length):
     bench = table(markov(4, 0))
     scored(bench, "b" * length)
     assert bench.usage.rows == length
+
+
+def test_a_text_that_fails_midway_is_shown_with_its_error_and_no_perplexity(model, write, register):
+    @register
+    class FailAt(Stage):
+        key = "fail_at"
+        order = 45
+        fail_at: int = 0
+
+        def apply(self, options, branch):
+            if branch.length == self.fail_at:
+                branch.job.fail(branch, "no more")
+            return options
+
+    write("p.jsonl", '{"prompt": "w4", "reference": " w5 w6 w7"}\n{"prompt": "w4", "reference": " w5"}\n')
+    result = decode("score", "--prompts", "p.jsonl", "-m", model, "-p", "sample,fail_at=2")
+    failed, scored = result.out.split("prompt 2")
+    assert (result.status, "step 3: no more" in failed) == (1, True)
+    assert ("perplexity" in failed, "perplexity" in scored) == (False, True)
