@@ -36,5 +36,5 @@ class Vocabulary:
         """Raise `error` for an id that is out of range. `key` is a profile key, or a phrase such as "the prompt"."""
         for token in ids:
             if not 0 <= token < self.size:
-                cause = f"token id {token} is outside this model's range, 0 to {self.size - 1}"
-                raise error(cause, key=key if key.isidentifier() else None).at(key)
+                cause = f"{key}: token id {token} is outside this model's range, 0 to {self.size - 1}"
+                raise error(cause, key=key if key.isidentifier() else None)
