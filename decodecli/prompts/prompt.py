@@ -98,9 +98,9 @@ def read_variants(spec: object, position: int, layouts: Sequence[Layout], where:
     return replace(prompt, variants=variants) if variants else prompt
 
 
-def to_prompt(spec: object, position: int) -> Prompt:
+def to_prompt(spec: object, position: int, template: str | None = None) -> Prompt:
     """Read a prompt that is not part of a larger input."""
-    return read_variants(spec, position, [Layout()])
+    return read_variants(spec, position, [Layout(template)])
 
 
 def with_last_message(prompt: Prompt, choice: LastMessage | None, *, scoring: bool = False) -> Prompt:
