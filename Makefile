@@ -14,8 +14,9 @@ test: lint
 	$(BIN)/mypy
 	$(PYTEST)
 
+# The core's tests, in under a minute.
 quick: lint
-	$(PYTEST) -m "not real and not slow"
+	$(PYTEST) -m "not real and not slow" tests/engine tests/decoding tests/workbench tests/profiles tests/prompts tests/files
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -20,8 +20,8 @@ MAX_MBR = 1024  # MBR compares every pair of candidates.
 class Selection(Keys):
     select: Literal["logprob", "mean_logprob", "mbr", "vote"] | None = Field(
         None,
-        description="Ranks the outputs by log-probability, its mean, their mean chrF against each other, "
-        "or how many give the same answer.",
+        description="Ranks a prompt's outputs: by log-probability (logprob), log-probability per token (mean_logprob), "
+        "mean chrF against the others (mbr), or how many give the same answer (vote).",
     )
     keep: int = Field(1, ge=1, description="How many of the best outputs `select` returns.")
     answer: str | None = Field(

@@ -35,11 +35,13 @@ class About(Keys):
     name: Text | None = Field(None, description="The name in tables and records. It is not inherited.")
     description: str | None = Field(None, description="One line for `decode profile list`. It is not inherited.")
     extends: Text | None = Field(
-        None, description="A shipped profile, or a file relative to this one, to inherit from."
+        None, description="The profile to inherit from: a shipped name, or a path relative to this file."
     )
     model: Text | None = Field(None, description="A Hub name or a folder, used when `--model` is not given.")
     prompt: str | None = Field(None, description="The prompt to use when none is given.")
-    template: Text | None = Field(None, description="Builds each prompt from `{prompt}` or any field of its record.")
+    template: Text | None = Field(
+        None, description="Builds each prompt, by filling in `{prompt}` or any `{field}` of the input."
+    )
 
 
 class Common(Keys):
@@ -61,12 +63,14 @@ class Common(Keys):
     prefix: str | None = Field(None, description="Text forced as the start of the output.")
     max_new_tokens: int = Field(64, ge=1, le=2**31, description="The most tokens in an output.")
     max_length: int | None = Field(
-        None, ge=2, description="The most tokens in the prompt (or start token) and the output together."
+        None,
+        ge=2,
+        description="The most tokens in the prompt and the output together. An encoder's input does not count.",
     )
     forced_eos_token_id: NonNegativeInt | None = Field(
         None, description="A token id to force as the last token when the length limit is reached."
     )
-    stop_strings: list[Text] = Field([], description="Texts that end the output, and are cut from it.")
+    stop_strings: list[Text] = Field([], description="The output ends at the first of these texts, which is left out.")
     stop_token_ids: list[NonNegativeInt | IdsInARow] = Field(
         [], description="Token ids that end the output. An inner list is a sequence of ids."
     )
@@ -74,7 +78,9 @@ class Common(Keys):
         True, description="Leaves special tokens out of the text; false keeps T5's sentinels and turn markers."
     )
     order: list[Text] = Field(
-        [], description="The order of stages, by key. Unlisted penalties run before these, and unlisted filters after."
+        [],
+        description="Stages to run in this order, such as `[min_p, temperature]`. Other penalties run before them, "
+        "and other filters after.",
     )
     seed: int | None = Field(None, description="Random seed. Without one, each prompt gets a fresh seed.")
     num_return_sequences: int = Field(1, ge=1, le=100_000, description="The number of outputs for each prompt.")

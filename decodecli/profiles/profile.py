@@ -207,4 +207,10 @@ def stage_keys(names: Sequence[str]) -> list[str]:
 def _ways_to_use(key: str, strategy: Strategy) -> list[str]:
     fixes = ["remove it", f"use a strategy that takes it: {', '.join(catalog.strategies_taking(key))}"]
     is_filter = any(stage.sampling and key in stage.model_fields for stage in catalog.all_stages())
-    return ["set do_sample: true", *fixes] if is_filter and "do_sample" in type(strategy).model_fields else fixes
+    if is_filter and "do_sample" in type(strategy).model_fields:
+        return ["set do_sample: true", *fixes]
+    return (
+        ["use a profile that samples, such as sample or top_p", "remove it"]
+        if is_filter and not strategy.samples
+        else fixes
+    )

@@ -84,12 +84,12 @@ def from_assignments(pairs: Iterable[tuple[str, str]], origin: str) -> Settings:
     return settings
 
 
-def agreed(profiles: Iterable[Profile], key: str, cure: str) -> str | None:
+def agreed(profiles: Iterable[Profile], key: str, fix: str) -> str | None:
     """The `model` or `prompt` that the profiles name, which must be the same in all that name one."""
     named = {value: profile.name for profile in profiles if (value := getattr(profile.about, key)) is not None}
     if len(named) > 1:
         listed = ", ".join(f"{name} has {value!r:.60}" for value, name in named.items())
-        raise DecodeError(f"the profiles disagree about the {key} ({listed})", cure)
+        raise DecodeError(f"the profiles disagree about the {key} ({listed})", fix)
     return next(iter(named), None)
 
 
@@ -101,7 +101,7 @@ def _read(spec: ProfileSpec) -> _Unchecked:
     if not isinstance(spec, str | os.PathLike):
         raise DecodeError(f"a profile is a name, a path or a mapping, not {type(spec).__name__}")
     text = os.fspath(spec)
-    name, typed = _split_overrides(text)
+    name, typed = split_overrides(text)
     path = files.find(name)
     inline = from_assignments(_OVERRIDE.findall(typed), f"-p {text}")
     if "extends" in inline:
@@ -111,7 +111,7 @@ def _read(spec: ProfileSpec) -> _Unchecked:
     return _Unchecked(path.stem, _inherit(files.read(path), [path]), inline, typed, name)
 
 
-def _split_overrides(text: str) -> tuple[str, str]:
+def split_overrides(text: str) -> tuple[str, str]:
     """The profile's name, and the overrides after it. An existing file's name is never split."""
     first = _OVERRIDE.search(text)
     if first is None or os.path.isfile(text):  # noqa: PTH113 - Path raises on overlong names.

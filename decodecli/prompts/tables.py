@@ -94,7 +94,8 @@ def _find_header(source: Iterator[str], name: str, default_delimiter: str, layou
     if not first_line:
         raise InputError(f"{name} holds no prompts")
     if not header:
-        columns = " and ".join(layout.required_paths) or "prompt, messages or prompt_ids"
+        absent = [path for path in layout.required_paths if normal_name(head(path)) not in first_line.lower()]
+        columns = " and ".join(absent or layout.required_paths) or "prompt, messages or prompt_ids"
         cause = f"no header has a column named {columns} (the file starts {first_line[:60]!r})"
         raise InputError(cause, "name a column in --field prompt=COLUMN or --template '{column}'").at(f"{name}:1")
     names = [normal_name(column) for column in header.columns]

@@ -63,7 +63,11 @@ def _show_stages(console: Console, explanation: Explanation) -> list[TableColumn
     labels = [_marked_token(one.text, chosen=one.chosen, followed=one.followed) for one in tokens]
     names = [
         TableColumn("rank", [*(str(one.rank) for one in tokens), ""], "1 is likeliest"),
-        text_column("token", [*labels, Text("  kept", "dim")], "▸ was chosen"),
+        text_column(
+            "token",
+            [*labels, Text("  kept", "dim")],
+            "▸ was chosen" + (", ? is a --token" if any(one.followed for one in tokens) else ""),
+        ),
     ]
     stages: list[TableColumn] = []
     for stage in explanation.stages:
@@ -72,7 +76,7 @@ def _show_stages(console: Console, explanation: Explanation) -> list[TableColumn
         meaning = "" if stages else "the model's probability, before any stage"
         stages.append(text_column(stage.name, [*bars, Text(f"{stage.kept:>6}", "dim")], meaning))
     removals = [Text(inline(one.removed_by or ""), parts.REMOVED) for one in tokens]
-    removed_by = non_empty([text_column("removed by", [*removals, ""])])
+    removed_by = non_empty([text_column("removed by", [*removals, ""], "the stage that first shows ✗")])
 
     split = list(split_to_fit(([stage] for stage in stages), console.width - width_of(names + removed_by)))
     split[-1] += removed_by

@@ -81,7 +81,7 @@ def remarks(report: Report, columns: Sequence[TableColumn]) -> list[str]:
     """Sentences that explain the marks in these columns, and warn of too few prompts."""
     lines = []
     if report.by_trade_off:
-        lines.append(f"{STAR} No other cell is better in both {title(report.likelihood)} and diversity.")
+        lines.append(f"{STAR} marks each line that no other beats in both {title(report.likelihood)} and diversity.")
     elif report.verdict.best and report.metric:
         lines.append(f"{STAR} Best in {title(report.metric)}.")
     if any(str(cell).startswith(WITHIN_NOISE) for column in columns for cell in column.cells):

@@ -17,9 +17,7 @@ from decodecli.render.tables import TableColumn, non_empty, text_column
 from decodecli.render.token_table import print_tokens, term_column
 from decodecli.render.view import View
 
-BOUNDARY = (
-    "The text is tokenised apart from the prompt, so no token spans the two; a leading space belongs in the text."
-)
+BOUNDARY = "The prompt and the text are tokenised separately, so a space between them belongs in the text."
 _MAX_KL_ROWS = 24
 
 
@@ -74,8 +72,10 @@ class ScoreSummary:
             TableColumn("perplexity", perplexities, "exp(-logprob / tokens)"),
             TableColumn("mean KL", kls, "from the first model, in nats"),
             TableColumn("same top", same_top, term_column("same_top").meaning),
-            TableColumn("could produce", possible, "tokens that the profile allows"),
-            text_column("removed by", removers),
+            TableColumn(
+                "could produce", possible, "share of the tokens that the profile allows; the whole text needs 100%"
+            ),
+            text_column("removed by", removers, "each stage, and how many tokens it removed"),
         ]
         return non_empty(columns)
 

@@ -32,10 +32,10 @@ def token_columns(tokens: Sequence[Token], steps: Sequence[int]) -> list[TableCo
         TableColumn("#", [str(step) for step in steps]),
         text_column("token", [Text(token_label(token.label), style) for token, style in styled]),
         TableColumn("prob", [Text(parts.percent(token.logprob), style) for token, style in styled]),
-        TableColumn("logprob", [parts.number(token.logprob, 3) for token in tokens], "ln(prob), before filters"),
+        TableColumn("logprob", [parts.number(token.logprob, 3) for token in tokens], "ln(prob), before the stages"),
         TableColumn("rank", [str(token.rank) for token in tokens], "1 is likeliest"),
         TableColumn("entropy", [parts.number(token.entropy) for token in tokens], "uncertainty, in nats"),
-        TableColumn("kept", ["forced" if one.forced else str(one.kept) for one in tokens], "tokens left by filters"),
+        TableColumn("kept", ["forced" if one.forced else str(one.kept) for one in tokens], "tokens left by the stages"),
     ]
 
 

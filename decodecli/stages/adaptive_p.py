@@ -26,7 +26,11 @@ class AdaptiveP(Method):
     }
 
     adaptive_target: float | None = Field(
-        None, ge=0, le=1, description="Adaptive-p: favours tokens of about this probability. It is the last filter."
+        None,
+        ge=0,
+        le=1,
+        description="Adaptive-p: favours tokens of about this probability. It runs last, and only under the "
+        "strategies sample, top_k and top_p.",
     )
     adaptive_decay: float = Field(0.9, ge=0, le=0.99, description="The decay of adaptive-p's moving average.")
 

@@ -26,7 +26,9 @@ class Dola(Method):
     }
 
     dola_layers: Literal["low", "high"] | Annotated[list[NonNegativeInt], Field(min_length=1)] | None = Field(
-        None, description="DoLa: contrasts the last layer with the most different of these. 0 is the embeddings."
+        None,
+        description="DoLa: contrasts the last layer with whichever of these differs most from it. Layer 0 is the "
+        "embeddings, and low and high mean the lower and upper half.",
     )
 
     def hidden_layers(self, shape: ModelShape) -> frozenset[int]:

@@ -17,7 +17,7 @@ class DynamicTemperature(Stage):
     sampling = True
 
     dynatemp_high: float | None = Field(
-        None, ge=0, le=1e6, description="Turns on dynamic temperature, and is its value at the highest entropy."
+        None, ge=0, le=1e6, description="Turns on a temperature that rises with the entropy, up to this value."
     )
     dynatemp_low: float = Field(0.0, ge=0, le=1e6, description="The dynamic temperature at zero entropy.")
     dynatemp_exponent: float = Field(

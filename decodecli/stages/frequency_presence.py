@@ -10,7 +10,7 @@ from decodecli.plugin import Branch, Options, Stage
 class _Counting(Stage):
     count_prompt: bool = Field(False, description="Whether the frequency and presence penalties count the prompt too.")
     count_window: int = Field(
-        0, ge=0, description="Those two penalties count only this many of the latest tokens; 0 counts all."
+        0, ge=0, description="The frequency and presence penalties count only this many tokens back; 0 counts all."
     )
 
 

@@ -22,12 +22,12 @@ class Guidance(Method):
     }
 
     guidance_scale: float = Field(
-        1.0, ge=-1e3, le=1e3, description="Above 1, moves the prediction away from the negative context's; 1 is off."
+        1.0, ge=-1e3, le=1e3, description="Above 1, steers away from `negative_prompt` or `amateur_model`; 1 is off."
     )
     negative_prompt: str | None = Field(
         None,
-        description="The prompt to steer away from. The default is the whole prompt for an amateur model, and "
-        "otherwise the prompt's last token.",
+        description="The prompt to steer away from. If it is unset, `amateur_model` gets the real prompt. Without "
+        "that model, only the prompt's last token is used.",
         json_schema_extra={"per_prompt": True},
     )
     amateur_model: str | None = Field(
@@ -37,7 +37,7 @@ class Guidance(Method):
         json_schema_extra={"model": True},
     )
     plausibility: float = Field(
-        0.0, ge=0, le=1, description="Guidance removes tokens below this share of the top probability; 0 is off."
+        0.0, ge=0, le=1, description="Before guidance, removes tokens less likely than this times the top token."
     )
 
     @property

@@ -14,7 +14,7 @@ class LogitBias(Stage):
     order = 5
 
     logit_bias: dict[str, Annotated[float, Field(ge=-1e30, le=1e30)]] = Field(
-        {}, description="Added to tokens' logits. A name made of digits is an id; any other is a token's text."
+        {}, description="Maps tokens to numbers that are added to their logits. Give each token's id or its text."
     )
 
     def check(self, vocabulary: Vocabulary) -> None:

@@ -8,7 +8,7 @@ class MinLength(Stage):
     order = 29
 
     min_length: int = Field(
-        0, ge=0, description="Blocks EOS until the prompt (or start token) and the output have this many tokens."
+        0, ge=0, description="Blocks EOS until the length, counted as for `max_length`, reaches this."
     )
 
     def apply(self, options: Options, branch: Branch) -> Options:

@@ -12,7 +12,9 @@ class MinP(Stage):
     order = 140
     sampling = True
 
-    min_p: float = Field(0.0, ge=0, le=1, description="Removes tokens below this share of the top token's probability.")
+    min_p: float = Field(
+        0.0, ge=0, le=1, description="Removes tokens less likely than this times the top token; 0 is off."
+    )
 
     def apply(self, options: Options, branch: Branch) -> Options:
         return options.at_least(options.moments.peak + math.log(self.min_p))

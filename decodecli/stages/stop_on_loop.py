@@ -12,7 +12,10 @@ class StopOnLoop(Method):
     replaceable = True
 
     stop_on_loop: int | None = Field(
-        None, ge=2, description="Stops an output that ends in this many copies of a sequence, 16 tokens or more in all."
+        None,
+        ge=2,
+        description="Stops an output that ends in this many copies of a token sequence. The copies must total at "
+        "least 16 tokens.",
     )
 
     def after_token(self, child: Branch) -> Branch:

@@ -14,7 +14,10 @@ class TailFree(Stage):
     sampling = True
 
     tfs: float = Field(
-        1.0, ge=0, le=1, description="Tail-free sampling: keeps this share of the sorted curve's curvature; 1 is off."
+        1.0,
+        ge=0,
+        le=1,
+        description="Tail-free sampling: cuts the tail where the sorted probabilities flatten. Lower cuts more.",
     )
 
     def apply(self, options: Options, branch: Branch) -> Options:

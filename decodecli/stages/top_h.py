@@ -16,7 +16,10 @@ class TopH(Stage):
     sampling = True
 
     top_h: float | None = Field(
-        None, gt=0, le=1, description="Keeps the likeliest tokens while they hold at most this share of the entropy."
+        None,
+        gt=0,
+        le=1,
+        description="Keeps the likeliest tokens while their terms add up to this share of the entropy.",
     )
 
     def apply(self, options: Options, branch: Branch) -> Options:

@@ -16,7 +16,8 @@ class Typical(Stage):
         1.0,
         gt=0,
         le=1,
-        description="Keeps this much probability, from the tokens whose surprisal is nearest the entropy.",
+        description="Keeps the tokens whose surprisal is nearest the entropy, until their probabilities add up to "
+        "this; 1 is off.",
     )
 
     def apply(self, options: Options, branch: Branch) -> Options:

@@ -13,10 +13,14 @@ class ExcludeTopChoices(Stage):
     sampling = True
 
     xtc_probability: float = Field(
-        0.0, ge=0, le=1, description="XTC: the chance at each step of removing all top choices but the least likely."
+        0.0,
+        ge=0,
+        le=1,
+        description="XTC (exclude top choices): the chance at each step of removing every token at or above "
+        "`xtc_threshold`, except the least likely of them.",
     )
     xtc_threshold: float = Field(
-        0.1, gt=0, le=1, description="The probability from which XTC counts a token as a top choice."
+        0.1, gt=0, le=1, description="XTC counts a token of at least this probability as a top choice."
     )
 
     @property

@@ -28,7 +28,7 @@ class Stratified(Sample):
         None, description="The special tokens: an id, one token's text, or a list. The default is the model's EOS."
     )
     first_temperature: float = Field(
-        1.0, ge=0, description="The temperature of the choice between special and other tokens. Higher is more even."
+        1.0, ge=0, description="The temperature for choosing a special token or any other. Higher evens the odds."
     )
     second_temperature: float = Field(1.0, ge=0, description="The temperature among the other tokens.")
 

@@ -30,11 +30,14 @@ def branch_start(replay: Replay, step: int, force: Force) -> tuple[int, ...]:
         start += tuple(force)
 
     needed = len(start) + (force is None)
-    cause = f"that makes {needed} tokens, above {rules.limit}"
     if needed > rules.room:
-        raise DecodeError(f"{cause}, so the model's window is full", kind="context_length")
+        raise DecodeError(
+            f"that makes {needed} tokens, but the model's window has room for {rules.room}", kind="context_length"
+        )
     if needed > rules.limit:
-        raise DecodeError(cause, "raise max_new_tokens", key="max_new_tokens")
+        raise DecodeError(
+            f"that makes {needed} tokens, above {rules.limit}", "raise max_new_tokens", key="max_new_tokens"
+        )
     return start
 
 

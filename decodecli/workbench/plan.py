@@ -92,7 +92,10 @@ def _check_capabilities(runner: Runner, setting: str, layers: frozenset[int], *,
     elif layers - {-1, runner.shape.layers} and can.hidden_states == "last":
         need = "the hidden states of earlier layers"
     elif needs_lm_head and not can.lm_head:
-        need = "the LM head on its own"
+        need = "to apply the LM head to earlier layers"
     else:
         return
-    raise DecodeError(f"{setting} needs {need}, which the {runner.name} runner cannot give for this model", "remove it")
+    raise DecodeError(
+        f"{setting} needs {need}, which the {runner.name} runner does not support for this model",
+        "use another setting or model",
+    )

@@ -4,6 +4,7 @@ import pytest
 
 from decodecli import DecodeError
 from decodecli.prompts.sources import PromptSource
+from tests.support.command import decode
 
 TWO = [("a", 'Say "café", please', "x"), ("b", " two\nlines; ", None)]
 CSV = 'id,prompt,reference\na,"Say ""café"", please",x\nb," two\nlines; ",\n'
@@ -88,3 +89,8 @@ def test_unusable_files_are_refused_with_a_fix(write, name, text, message):
     with pytest.raises(DecodeError, match=message) as caught:
         read(write(name, text))
     assert caught.value.kind == "input"
+
+
+def test_only_the_missing_column_is_named(write):
+    path = write("p.csv", "Passage,Query\na,b\n")
+    decode("sweep", "--dry-run", "--prompts", path, "--template", "{Passage} {Qeury}").refused("named Qeury (")

@@ -18,7 +18,7 @@ CHAIN = markov(4, 0)
     ("profile", "key", "hint"),
     [
         ("top_p,top_p=7", "top_p", None),
-        ("greedy,top_p=0.5", "top_p", "remove it, or use a strategy that takes it"),
+        ("greedy,top_p=0.5", "top_p", "use a profile that samples"),
         ("beam,num_return_sequences=9", "num_return_sequences", "raise num_beams"),
         ("greedy,suppress_tokens=[99]", "suppress_tokens", None),
         ("greedy,system=Hi", "system", "remove it, or choose a chat model"),

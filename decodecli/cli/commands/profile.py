@@ -18,7 +18,7 @@ from decodecli.profiles import files
 from decodecli.profiles.dialects import translate
 from decodecli.profiles.dialects.conversion import Conversion
 from decodecli.profiles.dialects.translate import Dialect, Target
-from decodecli.profiles.resolve import resolve
+from decodecli.profiles.resolve import resolve, split_overrides
 from decodecli.profiles.schema import json_schema, to_yaml
 from decodecli.render.safe import inline
 from decodecli.render.tables import draw_table, text_column
@@ -67,7 +67,7 @@ def show(
     [resolved] = resolve(profile)
     settings = {"name": resolved.name} | resolved.about.model_dump(exclude_none=True) | resolved.settings
     if source:
-        text = files.read_text(files.find(profile))
+        text = files.read_text(files.find(split_overrides(profile)[0]))
     elif output_format == "yaml":
         text = to_yaml(settings)
     else:

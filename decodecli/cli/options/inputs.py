@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -147,5 +148,5 @@ def _own_prompt(profiles: Sequence[Profile]) -> str:
     text = agreed(profiles, "prompt", "give one as the argument")
     if text is None:
         raise DecodeError("no prompt", "give one as the argument, with --prompts FILE, or on standard input")
-    say(f"no prompt given; using the profile's own: {text!r:.80}")
+    say(f"no prompt given; using the profile's own: {textwrap.shorten(text, 80, placeholder='…')!r}")
     return text

@@ -10,6 +10,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from decodecli import DecodeError, Output, Workbench
 from decodecli.cli.terminal import say
 from decodecli.cli.typer_app import option
+from decodecli.errors import as_flag
 from decodecli.models.devices import Dtype
 from decodecli.models.loading import RunnerChoice
 from decodecli.profiles.common import DEFAULT_MODEL
@@ -126,7 +127,7 @@ def load_as_recorded(options: ModelOptions, record: Output) -> Workbench:
         return load_workbench(_run_as_recorded(plain, runtime))
     except DecodeError as error:
         bench = load_workbench(plain)
-        say(f"cannot load the model as recorded: {error}")
+        say(f"cannot load the model as recorded: {error.describe(as_flag)}")
         return bench
 
 

@@ -26,7 +26,10 @@ class ReportOptions:
     metrics: Annotated[
         list[str] | None, option("Report", "The metrics to show, as in accuracy,pass@8, or all.", metavar="NAMES")
     ] = None
-    sort: Annotated[str | None, option("Report", "Rank the cells by this metric.", metavar="METRIC")] = None
+    sort: Annotated[
+        str | None,
+        option("Report", "Rank the cells by this metric. Add :min or :max for a direction.", metavar="METRIC"),
+    ] = None
     by: Annotated[str | None, option("Report", "Break the result down by this field.", metavar="FIELD")] = None
     baseline: Annotated[str | None, option("Report", "Show paired differences from this cell.", metavar="NAME")] = None
     cut_references: Annotated[
