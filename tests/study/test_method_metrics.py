@@ -171,7 +171,9 @@ def test_terms_follow_general_rules(plugin, model):
 
 
 def test_csv_has_a_column_for_each_number_of_the_first_outputs(plugin, model, caplog):
-    outputs = list(decodecli.Workbench(model).generate("w4", ["greedy", "sample,evens=true"], max_new_tokens=4))
+    outputs = list(
+        decodecli.Workbench(model).generate("w4", ["greedy", "sample,evens=true,min_new_tokens=4"], max_new_tokens=4)
+    )
 
     def rows(expected):
         written = []
