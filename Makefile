@@ -16,7 +16,7 @@ test: lint
 
 # The core's tests, in under a minute.
 quick: lint
-	$(PYTEST) -m "not real and not slow" tests/engine tests/decoding tests/workbench tests/profiles tests/prompts tests/files
+	$(PYTEST) -m "not real and not slow" tests/engine tests/decoding
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
