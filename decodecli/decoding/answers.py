@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 from decodecli.errors import DecodeError, suggest
 
@@ -38,11 +38,24 @@ _CHOICES = [  # The surest way of naming a choice comes first.
 _ANY_LETTER = re.compile(rf"(?<![\w'\u2019.°-]){_LETTER}")
 
 
+class Extracted(NamedTuple):
+    answer: str
+    passage: str  # The part of the text that the answer came from, with a little of what surrounds it.
+    is_ambiguous: bool = False  # The text had several different candidates, and nothing singled one out.
+
+
 @dataclass(frozen=True)
 class Rule:
     name: str
     find: Callable[[str], str | None]  # This returns None if the text has no answer.
     normalise: Callable[[str], str] | None = None  # This normalises a reference in which `find` finds nothing.
+
+    def extract(self, text: str) -> Extracted | None:
+        answer = self.find(text)
+        return None if answer is None else Extracted(answer, text)
+
+    def matches(self, answer: str, expected: str) -> bool:
+        return answer == expected
 
     def expected(self, reference: str) -> str | None:
         """The answer that a reference states. If it states none, some rules take the whole reference as the answer."""

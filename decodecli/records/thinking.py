@@ -1,0 +1,112 @@
+"""Splits an output into the model's thought and its answer. Every part of decode that tells them apart uses this."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+DEFAULT_TAGS = ("<think>", "</think>")
+THINKING_FIELDS = ("thinking", "thinking_tokens", "after_thinking", "thinking_finished")
+
+# The kinds of character: the first or a later one of a token's text, or part of a special token that the text omits.
+_FIRST, _LATER, _HIDDEN = "F", "l", "h"
+
+_CONSTRAINT_KEYS = ("choices", "regex", "json_schema", "grammar")
+
+
+class Span(NamedTuple):
+    """A run of the output's text that lies wholly inside or wholly outside a thought. Tags are never part of one."""
+
+    text: str
+    in_thought: bool
+    tokens: int = 0  # The number of tokens that start in the span.
+
+
+class ThoughtScan(NamedTuple):
+    """The state of the search for the thinking tags, in an output that arrives token by token."""
+
+    tags: tuple[str, ...] = DEFAULT_TAGS  # The opening and the closing tag. With no tags, nothing is a thought.
+    is_open: bool = False
+    closed: int = 0  # The number of thoughts that have ended.
+    held: str = ""  # The end of the text, which is held back because the next tag may have begun there.
+    held_kinds: str = ""
+
+    @property
+    def has_thought(self) -> bool:
+        return self.is_open or self.closed > 0
+
+    def advance(self, text: str, label: str = "") -> "tuple[list[Span], ThoughtScan]":
+        """Read one token, and return the spans that are now certain, with the new state.
+
+        A tag may be a special token, which has no text. So the token's `label` is searched if its `text` is empty.
+        """
+        if not self.tags:
+            return [Span(text, False, 1)], self
+        if not text and (not label or "\ufffd" in label):  # The token holds part of a character.
+            return [Span("", self.is_open, 1)], self
+        kinds = self.held_kinds + (_FIRST.ljust(len(text), _LATER) if text else _HIDDEN * len(label))
+        rest = self.held + (text or label)
+        is_open, closed = self.is_open, self.closed
+        spans = []
+        while (start := rest.find(tag := self.tags[is_open])) >= 0:
+            spans.append(_span(rest[:start], kinds[:start], is_open))
+            rest, kinds = rest[start + len(tag) :], kinds[start + len(tag) :]
+            closed += is_open
+            is_open = not is_open
+        starts = range(max(len(rest) - len(tag) + 1, 0), len(rest))
+        certain = next((start for start in starts if tag.startswith(rest[start:])), len(rest))
+        spans.append(_span(rest[:certain], kinds[:certain], is_open))
+        return spans, ThoughtScan(self.tags, is_open, closed, rest[certain:], kinds[certain:])
+
+    def flush(self) -> list[Span]:
+        """The last span of an output that has ended. A closing tag that was cut off is not part of the thought."""
+        return [] if self.is_open else [_span(self.held, self.held_kinds, False)]
+
+
+def _span(text: str, kinds: str, in_thought: bool) -> Span:
+    if _HIDDEN in kinds:
+        text = "".join(character for character, kind in zip(text, kinds, strict=True) if kind != _HIDDEN)
+    return Span(text, in_thought, kinds.count(_FIRST))
+
+
+def thinking_fields(scan: ThoughtScan, tokens: Iterable[tuple[str, str]], *, always: bool = False) -> dict[str, Any]:
+    """The record's fields for an output, given each token's text and label. They are empty if it has no thought."""
+    spans: list[Span] = []
+    for text, label in tokens:
+        more, scan = scan.advance(text, label)
+        spans += more
+    if not (scan.has_thought or always):
+        return {}
+    spans += scan.flush()
+    inside = [at for at, span in enumerate(spans) if span.in_thought]
+    return {
+        "thinking": "".join(spans[at].text for at in inside),
+        "thinking_tokens": sum(spans[at].tokens for at in inside),
+        "after_thinking": "".join(span.text for span in spans[max(inside, default=-1) + 1 :]),
+        "thinking_finished": not scan.is_open,
+    }
+
+
+def saved_thinking_fields(record: Mapping[str, Any], text: str) -> dict[str, Any]:
+    """The thinking fields of a saved record with this text. They are empty if it has no thought.
+
+    Records from other tools and from earlier releases may lack the fields, and are split here. `thinking_tokens` is
+    then left out unless the record lists its tokens.
+    """
+    saved = {name: record[name] for name in THINKING_FIELDS if name in record}
+    if "thinking_finished" in saved:
+        return saved
+    is_ours = "schema" in record and isinstance(record.get("settings"), Mapping)
+    settings = record["settings"] if is_ours else {}
+    tags = tuple(settings.get("thinking_tags", DEFAULT_TAGS))
+    if not tags or any(settings.get(key) for key in _CONSTRAINT_KEYS):  # A constrained text is all answer.
+        return saved
+
+    prompt = record.get("rendered_prompt") or record.get("prompt")
+    is_open = isinstance(prompt, str) and prompt.rstrip().endswith(tags[0])
+    # Other tools rarely save the chat template's text, so a closing tag that nothing opened shows that it opened one.
+    is_open |= not is_ours and tags[1] in text.partition(tags[0])[0]
+    tokens = [(token["text"], token["label"]) for token in record.get("tokens") or ()] if is_ours else []
+    has_tokens = bool(tokens) and "".join(piece for piece, _ in tokens) == text
+    fields = thinking_fields(ThoughtScan(tags, is_open), tokens if has_tokens else [(text, "")])
+    if not has_tokens:
+        fields.pop("thinking_tokens", None)
+    return fields | (saved if "after_thinking" in saved else {})

@@ -1,0 +1,61 @@
+import itertools
+import random
+
+import pytest
+
+from decodecli.records.thinking import ThoughtScan, saved_thinking_fields, thinking_fields
+
+
+def split(tokens, is_open=False):
+    """A token in square brackets is a special one."""
+    pairs = [("", one[1:-1]) if one.startswith("[") else (one, one) for one in tokens]
+    return tuple(thinking_fields(ThoughtScan(is_open=is_open), pairs).values())
+
+
+@pytest.mark.parametrize(
+    ("tokens", "is_open", "expected"),
+    [
+        (["Easy", ".</", "think", ">Os", "lo"], True, ("Easy.", 2, "Oslo", True)),
+        (["Easy", ".", "[</think>]", "Oslo", "[<eos>]"], True, ("Easy.", 2, "Oslo", True)),
+        (["\n", "[<think>]", "a", "[</think>]", "\n\nb"], False, ("a", 1, "\n\nb", True)),
+        (["36", " or", " 42"], True, ("36 or 42", 3, "", False)),
+        (["</", "th"], True, ("", 0, "", False)),
+        (["<think>a</think>b", "<think>", "c", "</think>", "d <"], False, ("ac", 1, "d <", True)),
+        (["<think>a</think>b", "<think>", "c"], False, ("ac", 1, "", False)),
+        (["a", "</", "b", "</think>"], True, ("a</b", 3, "", True)),
+        (["no", " thought</think>", " <thi"], False, ()),
+    ],
+)
+def test_an_output_is_split_at_its_tags(tokens, is_open, expected):
+    assert split(tokens, is_open) == expected
+
+
+def test_the_split_does_not_depend_on_the_tokenization():
+    rng = random.Random(0)
+    for _ in range(500):
+        text = "".join(rng.choices(["<think>", "</think>", "<", "</", "think", ">", "a"], k=8))
+        cuts = sorted({0, len(text), *rng.choices(range(len(text)), k=6)})
+        is_open = rng.random() < 0.5
+        whole, pieces = (
+            split([text], is_open),
+            split([text[a:b] for a, b in itertools.pairwise(cuts)], is_open),
+        )
+        assert whole[::2] == pieces[::2]
+
+
+@pytest.mark.parametrize(
+    ("record", "text", "answer"),
+    [
+        ({}, "Easy.</think>Oslo", "Oslo"),
+        ({}, "<think>36 or 42", ""),
+        ({"prompt": "Q: Which? <think>\n"}, "36 or 42", ""),
+        ({"prompt": "Use <think> tags. Which?"}, "42", None),
+        ({"after_thinking": "theirs"}, "a</think>b", "theirs"),
+        ({"schema": 1, "settings": {}, "rendered_prompt": "a<think>"}, "Easy.</think>Oslo", "Oslo"),
+        ({"schema": 1, "settings": {}, "prompt": "a"}, "the tag </think> closes", None),
+        ({"schema": 1, "settings": {"choices": ["42"]}, "rendered_prompt": "a<think>"}, "42", None),
+        ({"schema": 1, "settings": {"thinking_tags": ["[", "]"]}, "prompt": "a"}, "[x]y", "y"),
+    ],
+)
+def test_a_saved_record_without_the_fields_is_split_too(record, text, answer):
+    assert saved_thinking_fields(record, text).get("after_thinking") == answer
