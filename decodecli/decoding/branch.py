@@ -1,9 +1,9 @@
 """A branch is one hypothesis: the tokens generated so far, as a linked list that leads back to the prompt."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, Protocol, TypeVar
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from decodecli.errors import Kind
 from decodecli.models.arrays import Ints
 from decodecli.models.vocabulary import Codec
 from decodecli.records.output import FinishReason
+from decodecli.records.thinking import Span, ThoughtScan
 
 T = TypeVar("T")
 
@@ -35,6 +36,15 @@ class Choice:
     forced: bool
     alternatives: list[tuple[int, float]]
     terms: dict[str, Any]
+
+
+class Decoded(NamedTuple):
+    """The text of a branch's last token, and the state of everything that reads the text, after that token."""
+
+    piece: str
+    detokenizer: Detokenizer
+    thought: ThoughtScan
+    spans: Sequence[Span] = ()  # The runs of thought and of answer that the token made certain.
 
 
 class JobView(Protocol):
@@ -60,9 +70,9 @@ class Branch:
     score: float | None = None  # A strategy or a method may set this. It becomes the record's `score`.
 
     scan: StopScan | None = None  # The state of the search for stop strings.
-    detokenized: tuple[str, Detokenizer] | None = None  # The last token's text and the state after it, once computed.
     nodes: tuple[Node, ...] = ()  # Its node in the prefix cache for each of `rules.prefills`, once it was yielded.
     predictions: Mapping[Context | None, Prediction] | None = None  # Logits are large, so they last for one step.
+    _decoded: Decoded | None = None
 
     @property
     def tokenizer(self) -> Codec:
@@ -120,26 +130,36 @@ class Branch:
 
     def pieces(self) -> list[str]:
         """The text of each token, such that the pieces join to `text`."""
-        pieces, detokenizer = self.detokenize()
+        pieces = [branch.decoded.piece for branch in self.lineage()]
         if self.scan and self.scan.cut:  # A stop string is cut from the end.
             remaining = sum(map(len, pieces)) - self.scan.cut
             for position, piece in enumerate(pieces):
                 pieces[position] = piece[: max(remaining, 0)]
                 remaining -= len(piece)
-        elif unfinished_character := detokenizer.flush():
+        elif unfinished_character := self.decoded.detokenizer.flush():
             ordinary = [at for at, token in enumerate(self.tokens()) if not self.tokenizer.is_special(token)]
             pieces[ordinary[-1]] += unfinished_character
         return pieces
 
-    def detokenize(self) -> tuple[list[str], Detokenizer]:
-        """The text that each token completes, and the detokenizer's state at the end. Each token is decoded once."""
-        pieces = []
-        detokenizer = self.job.rules.detokenizer
-        for branch in self.lineage():
-            branch.detokenized = branch.detokenized or detokenizer.advance(branch.choice.token)
-            piece, detokenizer = branch.detokenized
-            pieces.append(piece)
-        return pieces, detokenizer
+    @property
+    def decoded(self) -> Decoded:
+        """The last token's text. Each token is decoded once, when the text is first needed."""
+        undecoded = []
+        branch = self
+        while branch._decoded is None and branch.parent is not None:
+            undecoded.append(branch)
+            branch = branch.parent
+        decoded = branch._decoded or Decoded("", self.job.rules.detokenizer, self.job.rules.first_scan)
+        for branch in reversed(undecoded):
+            token = branch.choice.token
+            piece, detokenizer = decoded.detokenizer.advance(token)
+            spans, thought = decoded.thought.advance(piece, detokenizer.hidden_spelling(token))
+            decoded = branch._decoded = Decoded(piece, detokenizer, thought, spans)
+        return decoded
+
+    @property
+    def thought(self) -> ThoughtScan:
+        return self.decoded.thought
 
     def text_to_respell(self, of: str | None = None) -> str:
         """What is left to spell of a rolled-back token. Nothing is left once a forced token has spelled other text."""

@@ -35,6 +35,10 @@ class Detokenizer:
     def hides(self, token: int) -> bool:
         return self.skips_special and self.codec.is_special(token)
 
+    def hidden_spelling(self, token: int) -> str:
+        """How a special token that the text leaves out is written. It is empty for every other token."""
+        return label(self.codec, token) if self.hides(token) else ""
+
     def advance(self, token: int) -> tuple[str, "Detokenizer"]:
         """The text that `token` completes, and the state after it."""
         piece, detokenizer = self._advance(token)
@@ -98,8 +102,14 @@ def _context(codec: Codec, tokens: Sequence[int]) -> tuple[int, ...]:
     return _any_word(codec) if _REPLACEMENT in codec.decode([last]) else (last,)
 
 
+@lru_cache(4)
 def _any_word(codec: Codec) -> tuple[int, ...]:
     return tuple(codec.encode("a"))
+
+
+@lru_cache(4)
+def _any_word_text(codec: Codec) -> str:
+    return codec.decode(_any_word(codec))
 
 
 @lru_cache(1 << 16)
@@ -119,7 +129,7 @@ def token_texts(vocabulary: Vocabulary) -> list[str]:
     """Each token's text when it follows a word. A special token's is empty, and part of a character is U+FFFD."""
     codec = vocabulary.codec
     word = _any_word(codec)
-    start = len(codec.decode(word))
+    start = len(_any_word_text(codec))
     is_text = [not codec.is_special(token) and codec.spelling(token) is not None for token in range(vocabulary.size)]
     return [codec.decode((*word, token))[start:] if is_text[token] else "" for token in range(vocabulary.size)]
 
@@ -149,8 +159,8 @@ def spelled_out(codec: Codec, tokens: tuple[int, ...]) -> str:
 def encode_continuation(codec: Codec, text: str) -> list[int]:
     """Tokenize text that follows other text, without the space that SentencePiece adds at the start of a text."""
     plain = codec.encode(text)
-    context = codec.encode("a")
-    wanted = codec.decode(context) + text
+    context = list(_any_word(codec))
+    wanted = _any_word_text(codec) + text
     if codec.decode(context + plain) == wanted:
         return plain
     for start in "\n.0":  # These characters seldom merge with what follows.

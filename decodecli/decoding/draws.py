@@ -1,6 +1,7 @@
 """Counter-based random numbers: each is a pure function of the seed, prompt, sample, step, stream and token id.
 
-There is no generator state, so neither batching nor the removal of other tokens can change a draw.
+There is no generator state, so neither batching nor the removal of other tokens can change a draw. Only backtracking
+does.
 The construction is part of the record format: changing it would change every seeded output.
 """
 
@@ -16,12 +17,21 @@ Stream = str | bytes | Sequence[int]  # A stream is named by text, or by a hypot
 
 
 class Draws:
-    def __init__(self, seed: int, prompt_ids: Sequence[int], sample: int) -> None:
+    def __init__(
+        self, seed: int, prompt_ids: Sequence[int], sample: int, retries: dict[int, int] | None = None
+    ) -> None:
+        self.retries = retries or {}  # How often backtracking has returned to each step of the current output.
         self._key = hashlib.blake2b(f"{seed};{_comma_separated(prompt_ids)};{sample}".encode(), digest_size=32).digest()
+
+    def retry(self, step: int) -> None:
+        """Give this step and all later ones new numbers, because the old ones are known to lead to a rejected text."""
+        earlier = {one: count for one, count in self.retries.items() if one < step}
+        self.retries = earlier | {step: self.retries.get(step, 0) + 1}
 
     def uniform(self, step: int, ids: Ints, stream: Stream = "") -> Floats:
         """For each id, a number in (0, 1): the id-th output of SplitMix64, seeded by a hash of the other inputs."""
-        start = hashlib.blake2b(_label(step, stream), key=self._key, digest_size=8).digest()
+        retried = b"".join(b";retry %d:%d" % entry for entry in self.retries.items() if entry[0] <= step)
+        start = hashlib.blake2b(_label(step, stream) + retried, key=self._key, digest_size=8).digest()
         bits = (ids.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
         bits += np.uint64(int.from_bytes(start, "little"))
         for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):

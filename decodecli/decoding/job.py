@@ -9,19 +9,23 @@ import numpy as np
 
 from decodecli.decoding.branch import Branch, Choice
 from decodecli.decoding.draws import Draws
+from decodecli.decoding.ending import finish_reason, scan_after
 from decodecli.decoding.lazy_options import raw_options
 from decodecli.decoding.memory_estimate import GIVEN_CHUNK, estimate_memory
 from decodecli.decoding.method import Drafter, Method
 from decodecli.decoding.options import Options
-from decodecli.decoding.rules import Rollback, Rules
+from decodecli.decoding.rules import Rules
 from decodecli.decoding.stage import Stage
-from decodecli.decoding.stops import StopScan
 from decodecli.decoding.trace import Fate, Staged, Trace
 from decodecli.engine.task import LogitsRequest, Prediction, Task, TaskGenerator
 from decodecli.errors import Kind, StepError, out_of_memory
-from decodecli.records.output import FinishReason
 
 Search = Generator[Sequence[Branch], None, list[Branch]]
+
+RETRIES = "retries"  # The term that says how often backtracking returned to a token's step.
+# Backtracking could try every possible sequence, so each output has a limit, which grows with its length.
+_MAX_BACKTRACKS = 2000
+_MORE_FOR_EACH_TOKEN = 50
 
 
 class _Strategy(Protocol):
@@ -58,11 +62,12 @@ class Job(Task):
         self.follows_one_path = strategy.follows_one_path
         self.sample = sample  # The job's number among the samples of its prompt.
         self.trace = trace
-        self.draws = Draws(rules.seed, rules.prompt, sample)
+        self.draws = self._first_draws()
         self.memo: dict[Hashable, Any] = {}  # Stages are immutable and shared, so they keep a job's state here.
         self.fold_depth = 1  # For how many earlier steps `Branch.fold` keeps its values.
+        self._backtracks = self._longest = 0
 
-        self.root = Branch(self, scan=StopScan(rules.detokenizer) if rules.stop_strings else None)
+        self.root = Branch(self)
         self.leader = self.root  # The best branch so far. Live views show it, and a failed job's record keeps it.
         self.results: list[Branch] = []
 
@@ -77,6 +82,8 @@ class Job(Task):
 
     def run(self) -> TaskGenerator:
         """Run the strategy's search. Each list of branches that it yields becomes a list of requests for logits."""
+        self.draws = self._first_draws()  # A job that is restarted must not see what its first run left.
+        self.memo.clear()
         if self.rules.room < 1:
             self.root.finish_reason = "context"
             self.results = [self.root]
@@ -124,6 +131,11 @@ class Job(Task):
             raise out_of_memory().at(f"step {self.leader.length + 1}") from None
         finally:
             search.close()
+
+    def _first_draws(self) -> Draws:
+        recorded = enumerate(self.rules.recorded_terms)
+        retries = {step: terms[RETRIES] for step, terms in recorded if RETRIES in terms}
+        return Draws(self.rules.seed, self.rules.prompt, self.sample, retries)
 
     def _requests_for(self, branch: Branch) -> list[LogitsRequest]:
         """One request for each of `rules.prefills`. Only the main model is asked for hidden states."""
@@ -201,13 +213,16 @@ class Job(Task):
             alternatives=alternatives,
             terms={name: term(token) if callable(term) else term for name, term in options.terms.items()} | terms,
         )
+        if retries := self.draws.retries.get(branch.length):
+            choice.terms[RETRIES] = retries
         child = Branch(self, branch, branch.length + 1, choice, branch.logprob + choice.logprob)
-        child.scan = self._scan_after(branch, token)
-        child.finish_reason = self._stop_reason(child) or self.rules.limit_at(child.length)
+        child.scan = scan_after(branch, child)
+        child.finish_reason = finish_reason(child)
         if self.trace:
             self.trace.note_choice(branch, child)
         for method in self.methods:
             if (resumed := method.after_token(child)) is not child:
+                self._note_backtrack(method, child, resumed)
                 return resumed
         return child
 
@@ -222,6 +237,15 @@ class Job(Task):
         if kind == "model":  # The usual cause is overflow in a 16-bit type.
             cause += f" (dtype {self.rules.runner.dtype})"
         raise StepError(cause, *fixes, key=key, kind=kind).at(f"step {branch.length + 1}")
+
+    def _note_backtrack(self, method: Method, child: Branch, resumed: Branch) -> None:
+        self._backtracks += 1
+        self._longest = max(self._longest, child.length)
+        if self._backtracks > _MAX_BACKTRACKS + _MORE_FOR_EACH_TOKEN * self._longest:
+            cause = f"{method.name} backtracked {self._backtracks:,} times"
+            self.fail(resumed, cause, "loosen that setting", key=method.name)
+        if self.rules.redraws:
+            self.draws.retry(resumed.length)
 
     def _forced_after(self, branch: Branch) -> int | None:
         forced = self.rules.forced_after(branch.length)
@@ -249,34 +273,6 @@ class Job(Task):
             if not self._first_stages or options.kept or others_run <= place:
                 return trail
             place = others_run
-
-    def _scan_after(self, branch: Branch, token: int) -> StopScan | None:
-        """Advance the search for stop strings. No stop string may start inside the prefix."""
-        rules = self.rules
-        if branch.scan is None:
-            return None
-        if branch.length < len(rules.prefix) or Rollback("prefix", branch.length, token) in rules.rollbacks:
-            return branch.scan.skip(token)
-        return branch.scan.advance(token, rules.stop_strings, may_stop=rules.may_stop_at(branch.length + 1))
-
-    def _stop_reason(self, branch: Branch) -> FinishReason | None:
-        """Whether the branch's last token ends it, by being an EOS or completing a stop."""
-        rules = self.rules
-        token = branch.choice.token
-        after_prefix = branch.length - len(rules.prefix)
-        if after_prefix <= 0:
-            return None
-        if branch.scan and branch.scan.cut:
-            return "stop"
-        if token in rules.vocabulary.eos_ids and branch.length >= len(rules.given):
-            return "eos"
-        if branch.scan and branch.scan.matched:
-            return "stop"  # The stop string matched only special tokens, so there is no text to cut.
-        if rules.may_stop_at(branch.length):
-            for ids in rules.stop_sequences:
-                if ids[-1] == token and branch.tokens(min(len(ids), after_prefix)) == ids:
-                    return "stop"
-        return None
 
 
 def _is_on_path(branch: Branch, tokens: tuple[int, ...]) -> bool:

@@ -8,10 +8,12 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from decodecli.decoding.detokenize import Detokenizer
+from decodecli.decoding.string_index import MatchState
 from decodecli.engine.task import LogitsRequest
 from decodecli.models.runners.contract import Runner
 from decodecli.models.vocabulary import Vocabulary
 from decodecli.records.output import FinishReason
+from decodecli.records.thinking import ThoughtScan
 
 
 class Context(NamedTuple):
@@ -54,6 +56,7 @@ class Rules:
     forced_positions: frozenset[int] = frozenset()  # The given tokens that skip the stages. The rest go through them.
     recorded_terms: Sequence[Mapping[str, Any]] = ()  # The terms of the given tokens that came from a record.
     rollbacks: tuple[Rollback, ...] = ()
+    redraws: bool = True  # False repeats a record that reused its random numbers after backtracking, as 0.1 did.
 
     # How the output ends.
     max_new_tokens: int
@@ -61,8 +64,14 @@ class Rules:
     room: float = math.inf  # How many new tokens fit in the context window after the prompt.
     stride: int | None = None  # If set, a full window slides on by this many tokens instead of ending the output.
     forced_eos: int | None = None
-    stop_strings: Sequence[str] = ()
-    stop_sequences: Sequence[list[int]] = ()
+    stop_strings: MatchState | None = None  # Each of these two is the start of an automaton that finds the stops.
+    stop_sequences: MatchState | None = None
+
+    # The thought.
+    prompt_scan: ThoughtScan  # The thinking tags, and whether the prompt has opened a thought.
+    think_first: bool = False  # Whether constraints and stops wait for the answer.
+    is_constrained: bool = False
+    has_thinking_budget: bool = False
 
     @property
     def runner(self) -> Runner:
@@ -91,6 +100,15 @@ class Rules:
     def prefills(self) -> dict[Context | None, LogitsRequest]:
         """The prefills of everything that runs at each step. The main prompt comes first, under the key None."""
         return {None: self.prefill} | {context: one for context, one in self.contexts.items() if not context.on_demand}
+
+    @cached_property
+    def first_scan(self) -> ThoughtScan:
+        """The state of the search for thinking tags at the start of the output."""
+        if not self.is_constrained:
+            return self.prompt_scan
+        if self.think_first:
+            return self.prompt_scan._replace(only_at_start=True)
+        return ThoughtScan(tags=(), closed=self.prompt_scan.is_open)  # The whole constrained text is the answer.
 
     def forced_after(self, length: int) -> int | None:
         """The token that must follow an output of this length, if there is one. No stage can remove it."""

@@ -1,7 +1,7 @@
 """The base class of stages. A stage is what transformers and vLLM call a logits processor."""
 
-from collections.abc import Iterable
-from typing import ClassVar
+from collections.abc import Callable, Iterable
+from typing import ClassVar, TypeVar
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from decodecli.decoding.keys import Keys
 from decodecli.decoding.options import Options
 from decodecli.models.arrays import Floats
 from decodecli.models.vocabulary import Vocabulary
+
+T = TypeVar("T")
 
 
 class Stage(Keys):
@@ -23,6 +25,8 @@ class Stage(Keys):
     # If true, a plug-in with the same key replaces this stage. Every new built-in stage sets it, so that it cannot
     # break a plug-in that already uses the key.
     replaceable: ClassVar[bool] = False
+    keys_only: ClassVar[bool] = False  # If true, the class only declares keys that the profile reads, and never runs.
+    constrains: ClassVar[bool] = False  # If true, the stage makes the whole answer follow a grammar.
 
     @property
     def name(self) -> str:
@@ -59,6 +63,14 @@ class Stage(Keys):
     def unmet(self, output: Branch) -> str | None:
         """For a constraint on the whole output: a note if the output ended before satisfying it, and otherwise None."""
         return None
+
+    def once(self, branch: Branch, make: Callable[[Vocabulary], T]) -> T:
+        """The result of `make`, which is called only once for each job. Use it to index a long list of settings."""
+        memo = branch.job.memo
+        if (key := ("once", id(self))) not in memo:
+            memo[key] = make(branch.job.rules.vocabulary)
+        result: T = memo[key]
+        return result
 
     def random_numbers(self, branch: Branch, count: int = 1) -> Floats:
         """Uniform numbers in (0, 1) for this step, from a random stream that belongs to this stage alone."""

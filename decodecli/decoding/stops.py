@@ -1,10 +1,8 @@
 """Finding stop strings in text that arrives in pieces."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from decodecli.decoding.detokenize import Detokenizer
+from decodecli.decoding.string_index import MatchState
 
 # The kinds of character in a tail: part of the output's text, or the first or a later character of a special token
 # that the text leaves out.
@@ -14,60 +12,49 @@ _HIDDEN_LATER = "s"
 
 
 class _Tail(NamedTuple):
-    """The most recent characters, which are kept so that a stop string can span several tokens."""
+    """The end of the text that could be the start of a stop string."""
 
-    text: str = ""
-    kinds: str = ""  # The kind of each character.
+    state: MatchState
+    kinds: str = ""  # The kind of each of its characters.
 
-    def matches(self, stops: Sequence[str], old: int) -> Iterator[int]:
-        """For each match that ends after the first `old` characters, the length of the output's text to cut."""
-        for stop in stops:
-            start = self.text.find(stop, max(0, old - len(stop) + 1))
+    def advance(self, text: str, new_kinds: str) -> "tuple[list[int], _Tail]":
+        """For each match that ends in the new text, the length of the output's text to cut. Also the new tail."""
+        kinds = self.kinds + new_kinds
+        state = self.state
+        cuts = []
+        for end, character in enumerate(text, len(self.kinds) + 1):
+            state = state.after(character)
             # The stop "end" is not meant to match inside <|im_end|>.
-            while start >= 0 and self.kinds[start] == _HIDDEN_LATER:
-                start = self.text.find(stop, start + 1)
-            if start >= 0:
-                yield self.kinds.count(_SHOWN, start)
-
-    def undecided(self, stops: Sequence[str]) -> int:
-        for start in range(len(self.text)):
-            if any(stop.startswith(self.text[start:]) for stop in stops):
-                return self.kinds.count(_SHOWN, start)
-        return 0
+            starts = (end - length for length in state.matches if kinds[end - length] != _HIDDEN_LATER)
+            if state.matches and (start := next(starts, None)) is not None:
+                cuts.append(kinds.count(_SHOWN, start))
+        return cuts, _Tail(state, kinds[len(kinds) - state.depth :])
 
 
-@dataclass(frozen=True)
-class StopScan:
+class StopScan(NamedTuple):
     """The state of the search. A stop may match with special tokens left out or written out, so there are two tails."""
 
-    detokenizer: Detokenizer
-    tails: tuple[_Tail, ...] = (_Tail(), _Tail())
+    shown: _Tail
+    spelled: _Tail
     matched: bool = False
     cut: int = 0  # After a match, the number of characters from the stop string's start to the end of the text.
 
-    def skip(self, token: int) -> "StopScan":
-        """Advance past a token in which no stop string may start."""
-        return StopScan(self.detokenizer.advance(token)[1])
+    @staticmethod
+    def start(stops: MatchState) -> "StopScan":
+        return StopScan(_Tail(stops), _Tail(stops))
 
-    def advance(self, token: int, stops: Sequence[str], *, may_stop: bool) -> "StopScan":
-        piece, detokenizer = self.detokenizer.advance(token)
-        shown = spelled = _Tail(piece, _SHOWN * len(piece))
-        if self.detokenizer.hides(token):
-            spelling = detokenizer.codec.spelling(token) or " "
-            spelled = _Tail(spelling, _HIDDEN_FIRST.ljust(len(spelling), _HIDDEN_LATER))
+    def advance(self, text: str, hidden: str, *, may_stop: bool) -> "StopScan":
+        """Read a token's text. `hidden` is the spelling of a special token that the text leaves out."""
+        kinds = _SHOWN * len(text)
+        cuts, shown = self.shown.advance(text, kinds)
+        if hidden:
+            text, kinds = hidden, _HIDDEN_FIRST.ljust(len(hidden), _HIDDEN_LATER)
+        more_cuts, spelled = self.spelled.advance(text, kinds)
+        if may_stop and (cuts or more_cuts):
+            return StopScan(shown, spelled, matched=True, cut=max(cuts + more_cuts))
+        return StopScan(shown, spelled)
 
-        keep = max(map(len, stops))
-        tails = []
-        cuts: list[int] = []
-        for old, new in zip(self.tails, (shown, spelled), strict=True):
-            whole = _Tail(old.text + new.text, old.kinds + new.kinds)
-            # Only matches that end in this piece count: any earlier match came before stopping was allowed.
-            cuts += whole.matches(stops, len(old.text)) if may_stop else ()
-            tails.append(_Tail(whole.text[-keep:], whole.kinds[-keep:]))
-        if cuts:
-            return StopScan(detokenizer, matched=True, cut=max(cuts))
-        return StopScan(detokenizer, tuple(tails))
-
-    def undecided(self, stops: Sequence[str]) -> int:
-        """The number of characters at the end of the text that could be the start of a stop string."""
-        return max(tail.undecided(stops) for tail in self.tails)
+    @property
+    def undecided(self) -> int:
+        """The number of characters at the end of the text that are, or may become, part of a stop string."""
+        return self.cut if self.matched else max(tail.kinds.count(_SHOWN) for tail in (self.shown, self.spelled))

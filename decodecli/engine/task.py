@@ -1,6 +1,6 @@
 """The interface between the engine and its work: a task asks for logits, and receives predictions."""
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -41,10 +41,12 @@ class PendingLogits:
     """A `LogitsRequest` whose tokens have nodes in the prefix cache, and which waits for those nodes to be computed."""
 
     def __init__(self, cache: PrefixCache, request: LogitsRequest) -> None:
+        self.request = request
         self.nodes = cache.insert(request.start, request.tokens)
         self.layers = request.layers
         self.lookahead: list[Node] = []
         self.error: StepError | None = None
+        self.prefilled: Node | None = None  # The end of the latest chunk, if the request is computed in chunks.
         if request.lookahead and not self.is_ready:
             self.lookahead = cache.insert(self.nodes[-1], request.lookahead)
 
@@ -59,10 +61,20 @@ class PendingLogits:
         nodes = (*self.nodes, *self.lookahead) if self.layers else ()
         return (node for node in nodes if node.lacks_hidden(self.layers))
 
+    def uncomputed(self) -> list[Node]:
+        """The nodes that a forward pass has to run in order to answer the request, without its lookahead."""
+        without_hidden = next(self.missing_hidden(), self.nodes[-1])
+        nodes = self.nodes[min(without_hidden.depth - self.nodes[0].depth, len(self.nodes) - 1) :][::-1]
+        while (parent := nodes[-1].parent) and parent.parent and parent.state is None:
+            nodes.append(parent)
+        return nodes[::-1]
+
     def pinned(self) -> Iterator[Node]:
         """The nodes to protect from eviction: the one that the request extends, and those whose logits it needs."""
         if self.nodes[0].parent is not None:
             yield self.nodes[0].parent
+        if self.prefilled:
+            yield self.prefilled
         yield self.nodes[-1]
         yield from self.lookahead
 
@@ -78,7 +90,8 @@ class TaskStats:
     """What a task has cost. Times are in seconds, and those of tasks in the same batch overlap."""
 
     started: float = 0.0
-    prefill: float | None = None  # The time of the forward passes that answered the task's first requests.
+    prefill: float = 0.0  # The time of the forward passes that answered the task's first requests.
+    is_prefilled: bool = False  # Whether those requests have been answered.
     first_token: float | None = None
     total: float = 0.0
     rows: float = 0.0  # Rows of logits computed. A row that several tasks needed is split evenly among them.
@@ -102,11 +115,13 @@ class Task:
         self.prefills = prefills  # The first requests that the task will make.
         self.rows = rows  # Its place in a batch: one row for each sequence that it extends, such as each beam.
         self.memory = memory  # An estimate of the most bytes that it will hold.
+        self.owner: Hashable = None  # Tasks with the same owner have one share of the engine between them.
         self.stats = TaskStats()
         self.ended = False
         self.error: Exception | None = None  # The engine never raises this, since another task's owner may be stepping.
 
         self.spare_rows = 0  # Its share of the batch's unused rows. Each lookahead token takes one.
+        self.last_step = 0  # The number of the last step in which it had its turn.
         self.generator: TaskGenerator | None = None
         self.pending: list[PendingLogits] = []
 

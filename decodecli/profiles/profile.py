@@ -1,6 +1,6 @@
 """A validated profile, and the function that builds one from flat settings."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -11,11 +11,14 @@ from decodecli.decoding.keys import Keys
 from decodecli.decoding.selection import Selection
 from decodecli.decoding.stage import Stage
 from decodecli.decoding.strategy import Strategy
+from decodecli.decoding.thinking import by_phase
 from decodecli.errors import DecodeError, suggest
 from decodecli.profiles import catalog
 from decodecli.profiles.common import About, Common
-from decodecli.profiles.files import Settings
+from decodecli.profiles.files import Setting, Settings
+from decodecli.profiles.values import about_key, from_python
 from decodecli.prompts.prompt import Prompt
+from decodecli.records.thinking import DEFAULT_TAGS
 
 K = TypeVar("K", bound=Keys)
 
@@ -65,8 +68,39 @@ class Profile:
                 return 2, stage.order
             return 0, stage.order
 
-        stages = (*self.stages, *self.strategy.own_stages())
-        return sorted((stage for stage in stages if stage.active), key=place)
+        stages = (*map(self._by_phase, self.stages), *self.strategy.own_stages())
+        return sorted((stage for stage in stages if stage.active and not stage.keys_only), key=place)
+
+    def _by_phase(self, stage: Stage) -> Stage:
+        """The stage, together with its setting inside a thought if `while_thinking` changes that."""
+        fields = type(stage).model_fields
+        own = {key: from_python(key, value) for key, value in self.while_thinking.items() if key in fields}
+        if not own:
+            return stage
+        inside = {key: Setting(value, "while_thinking") for key, value in (stage.model_dump() | own).items()}
+        without_nulls = {key: setting for key, setting in inside.items() if setting.value is not None}
+        return by_phase(type(stage))(outside=stage, inside=validate(type(stage), without_nulls))
+
+    def _built_in(self, key: str, default: Any = None) -> Any:
+        """The value of a key, unless a plug-in has taken that key over for a purpose of its own."""
+        owners = (stage for stage in self.stages if stage.replaceable and key in type(stage).model_fields)
+        return next((getattr(stage, key) for stage in owners), default)
+
+    @cached_property
+    def thinking_tags(self) -> tuple[str, ...]:
+        return tuple(self._built_in("thinking_tags", DEFAULT_TAGS))
+
+    @cached_property
+    def has_thinking_budget(self) -> bool:
+        return self._built_in("thinking_budget") is not None
+
+    @cached_property
+    def think_first(self) -> bool:
+        return self.has_thinking_budget if (chosen := self._built_in("think_first")) is None else bool(chosen)
+
+    @cached_property
+    def while_thinking(self) -> dict[str, Any]:
+        return dict(self._built_in("while_thinking", {}))
 
     def for_prompt(self, prompt: Prompt) -> "Profile":
         """The profile with a prompt's own keys applied to its active stages. Without any, the same object."""
@@ -91,8 +125,9 @@ class Profile:
 
     @property
     def outputs_can_differ(self) -> bool:
-        stage_draws = any(stage.by_chance and stage.active for stage in self.stages)
-        greedy = any(stage.leaves_one_token for stage in self.stages) and not stage_draws
+        stages = list(map(self._by_phase, self.stages))
+        stage_draws = any(stage.by_chance and stage.active for stage in stages)
+        greedy = any(stage.leaves_one_token for stage in stages) and not stage_draws
         return self.strategy.ranks_outputs or (self.strategy.samples and not greedy)
 
 
@@ -168,6 +203,7 @@ def _from_pydantic(failure: ValidationError, default_key: str) -> DecodeError:
 def _check_together(profile: Profile) -> None:
     """Check the rules that involve keys of different groups."""
     common = profile.common
+    _check_while_thinking(profile)
     minimum = profile.settings["min_new_tokens"]
     if minimum > common.max_new_tokens:
         cause = f"min_new_tokens is {minimum}, above max_new_tokens, {common.max_new_tokens}"
@@ -180,13 +216,33 @@ def _check_together(profile: Profile) -> None:
         raise DecodeError(cause, "sample", "use beam", key="num_return_sequences")
     profile.strategy.check(common.num_return_sequences, profile.active_stages)
     profile.selection.check(common.num_return_sequences)
+    _check_secondary_keys(profile.stages, {*profile.given, *profile.while_thinking})
 
-    # A stage's secondary keys need its main key to be set, even if only to off. Stages may share a secondary key.
-    wanted = [stage for stage in profile.stages if stage.active or stage.key in profile.given]
+
+def _check_secondary_keys(stages: Sequence[Stage], given: Container[str]) -> None:
+    """A stage's secondary keys need its main key to be set, even if only to off. Stages may share a secondary key."""
+    wanted = [stage for stage in stages if stage.active or stage.key in given]
     used_keys = {key for stage in wanted for key in type(stage).model_fields}
-    for stage in profile.stages:
+    for stage in stages:
         for key in stage.model_dump(exclude_defaults=True).keys() - used_keys:
             raise DecodeError(f"{key} would be ignored without {stage.name}", "set that too", key=key)
+
+
+def _check_while_thinking(profile: Profile) -> None:
+    """Only filters and penalties may differ inside a thought. Methods and length limits act on the whole output."""
+    if not profile.while_thinking:
+        return
+    movable = [type(stage) for stage in profile.stages if stage.movable]
+    allowed = [key for stage in movable for key in stage.model_fields if key not in ("min_length", "min_new_tokens")]
+    try:
+        for key in profile.while_thinking:
+            if key not in allowed:
+                fix = suggest(key, allowed) or "name filters or penalties, such as temperature"
+                raise DecodeError(f"strategy {profile.strategy.key} cannot change {key!r:.40} inside a thought", fix)
+        inside = [getattr(profile._by_phase(stage), "inside", stage) for stage in profile.stages]
+        _check_secondary_keys(inside, {*profile.given, *profile.while_thinking})
+    except DecodeError as error:
+        raise about_key("while_thinking", error) from None
 
 
 def stage_keys(names: Sequence[str]) -> list[str]:

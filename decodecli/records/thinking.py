@@ -1,6 +1,6 @@
 """Splits an output into the model's thought and its answer. Every part of decode that tells them apart uses this."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 DEFAULT_TAGS = ("<think>", "</think>")
@@ -26,6 +26,8 @@ class ThoughtScan(NamedTuple):
     tags: tuple[str, ...] = DEFAULT_TAGS  # The opening and the closing tag. With no tags, nothing is a thought.
     is_open: bool = False
     closed: int = 0  # The number of thoughts that have ended.
+    in_answer: bool = False  # Whether more than whitespace has followed the last thought, or the output's start.
+    only_at_start: bool = False  # Whether a later opening tag is ordinary text, as it is in a constrained answer.
     held: str = ""  # The end of the text, which is held back because the next tag may have begun there.
     held_kinds: str = ""
 
@@ -33,28 +35,43 @@ class ThoughtScan(NamedTuple):
     def has_thought(self) -> bool:
         return self.is_open or self.closed > 0
 
+    @property
+    def may_open(self) -> bool:
+        """Whether an opening tag would start a thought here."""
+        return bool(self.tags) and not self.is_open and not (self.only_at_start and (self.closed or self.in_answer))
+
     def advance(self, text: str, label: str = "") -> "tuple[list[Span], ThoughtScan]":
         """Read one token, and return the spans that are now certain, with the new state.
 
         A tag may be a special token, which has no text. So the token's `label` is searched if its `text` is empty.
         """
-        if not self.tags:
-            return [Span(text, False, 1)], self
         if not text and (not label or "\ufffd" in label):  # The token holds part of a character.
             return [Span("", self.is_open, 1)], self
         kinds = self.held_kinds + (_FIRST.ljust(len(text), _LATER) if text else _HIDDEN * len(label))
         rest = self.held + (text or label)
-        is_open, closed = self.is_open, self.closed
+        scan = self
         spans = []
-        while (start := rest.find(tag := self.tags[is_open])) >= 0:
-            spans.append(_span(rest[:start], kinds[:start], is_open))
+        while True:
+            start, tag = scan._next_tag(rest)
+            spans.append(_span(rest[:start], kinds[:start], scan.is_open))
+            if not tag:
+                in_answer = not scan.is_open and (scan.in_answer or bool(spans[-1].text.strip()))
+                return spans, scan._replace(in_answer=in_answer, held=rest[start:], held_kinds=kinds[start:])
             rest, kinds = rest[start + len(tag) :], kinds[start + len(tag) :]
-            closed += is_open
-            is_open = not is_open
-        starts = range(max(len(rest) - len(tag) + 1, 0), len(rest))
-        certain = next((start for start in starts if tag.startswith(rest[start:])), len(rest))
-        spans.append(_span(rest[:certain], kinds[:certain], is_open))
-        return spans, ThoughtScan(self.tags, is_open, closed, rest[certain:], kinds[certain:])
+            scan = scan._replace(is_open=not scan.is_open, closed=scan.closed + scan.is_open, in_answer=False)
+
+    def _next_tag(self, text: str) -> tuple[int, str]:
+        """Where the next tag starts, and the tag. Without a whole tag: where one may have begun, and empty text."""
+        if not self.is_open and not self.may_open:
+            return len(text), ""
+        tag = self.tags[self.is_open]
+        start = text.find(tag)
+        if start < 0:
+            starts = range(max(len(text) - len(tag) + 1, 0), len(text))
+            start = next((start for start in starts if tag.startswith(text[start:])), len(text))
+        if self.only_at_start and not self.is_open and text[:start].strip():
+            return len(text), ""
+        return start, tag if text.startswith(tag, start) else ""
 
     def flush(self) -> list[Span]:
         """The last span of an output that has ended. A closing tag that was cut off is not part of the thought."""
@@ -76,13 +93,18 @@ def thinking_fields(scan: ThoughtScan, tokens: Iterable[tuple[str, str]], *, alw
     if not (scan.has_thought or always):
         return {}
     spans += scan.flush()
-    inside = [at for at, span in enumerate(spans) if span.in_thought]
+    inside = [span for span in spans if span.in_thought]
     return {
-        "thinking": "".join(spans[at].text for at in inside),
-        "thinking_tokens": sum(spans[at].tokens for at in inside),
-        "after_thinking": "".join(span.text for span in spans[max(inside, default=-1) + 1 :]),
+        "thinking": "".join(span.text for span in inside),
+        "thinking_tokens": sum(span.tokens for span in inside),
+        "after_thinking": after_last_thought(spans),
         "thinking_finished": not scan.is_open,
     }
+
+
+def after_last_thought(spans: Sequence[Span]) -> str:
+    last = max((at for at, span in enumerate(spans) if span.in_thought), default=-1)
+    return "".join(span.text for span in spans[last + 1 :])
 
 
 def saved_thinking_fields(record: Mapping[str, Any], text: str) -> dict[str, Any]:

@@ -1,9 +1,11 @@
-from collections.abc import Iterator
-from typing import Annotated
+from collections.abc import Iterable, Sequence
+from functools import lru_cache, reduce
+from typing import Annotated, NamedTuple
 
 from pydantic import Field, NonNegativeInt
 
 from decodecli.decoding.detokenize import encode_continuation
+from decodecli.decoding.string_index import MatchState, as_string
 from decodecli.models.vocabulary import Vocabulary
 from decodecli.plugin import Branch, Options, Stage
 
@@ -19,21 +21,44 @@ class BadWords(Stage):
     )
 
     def check(self, vocabulary: Vocabulary) -> None:
-        vocabulary.check(self.key, (token for ids in self._sequences(vocabulary) for token in ids))
+        self._index(vocabulary)
 
     def apply(self, options: Options, branch: Branch) -> Options:
-        history = branch.history()
-        completed = [
-            last
-            for *start, last in self._sequences(branch.job.rules.vocabulary)
-            if not start or history[-len(start) :].tolist() == start
-        ]
-        return options.remove(completed)
+        index = self.once(branch, self._index)
+        prompt = branch.job.rules.start
+        state = branch.fold(
+            (self.key, id(self)),
+            lambda: reduce(MatchState.after, as_string(prompt[max(len(prompt) - index.longest, 0) :]), index.start),
+            lambda state, child: state.after(chr(child.choice.token)),
+        )
+        ends = as_string(branch.history()[len(prompt) + branch.length - state.depth :].tolist())
+        last_tokens = (index.last_tokens[ends[len(ends) - length :]] for length in (*state.matches, 0))
+        return options.remove([token for tokens in last_tokens for token in tokens])
 
-    def _sequences(self, vocabulary: Vocabulary) -> Iterator[list[int]]:
-        for word in self.bad_words:
-            if isinstance(word, str):
-                spellings = {word, word.lstrip(" "), " " + word.lstrip(" ")} if word.strip() else {word}
-                yield from filter(None, (encode_continuation(vocabulary.codec, text) for text in spellings))
-            else:
-                yield word if isinstance(word, list) else [word]
+    def _index(self, vocabulary: Vocabulary) -> "_Index":
+        return _index(vocabulary, tuple(tuple(word) if isinstance(word, list) else word for word in self.bad_words))
+
+
+class _Index(NamedTuple):
+    """Each sequence is split into its last token, and its start. A start is written with `as_string`."""
+
+    last_tokens: dict[str, list[int]]  # By start.
+    start: MatchState  # This finds the starts that the text ends with.
+    longest: int
+
+
+@lru_cache(8)
+def _index(vocabulary: Vocabulary, words: tuple[str | int | tuple[int, ...], ...]) -> _Index:
+    last_tokens: dict[str, list[int]] = {"": []}
+    for word in words:
+        for ids in _sequences(vocabulary, word):
+            vocabulary.check(BadWords.key, ids)
+            last_tokens.setdefault(as_string(ids[:-1]), []).append(ids[-1])
+    return _Index(last_tokens, MatchState.start(filter(None, last_tokens)), max(map(len, last_tokens)))
+
+
+def _sequences(vocabulary: Vocabulary, word: str | int | tuple[int, ...]) -> Iterable[Sequence[int]]:
+    if not isinstance(word, str):
+        return [word if isinstance(word, tuple) else (word,)]
+    spellings = {word, word.lstrip(" "), " " + word.lstrip(" ")} if word.strip() else {word}
+    return filter(None, (encode_continuation(vocabulary.codec, text) for text in spellings))

@@ -31,6 +31,7 @@ class Constraint(Stage):
     key = "constraint"
     order = 0
     movable = False
+    constrains = True
 
     json_schema: dict[str, Any] | str | None = Field(
         None,
@@ -87,8 +88,8 @@ class Constraint(Stage):
         if self.json_schema is not None:
             schema = merge_exhausted_patterns(schemas.as_mapping(self.json_schema))
             return library().LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=_LAYOUT)
-        if self.choices:
-            return library().grammar_from("choice", json.dumps(self.choices))
+        if self.choices:  # One lexeme holds all the choices, because a parser rule can have only so many alternatives.
+            return "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(text, ensure_ascii=False) for text in self.choices)
         return library().grammar_from(self.name, getattr(self, self.name))
 
     def check(self, vocabulary: Vocabulary) -> None:
@@ -110,7 +111,7 @@ class Constraint(Stage):
     def notes(self, output: Branch) -> Iterator[str]:
         if self.json_schema is not None:
             yield from self._schema_notes
-        elif self._forbids_the_usual_space(output):
+        elif not output.thought.has_thought and self._forbids_the_usual_space(output):
             fix = 'start each with a space, as in " blue"' if self.choices else "let it start with a space"
             yield f"{self.name} makes the output follow the prompt directly; if it starts a new word, {fix}"
 

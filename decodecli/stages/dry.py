@@ -6,6 +6,7 @@ from pydantic import Field
 
 from decodecli.decoding.detokenize import label
 from decodecli.decoding.history import followers
+from decodecli.decoding.string_index import MatchState
 from decodecli.plugin import Branch, Options, Stage
 
 _LARGEST_PENALTY = 1e30  # A penalty of this size is still finite in float32.
@@ -31,9 +32,10 @@ class DontRepeatYourself(Stage):
     def apply(self, options: Options, branch: Branch) -> Options:
         history = branch.history()[-self.dry_window :]
         codec = branch.job.rules.vocabulary.codec
+        breakers = self.once(branch, lambda _: MatchState.start(self.dry_sequence_breakers))
 
         def breaks(token: int) -> bool:
-            return any(breaker in label(codec, token) for breaker in self.dry_sequence_breakers)
+            return breakers.matches_within(label(codec, token))
 
         longest = np.zeros(branch.job.rules.vocabulary.size, np.int32)  # By id: the longest repeat it would extend.
         for length, positions in enumerate(followers(history), 1):

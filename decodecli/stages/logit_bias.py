@@ -1,10 +1,12 @@
 import re
+from functools import lru_cache
 from typing import Annotated
 
 import numpy as np
 from pydantic import Field
 
 from decodecli.decoding.detokenize import single_token
+from decodecli.models.arrays import Floats, Ints
 from decodecli.models.vocabulary import Vocabulary
 from decodecli.plugin import Branch, Options, Stage
 
@@ -18,13 +20,18 @@ class LogitBias(Stage):
     )
 
     def check(self, vocabulary: Vocabulary) -> None:
-        self._ids(vocabulary)
+        self._arrays(vocabulary)
 
     def apply(self, options: Options, branch: Branch) -> Options:
-        return options.shifted(self._ids(branch.job.rules.vocabulary), np.array(list(self.logit_bias.values())))
+        return options.shifted(*self.once(branch, self._arrays))
 
-    def _ids(self, vocabulary: Vocabulary) -> list[int]:
-        return [single_token(vocabulary, self.key, as_id_or_text(name)) for name in self.logit_bias]
+    def _arrays(self, vocabulary: Vocabulary) -> tuple[Ints, Floats]:
+        return _ids(vocabulary, tuple(self.logit_bias)), np.array(list(self.logit_bias.values()))
+
+
+@lru_cache(8)
+def _ids(vocabulary: Vocabulary, names: tuple[str, ...]) -> Ints:
+    return np.array([single_token(vocabulary, LogitBias.key, as_id_or_text(name)) for name in names], np.int64)
 
 
 def as_id_or_text(name: str) -> int | str:

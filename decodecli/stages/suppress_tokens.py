@@ -1,3 +1,4 @@
+import numpy as np
 from pydantic import Field, NonNegativeInt
 
 from decodecli.models.vocabulary import Vocabulary
@@ -14,4 +15,4 @@ class SuppressTokens(Stage):
         vocabulary.check(self.key, self.suppress_tokens)
 
     def apply(self, options: Options, branch: Branch) -> Options:
-        return options.remove(self.suppress_tokens)
+        return options.remove(self.once(branch, lambda _: np.array(self.suppress_tokens, np.int64)))

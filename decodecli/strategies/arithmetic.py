@@ -25,6 +25,8 @@ class Arithmetic(Sample):
             options = job.options(branch)
             spread = (options.whole or options).present()
             edges = np.cumsum(np.append(0, np.exp(spread.logprobs().astype(np.float64))))
+            if branch.length in job.draws.retries:  # The old code is known to lead to a rejected text.
+                codes[branch.length] = job.draws.number(branch.length, "code")
             # Rescaling the code at each token uses up its precision, so its low bits are refilled at random.
             point = (codes[branch.length] + _LOW_BITS * job.draws.number(branch.length, self.key)) % 1 * edges[-1]
             at = int(edges[1:-1].searchsorted(point, "right"))

@@ -95,9 +95,12 @@ class Beam(Strategy):
         while running := [group for group in groups if group.live]:
             yield [branch for group in running for _, branch in group.live]
             taken: list[int] = []
+            first = running[0].live[0].branch
             for group in running:
                 diversity = [_Diversity(penalty=self.diversity_penalty, taken=[*taken])] if taken else []
                 taken += self._advance(job, group, diversity)
+            if not any(group.live or group.finished for group in groups):
+                job.options(first)  # This raises, and names the stage that removed every token.
         finished = (hypothesis for group in groups for hypothesis in group.finished)
         return [branch for _, branch in heapq.nlargest(job.rules.outputs, finished, key=self._score)]
 
@@ -143,8 +146,6 @@ class Beam(Strategy):
         each = [self._continuations(job, hypothesis, extra_stages, count) for hypothesis in group.live]
         drawn = heapq.merge(*each, key=lambda candidate: (-candidate.priority, candidate.token))
         best = sorted(islice(drawn, count), key=lambda candidate: (-candidate.total, candidate.token))
-        if not best and not group.finished:
-            job.options(group.live[0].branch)  # This raises, and names the stage that removed every token.
         return chain(best, drawn)
 
     def _continuations(

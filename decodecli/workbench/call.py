@@ -35,8 +35,8 @@ class Submission(NamedTuple, Generic[T]):
 class Call(Generator[T, None, None]):
     """A generator of results, which runs the model as it is read.
 
-    Calls on one workbench share a batch, so reading any of them advances all of them. A program that serves many
-    calls at once can instead `poll` each one, and call `Workbench.step` itself. A call that is dropped is cancelled.
+    Calls on one workbench share the batch equally, so reading any of them advances all of them. A program that serves
+    many calls at once can instead `poll` each one, and call `Workbench.step` itself. A dropped call is cancelled.
     """
 
     def __init__(
@@ -57,6 +57,7 @@ class Call(Generator[T, None, None]):
         self._group: Iterator[Submission[T]] = iter(())
         self._has_next_group = has_next_group
         self._watch = watch
+        self._owner = object()  # This is not the call itself, so that a call which is dropped can be collected.
         self._has_started = False
         self._ready: deque[T] = deque()
         self._exception: Exception | None = None  # This is raised after the results that came before it.
@@ -129,18 +130,19 @@ class Call(Generator[T, None, None]):
         """Submit jobs while the engine has room. Returns whether any submission is outstanding."""
         # A job that the prefix cache can answer ends at once and takes no room, so a ready result also stops this loop.
         while not self._submitted or not (
-            self._submitted[0].ended or engine.has_queue or len(self._submitted) >= MAX_BACKLOG
+            self._submitted[0].ended or engine.has_queue(self._owner) or len(self._submitted) >= MAX_BACKLOG
         ):
             if (submission := next(self._group, None)) is not None:
                 self._submitted.append(submission)
                 for job in submission.jobs:
+                    job.owner = self._owner
                     engine.submit(job)
             elif not self._take_group(engine):
                 break
         return bool(self._submitted)
 
     def _take_group(self, engine: Engine) -> bool:
-        if self._groups is None or (self._submitted and not (engine.has_room and self._has_next_group())):
+        if self._groups is None or (self._submitted and not (engine.has_room(self._owner) and self._has_next_group())):
             return False
         try:
             self._group = iter(next(self._groups))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.job import Job
 from decodecli.records.output import Output, Token
+from decodecli.records.thinking import ThoughtScan, after_last_thought
 from decodecli.workbench.recording import as_tokens, unfinished_record
 from decodecli.workbench.request import Request
 
@@ -32,9 +33,24 @@ class Partial:
 
         A search with several hypotheses may still switch to another one.
         """
-        pieces, held_back = _detokenize(self._branch if self.ended else self._settled())
-        text = "".join(pieces)
-        return text[: len(text) - held_back]
+        branch = self._branch if self.ended else self._settled()
+        text = "".join(step.decoded.piece for step in branch.lineage())
+        return text[: len(text) - _held_back(branch)]
+
+    @property
+    def answer(self) -> str:
+        """The end of `text` that follows the thought. It is all of `text` if there is no thought."""
+        branch = self._branch if self.ended else self._settled()
+        if not branch.thought.has_thought:
+            return self.text
+        spans = [span for step in branch.lineage() for span in step.decoded.spans]
+        text = after_last_thought([*spans, *branch.thought.flush()])
+        return text[: max(len(text) - _held_back(branch), 0)]
+
+    @property
+    def first_scan(self) -> ThoughtScan:
+        """A splitter of thought and answer at the output's start, for a program that reads `sure_tokens`."""
+        return self._job.rules.first_scan
 
     def sure_tokens(self, start: int = 0) -> list[Token]:
         """The tokens from position `start` on that are certain to be in the finished output, with the same text.
@@ -45,13 +61,13 @@ class Partial:
         if profile.selection.select or not profile.strategy.keeps_its_choices:
             return []
         branch = self._settled()
-        pieces, held_back = _detokenize(branch)
+        held_back = _held_back(branch)
         # A token is not final while a stop string could cut its text, or while it ends inside a character.
-        while branch.parent and branch.detokenized and (held_back > 0 or branch.detokenized[1].pending):
-            held_back -= len(pieces.pop())
+        while branch.length > start and branch.parent and (held_back > 0 or branch.decoded.detokenizer.pending):
+            held_back -= len(branch.decoded.piece)
             branch = branch.parent
-        choices = [step.choice for step in branch.lineage(branch.length - start)]
-        return as_tokens(choices, pieces[start:], branch.tokenizer)
+        steps = branch.lineage(branch.length - start)
+        return as_tokens([step.choice for step in steps], [step.decoded.piece for step in steps], branch.tokenizer)
 
     @property
     def output(self) -> Output:
@@ -65,10 +81,8 @@ class Partial:
         return min(starts, key=lambda branch: branch.length, default=self._branch)
 
 
-def _detokenize(branch: Branch) -> tuple[list[str], int]:
-    """Each token's text, and the number of characters at the end that are, or may become, part of a stop string."""
-    scan = branch.scan
-    return branch.detokenize()[0], (scan.cut or scan.undecided(branch.job.rules.stop_strings)) if scan else 0
+def _held_back(branch: Branch) -> int:
+    return branch.scan.undecided if branch.scan else 0
 
 
 Watcher = Callable[[Iterator[Partial]], None]

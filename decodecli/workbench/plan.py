@@ -6,6 +6,7 @@ from functools import cached_property
 from decodecli.decoding.method import Method, Retokenizer
 from decodecli.decoding.rules import Context
 from decodecli.decoding.stage import Stage
+from decodecli.decoding.string_index import MatchState, as_string
 from decodecli.errors import DecodeError
 from decodecli.models.model import Model
 from decodecli.models.runners.contract import Runner
@@ -75,6 +76,16 @@ class Plan:
         if not self.model.turn_ends:
             return self
         return Plan.make(self.model.in_chat, self.profile, self.alternatives, self.auxiliary)
+
+    @cached_property
+    def stop_strings(self) -> MatchState | None:
+        strings = self.profile.common.stop_strings
+        return MatchState.start(strings) if strings else None
+
+    @cached_property
+    def stop_sequences(self) -> MatchState | None:
+        sequences = self.profile.common.stop_sequences
+        return MatchState.start(map(as_string, sequences)) if sequences else None
 
     @property
     def retokenizer(self) -> Retokenizer | None:

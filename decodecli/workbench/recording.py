@@ -9,9 +9,11 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 from decodecli.decoding.branch import Branch, Choice
 from decodecli.decoding.detokenize import label, spelled_out
 from decodecli.decoding.job import Job
+from decodecli.decoding.thinking import thinking_notes
 from decodecli.errors import DecodeError
 from decodecli.models.vocabulary import Codec
 from decodecli.records.output import OWN_FIELDS, Alternative, DeadEnd, Output, Timing, Token, with_failure
+from decodecli.records.thinking import thinking_fields
 from decodecli.workbench.request import Request
 
 
@@ -44,7 +46,7 @@ def finished_record(request: Request, job: Job, branch: Branch, index: int) -> O
         finish_reason=branch.finish_reason or "error",
         score=None if branch.score is None else float(branch.score),
         timing=_timing(job, branch),
-        notes=[*record.notes, *_notes(request, job, branch), *unmet],
+        notes=[*record.notes, *dict.fromkeys(_notes(request, job, branch)), *unmet],
         extra=record.extra | ({"cut_short": True} if unmet else {}),
         dead_ends=[DeadEnd(tokens_of(dead), dead.score) for dead in dead_ends],
     )
@@ -55,10 +57,13 @@ def _record(request: Request, job: Job, branch: Branch, index: int, given_tokens
     """The fields that a finished and an unfinished record share."""
     record = _empty_record(request, index)
     extra = record.extra | ({"given_tokens": given_tokens} if job.rules.given else {})
+    tokens = tokens_of(branch)
+    texts = ((token.text, job.rules.detokenizer.hidden_spelling(token.id)) for token in tokens)
+    extra |= thinking_fields(job.rules.first_scan, texts, always=job.rules.has_thinking_budget)
     for method in job.methods:
         extra |= as_record_data(method.summary(branch), OWN_FIELDS | extra.keys(), f"the summary of {method.name}")
     is_sampled = request.plan.profile.strategy.samples and request.seed is not None
-    return replace(record, sample=job.sample if is_sampled else None, tokens=tokens_of(branch), extra=extra)
+    return replace(record, sample=job.sample if is_sampled else None, tokens=tokens, extra=extra)
 
 
 def _empty_record(request: Request, index: int) -> Output:
@@ -100,15 +105,14 @@ def _empty_record(request: Request, index: int) -> Output:
 
 def _timing(job: Job, branch: Branch) -> Timing:
     stats = job.stats
-    prefill = stats.prefill or 0.0
-    if stats.prefill is None or stats.ran_encoder:
+    if not stats.is_prefilled or stats.ran_encoder:
         cached = 0
     else:
         cached = len(job.rules.source) or len(job.rules.start) - stats.prefilled_tokens
     return Timing(
-        prefill_seconds=prefill,
+        prefill_seconds=stats.prefill,
         first_token_seconds=stats.first_token,
-        decode_seconds=max(stats.total - prefill, 0.0),
+        decode_seconds=max(stats.total - stats.prefill, 0.0),
         tokens_per_second=branch.length / stats.total if stats.total else None,
         rows=stats.rows / max(len(job.results), 1),
         cached_tokens=cached,
@@ -120,6 +124,7 @@ def _notes(request: Request, job: Job, branch: Branch) -> Iterator[str]:
     profile = request.plan.profile
     for stage in job.stages:
         yield from stage.notes(branch)
+    yield from thinking_notes(branch)
     if profile.strategy.ranks_outputs and 0 < len(job.results) < rules.outputs:
         yield f"only {len(job.results)} of the {rules.outputs} outputs asked for exist"
     if request.plan.model.unknown in (*rules.prefix, *rules.given):

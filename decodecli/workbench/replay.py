@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.detokenize import label
-from decodecli.decoding.job import Job
+from decodecli.decoding.job import RETRIES, Job
 from decodecli.decoding.method import Retokenizer
 from decodecli.decoding.rules import Rules
 from decodecli.decoding.teacher_forcing import TeacherForcing
@@ -78,6 +78,7 @@ class Replay(Request):
         # once, and 16-bit arithmetic would round a chunk differently from the original steps.
         in_chunks = self.rows == 1 and self.plan.model.runner.dtype == "float32"
         rules = self.rules_keeping(self.record.extra.get("given_tokens", 0))
+        rules = replace(rules, redraws=any(RETRIES in token.terms for token in self.record.tokens))
         job = self.search_job(rules, trace, self.tokens[:-1] if in_chunks else None)
         yield job
         results = job.results or [job.leader]

@@ -7,6 +7,7 @@ from dataclasses import replace
 from decodecli.decoding.detokenize import Detokenizer, encode_continuation
 from decodecli.decoding.memory_estimate import check_fits
 from decodecli.decoding.rules import Context, Rollback, Rules
+from decodecli.decoding.thinking import scan_after_prompt
 from decodecli.engine.budget import Budget
 from decodecli.engine.prefix_cache import CacheRoot
 from decodecli.engine.task import LogitsRequest
@@ -73,7 +74,9 @@ class Request:
 
         detokenizer = replace(output_detokenizer(plan.model, encoded), skips_special=common.skip_special_tokens)
         rollbacks = []
+        whole_prompt = prefill.tokens
         if encoded.rolled_back is not None:
+            whole_prompt += (encoded.rolled_back,)
             rollbacks.append(Rollback("prompt", 0, encoded.rolled_back))
             detokenizer = replace(detokenizer, prompt_tail=detokenizer.advance(encoded.rolled_back)[0])
         if self.rolls_back_prefix and self.prefix and prefix and plan.rolls_back(prefix[-1]):
@@ -97,8 +100,12 @@ class Request:
             min_new_tokens=plan.profile.settings["min_new_tokens"],
             room=min(map(_room_after, every_step)),
             forced_eos=common.forced_eos_token_id,
-            stop_strings=common.stop_strings,
-            stop_sequences=common.stop_sequences,
+            stop_strings=plan.stop_strings,
+            stop_sequences=plan.stop_sequences,
+            prompt_scan=scan_after_prompt(plan.model.tokenizer, whole_prompt, plan.profile.thinking_tags),
+            think_first=plan.profile.think_first,
+            is_constrained=any(stage.constrains for stage in plan.stages),
+            has_thinking_budget=plan.profile.has_thinking_budget,
         )
 
     def rolled_back(self, encoded: Encoded) -> Encoded:

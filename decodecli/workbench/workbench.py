@@ -194,8 +194,11 @@ class Workbench:
         return Call(self._engine, groups, has_next)
 
     def step(self) -> None:
-        """Run one step of the engine for all open calls. This is for a program that polls its calls."""
-        self._engine.step()
+        """Run one step of the engine for all open calls. This is for a program that polls its calls.
+
+        A step prefills only a chunk of a long prompt, so that a new call does not wait for all of it.
+        """
+        self._engine.step(expects_more=True)
 
     def tokenize(self, prompt: str | Sequence[int]) -> list[Piece]:
         """The tokens of a plain prompt, as they would go into the model."""
@@ -299,7 +302,7 @@ class Workbench:
         with closing(call_in_sequence(self._engine, replay, replay.teacher_force(strategy))) as call:
             while not call.ended:
                 if not call.poll():
-                    self.step()
+                    self._engine.step()
                 while rows:
                     yield rows.popleft()
 
@@ -311,7 +314,10 @@ class Workbench:
         if unknown := sorted(output.settings.keys() - catalog.known_keys()):
             cause = f"the record has the key {unknown[0]}, which comes from a plug-in or a later release"
             raise DecodeError(cause, "load that plug-in with --plugin or decodecli.register", key=unknown[0])
-        [plan] = self._plans({**output.settings, "name": output.profile}, overrides or {}, alternatives)
+        settings = {**output.settings, "name": output.profile}
+        if settings.get("thinking_budget") is not None and "thinking" in output.extra:
+            settings.setdefault("think_first", False)  # A record without this key was decoded without it.
+        [plan] = self._plans(settings, overrides or {}, alternatives)
         return Replay(plan, output, self._engine.budget)
 
     def _plans(self, profiles: Profiles, overrides: Mapping[str, Any], alternatives: int) -> list[Plan]:

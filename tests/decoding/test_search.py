@@ -116,3 +116,10 @@ def test_contrastive_follows_the_paper(family, layer):
         assert token.terms["contrastive_score"] == pytest.approx(scores[token.id], abs=1e-4)
         history = [*history, token.id]
     assert len(output.tokens) == 6
+
+
+def test_a_group_that_reaches_a_dead_end_leaves_the_others_their_outputs():
+    chain = log([[0, 0.9, 0.1], [0, 1, 0], [0, 0, 1]])
+    keys = {"num_beams": 2, "num_beam_groups": 2, "diversity_penalty": 9.0, "max_new_tokens": 3}
+    assert one(table(chain), "a", "beam", bad_words=[[1, 1]], **keys).text == "ccc"
+    assert "no token is left" in one(table(chain), "a", "beam", bad_words=[[1, 1], [2, 2]], **keys).error

@@ -13,10 +13,11 @@ from decodecli.decoding.grammar.tokens import (
     byte_matcher,
     can_tokenise,
     cannot_spell,
-    library,
+    new_matcher,
     token_bytes,
     tokenizer_for,
 )
+from decodecli.decoding.thinking import allowed_in_thought, tokens_opening_a_thought
 from decodecli.models.arrays import Mask
 from decodecli.models.vocabulary import Vocabulary
 
@@ -50,8 +51,20 @@ class _ParseState(NamedTuple):
 
 def allowed(grammar: str, branch: Branch) -> Mask:
     vocabulary = branch.job.rules.vocabulary
+    thought = branch.thought
+    if thought.is_open:
+        return allowed_in_thought(vocabulary, thought)
+    mask = _allowed_in_answer(grammar, branch)
+    mask[tokens_opening_a_thought(vocabulary, thought)] = True
+    return mask
+
+
+def _allowed_in_answer(grammar: str, branch: Branch) -> Mask:
+    vocabulary = branch.job.rules.vocabulary
     state = _parse_state(grammar, branch)
     if not state.valid:
+        if error := state.parser.matcher.get_error():  # The parser reached one of its limits.
+            branch.job.fail(branch, *_why_stuck(grammar, branch, error))
         return np.zeros(vocabulary.size, np.bool_)
     matcher = state.own_parser().matcher
     mask = _next_tokens(matcher, vocabulary)
@@ -79,7 +92,8 @@ def _why_stuck(grammar: str, branch: Branch, error: str) -> tuple[str, str]:
     if error and not error.startswith("NoExtension"):
         return f"the constraint's parser gave up ({gist(error)})", "simplify the constraint"
     matcher = byte_matcher(grammar)
-    matcher.consume_tokens(list("".join(branch.detokenize()[0]).encode()))
+    pieces = (step.decoded.piece for step in branch.lineage() if step.thought.in_answer or not step.thought.has_thought)
+    matcher.consume_tokens(list("".join(pieces).encode()))
     if character := _next_character(matcher):
         return f"{cannot_spell(character)}, or anything else that the constraint allows here", "choose another model"
     return "the constraint allows nothing after this text, not even an end", "fix that part of it"
@@ -100,42 +114,51 @@ def _next_character(matcher: Any) -> str | None:
 
 
 def accepts(grammar: str, branch: Branch) -> bool:
-    if branch.scan and branch.scan.cut:
+    if branch.thought.is_open or (branch.scan and branch.scan.cut):
         return False
     state = _parse_state(grammar, branch)
     return state.valid and bool(state.own_parser().matcher.is_accepting())
 
 
 def _parse_state(grammar: str, branch: Branch) -> _ParseState:
-    return branch.fold(grammar, partial(_first_state, grammar, branch.job.rules.vocabulary), _next_state)
+    first = partial(_first_state, grammar, branch.job.rules.vocabulary)
+    state: _ParseState = branch.fold(grammar, first, partial(_next_state, grammar))
+    return state
 
 
 def _first_state(grammar: str, vocabulary: Vocabulary) -> _ParseState:
-    return _ParseState(_Parser(library().LLMatcher(tokenizer_for(vocabulary), grammar, log_level=0)))
+    return _ParseState(_Parser(new_matcher(tokenizer_for(vocabulary), grammar)))
 
 
-def _next_state(state: _ParseState, branch: Branch) -> _ParseState:
+def _next_state(grammar: str, state: _ParseState, branch: Branch) -> _ParseState:
     vocabulary = branch.job.rules.vocabulary
     token = branch.choice.token
+    _, _, thought, spans = branch.decoded
+    if thought.is_open:
+        return state
+    if len(spans) > 1:  # The thought has just ended. Only a token that was given can hold some of the answer too.
+        state = _first_state(grammar, vocabulary)
+        return _consumed(state, tokenizer_for(vocabulary).greedy_tokenize(spans[-1].text), started=bool(spans[-1].text))
     is_forced_special = branch.choice.forced and vocabulary.codec.is_special(token)
     if not state.valid or is_forced_special or token in vocabulary.eos_ids:
         return state
     tokens = [token]
     if not state.started and branch.parent and (hidden := _hidden_start(branch.parent)):
         tokens = _remainders(vocabulary, hidden).get(token, tokens)
+    return _consumed(state, tokens, started=not branch.text_to_respell("prompt"))
+
+
+def _consumed(state: _ParseState, tokens: list[int], *, started: bool) -> _ParseState:
     parser = state.own_parser()
     taken = parser.matcher.try_consume_tokens(tokens)
     parser.consumed += taken
-    return _ParseState(
-        parser, parser.consumed, started=not branch.text_to_respell("prompt"), valid=taken == len(tokens)
-    )
+    return _ParseState(parser, parser.consumed, started, valid=taken == len(tokens))
 
 
 def _hidden_start(branch: Branch) -> str:
     """Text that the first tokens spell but the output hides: a rolled-back end of the prompt, or a leading space."""
-    rules = branch.job.rules
-    codec = rules.vocabulary.codec
-    drops_a_space = not rules.detokenizer.context and label(codec, codec.encode("a")[0]).startswith(" ")
+    codec = branch.tokenizer
+    drops_a_space = not branch.decoded.detokenizer.context and label(codec, codec.encode("a")[0]).startswith(" ")
     return branch.text_to_respell("prompt") or (" " if drops_a_space else "")
 
 
@@ -154,7 +177,7 @@ def _remainders(vocabulary: Vocabulary, hidden: str) -> dict[int, list[int]]:
 
 @lru_cache(16)
 def _can_start(grammar: str, vocabulary: Vocabulary, hidden: str) -> list[bool]:
-    matcher = library().LLMatcher(tokenizer_for(vocabulary), grammar, log_level=0)
+    matcher = new_matcher(tokenizer_for(vocabulary), grammar)
     return [not ids or matcher.validate_tokens(ids) == len(ids) for ids in _remainders(vocabulary, hidden).values()]
 
 

@@ -8,6 +8,7 @@ from decodecli.errors import needs_extra
 from decodecli.models.vocabulary import Vocabulary
 
 _LONGEST_TOKEN = 64  # In bytes.
+_MAX_ALTERNATIVES = 20_000  # Of one rule in a grammar. llguidance's default, 2,000, is too few for a list of names.
 
 
 def library() -> Any:
@@ -24,9 +25,14 @@ def tokenizer_for(vocabulary: Vocabulary) -> Any:
         return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Spellings(vocabulary)), eos_token=eos)
 
 
+def new_matcher(tokenizer: Any, grammar: str) -> Any:
+    limits = library().LLParserLimits(max_items_in_row=_MAX_ALTERNATIVES)
+    return library().LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+
+
 def byte_matcher(grammar: str) -> Any:
     """A parser whose tokens are the 256 bytes, for examining a grammar independently of any model."""
-    return library().LLMatcher(_byte_tokenizer(), grammar, log_level=0)
+    return new_matcher(_byte_tokenizer(), grammar)
 
 
 @cache
