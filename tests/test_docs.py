@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -77,7 +78,8 @@ def test_the_plug_in_tutorial_can_be_typed_along_with(tmp_path):
     page = ROOT / "docs/plugins.md"
     for source in blocks(page, "python"):
         (tmp_path / source.split()[1]).write_text(source)  # The first line is a comment with the file's name.
-    margin, watermark, relevance, smc = (shell(block, tmp_path) for block in blocks(page, "sh"))
+    margin, watermark, relevance, new_lines, smc = (shell(block, tmp_path) for block in blocks(page, "sh"))
+    assert ('"retries"' in new_lines, json.loads(new_lines)["text"].count("Again.\n")) == (True, 1)
     assert ["margin" in margin, "z score" in watermark, "baseline" in relevance, "smc" in smc] == [True] * 4
 
 
