@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmarks import exploring, families, growth, methods, peers, reuse, serving
+from benchmarks import exploring, fairness, families, growth, methods, peers, reuse, serving
 from benchmarks.workload import MODELS
 from decodecli.models.kernel import CPU_BACKEND, default_threads
 
@@ -26,6 +26,8 @@ def parts(prompts: Path | None) -> dict[str, Callable[[int], None]]:
         "explorer": exploring.latency,
         "methods": partial(methods.speed_ups, prompts),
         "server": serving.throughput,
+        "streaming": serving.streaming,
+        "fairness": fairness.waiting,
         "growth": growth.time_by_length,
         "memory": growth.memory_by_prompts,
     }
@@ -41,7 +43,8 @@ def main() -> None:
         OMP_NUM_THREADS=str(default_threads()), TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1"
     )
     libraries = ("torch", "transformers", "ctranslate2", "llama-cpp-python")
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in libraries)
+    installed = [found for name in libraries for found in importlib.metadata.distributions(name=name)]
+    versions = ", ".join(f"{found.name} {found.version}" for found in installed)
     print(f"{platform.machine()}, {default_threads()} threads, {CPU_BACKEND}, {versions}; {options.rounds} rounds.\n")
     for part in options.only or parts(None):
         parts(options.prompts)[part](options.rounds)

@@ -60,7 +60,7 @@ class ManyPrompts:
 def time_by_length(rounds: int) -> None:
     runs: dict[tuple[str, int], list[Measures]] = {(name, length): [] for name in SETTINGS for length in (SHORT, LONG)}
     with tempfile.TemporaryDirectory() as folder:
-        _save_small_model(Path(folder))
+        save_small_model(Path(folder))
         worker = Worker(LongOutputs, folder)
         for keys in SETTINGS.values():
             worker.call("generate", keys, 8)
@@ -82,7 +82,7 @@ def memory_by_prompts(rounds: int) -> None:
     """Memory use is the same in every round, so `rounds` is ignored."""
     rows = []
     with tempfile.TemporaryDirectory() as folder:
-        _save_small_model(Path(folder))
+        save_small_model(Path(folder))
         worker = Worker(ManyPrompts, folder)
         done = 0
         for total in (1, PROMPTS // 10, PROMPTS // 4, PROMPTS // 2, PROMPTS):
@@ -94,7 +94,7 @@ def memory_by_prompts(rounds: int) -> None:
     table(["prompts", "prefix cache", "whole process"], rows)
 
 
-def _save_small_model(folder: Path) -> None:
+def save_small_model(folder: Path) -> None:
     """A two-layer Llama whose tokens are bytes."""
     import tokenizers
     import torch
