@@ -1,5 +1,6 @@
 """Applying a PEFT adapter, and merging it into the base model's weights so that it costs nothing to run."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 
 from decodecli.errors import DecodeError, ModelError, first_line
 from decodecli.models.checkpoint import Checkpoint
+from decodecli.models.devices import dtype_name
 from decodecli.models.in_memory import logits_match, probe_logits, probe_tokens
+from decodecli.models.weight_checks import check_scales
 
 
 def attach(base: Any, adapter: Checkpoint) -> Any:
@@ -23,6 +26,7 @@ def attach(base: Any, adapter: Checkpoint) -> Any:
         raise
     except Exception as error:  # JSON, safetensors and pickles each raise their own errors.
         raise adapter.damaged(f"its config or weights ({first_line(error)})") from None
+    check_scales(adapter, {name: dtype_name(tensor.dtype) for name, tensor in saved.items()})
     try:
         # peft first initialises its layers at random, which must not advance the caller's random state.
         with torch.random.fork_rng(devices=[]):
@@ -37,8 +41,9 @@ def attach(base: Any, adapter: Checkpoint) -> Any:
     # peft saves a trained embedding, and the rows that a tied head shares with it, under names that it never loads.
     loaded = model.state_dict()
     for key in report.unexpected_keys:
-        if ".modules_to_save." not in key and f"{key}.default" not in loaded:
-            raise _mismatch(adapter, f"the model has no {key}")
+        twins = f"{key}.default", key.replace(".modules_to_save.", ".modules_to_save.default.")
+        if loaded.keys().isdisjoint(twins) and not key.startswith("v_head."):
+            raise _unused(adapter, model, key)
     return model
 
 
@@ -76,6 +81,15 @@ def merge(model: Any, dtype: str) -> tuple[Any, str | None]:
 
 def _mismatch(adapter: Checkpoint, cause: str) -> ModelError:
     return ModelError(f"the adapter {adapter.name} does not fit this model ({cause})", "use the base it was trained on")
+
+
+def _unused(adapter: Checkpoint, model: Any, tensor: str) -> ModelError:
+    """The base is at fault only if it lacks the module that the tensor belongs to."""
+    module = re.split(r"\.(?:lora_|ia3_|base_layer|modules_to_save|token_adapter|[^.]*$)", tensor)[0]
+    if module not in dict(model.named_modules()):
+        return _mismatch(adapter, f"the model has no {tensor}")
+    cause = f"the config of the adapter {adapter.name} has no place for its {tensor}, which would be ignored"
+    return ModelError(cause, "correct adapter_config.json", "save the adapter again with peft")
 
 
 def _check_kind(config: Any) -> None:

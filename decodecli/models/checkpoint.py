@@ -1,8 +1,6 @@
 """The folders of a model and its adapter, and their JSON files. Nothing here imports transformers."""
 
 import json
-import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -65,26 +63,13 @@ class Checkpoint:
         except OSError as error:
             raise self.damaged(str(error.filename)) from None
 
-    def warn_of_unused_layers(self, used: Iterable[str], unused: Iterable[str]) -> None:
-        """Given the names of tensors, warn if whole layers are unused, which means that the config names too few."""
-        used_layers = _layers(used)
-        stacks = {stack for stack, _ in used_layers}
-        if left := sorted(layer for layer in _layers(unused) - used_layers if layer[0] in stacks):
-            stack = left[0][0]
-            named = sum(other == stack for other, _ in used_layers)
-            saved = named + sum(other == stack for other, _ in left)
-            log.warning(
-                f"the config of {self.name} names {named} of the {saved} layers that its weights hold, so the rest "
-                "are not used; if that is not intended, correct config.json"
-            )
-
     def damaged(self, what: str) -> ModelError:
         fix = f"run `hf download {self.name} --force-download`" if self.revision else "copy or save the model again"
         return ModelError(f"{self.name} is damaged: cannot read {what}", fix)
 
     def missing_weights(self, tensors: list[str]) -> ModelError:
-        named = ", ".join(tensors[:3]) + (f" and {len(tensors) - 3} more" if len(tensors) > 3 else "")
-        return ModelError(f"{self.name} lacks the weights {named}, which would be random", "use a complete checkpoint")
+        cause = f"{self.name} lacks the weights {some_of(tensors)}, which would be random"
+        return ModelError(cause, "use a complete checkpoint")
 
 
 @dataclass(frozen=True)
@@ -173,7 +158,5 @@ def bare_name(tensor: str) -> str:
     return tensor.removeprefix("transformer.").removeprefix("model.").removeprefix("gpt_neox.")
 
 
-def _layers(tensors: Iterable[str]) -> set[tuple[str, int]]:
-    """The layers that the tensors belong to. For example, `layers.3.mlp.weight` belongs to ("layers", 3)."""
-    matches = (re.match(r"(.+?)\.(\d+)\.", bare_name(name)) for name in tensors)
-    return {(match[1], int(match[2])) for match in matches if match}
+def some_of(tensors: list[str]) -> str:
+    return ", ".join(tensors[:3]) + (f" and {len(tensors) - 3} more" if len(tensors) > 3 else "")

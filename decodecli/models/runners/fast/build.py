@@ -35,7 +35,7 @@ def fast_from_checkpoint(checkpoint: Checkpoint, device: str, dtype: str) -> Fas
     except (MemoryError, RuntimeError) as error:
         cause = f"{checkpoint.name} does not fit on {device} ({first_line(error)})"
         raise ModelError(cause, "try a smaller model", kind="memory") from None
-    checkpoint.warn_of_unused_layers(tensors.used, tensors.unused)
+    tensors.check_unread()
     return runner
 
 

@@ -13,6 +13,7 @@ from decodecli.models.checkpoint import Checkpoint, bare_name
 from decodecli.models.fingerprint import read_header
 from decodecli.models.hub import weight_files
 from decodecli.models.runners.fast.ops import Ops, RawWeights, Tensor, widen
+from decodecli.models.weight_checks import check_unused, warn_of_borrowed_head
 
 _TYPES = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
 
@@ -54,7 +55,7 @@ class FileTensors:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._locations: dict[str, tuple[Path, int, dict[str, Any]]] = {}
-        self.used: set[str] = set()
+        self._used: set[str] = set()
         for path in weight_files(checkpoint.folder, "model.safetensors"):
             try:
                 start, entries = read_header(path)
@@ -68,20 +69,33 @@ class FileTensors:
 
     def read(self, name: str, *shape: int) -> RawWeights:
         if name not in self._locations:
-            raise self._checkpoint.missing_weights([name])
+            raise self._missing(name)
         path, start, entry = self._locations[name]
         if entry["dtype"] not in _TYPES:
             raise Unsupported(f"its weights are {entry['dtype']}")
         if tuple(entry["shape"]) != shape:
-            raise self._checkpoint.missing_weights([f"{name} (wrong shape)"])
-        self.used.add(name)
+            raise self._missing(name, " (wrong shape)")
+        self._used.add(name)
         # The file is not memory-mapped, because its pages would count against our memory beside the packed copy.
         flat = np.fromfile(path, _TYPES[entry["dtype"]], math.prod(shape), offset=start + entry["data_offsets"][0])
         return flat.reshape(shape)
 
-    @property
-    def unused(self) -> set[str]:
-        return self._locations.keys() - self.used
+    def check_unread(self) -> None:
+        """Once the model is built, check that it needs none of the tensors that were not read."""
+        check_unused(self._checkpoint, self._used, self._locations.keys() - self._used, self._is_zero)
+        warn_of_borrowed_head(self._checkpoint, self._locations)
+
+    def _is_zero(self, name: str) -> bool:
+        *_, entry = self._locations[name]
+        return not widen(self.read(name, *entry["shape"])).any()
+
+    def _missing(self, name: str, detail: str = "") -> Exception:
+        """A weight that is packed or wrapped is not missing, and the generic runner can say what it is."""
+        module = name.rpartition(".")[0]
+        for other in self._locations:
+            if other.startswith(f"{module}.") and other not in (f"{module}.weight", f"{module}.bias"):
+                return Unsupported(f"its weights include {other}")
+        return self._checkpoint.missing_weights([name + detail])
 
 
 class ModuleTensors:

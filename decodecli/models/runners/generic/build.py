@@ -10,18 +10,21 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.modeling_utils import load_state_dict
 from transformers.models.auto import modeling_auto as auto
 
 from decodecli.errors import DecodeError, ModelError, Option, first_line
 from decodecli.models import hub
 from decodecli.models.arrays import Floats
 from decodecli.models.checkpoint import Checkpoint
+from decodecli.models.devices import dtype_name
 from decodecli.models.runners.contract import ForwardInput
 from decodecli.models.runners.generic.kernel_linear import move_to_kernel
 from decodecli.models.runners.generic.native import NativeCacheRunner
 from decodecli.models.runners.generic.runner import GenericRunner, UncachedRunner
 from decodecli.models.runners.generic.slotted import LongRopeRunner, SlotCacheRunner, longrope_threshold
 from decodecli.models.runners.generic.wrapper import ModelWrapper
+from decodecli.models.weight_checks import check_scales, check_unused, is_offset, unwrapped, warn_of_borrowed_head
 
 # Our tests cover these families. Any other model is checked against an uncached run when it loads. That includes
 # recurrent models, since their support for resuming with several tokens depends on the version of transformers.
@@ -71,6 +74,8 @@ def _load(checkpoint: Checkpoint, device: str, dtype: str) -> Any:
     _check_generates_text(checkpoint.name, config)
     if getattr(config, "num_hidden_layers", 1) < 1:
         raise ModelError(f"the config of {checkpoint.name} names no layers", "correct config.json")
+    dtypes, zeros = _survey(checkpoint)
+    check_scales(checkpoint, dtypes)
     # SDPA silently skips the soft cap on attention scores.
     attention = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
     auto_model = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
@@ -84,11 +89,28 @@ def _load(checkpoint: Checkpoint, device: str, dtype: str) -> Any:
             ignore_mismatched_sizes=True,  # This makes the report name the mismatched tensors.
             **attention,
         )
+    # The model computes some of its buffers, whatever the checkpoint holds for them.
+    unused = set(report["unexpected_keys"]) - dict(module.named_buffers()).keys()
+    check_unused(checkpoint, module.state_dict(), unused, lambda name: unwrapped(name) in zeros)
     mismatched = [f"{name} (wrong shape)" for name, *_ in report["mismatched_keys"]]
     if missing := sorted([*report["missing_keys"], *mismatched]):
         raise checkpoint.missing_weights(missing)
-    checkpoint.warn_of_unused_layers(module.state_dict(), report["unexpected_keys"])
+    warn_of_borrowed_head(checkpoint, dtypes)
     return module
+
+
+def _survey(checkpoint: Checkpoint) -> tuple[dict[str, str], set[str]]:
+    """The type of each stored tensor, and the offsets that are all zeros. The files are mapped, so little is read."""
+    dtypes = {}
+    zeros = set()
+    for path in hub.complete_weights(checkpoint.folder, hub.MODEL_WEIGHTS):
+        for name, tensor in load_state_dict(path).items():
+            if not torch.is_tensor(tensor):  # A trainer may pickle its own state among the weights.
+                continue
+            dtypes[name] = dtype_name(tensor.dtype)
+            if is_offset(name) and not tensor.float().any():
+                zeros.add(unwrapped(name))
+    return dtypes, zeros
 
 
 @contextmanager
