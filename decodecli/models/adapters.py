@@ -8,24 +8,30 @@ import peft
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 
-from decodecli.errors import DecodeError, ModelError, first_line
+from decodecli.errors import ModelError, first_line
+from decodecli.models import hub
 from decodecli.models.checkpoint import Checkpoint
 from decodecli.models.devices import dtype_name
+from decodecli.models.failures import is_out_of_memory
 from decodecli.models.in_memory import logits_match, probe_logits, probe_tokens
 from decodecli.models.weight_checks import check_scales
+
+# torch and peft use these words for shapes and names that differ between an adapter and its base.
+_OTHER_BASE = re.compile("size mismatch|not found in the base model|No modules were targeted")
 
 
 def attach(base: Any, adapter: Checkpoint) -> Any:
     """Wrap `base`, which is modified, in a PeftModel with the adapter's weights."""
     folder = str(adapter.folder)
+    adapter.read_json(hub.ADAPTER_CONFIG)  # This reports a damaged file, so that peft's errors are about its values.
     try:
         config = peft.PeftConfig.from_pretrained(folder)
-        _check_kind(config)
+    except (ValueError, LookupError, TypeError) as error:
+        cause = f"peft {peft.__version__} refuses the config of the adapter {adapter.name} ({first_line(error)})"
+        raise ModelError(cause, "correct adapter_config.json", "upgrade peft") from None
+    _check_kind(config)
+    with adapter.reading(hub.complete_weights(adapter.folder, hub.ADAPTER_WEIGHTS)[0]):
         saved = peft.load_peft_weights(folder, device="cpu")
-    except DecodeError:
-        raise
-    except Exception as error:  # JSON, safetensors and pickles each raise their own errors.
-        raise adapter.damaged(f"its config or weights ({first_line(error)})") from None
     check_scales(adapter, {name: dtype_name(tensor.dtype) for name, tensor in saved.items()})
     try:
         # peft first initialises its layers at random, which must not advance the caller's random state.
@@ -35,7 +41,12 @@ def attach(base: Any, adapter: Checkpoint) -> Any:
         # The weights are loaded again, because only this call reports missing and unexpected keys.
         report = model.load_adapter(folder, "default", torch_device="cpu", strict_adapter_check="ignore")
     except (ValueError, RuntimeError, LookupError, TypeError) as error:
-        raise _mismatch(adapter, " ".join(str(error).split())[:200]) from None
+        if is_out_of_memory(error):
+            raise
+        detail = " ".join(str(error).split())[:200]
+        if _OTHER_BASE.search(str(error)):
+            raise _mismatch(adapter, detail) from None
+        raise ModelError(f"cannot apply the adapter {adapter.name}: {detail}") from None
     if report.missing_keys:
         raise _mismatch(adapter, f"it lacks {report.missing_keys[0]}")
     # peft saves a trained embedding, and the rows that a tied head shares with it, under names that it never loads.

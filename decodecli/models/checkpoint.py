@@ -1,13 +1,17 @@
 """The folders of a model and its adapter, and their JSON files. Nothing here imports transformers."""
 
+import errno
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from decodecli.errors import DecodeError, ModelError, Option, log, needs_extra
+from decodecli.errors import DecodeError, ModelError, Option, first_line, log, needs_extra
 from decodecli.models import hub
+from decodecli.models.failures import is_out_of_memory
 from decodecli.models.fingerprint import file_samples, fingerprint
 
 
@@ -48,8 +52,8 @@ class Checkpoint:
         path = self.folder / name
         try:
             return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-        except (ValueError, TypeError, OSError):
-            raise self.damaged(name) from None
+        except (ValueError, TypeError, OSError) as error:
+            raise self.unreadable(name, error) from None
 
     def identity(self, config: str, weights: tuple[str, ...]) -> dict[str, Any]:
         """The commit of a Hub model, or the path and fingerprint of a local one."""
@@ -61,7 +65,29 @@ class Checkpoint:
             paths = [*filter(Path.is_file, sorted(small)), *hub.complete_weights(self.folder, weights)]
             return {"revision": None, "path": str(self.folder), "fingerprint": fingerprint(file_samples(paths))}
         except OSError as error:
-            raise self.damaged(str(error.filename)) from None
+            raise self.unreadable(str(error.filename), error) from None
+
+    @contextmanager
+    def reading(self, path: Path) -> Iterator[None]:
+        """Explain any failure to read a file of weights, whose formats each raise their own errors."""
+        try:
+            path.open("rb").close()  # safetensors would call the file missing, whatever kept it from opening.
+            yield
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise self.unreadable(path.name, error) from None
+
+    def unreadable(self, what: str, error: Exception) -> ModelError:
+        """The error for a file that could not be read. The file is called damaged only if its content is at fault."""
+        cause = f"cannot read {what} of {self.name}"
+        if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT, errno.EINVAL):
+            return ModelError(f"{cause}: {error.strerror}")
+        if isinstance(error, RuntimeError):
+            return ModelError(f"{cause}: {first_line(error)}")
+        if "Unsupported global" in str(error):
+            return ModelError(f"{cause}: it holds Python objects, which could run code", "save it as safetensors")
+        return self.damaged(what)
 
     def damaged(self, what: str) -> ModelError:
         fix = f"run `hf download {self.name} --force-download`" if self.revision else "copy or save the model again"

@@ -25,6 +25,8 @@ OPTIONAL_FILES = (
 )
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.codes", "*.py"]
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+_CANNOT_WRITE = (*_DISK_FULL, errno.EACCES, errno.EROFS)
 
 
 def locate(model: str, revision: str | None) -> tuple[Path, str | None]:
@@ -76,6 +78,8 @@ def weight_files(folder: Path, name: str) -> list[Path]:
     try:
         shards = set(json.loads(index.read_bytes())["weight_map"].values())
         return [folder / shard for shard in sorted(shards)]
+    except OSError as error:
+        raise ModelError(f"cannot read {index}: {error.strerror}") from None
     except (ValueError, LookupError, TypeError, AttributeError):
         raise ModelError(f"{index} is damaged", "delete it and fetch the model again") from None
 
@@ -126,16 +130,17 @@ def _fetch_optional_files(model: str, folder: Path) -> None:
     """Another program may have cached only the files that it needed, so fetch any optional files that are missing."""
     if not _missing_optional_files(model, folder):
         return
+    obstacle, remedy = "the Hub cannot be reached", "run this once with a network"
     try:
         _fetch_small_files(model, folder.name)
-    except Exception:  # The Hub's client lets its HTTP library's own error types through.
+    except Exception as error:  # The Hub's client lets its HTTP library's own error types through.
         log.debug("cannot complete %s", model, exc_info=True)
+        if isinstance(error, OSError) and error.errno in _CANNOT_WRITE:
+            obstacle, remedy = f"the cache cannot be written ({error.strerror})", "set HF_HOME to another folder"
     if names := _missing_optional_files(model, folder):
         log.warning(
-            "the cached copy of %s lacks %s, and the Hub cannot be reached; if the model has them, its prompts or "
-            "stop tokens are wrong, so run this once with a network",
-            model,
-            ", ".join(names),
+            f"the cached copy of {model} lacks {', '.join(names)}, and {obstacle}; if the model has them, its prompts "
+            f"or stop tokens are wrong, so {remedy}"
         )
 
 
@@ -173,6 +178,8 @@ def _download(model: str, revision: str | None) -> Path:
                 _fetch(model, folder.name, [file.name for file in weight_files(folder, offered[0])] or offered[:1])
                 if complete_weights(folder, formats):
                     return folder
+    except DecodeError:
+        raise
     except errors.GatedRepoError:
         raise ModelError(f"{model} is gated", "accept its terms on the Hub, then run `hf auth login`") from None
     except errors.RevisionNotFoundError:
@@ -204,13 +211,15 @@ def _fetch(model: str, revision: str | None, patterns: list[str], ignored: list[
 
 def _download_error(model: str, error: BaseException) -> ModelError:
     """Explain any error of the Hub's client, which lets its HTTP library's own error types through."""
+    from huggingface_hub.errors import HFValidationError
+
     cause = error.__cause__ or error
     response = getattr(error, "response", None) or getattr(cause, "response", None)
-    bad_name = isinstance(error, ValueError) and not isinstance(error, OSError)
-    if bad_name or getattr(response, "status_code", None) in (401, 403, 404):
+    if isinstance(error, HFValidationError) or getattr(response, "status_code", None) in (401, 403, 404):
         log_in = "run `hf auth login` if it is private"
         return ModelError(f"no model named {model!r} is available", "check the name", log_in)
-    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.ENOSPC, errno.EROFS):
-        return ModelError(f"cannot save {model}: {error.strerror}", "free some space", "set HF_HOME to another folder")
+    if isinstance(error, OSError) and error.errno in _CANNOT_WRITE:
+        make_room = ["free some space"] if error.errno in _DISK_FULL else []
+        return ModelError(f"cannot save {model}: {error.strerror}", *make_room, "set HF_HOME to another folder")
     failure = f"{model} is not cached and could not be downloaded ({first_line(cause)})"
     return ModelError(failure, "check the network", "give a folder")

@@ -11,6 +11,7 @@ import torch
 
 from decodecli.errors import ModelError, first_line, log
 from decodecli.models.arrays import Floats
+from decodecli.models.failures import is_out_of_memory
 from decodecli.models.fingerprint import fingerprint
 
 _SAMPLES_PER_TENSOR = 1024
@@ -73,6 +74,8 @@ def shallow_copy(model: Any, device: str | None, dtype: str) -> Any:
     try:
         return copy.deepcopy(model, replacements).eval()
     except (TypeError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
         cause = f"cannot use this model in place ({first_line(error)})"
         raise ModelError(cause, "save it and give its folder") from None
 

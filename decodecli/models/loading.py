@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, get_args
 from decodecli.errors import DecodeError, Option
 from decodecli.models.checkpoint import ModelFiles
 from decodecli.models.devices import Dtype, choose_device, choose_dtype, dtype_name
+from decodecli.models.failures import explaining_failures
 from decodecli.models.memory import size_kv_pool
 from decodecli.models.model import Model, build_model, special_token_ids
 from decodecli.models.quiet import quiet_transformers
@@ -89,7 +90,8 @@ def _load_files(source: ModelSource, build_runner: Callable[[ModelFiles, LoadOpt
     ids = special_token_ids(base.name, base.read_json("generation_config.json"), base.config)
     device = choose_device(source.options.device)
     options = replace(source.options, device=device, dtype=choose_dtype(source.options.dtype, device, base.dtype))
-    runner, reason = build_runner(files, options)
+    with explaining_failures(base.name, device, options.dtype):
+        runner, reason = build_runner(files, options)
     given = options.tokenizer
     tokenizer = load_tokenizer(files.tokenizer, base) if given is None else TransformersTokenizer.copy_of(given)
     return build_model(runner, reason, tokenizer, ids, files.runtime() | {"device": device, "dtype": options.dtype})
@@ -110,8 +112,9 @@ def _load_in_memory(source: ModelSource) -> Model:
     move_to = None if options.device == "auto" else options.device
     device = move_to or str(original.device)
     dtype = choose_dtype(options.dtype, device, dtype_name(original.dtype))
-    module = in_memory.shallow_copy(original, move_to, dtype)
-    runner, reason = _module_runner(runtime["model"], module, replace(options, device=device, dtype=dtype))
+    with explaining_failures(runtime["model"], device, dtype):
+        module = in_memory.shallow_copy(original, move_to, dtype)
+        runner, reason = _module_runner(runtime["model"], module, replace(options, device=device, dtype=dtype))
     detector = in_memory.WeightChangeDetector(original, None if runner.name == "fast" else module)
     model = build_model(runner, reason, tokenizer, ids, runtime | {"device": device, "dtype": dtype})
     return replace(model, check_unchanged=detector.check)

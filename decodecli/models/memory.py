@@ -4,15 +4,17 @@ import gc
 import math
 import sys
 
-from decodecli.errors import DecodeError, Option, first_line
+from decodecli.errors import DecodeError, ModelError, Option, first_line
 from decodecli.models import hub
 from decodecli.models.checkpoint import ModelFiles
 from decodecli.models.devices import available_on_device
+from decodecli.models.failures import is_out_of_memory
 from decodecli.models.runners.contract import Runner
 
 _MARGIN = 1.25  # Loading holds some weights twice, and a model needs room for its KV cache.
 _POOL_SHARE = 1 / 2  # The KV cache's share of free memory. Activations, logits and other models need the rest.
 _AMPLE_TOKENS = 1 << 17  # A default pool needs no more than a full batch of 1,024-token sequences.
+_ABSURD_BYTES = 1 << 60  # A size beyond this overflows in several ways before any memory is asked for.
 
 
 def bytes_to_load(name: str, revision: str | None, trust_remote_code: bool) -> float:
@@ -29,7 +31,9 @@ def size_kv_pool(runner: Runner, asked: int | None) -> None:
     size = _default_pool_size(runner) if asked is None else asked
     try:
         runner.set_pool_size(size)
-    except (MemoryError, RuntimeError, ValueError, TypeError) as error:  # An absurd size overflows in several ways.
+    except (MemoryError, RuntimeError, ValueError, TypeError) as error:
+        if size < _ABSURD_BYTES and not is_out_of_memory(error):
+            raise ModelError(f"cannot allocate the KV cache on {runner.device}: {first_line(error)}") from None
         cause = f"a pool of {size / 2**20:,.0f} MiB does not fit on {runner.device} ({first_line(error)})"
         raise DecodeError(cause, Option("lower {}", "pool_size"), kind="memory") from None
 

@@ -1,5 +1,8 @@
 """The Hub's cache as other programs leave it, and tokenizers that depend on how they are loaded."""
 
+import errno
+from unittest import mock
+
 import pytest
 import tokenizers
 import transformers
@@ -70,3 +73,9 @@ def test_a_tokenizer_is_the_one_that_its_hub_name_gives(tmp_path, name):
     assert transformers.AutoTokenizer.from_pretrained(folder)("w4 w5").input_ids != [4, 5]
     with hub_in_this_process(folder, tmp_path, name):
         assert load_tokenizer(Checkpoint.find(name)).encode_prompt("w4 w5") == [4, 5]
+
+
+def test_a_cache_that_cannot_be_written_is_not_blamed_on_the_network(partly_cached, caplog):
+    with mock.patch("decodecli.models.hub._fetch", side_effect=OSError(errno.EROFS, "Read-only file system")):
+        tiny.load(partly_cached.name)
+    assert "and the cache cannot be written (Read-only file system)" in caplog.text

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from decodecli.errors import ModelError, first_line
+from decodecli.errors import first_line
 from decodecli.models import hub, kernel
 from decodecli.models.checkpoint import Checkpoint
+from decodecli.models.failures import is_out_of_memory
 from decodecli.models.runners.contract import ForwardInput
 from decodecli.models.runners.fast.gpt2 import Gpt2
 from decodecli.models.runners.fast.kernel_ops import KernelOps
@@ -30,11 +31,7 @@ def fast_from_checkpoint(checkpoint: Checkpoint, device: str, dtype: str) -> Fas
     if not hub.weight_files(checkpoint.folder, "model.safetensors"):
         raise Unsupported("its weights are not in safetensors")
     tensors = FileTensors(checkpoint)
-    try:
-        runner = _build(checkpoint.config, tensors, device, dtype)
-    except (MemoryError, RuntimeError) as error:
-        cause = f"{checkpoint.name} does not fit on {device} ({first_line(error)})"
-        raise ModelError(cause, "try a smaller model", kind="memory") from None
+    runner = _build(checkpoint.config, tensors, device, dtype)
     tensors.check_unread()
     return runner
 
@@ -54,7 +51,8 @@ def fast_from_module(module: Any, device: str, dtype: str) -> FastRunner:
     try:
         runner = _build(config, ModuleTensors(module), device, dtype)
     except (MemoryError, RuntimeError) as error:
-        raise Unsupported(f"a second copy of its weights does not fit ({first_line(error)})") from None
+        failure = "does not fit" if is_out_of_memory(error) else "cannot be made"
+        raise Unsupported(f"a second copy of its weights {failure} ({first_line(error)})") from None
     tokens = probe_tokens(module)
     source = tokens if runner.shape.encoder_decoder else ()
     [output] = runner.forward([ForwardInput(tokens, source=source, logits_at=tuple(range(-len(tokens), 0)))])
@@ -75,8 +73,8 @@ def _build(config: Config, tensors: Tensors, device: str, dtype: str) -> FastRun
     try:
         model = MODELS[config["model_type"]](config, Weights(tensors, ops))
     except (TypeError, ValueError, AttributeError, LookupError, ZeroDivisionError) as error:
-        # transformers checks the type of each config key, so the generic runner can name the key at fault.
-        raise Unsupported(f"its config has a value of the wrong kind ({first_line(error)})") from None
+        # The usual cause is a config value of the wrong type, which transformers checks for and can name.
+        raise Unsupported(f"it cannot be built from its config and weights ({first_line(error)})") from None
     return FastRunner(model, ops, device, dtype)
 
 

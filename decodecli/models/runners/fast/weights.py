@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-from safetensors import SafetensorError
 
 from decodecli.models.checkpoint import Checkpoint, bare_name
 from decodecli.models.fingerprint import read_header
@@ -57,10 +56,8 @@ class FileTensors:
         self._locations: dict[str, tuple[Path, int, dict[str, Any]]] = {}
         self._used: set[str] = set()
         for path in weight_files(checkpoint.folder, "model.safetensors"):
-            try:
+            with checkpoint.reading(path):
                 start, entries = read_header(path)
-            except (SafetensorError, OSError):
-                raise checkpoint.damaged(path.name) from None
             for name, entry in entries.items():
                 self._locations[bare_name(name)] = path, start, entry
 

@@ -18,6 +18,7 @@ from decodecli.models import hub
 from decodecli.models.arrays import Floats
 from decodecli.models.checkpoint import Checkpoint
 from decodecli.models.devices import dtype_name
+from decodecli.models.failures import is_out_of_memory
 from decodecli.models.runners.contract import ForwardInput
 from decodecli.models.runners.generic.kernel_linear import move_to_kernel
 from decodecli.models.runners.generic.native import NativeCacheRunner
@@ -47,26 +48,29 @@ def generic_from_module(name: str, module: Any, *, on_kernel: bool = False) -> G
         tested = model.config.model_type in _TESTED and not _is_remote_code(module)
         return next((runner for runner in _cached_runners(model) if tested or _matches(runner, reference)), reference)
     except Exception as error:  # The first forward pass runs the family's own code, which may raise anything.
+        if is_out_of_memory(error):
+            raise
         raise ModelError(f"cannot run {name}: {first_line(error)}") from None
 
 
 def load_pretrained(checkpoint: Checkpoint, device: str, dtype: str) -> Any:
     """Load a transformers model, and refuse any checkpoint that would not decode as published."""
-    name = checkpoint.name
     try:
         return _load(checkpoint, device, dtype)
-    except DecodeError:
-        raise
-    except (MemoryError, torch.OutOfMemoryError):
-        narrower = Option("try {}", "dtype", "bfloat16")
-        raise ModelError(f"{name} does not fit on {device}", narrower, kind="memory") from None
     except Exception as error:  # Each file format and model family raises its own errors.
-        if "trust_remote_code" in str(error):
-            trust = Option("read it, then pass {}", "trust_remote_code", True)
-            raise ModelError(f"{name} needs its own code", trust) from None
-        if type(error).__name__ in ("SafetensorError", "UnpicklingError"):
-            raise checkpoint.damaged("its weights") from None
-        raise ModelError(f"cannot load {name}: {first_line(error)}") from None
+        if isinstance(error, DecodeError) or is_out_of_memory(error):
+            raise
+        raise _load_error(checkpoint, error) from None
+
+
+def _load_error(checkpoint: Checkpoint, error: Exception) -> ModelError:
+    name = checkpoint.name
+    if "trust_remote_code" in str(error) and not checkpoint.trust_remote_code:
+        return ModelError(f"{name} needs its own code", Option("read it, then pass {}", "trust_remote_code", True))
+    if "automatic conversion of the weights" in str(error):  # The error only points to a report that is silenced.
+        cause = f"transformers cannot convert the weights of {name} to its own layout"
+        return ModelError(cause, "load it with transformers' from_pretrained to see which tensors are at fault")
+    return ModelError(f"cannot load {name}: {first_line(error)}")
 
 
 def _load(checkpoint: Checkpoint, device: str, dtype: str) -> Any:
@@ -104,7 +108,9 @@ def _survey(checkpoint: Checkpoint) -> tuple[dict[str, str], set[str]]:
     dtypes = {}
     zeros = set()
     for path in hub.complete_weights(checkpoint.folder, hub.MODEL_WEIGHTS):
-        for name, tensor in load_state_dict(path).items():
+        with checkpoint.reading(path):
+            tensors = load_state_dict(path)
+        for name, tensor in tensors.items():
             if not torch.is_tensor(tensor):  # A trainer may pickle its own state among the weights.
                 continue
             dtypes[name] = dtype_name(tensor.dtype)
