@@ -3,10 +3,11 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from functools import lru_cache
-from typing import Any, NoReturn
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, NoReturn
 
-from decodecli.errors import DecodeError, InputError, Option, first_line
+from decodecli.errors import DecodeError, InputError, ModelError, Option, first_line
+from decodecli.models.chat_markers import MarkedChat, Piece
 from decodecli.prompts.messages import Message
 
 Render = Callable[..., Any]  # Takes the messages, and the template's other variables as keywords.
@@ -19,6 +20,12 @@ _NOT_VARIABLES = {
     *("padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
     *("tokenizer_kwargs", "sanitize_control_tokens"),
 }
+_PROBE = "be-brief"
+
+
+class Rendered(NamedTuple):
+    text: str
+    left_out: list[Piece]  # The messages, tool calls and tools that the text does not show.
 
 
 class ChatTemplate:
@@ -36,34 +43,66 @@ class ChatTemplate:
 
         return ChatTemplate(source, render)
 
+    @cached_property
+    def knows_developer(self) -> bool:
+        """Whether the template shows a `developer` message, and tells its role from one that it has never heard of."""
+
+        def rendering(role: str) -> str:
+            chat = [{"role": role, "content": _PROBE}, {"role": "user", "content": "a"}]
+            return (self._try_render(chat, {"add_generation_prompt": True}) or "").lower()
+
+        if "developer" not in self.source:
+            return False
+        own = rendering("developer")
+        return _PROBE in own and own != rendering("devel0per").replace("devel0per", "developer")
+
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
         """The text ends with the opening of the assistant's turn, unless `add_generation_prompt` is false."""
-        variables = {"add_generation_prompt": True, **(variables or {})}
+        return self.render_checked(messages, variables or {}).text
+
+    def render_checked(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], first_number: int = 1
+    ) -> Rendered:
+        """Like `render`, and also name what the text leaves out. Messages are numbered from `first_number`."""
+        variables = {"add_generation_prompt": True, **variables}
         check_variables(variables)
         given = [_normalise(message) for message in messages]
-        plain = [message | {"content": joined_text(message)} for message in given]
-        text = self._try_render_parts(given, variables) if plain != given else None
+        marked = MarkedChat(given, variables, first_number)
+
+        def left_out(probe: list[Message]) -> list[Piece] | None:
+            text = self._try_render(probe, marked.variables)
+            return None if text is None else marked.missing_from(text)
+
+        plain = _with_joined_text(given)
+        lost = left_out(_with_joined_text(marked.messages))
+        # Content stays as it was given, such as a list of parts, unless the template shows more of plain text.
+        lost_as_given = None if plain == given else left_out(marked.messages)
+        if lost_as_given is not None and (lost is None or len(lost_as_given) <= len(lost)):
+            text = self._try_render(given, variables)
+            if text and text.strip():
+                return Rendered(text, lost_as_given)
+        return Rendered(self._render_or_refuse(plain, variables), lost or [])
+
+    def _render_or_refuse(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        from jinja2 import TemplateSyntaxError
+
+        no_chat = Option("use {}", "chat", False)
         try:
-            text = text or str(self._render(plain, **variables))
+            text = str(self._render(messages, **variables))
+        except TemplateSyntaxError as error:
+            cause = f"the model's chat template is not valid Jinja: {first_line(error)}"
+            raise ModelError(cause, f"correct its line {error.lineno}", no_chat) from None
         except Exception as error:  # A template is untrusted code, and may raise anything.
             raise InputError(f"the chat template refused these messages: {first_line(error)}") from None
         if not text.strip():
-            no_chat = Option("use {}", "chat", False)
             raise InputError("the chat template makes nothing of these messages", "check their roles", no_chat)
         return text
 
-    def _try_render_parts(self, messages: list[Message], variables: Mapping[str, Any]) -> str | None:
-        """Return None if the template cannot handle a list of parts: it raises, prints the list, or skips a part."""
+    def _try_render(self, messages: list[Message], variables: Mapping[str, Any]) -> str | None:
         try:
-            text = str(self._render(messages, **variables))
+            return str(self._render(messages, **variables))
         except Exception:  # A template is untrusted code, and may raise anything.
             return None
-        for content in (message.get("content") for message in messages):
-            if isinstance(content, list):
-                skipped = any(part["text"].strip() not in text for part in content)
-                if skipped or str(content) in text:
-                    return None
-        return text
 
 
 def check_variables(variables: Mapping[str, Any]) -> None:
@@ -90,6 +129,10 @@ def continued_text(messages: Sequence[Message] | None) -> str | None:
     if not messages or messages[-1]["role"] != "assistant" or messages[-1].get("tool_calls"):
         return None
     return joined_text(messages[-1])
+
+
+def _with_joined_text(messages: Sequence[Message]) -> list[Message]:
+    return [message | {"content": joined_text(message)} for message in messages]
 
 
 def _normalise(message: Message) -> Message:

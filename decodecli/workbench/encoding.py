@@ -137,7 +137,7 @@ def _chat_marker_note(tokenizer: Tokenizer, bos: int) -> Iterator[str]:
         start = next((repr(text) for text in _TEXT_STARTS if _is_one_special(tokenizer, text)), "a few words")
         yield (
             f"an empty prompt starts from {tokenizer.spelling(bos)}, which opens a turn of this model's chats; "
-            f"for plain text, give {start} as the prompt, with --no-chat"
+            f"for plain text, give {start} as the prompt, with chat=false (--no-chat)"
         )
 
 

@@ -110,7 +110,105 @@ def test_parts_stay_parts_for_a_template_that_reads_them(chat):
 def test_what_a_template_never_uses_gets_a_note(chat):
     bench = chat("{% for m in messages %}{{ m.content }}{% endfor %}")
     notes = one(bench, "w4", tools=[{"name": "w8"}], chat_template_kwargs={"enable_thinking": False}).notes
-    assert ["never uses enable_thinking" in notes[1], "never uses tools" in notes[2]] == [True, True]
+    assert ["never uses enable_thinking" in notes[1], "never uses tools" in notes[2], len(notes)] == [True, True, 3]
+
+
+def each_message(body):
+    return "{% for m in messages %}" + body + " {% endfor %}"
+
+
+def left_out(output):
+    """What the record's one note says that the template left out."""
+    [note] = output.notes
+    return note.removeprefix("this model's chat template leaves ").removesuffix(" out of the prompt")
+
+
+DEVELOPER = {"role": "developer", "content": "w7"}
+SYSTEM = {"role": "system", "content": "w7"}
+NO_TOOLS = each_message("{% if m.role in ['user', 'assistant'] or loop.first %}w62 {{ m.content }}{% endif %}")
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        TEMPLATE,
+        each_message("{% if m.role in ['system', 'user'] %}{{ m.content }}{% endif %}") + "{# no 'developer' #}",
+        each_message("{% if m.role not in ['system', 'user'] %}{{ raise_exception('no') }}{% endif %}{{ m.content }}"),
+        each_message("{{ 'w61' if m.role == 'system' else 'w62' }} {{ m.content }}"),
+        "{% if messages[0].role != 'system' %}developer {% endif %}" + each_message("{{ m.role }} {{ m.content }}"),
+    ],
+    ids=["a table", "skips", "raises", "as the user", "prints any role"],
+)
+def test_a_developer_message_is_a_system_message_to_a_template_that_lacks_the_role(chat, template):
+    bench = chat(template)
+    output = one(bench, [DEVELOPER, user("w4")])
+    assert (output.prompt_ids, output.prompt[0]) == (templated(bench, [SYSTEM, user("w4")]), DEVELOPER)
+    assert not [note for note in output.notes if "template" in note]
+    assert "system is set too" in one(bench, [DEVELOPER, user("w4")], system="w5").error
+
+
+def test_a_template_that_knows_the_developer_keeps_the_role(chat):
+    bench = chat(TEMPLATE.replace("'tool':", "'developer': 'w56', 'tool':"))
+    assert one(bench, [DEVELOPER, user("w4")], system="w5").prompt_ids == [61, 5, 65, 56, 7, 65, 62, 4, 65, 63]
+
+
+@pytest.mark.parametrize(
+    ("messages", "expected"),
+    [
+        ([user("w7"), {"role": "critic", "content": "w7"}], "the text of message 2 (role 'critic')"),
+        ([SYSTEM, DEVELOPER, user("w4")], "the text of message 2 (role 'system')"),
+        ([user("w9"), assistant("w5"), RESULT], "the text of message 3 (role 'tool')"),
+        ([user(PARTS), {"role": "tool", "content": PARTS}], "the text of message 2 (role 'tool')"),
+        (
+            [user("w4"), *[RESULT] * 5],
+            " and ".join(f"the text of message {n} (role 'tool')" for n in "234") + " and 2 more",
+        ),
+        ([user("w4"), assistant(None, function_call={"name": "w8"}), user("w5")], "message 2's call of 'w8'"),
+    ],
+)
+def test_a_message_that_does_not_reach_the_prompt_gets_a_note(chat, messages, expected):
+    assert left_out(one(chat(NO_TOOLS), messages)) == expected
+
+
+def test_messages_keep_their_numbers_after_a_system_message_that_a_setting_adds(chat):
+    output = one(chat(each_message("{{ m.content if m.role == 'user' }}")), [user("w4"), RESULT], system="w5")
+    assert left_out(output) == "the system message and the text of message 2 (role 'tool')"
+
+
+def test_tools_and_calls_that_a_template_names_but_skips_get_a_note(chat):
+    calls = each_message("{{ m.content }} {{ m.tool_calls[0].function.name if m.tool_calls }}")
+    bench = chat("{% if messages[0].role == 'system' %}{{ tools[0].function.name }} {% endif %}" + calls)
+    first, second = ({"type": "function", "function": {"name": name}} for name in ("w8", "w9"))
+    messages = [user("w9"), assistant(None, tool_calls=[first, second]), RESULT]
+    assert left_out(one(bench, messages, tools=[first])) == "message 2's call of 'w9' and the tool 'w8'"
+    assert one(bench, [SYSTEM, user("w4")], tools=[first]).notes == []
+
+
+def test_a_part_is_not_lost_because_its_text_occurs_elsewhere(chat):
+    bench = chat(each_message("{{ m.content if m.content is string else m.content[0].text }}"))
+    output = one(bench, [user("w5"), user(PARTS)])
+    assert (output.prompt_ids, output.notes) == ([5, 4, 5], [])
+
+
+def test_a_part_that_a_template_skips_in_either_form_gets_a_note(chat):
+    output = one(chat(each_message("{{ m.content[0].text }}")), [user(PARTS)])
+    assert (output.prompt_ids, left_out(output)) == ([4], "the text of message 1 (role 'user')")
+
+
+def test_a_template_may_drop_earlier_thoughts_and_rewrite_text_without_a_note(chat):
+    bench = chat(each_message("{{ m.content.split('</think>')[-1] | trim | upper | tojson(ensure_ascii=true) }}"))
+    thinking = [assistant("<think>w6</think> w5"), assistant("w5", reasoning="w6"), assistant("<think>w6</think>")]
+    notes = one(bench, [user(' "é"\n'), *thinking, user("")]).notes
+    assert [note for note in notes if "template" in note] == []
+
+
+def test_the_thought_of_a_continued_message_is_not_dropped_without_a_note(chat):
+    notes = one(chat(NO_TOOLS), [user("w4"), RESULT, assistant("w5", reasoning="w6")]).notes
+    assert "message 2 (role 'tool') and the reasoning of the last message" in notes[0]
+
+
+def test_a_template_that_does_not_compile_is_not_blamed_on_the_messages(chat):
+    assert "chat template is not valid Jinja" in one(chat("{% for m in messages %}"), "w4").error
 
 
 @pytest.mark.parametrize("keys", [{"tools": [{"name": "w8"}]}, {"chat_template_kwargs": {"a": 1}}])
@@ -262,6 +360,12 @@ def test_smol_stops_though_its_config_names_another_eos(tmp_path):
     output = one(Workbench(smol_with(tmp_path, eos_token_id=0)), "What is the capital of Peru?", max_new_tokens=40)
     assert (output.text, output.finish_reason) == ("The capital of Peru is Lima.", "eos")
     assert "<|im_end|>" in output.notes[1]
+
+
+@pytest.mark.real
+def test_smol_takes_a_developer_message_in_place_of_its_own_system_message():
+    developer, system = (one(real_bench(SMOL), [first, user("Hi")]) for first in (DEVELOPER, SYSTEM))
+    assert (developer.prompt_ids, developer.notes) == (system.prompt_ids, [])
 
 
 @pytest.mark.real
