@@ -1,5 +1,6 @@
 """The KL divergence between two models' predictions, at each token of a scored text."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -8,10 +9,43 @@ from statistics import fmean
 import numpy as np
 
 from decodecli.files.spool import Spool
-from decodecli.models.arrays import Floats
+from decodecli.models.arrays import Floats, moments
+from decodecli.models.shared_tokens import Spellings, added_tokens, conflict
 from decodecli.records.identity import model_label
 from decodecli.records.output import Output, with_note
 from decodecli.workbench.workbench import Workbench
+
+_NO_KL = "so there is no kl; compare their logprob, not their perplexity"
+
+
+class _AddedTokens:
+    """The tokens that only one of two models has."""
+
+    def __init__(self, owner: str, spellings: Spellings, ids: list[int]) -> None:
+        self.ids = ids
+        self._indices = np.array(ids, np.intp)
+        self._owner = owner
+        self._spellings = {token: spellings[token] for token in ids}
+
+    def without(self, logprobs: Floats) -> tuple[Floats, float]:
+        """The distribution over the other tokens alone, and the probability that the added tokens had."""
+        rest = logprobs.astype(np.float64)
+        rest[self._indices[self._indices < len(rest)]] = -np.inf
+        peak, log_sum, _ = moments(rest)
+        return rest - peak - log_sum, -math.expm1(peak + log_sum)
+
+    def unspellable(self, tokens: Iterable[int]) -> str | None:
+        """A note, if one of the models lacks one of the tokens."""
+        spelling = next((self._spellings[token] for token in tokens if token in self._spellings), None)
+        return spelling and f"the text holds {spelling!r}, which is a token only for {self._owner}, {_NO_KL}"
+
+    def note(self, share: float) -> str:
+        """The share is given as a rough bound, so that a long job does not print a new note for each text."""
+        bounds = (f"under {bound:g}% at every step" for bound in (0.1, 1, 10) if share < bound / 100)
+        return (
+            f"kl covers only the tokens that both models have, and leaves out {len(self.ids):,} that {self._owner} "
+            f"adds, whose probability was {next(bounds, 'over 10% at some step')}"
+        )
 
 
 class Baseline:
@@ -35,35 +69,58 @@ class Baseline:
 
     def compare(self, bench: Workbench, outputs: Iterable[Output]) -> Iterator[Output]:
         """Add `kl` and `same_top` to each token of another model's records, or a note that says why they are absent."""
-        same_vocabulary = bench.vocabulary == self._vocabulary
+        name = model_label(bench.runtime)
+        is_comparable = not conflict(self._vocabulary, bench.vocabulary)
+        added = _AddedTokens(self._name, self._vocabulary, added_tokens(self._vocabulary, bench.vocabulary))
+        if not added.ids:
+            added = _AddedTokens(name, bench.vocabulary, added_tokens(bench.vocabulary, self._vocabulary))
         for output in outputs:
             if output.error:
                 yield output
-            elif same_vocabulary:
-                yield self._with_kl(bench, output)
+            elif is_comparable:
+                yield self._compared(bench, output, added)
             else:
-                cause = f"{model_label(bench.runtime)} and {self._name} have different vocabularies"
-                yield with_note(output, f"{cause}, so there is no kl; compare their logprob, not their perplexity")
+                yield with_note(output, f"{name} and {self._name} have different vocabularies, {_NO_KL}")
 
-    def _with_kl(self, bench: Workbench, output: Output) -> Output:
+    def _compared(self, bench: Workbench, output: Output, added: _AddedTokens) -> Output:
+        of_row = self._by_row.get(output.row, [])
         # The last token is predicted but is never an input, so two models may end a text with different EOS tokens.
-        alike = [pair for pair in self._by_row.get(output.row, ()) if pair[0].token_ids[:-1] == output.token_ids[:-1]]
+        alike = [pair for pair in of_row if pair[0].token_ids[:-1] == output.token_ids[:-1]]
         if not alike:
-            return with_note(output, f"{self._name} did not score the same tokens, so there is no kl")
+            records = (output, *(first for first, _ in of_row))
+            cause = added.unspellable(token for record in records for token in record.token_ids)
+            return with_note(output, cause or f"{self._name} did not score the same tokens, so there is no kl")
         first, read = max(alike, key=lambda pair: _similarity(pair[0], output))
-        tokens = []
-        for token, theirs, own in zip(output.tokens, read(), bench.distributions(output), strict=True):
-            terms = {"kl": kl(theirs, own), "same_top": bool(theirs.argmax() == own.argmax())}
-            tokens.append(replace(token, terms=token.terms | terms))
-        summary = {
-            "mean_kl": fmean(token.terms["kl"] for token in tokens),
-            "same_top_share": fmean(token.terms["same_top"] for token in tokens),
-        }
-        output = replace(output, tokens=tokens, extra=output.extra | summary)
-        if first.prompt_ids == output.prompt_ids:
+        same_prompt = first.prompt_ids == output.prompt_ids
+        # A model with spare rows in its embeddings accepts an id that it lacks, but has learned nothing about it.
+        if cause := added.unspellable((*(output.prompt_ids if same_prompt else ()), *output.token_ids[:-1])):
+            return with_note(output, cause)
+        output = _with_kl(output, read(), bench.distributions(output), added)
+        if same_prompt:
             return output
         cause = f"{model_label(bench.runtime)} and {self._name} were fed different prompts, which kl includes"
-        return with_note(output, f"{cause}; if their chat templates differ, --no-chat feeds both the same")
+        return with_note(output, f"{cause}; if their chat templates differ, chat=false (--no-chat) feeds both the same")
+
+
+def _with_kl(output: Output, firsts: Iterable[Floats], others: Iterable[Floats], added: _AddedTokens) -> Output:
+    """If one model adds tokens, both distributions are conditioned on the next token being one that both have.
+
+    The KL from a model that adds tokens would otherwise be infinite.
+    """
+    tokens = []
+    left_out = 0.0
+    for token, first, other in zip(output.tokens, firsts, others, strict=True):
+        same_top = bool(first.argmax() == other.argmax())
+        if added.ids:
+            (first, first_share), (other, other_share) = added.without(first), added.without(other)
+            left_out = max(left_out, first_share, other_share)
+        tokens.append(replace(token, terms=token.terms | {"kl": kl(first, other), "same_top": same_top}))
+    summary = {
+        "mean_kl": fmean(token.terms["kl"] for token in tokens),
+        "same_top_share": fmean(token.terms["same_top"] for token in tokens),
+    }
+    output = replace(output, tokens=tokens, extra=output.extra | summary)
+    return with_note(output, added.note(left_out)) if added.ids else output
 
 
 def kl(first: Floats, other: Floats) -> float:

@@ -25,7 +25,7 @@ class Piece(NamedTuple):
 
 class MarkedChat:
     def __init__(self, messages: Sequence[Message], variables: Mapping[str, Any], first_number: int) -> None:
-        """`first_number` is the number by which the user knows the first message. It is 0 if a setting added that one."""
+        """`first_number` is the first message's number for the user, or 0 if a setting added that message."""
         self._pieces: list[Piece] = []
         self.messages = [self._message(message, number) for number, message in enumerate(messages, first_number)]
         self.variables = dict(variables)

@@ -72,7 +72,7 @@ class Speculation(Drafter):
     draft_model: str | None = Field(
         None,
         min_length=1,
-        description="A smaller model with the same vocabulary that drafts tokens. Outputs do not change.",
+        description="A smaller model of the same family that drafts tokens. Outputs do not change.",
         json_schema_extra={"model": True},
     )
     num_draft_tokens: int = Field(3, ge=1, le=_MOST_DRAFTS, description="The longest draft of the draft model.")

@@ -1,8 +1,12 @@
 """The other models that a method's contexts name. Each is loaded once, and kept as long as the workbench."""
 
+from dataclasses import replace
+
 from decodecli.errors import DecodeError
 from decodecli.models.loading import LoadOptions, load_model
 from decodecli.models.model import Model
+from decodecli.models.runners.stand_in import StandInRunner
+from decodecli.models.shared_tokens import added_tokens, conflict
 from decodecli.records.identity import is_named
 
 
@@ -19,7 +23,7 @@ class AuxiliaryModels:
         )
 
     def get(self, name: str, key: str) -> Model:
-        """Load a model on the main model's device, and check that it has the same vocabulary. `key` named it."""
+        """Load a model on the main model's device, and check that it can share its ids. `key` named it."""
         main = self._main
         is_plain = not main.runtime.get("adapter") and not main.runtime.get("in_memory")
         if is_plain and is_named(main.runtime, name):
@@ -34,17 +38,16 @@ class AuxiliaryModels:
     def _checked(self, name: str, model: Model) -> Model:
         main = self._main
         own = main.runtime["model"]
-        if model.spellings != main.spellings:
-            pairs = enumerate(zip(model.spellings, main.spellings, strict=False))
-            difference = next(
-                (
-                    f"token {token} is {theirs!r} there and {ours!r} here"
-                    for token, (theirs, ours) in pairs
-                    if theirs != ours
-                ),
-                f"{len(model.spellings):,} tokens against {len(main.spellings):,}",
-            )
+        if difference := conflict(main.spellings, model.spellings):
             raise DecodeError(f"{name} has another vocabulary than {own} ({difference})", "choose one of its family")
         if model.runner.shape.encoder_decoder != main.runner.shape.encoder_decoder:
             raise DecodeError(f"only one of {name} and {own} is an encoder-decoder", "choose two of a kind")
+        if lacked := added_tokens(main.spellings, model.spellings):
+            return replace(model, runner=StandInRunner(model.runner, lacked, _stand_in(model)))
         return model
+
+
+def _stand_in(model: Model) -> int:
+    """Most added tokens separate the parts of a chat, so a line break misleads a model least."""
+    candidates = (*model.tokenizer.encode("\n")[-1:], model.unknown)
+    return next((token for token in candidates if token is not None and token < model.vocabulary.size), 0)

@@ -2,18 +2,22 @@
 
 import itertools
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from pydantic import Field
 
 import decodecli
 from decodecli import DecodeError, Workbench
+from decodecli.models.shared_tokens import conflict
 from decodecli.plugin import Stage
 from decodecli.profiles import catalog
 from tests.support import tiny
+from tests.support.added_tokens import ADDED, larger
 from tests.support.command import decode
 from tests.support.table import EVERY_STRATEGY, log, markov, one, outputs, table
 
@@ -60,6 +64,45 @@ def test_greedy_follows_the_formula(family, amateur, negative, other):
         theirs = next_logprobs(amateur or family, other, output.token_ids[:at])
         values = np.where(own >= own.max() + np.log(0.1), theirs + 2 * (own - theirs), -np.inf)
         assert (token.id, token.logprob) == (values[: len(tiny.WORDS)].argmax(), pytest.approx(own[token.id], abs=1e-3))
+
+
+@pytest.mark.parametrize("spare_ids", [False, True])
+def test_an_amateur_that_agrees_on_the_tokens_that_it_has_steers_nothing(spare_ids):
+    bench = Workbench(larger("llama"))
+    amateur = larger("llama", spare_only=True) if spare_ids else str(tiny.folder("llama"))
+    text = {"prompt_ids": PROMPT, "reference_ids": [8, 9, ADDED[0]]}
+    [output] = bench.score(text, {"strategy": "sample", "guidance_scale": 3, "amateur_model": amateur})
+    assert [token.final_logprob for token in output.tokens] == pytest.approx(
+        [t.logprob for t in output.tokens], abs=1e-4
+    )
+    assert output.notes == ["amateur_model lacks 3 of the model's tokens, so guidance does not steer those"]
+
+
+def test_an_amateur_gets_a_stand_in_for_a_token_that_it_lacks():
+    keys = {"guidance_scale": 2, "amateur_model": str(tiny.folder("gpt2")), "suppress_tokens": list(ADDED)}
+    output = one(Workbench(larger("llama")), "w4 new1", max_new_tokens=1, **keys)
+    own = tiny.plain_forward(transformers.AutoModelForCausalLM.from_pretrained(larger("llama")), [4, ADDED[1]])[0][-1]
+    shared = own.softmax(-1)[: ADDED.start].sum().log().item()
+    expected = next_logprobs("gpt2", [4, tiny.WORDS.index("<unk>")], [])[output.token_ids[0]] + shared
+    assert output.tokens[0].terms["other_logprob"] == pytest.approx(expected, abs=1e-4)
+    assert output.notes[-1] == "amateur_model was fed '<unk>' in place of each token that it lacks"
+
+
+def test_an_amateur_may_add_tokens():
+    keys = {"guidance_scale": 2, "max_new_tokens": 6}
+    plain, with_more = (
+        one(tiny.tiny_bench("gpt2"), PROMPT, amateur_model=str(amateur), **keys)
+        for amateur in (tiny.folder("llama"), larger("llama"))
+    )
+    assert (with_more.token_ids, with_more.notes) == (plain.token_ids, [])
+
+
+def test_two_models_that_add_different_tokens_are_refused(tmp_path):
+    other = Path(shutil.copytree(larger("gpt2"), tmp_path / "other"))
+    (other / "tokenizer.json").write_text((other / "tokenizer.json").read_text().replace("new2", "else"))
+    with pytest.raises(DecodeError, match="token 69 is 'else' there and 'new2' here"):
+        one(Workbench(larger("llama")), PROMPT, draft_model=str(other))
+    assert conflict(["a", None, "c"], ["a", "b"]) == "each has tokens that the other lacks"
 
 
 @pytest.mark.parametrize("runner", ["fast", "generic"])

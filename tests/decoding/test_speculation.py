@@ -11,6 +11,7 @@ import decodecli
 from decodecli import DecodeError, Workbench
 from decodecli.models import kernel
 from tests.support import tiny
+from tests.support.added_tokens import ADDED, larger
 from tests.support.table import markov, one, outputs, table
 
 STRATEGIES = [
@@ -116,6 +117,23 @@ def test_on_the_generic_runner(family):
     drafted = one(tiny.tiny_bench(family), "w4 w5 w4 w5", prompt_lookup_num_tokens=4, **keys)
     assert drafted.token_ids == one(tiny.tiny_bench(family), "w4 w5 w4 w5", **keys).token_ids
     assert (drafted.extra["drafts"] > 0) == (family != "mamba")
+
+
+@pytest.mark.parametrize(("family", "runner"), [("llama", "auto"), ("llama", "generic"), ("t5", "auto")])
+@pytest.mark.parametrize("draft", ["smaller", "padded", "larger"])
+def test_one_vocabulary_may_add_tokens_to_the_other(family, runner, draft):
+    folders = {"smaller": str(tiny.folder(family)), "padded": larger(family, spare_only=True), "larger": larger(family)}
+    bench = Workbench(folders["smaller" if draft == "larger" else "larger"], runner=runner)
+    prompts = ["w4 w5", "w4 new1 w5 new2"]
+    keys = {"strategy": "sample", "seed": 3, "min_new_tokens": 24, "max_new_tokens": 24}
+    keys["logit_bias"] = {} if draft == "larger" else {ADDED[0]: 5}
+    plain = list(bench.generate(prompts, keys))
+    drafted = list(bench.generate(prompts, keys | {"draft_model": folders[draft]}))
+    assert [(one.token_ids, one.notes, one.error) for one in drafted] == [
+        (one.token_ids, one.notes, None) for one in plain
+    ]
+    assert all(output.extra["drafts"] > 4 for output in drafted)
+    assert [ADDED[0] in output.token_ids[:-1] for output in drafted] == [draft != "larger"] * 2
 
 
 @pytest.mark.parametrize("strategy", ["beam", "contrastive", "stochastic_beam"])

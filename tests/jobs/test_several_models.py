@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from decodecli import Workbench, load
 from decodecli.jobs import model_pool
 from decodecli.models import kernel
 from tests.support import tiny
+from tests.support.added_tokens import ADDED, larger
 from tests.support.command import decode, process
 from tests.support.real import DISTILGPT2, GPT2
 
@@ -203,8 +205,6 @@ def test_kl_equals_a_plain_computation(two, loading):
 
 @pytest.mark.real
 def test_kl_of_a_distilled_model():
-    from transformers import AutoModelForCausalLM
-
     flags = "-m", GPT2, "-m", DISTILGPT2, "--device", "cpu", *JSONL
     _, record = decode("score", "The old man", "--text", " kept a zeppelin.", *flags).records
     models = map(AutoModelForCausalLM.from_pretrained, (GPT2, DISTILGPT2))
@@ -226,6 +226,28 @@ def test_different_vocabularies_get_a_note_and_their_records(two):
     assert "llama and gpt2 have different vocabularies" in result.err
     assert [(record["token_ids"], "mean_kl" in record) for record in result.records] == [([5], False)] * 2
     assert decode("score", "w4", "--text", "w5", *two).out.count("entropy ") == 2
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["the first adds", "the second adds"])
+def test_kl_covers_the_shared_tokens_when_one_model_adds_some(order):
+    folders = [larger("llama"), str(tiny.folder("gpt2"))][::order]
+    _, record = decode("score", "w4", "--text", "w5 w6 w7", "-m", folders[0], "-m", folders[1], *JSONL).records
+    logits = [tiny.plain_forward(AutoModelForCausalLM.from_pretrained(one), [4, 5, 6])[0].double() for one in folders]
+    first, other = (rows[:, : ADDED.start].log_softmax(-1) for rows in logits)
+    expected = pytest.approx((first.exp() * (first - other)).sum(-1).tolist(), abs=1e-4)
+    assert recorded_kl(record) == (expected, (logits[0].argmax(-1) == logits[1].argmax(-1)).tolist())
+    assert 0.01 < logits[::order][0].softmax(-1)[:, ADDED].sum(-1).max() < 0.1
+    assert record["notes"][-1].endswith(f"3 that {larger('llama')} adds, whose probability was under 10% at every step")
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["the first adds", "the second adds"])
+@pytest.mark.parametrize("row", [{"reference": "w5 new1 w6"}, {"reference_ids": [5, 68, 6]}], ids=["text", "ids"])
+def test_a_text_that_one_model_cannot_spell_has_no_kl(write, order, row):
+    first, second = [larger("llama"), larger("gpt2", spare_only=True)][::order]
+    write("p.jsonl", json.dumps({"prompt": "w4"} | row) + '\n{"prompt": "w4", "reference": "w5"}\n')
+    records = decode("score", "--prompts", "p.jsonl", "-m", first, "-m", second, *JSONL).records
+    assert ["mean_kl" in record for record in records] == [False, False, False, True]
+    assert f"holds 'new1', which is a token only for {larger('llama')}, so there is no kl" in records[1]["notes"][-1]
 
 
 def test_the_views_name_each_model(two):
