@@ -1,6 +1,5 @@
 """Runs forward passes until every pending request is answered, and stores the results in the prefix cache."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from decodecli.engine.prefix_cache import Node, PrefixCache
 from decodecli.engine.segments import Segment, next_segments
 from decodecli.engine.task import PendingLogits
 from decodecli.errors import Option, PoolFull, StepError, first_line, out_of_memory
+from decodecli.models.failures import is_out_of_memory
 from decodecli.models.runners.contract import ForwardOutput, Runner
 
 
@@ -75,13 +75,8 @@ class BatchExecutor:
         except PoolFull:
             fixes = Option("raise {}", "pool_size"), "lower max_new_tokens"
             return StepError("the KV cache's pool is full", *fixes, kind="memory")
-        except MemoryError:
-            return out_of_memory()
-        except (RuntimeError, IndexError, ValueError) as error:
-            # On cpu and mps, torch reports a failed allocation as a plain RuntimeError.
-            if re.search("out of memory|allocate memory", str(error)):
-                return out_of_memory()
-            return StepError(first_line(error), kind="model")
+        except Exception as error:
+            return out_of_memory() if is_out_of_memory(error) else StepError(first_line(error), kind="model")
         self.passes += 1
         self.rows += sum(len(segment.input.logits_at) for segment in batch)
         return None

@@ -189,6 +189,7 @@ class _DraftModel:
         stages = list(filter(_suits_drafts, real.stages))
         self._job = Job(replace(real.rules, alternatives=0), real.strategy, stages, real.sample)
         self._job.follows_one_path = False  # No method may backtrack within a draft.
+        self._job.draws = real.draws
         self._job.fold_depth = most + 1
         self._prefill = real.rules.contexts[context]
         self._copies = {real.root: self._job.root}
