@@ -25,6 +25,7 @@ from decodecli.plugin import Branch, Options, Stage
 # JSON's whitespace is fixed, because a small model can otherwise write whitespace for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _BEFORE_A_SPACE = ".,:;?!"
+_LONGEST_START = 100_000  # The parser works through all the text that a grammar forces, and beyond this is slow.
 
 
 class Constraint(Stage):
@@ -98,6 +99,8 @@ class Constraint(Stage):
         if problem := library().LLMatcher.validate_grammar(self.compiled, tokenizer_for(vocabulary)):
             raise DecodeError(f"{self.name} does not suit this model: {gist(problem)}")
         start = byte_matcher(self.compiled).compute_ff_bytes().decode(errors="ignore")  # Every output starts with this.
+        if len(start) > _LONGEST_START:
+            raise DecodeError(f"{self.name} makes every output over {_LONGEST_START:,} characters long", "shorten it")
         for text in self.choices or [start]:
             if character := first_unspellable(vocabulary, text):
                 raise DecodeError(

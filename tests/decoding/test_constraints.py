@@ -5,6 +5,7 @@ import sys
 import jsonschema
 import pytest
 
+from decodecli import DecodeError
 from decodecli.profiles.files import MAIN_SIX
 from tests.support.command import decode
 from tests.support.real import BART, GPT2, SMOL, T5, real_bench
@@ -127,3 +128,8 @@ def test_a_bad_constraint_is_refused_before_the_model_loads(write, line, words):
 def test_a_missing_extra_names_its_command(monkeypatch, model, module, profile, extra):
     monkeypatch.setitem(sys.modules, module, None)
     decode("run", "w4", "-m", model, "-p", profile).refused(f"pip install 'decodecli[{extra}]'")
+
+
+def test_a_pattern_that_forces_a_vast_text_is_refused():
+    with pytest.raises(DecodeError, match="regex makes every output over 100,000 characters long"):
+        table([0.0, 0.0, 0.0], eos=(2,)).check("greedy", regex="(a{999}){101}")
