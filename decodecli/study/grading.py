@@ -28,6 +28,8 @@ class Grade:
     score: float  # A score runs from 0 to 1.
     answer: str | None = None
     expected: tuple[str, ...] = ()  # The answers that the rule extracted from the references.
+    passage: str = ""  # One short line of the output, which holds the answer.
+    is_ambiguous: bool = False  # The output had several different candidate answers, and the rule had to guess.
 
 
 class Grader:
