@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
+from time import thread_time
 from typing import Literal
 
 from pydantic import Field, field_validator
@@ -15,6 +17,10 @@ from decodecli.records.output import Output, with_failure, with_note
 
 MAX_CANDIDATES = 4096  # All candidates stay in memory until the last one has finished.
 MAX_MBR = 1024  # MBR compares every pair of candidates.
+# A pattern's timeout does not cover the search tables for its literals, which take cubic time to build.
+MAX_RULE_CHARACTERS = 500
+CANDIDATE_SECONDS = 0.005  # A vote runs between two steps of the engine, so its pattern holds up every other job.
+SPARE_SECONDS = 0.25  # This covers a pause that is not the pattern's fault, such as a garbage collection.
 
 
 class Selection(Keys):
@@ -34,6 +40,11 @@ class Selection(Keys):
     @classmethod
     def _is_a_rule(cls, answer: str | None) -> str | None:
         try:
+            if answer == "math":
+                cause = "math cannot be used in a vote, because one comparison may hold up decoding for seconds"
+                raise DecodeError(cause, "use boxed or number", "save all the outputs and report with --grade math")
+            if len(answer or "") > MAX_RULE_CHARACTERS:
+                raise DecodeError(f"the rule is longer than {MAX_RULE_CHARACTERS} characters", "shorten it")
             return answer if answer is None else read_rule(answer).name
         except DecodeError as error:
             raise error.at("answer", key="answer") from None
@@ -74,27 +85,48 @@ class Selection(Keys):
             for index, output in enumerate(best)
         ]
 
+    @cached_property
+    def _ballot(self) -> "_Ballot":
+        return _Ballot(self.answer or "exact")
+
     def _ranked(self, outputs: Sequence[Output]) -> list[Output]:
-        """The outputs with their scores, best first. Among equal scores, the earlier sample comes first."""
+        """The outputs with their scores, best first. Among equal ranks, the earlier sample comes first."""
         scores = self._scores(outputs)
         scored = [replace(output, score=score) for output, score in zip(outputs, scores, strict=True)]
         if self.select == "vote" and not any(scores):
             note = f"the rule {self.answer or 'exact'} found no answer to vote on in any candidate"
             scored = [with_note(output, note) for output in scored]
-        return sorted(scored, key=lambda output: ("cut_short" in output.extra, -(output.score or 0)))
+        return sorted(scored, key=_rank)
 
     def _scores(self, outputs: Sequence[Output]) -> list[float]:
         if self.select == "mbr":
-            return mean_chrf([output.text for output in outputs])
+            return mean_chrf([output.answer for output in outputs])
         if self.select == "vote":
-            return _vote_shares([output.answer for output in outputs], self.answer or "exact")
+            return self._ballot.shares([output.answer for output in outputs])
         if self.select == "mean_logprob":
             return [output.logprob / max(len(output.tokens), 1) for output in outputs]
         return [output.logprob for output in outputs]
 
 
-def _vote_shares(texts: Sequence[str], rule: str) -> list[float]:
-    """For each text, the share of all the texts that give the same answer. A text with no answer has no vote."""
-    answers = list(map(read_rule(rule).find, texts))
-    votes = Counter(answer for answer in answers if answer is not None)
-    return [0.0 if answer is None else votes[answer] / len(texts) for answer in answers]
+def _rank(output: Output) -> tuple[bool, float, bool]:
+    """An output that never finished thinking loses a tie, because it has no answer."""
+    return "cut_short" in output.extra, -(output.score or 0), output.extra.get("thinking_finished") is False
+
+
+class _Ballot:
+    """Counts the votes of one profile. They share one spare time, so small votes get no more than a large one."""
+
+    def __init__(self, rule: str) -> None:
+        self._rule = rule
+        self._spare_seconds = SPARE_SECONDS
+
+    def shares(self, texts: Sequence[str]) -> list[float]:
+        """For each text, the share of all the texts that give the same answer. A text with no answer has no vote."""
+        deadline = thread_time() + self._spare_seconds + CANDIDATE_SECONDS * len(texts)
+        try:
+            find = read_rule(self._rule, deadline).find
+            found = {text: find(text) for text in dict.fromkeys(texts)}
+        finally:
+            self._spare_seconds = min(max(deadline - thread_time(), 0.0), SPARE_SECONDS)
+        votes = Counter(found[text] for text in texts)
+        return [0.0 if found[text] is None else votes[found[text]] / len(texts) for text in texts]

@@ -4,21 +4,25 @@ import contextlib
 import inspect
 import json
 import numbers
-import re
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any
 
 from decodecli.decoding.answers import RULE_NAMES, RULES, Rule, folded, plain, read_rule
-from decodecli.errors import DecodeError, InputError, RunError, first_line, suggest
+from decodecli.decoding.answers.equivalence import MATH_SECONDS, Undecided, math_rule
+from decodecli.decoding.answers.rule import passage
+from decodecli.decoding.answers.text import printable
+from decodecli.errors import DecodeError, InputError, RunError, first_line, log, suggest
 from decodecli.records.saved import Saved, listed
+from decodecli.records.thinking import saved_thinking_fields
 from decodecli.study.command import run_grader
 from decodecli.study.fields import as_text, field_names, look_up, plain_value, references_of
-from decodecli.study.words import UNSPACED, pattern
+from decodecli.study.words import find_phrase
 
 GRADE_TIMEOUT = 60.0
-GRADE_NAMES = [*RULE_NAMES, "contains", "field:NAME", "command:CMD"]
+GRADE_NAMES = [*RULE_NAMES, "math", "contains", "field:NAME", "command:CMD"]
+MAX_NOTATIONS = 16  # An answer under `math` is compared with this many of its prompt's other answers.
 
 GradeRule = str | Callable[..., Any]
 
@@ -47,7 +51,7 @@ class Grader:
         if self._failure:
             return
         try:
-            self._grades.append(self.grade(record))
+            self._take(_with_thinking_fields(record))
         except DecodeError as error:
             self._failure = error
 
@@ -63,6 +67,9 @@ class Grader:
 
     def grade(self, record: Saved) -> Grade | None:
         raise NotImplementedError
+
+    def _take(self, record: Saved) -> None:
+        self._grades.append(self.grade(record))
 
     def _take_grades(self) -> list[Grade | None]:
         grades = self._grades
@@ -82,6 +89,8 @@ def grader_for(grade: GradeRule | None, timeout: float) -> Grader | None:
     kind, _, argument = grade.partition(":")
     if grade == "contains":
         return _ByContaining(grade)
+    if grade == "math":
+        return _ByMath()
     if kind == "field" and argument:
         return _ByField(grade)
     if kind == "command" and argument.strip():
@@ -106,20 +115,66 @@ class _ByAnswer(Grader):
             return None
         if self.name == "json" and isinstance(record.fields["reference"], list):
             references.append(as_text(record.fields["reference"]))  # The list may itself be the value.
-        expected = tuple(answer for answer in map(self._rule.expected, references) if answer is not None)
-        answer = None if _failed(record.fields) else self._rule.find(_text(record.fields))
-        return Grade(float(answer in expected), answer, expected)
+        expected = tuple(filter(None, map(self._rule.expected, references)))
+        if _has_no_answer(record.fields):
+            return Grade(0.0, None, expected)
+        answer, source, is_ambiguous = self._rule.extract(record.fields["after_thinking"])
+        wrong = Grade(0.0, answer, expected, source, is_ambiguous)
+        return wrong if answer is None else self._compared(wrong, answer, record)
+
+    def _compared(self, grade: Grade, answer: str, record: Saved) -> Grade:
+        return replace(grade, score=float(any(self._rule.matches(answer, one) for one in grade.expected)))
+
+
+class _ByMath(_ByAnswer):
+    def __init__(self) -> None:
+        super().__init__(math_rule())
+        self._undecided: list[str] = []  # The locations of the records that math-verify gave up on.
+        self._known: dict[tuple[object, ...], dict[str, Grade | None]] = {}  # By prompt, and then by answer.
+
+    def _compared(self, grade: Grade, answer: str, record: Saved) -> Grade:
+        prompt = [as_text(record.fields.get(name)) for name in ("id", "profile")]
+        known = self._known.setdefault((*prompt, grade.expected), {})
+        if answer not in known:
+            known[answer] = None  # A comparison that times out is not tried again.
+            with contextlib.suppress(Undecided):
+                score = super()._compared(grade, answer, record).score
+                others = [one.answer for one in known.values() if one and one.answer and one.score == score]
+                known[answer] = Grade(score, self._notation(answer, others if "id" in record.fields else []))
+        if result := known[answer]:
+            return replace(grade, score=result.score, answer=result.answer)
+        self._undecided.append(record.where)
+        return grade
+
+    def _notation(self, answer: str, others: list[str]) -> str:
+        """Equal answers to a prompt take the notation of the first, so that a majority vote counts them together."""
+        with contextlib.suppress(Undecided):
+            for other in list(dict.fromkeys(others))[:MAX_NOTATIONS]:
+                if self._rule.matches(answer, other):
+                    return other
+        return answer
+
+    def _take_grades(self) -> list[Grade | None]:
+        if self._undecided:
+            problem = f"math-verify could not compare some answers with their references within {MATH_SECONDS:g} s"
+            log.warning("%s, so they count as wrong; their records are %s", problem, listed(self._undecided))
+            self._undecided = []
+        return super()._take_grades()
 
 
 class _ByContaining(Grader):
     needs_reference = True
 
     def grade(self, record: Saved) -> Grade | None:
-        expected = tuple(map(plain, _references(record.fields)))
+        expected = tuple(filter(None, map(plain, _references(record.fields))))
         if not expected:
             return None
-        text = "" if _failed(record.fields) else " ".join(folded(_text(record.fields)).split())
-        return Grade(float(any(_contains_phrase(text, " ".join(one.split())) for one in expected)), None, expected)
+        text = "" if _has_no_answer(record.fields) else printable(record.fields["after_thinking"])
+        searched = " ".join(folded(text).split())
+        for phrase in expected:
+            if found := find_phrase(searched, " ".join(phrase.split())):
+                return Grade(1.0, None, expected, passage(searched, *found))
+        return Grade(0.0, None, expected, passage(text, 0, 0))
 
 
 class _ByField(Grader):
@@ -149,10 +204,11 @@ class _ByFunction(Grader):
         fields = record.fields
         if not self._takes_record and not _references(fields):
             return None
-        if _failed(fields):
+        if _has_no_answer(fields):
             return Grade(0.0)
         try:
-            value = self._function(fields) if self._takes_record else self._function(_text(fields), fields["reference"])
+            arguments = [fields] if self._takes_record else [fields["after_thinking"], fields["reference"]]
+            value = self._function(*arguments)
         except Exception as error:
             problem = f"{type(error).__name__}: {first_line(error)}"
             given = "the record as a dict" if self._takes_record else "the text and its reference"
@@ -167,30 +223,47 @@ class _ByCommand(Grader):
         super().__init__(name)
         self._timeout = timeout
         self._file: IO[bytes] | None = None
-        self._waiting: list[tuple[str, bool]] = []  # Each record's location, and whether its output failed.
+        self._waiting: list[tuple[str, bool]] = []  # Each record's location, and whether its output has no answer.
 
-    def submit(self, record: Saved) -> None:
-        self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115 - `_take_grades` closes it.
-        self._file.write(json.dumps(record.fields, default=plain_value).encode() + b"\n")
-        self._waiting.append((record.where, _failed(record.fields)))
+    def _take(self, record: Saved) -> None:
+        try:
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115 - `_take_grades` closes it.
+            self._file.write(json.dumps(record.fields, default=plain_value).encode() + b"\n")
+            self._file.flush()
+        except OSError as error:
+            if self._file:
+                with contextlib.suppress(OSError):  # Closing frees the space, which the job's own file may need.
+                    self._file.close()
+            cause = f"cannot keep a copy of the records for the grader: {error.strerror}"
+            raise RunError(cause, "free some disk space", "set TMPDIR") from None
+        self._waiting.append((record.where, _has_no_answer(record.fields)))
 
     def _take_grades(self) -> list[Grade | None]:
         if self._file is None:
             return []
         waiting = self._waiting
+
+        def read(index: int, line: str) -> Grade | None:
+            where, has_no_answer = waiting[index]
+            return Grade(0.0 if has_no_answer else _score(line, f"{where}: the grader printed"))
+
         with self._file as records:
             self._file = None
             self._waiting = []
             records.seek(0)
-            lines = run_grader(self.name.removeprefix("command:"), records, len(waiting), self._timeout)
-        return [
-            Grade(0.0 if failed else _score(line, f"{where}: the grader printed"))
-            for (where, failed), line in zip(waiting, lines, strict=True)
-        ]
+            return run_grader(self.name.removeprefix("command:"), records, len(waiting), self._timeout, read)
 
 
-def _text(fields: Mapping[str, Any]) -> str:
-    return as_text(fields.get("after_thinking", fields["text"]))
+def _with_thinking_fields(record: Saved) -> Saved:
+    """The record as graders see it. It always has `after_thinking`, which is the whole text if there is no thought."""
+    text = "" if record.fields.get("text") is None else as_text(record.fields["text"])
+    fields = record.fields | saved_thinking_fields(record.fields, text)
+    answer = fields.get("after_thinking")
+    return Saved(record.where, fields | {"after_thinking": text if answer is None else as_text(answer)})
+
+
+def _has_no_answer(fields: Mapping[str, Any]) -> bool:
+    return _failed(fields) or fields.get("thinking_finished") is False
 
 
 def _failed(fields: Mapping[str, Any]) -> bool:
@@ -220,14 +293,3 @@ def _score(given: Any, source: str) -> float:
     if not isinstance(value, numbers.Real) or not 0 <= value <= 1:  # type: ignore[operator]
         raise DecodeError(f"{source} {given!r:.60}, but a score is true, false, or a number from 0 to 1")
     return float(value)
-
-
-def _contains_phrase(text: str, phrase: str) -> bool:
-    """Match whole words only, so that 3.5 does not contain 3. Scripts without spaces need no word boundary."""
-    letter = rf"(?:(?![{UNSPACED}])\w)"
-    inside_a_word = pattern(rf"(?<={letter}){letter}|(?<=\d)[.,]\d|(?<=\d[.,])\d")
-    for found in re.finditer(f"(?={re.escape(phrase)})", text):
-        edges = (found.start(), found.start() + len(phrase))
-        if not any(inside_a_word.match(text, edge) for edge in edges):
-            return True
-    return False

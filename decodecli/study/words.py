@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
+from decodecli.decoding.answers.numerals import numerals
+
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 
 Split = Callable[[str], list[str]]
@@ -69,6 +71,22 @@ def bare_words(text: str) -> list[str]:
     """The runs of letters and digits, in any script, in lower case and without punctuation."""
     letter = rf"(?![{UNSPACED}])[\p{{L}}\p{{M}}\p{{N}}]"
     return list(pattern(rf"(?=[{UNSPACED}])(?=\w)\X|(?:{letter})+").findall(composed(text).lower()))
+
+
+def find_phrase(text: str, phrase: str) -> tuple[int, int] | None:
+    """Where a phrase occurs as whole words and whole numbers, so that neither 3.7, 3/7, 2^7 nor -7 contains 7."""
+    letter = rf"(?:(?![{UNSPACED}])\w)"  # Scripts without spaces need no word boundary.
+    inside_a_word = pattern(rf"(?<={letter}){letter}|(?<=\d)[.,:]\d|(?<=\d[.,:])\d")
+    numbers = numerals(text, len(text)) if re.search(r"\d", phrase) else []
+    inside_a_number = {at for one in numbers for at in range(one.start + 1, one.end)}
+    in_formulas = {(one.start, one.end) for one in numbers if one.in_formula}
+    in_formulas -= {year.span(1) for year in re.finditer(r"\d/\d\d?/(\d{4})", text)}
+    for found in re.finditer(f"(?={re.escape(phrase)})", text):
+        edges = (found.start(), found.start() + len(phrase))
+        cuts = any(edge in inside_a_number or inside_a_word.match(text, edge) for edge in edges)
+        if not cuts and edges not in in_formulas:
+            return edges
+    return None
 
 
 def non_ascii_share(texts: Sequence[str]) -> float:

@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -7,7 +8,9 @@ import sacrebleu
 from sacrebleu.metrics import helpers
 
 from decodecli import DecodeError
+from decodecli.decoding import answers, selection
 from decodecli.decoding.mbr import mean_chrf
+from decodecli.decoding.selection import Selection
 from tests.support.table import log, one, outputs, table
 
 KEYS = {"strategy": "sample", "num_return_sequences": 9, "max_new_tokens": 2}
@@ -17,10 +20,10 @@ KEYS = {"strategy": "sample", "num_return_sequences": 9, "max_new_tokens": 2}
 def test_a_vote_returns_the_first_output_with_the_commonest_answer(seed):
     bench = table(log([0.6, 0.2, 0.2]))
     samples = outputs(bench, seed=seed, **KEYS)
-    answers = [next((letter for letter in output.text[::-1] if letter != "a"), None) for output in samples]
-    [(commonest, votes)] = Counter(filter(None, answers)).most_common(1)
+    letters = [next((letter for letter in output.text[::-1] if letter != "a"), None) for output in samples]
+    [(commonest, votes)] = Counter(filter(None, letters)).most_common(1)
     winner = one(bench, seed=seed, select="vote", answer="regex:[bc]", **KEYS)
-    assert (winner.sample, winner.score) == (answers.index(commonest), votes / 9)
+    assert (winner.sample, winner.score) == (letters.index(commonest), votes / 9)
 
 
 def test_a_vote_without_answers_says_so():
@@ -33,12 +36,46 @@ def test_a_vote_without_answers_says_so():
     [
         ({"answer": "number"}, "without select: vote"),
         ({"select": "vote", "answer": "numbr"}, "did you mean number"),
+        ({"select": "vote", "answer": "math"}, "math cannot be used in a vote.*--grade math"),
+        ({"select": "vote", "answer": "regex:((a{999}){999}){999}"}, "too large"),
+        ({"select": "vote", "answer": "regex:(?i)" + "a" * 5000}, "longer than 500 characters"),
+        ({"select": "vote", "answer": "regex:(?a)(?u)"}, "not a valid pattern"),
         ({"select": "vote", "answer": "command:true"}, "not a rule that extracts an answer"),
     ],
 )
 def test_a_bad_answer_rule_is_refused(keys, words):
     with pytest.raises(DecodeError, match=words):
         outputs(table(log([0.5, 0.5])), **KEYS, **keys)
+
+
+def candidates(*after_thinking):
+    """Outputs with the same thought, and these answers. None is a thought that never ended."""
+    output = one(table(log([0.5, 0.5])), max_new_tokens=8)
+    return [
+        replace(output, sample=at, extra={"after_thinking": text or "", "thinking_finished": text is not None})
+        for at, text in enumerate(after_thinking)
+    ]
+
+
+@pytest.mark.parametrize("select", ["vote", "mbr"])
+def test_answers_are_compared_and_not_thoughts(select):
+    best_of = Selection(select=select).best_of
+    assert best_of(candidates(None, None, None, "Bergen", "Oslo", "Oslo"))[0].sample == 4
+    assert best_of(candidates(None, None, "Oslo"))[0].sample == 2
+
+
+def test_the_votes_of_a_profile_share_one_time_limit(monkeypatch):
+    """On this clock, each text takes a twentieth of a second, which is far below the limit for one text."""
+    ticks = iter(np.arange(0, 100, 0.05))
+    for module in (answers, selection):
+        monkeypatch.setattr(module, "thread_time", lambda: next(ticks))
+    [large] = Selection(select="vote", answer="regex:.+").best_of(candidates(*map(str, range(128))))
+    assert "takes too long" in large.error
+    assert next(ticks) < 1.2
+
+    best_of = Selection(select="vote", answer="regex:.+").best_of
+    failed = [bool(best_of(candidates("1", "2"))[0].error) for _ in range(4)]
+    assert (failed[0], failed[-1]) == (False, True)
 
 
 def test_agreement_is_sacrebleus_chrf():

@@ -1,7 +1,10 @@
+import errno
 import json
 import math
 import shlex
 import sys
+import tempfile
+import tracemalloc
 from collections import Counter
 from itertools import combinations, product
 from statistics import fmean
@@ -12,6 +15,8 @@ import decodecli
 from decodecli.decoding import answers
 from decodecli.decoding.answers import read_rule
 from decodecli.errors import DecodeError
+from decodecli.records.saved import Saved
+from decodecli.study.grading import grader_for
 from tests.support.command import decode
 
 
@@ -76,6 +81,15 @@ def test_a_rule_takes_the_answer(rule, text, answer):
         ("contains", "It is PARIS, I think", "Paris.", True),
         ("contains", "a Parisian", "Paris", False),
         ("contains", "It is 3.5", 3, False),
+        ("contains", "The total is 3/7.", 7, False),
+        ("contains", r"It is $\frac{3}{7}$, $\sqrt{7}$, 2^7, -7, 7:30, 7 1/2 or 7,000.", 7, False),
+        ("contains", "3/7 cups", "7 cups", False),
+        ("contains", "The total is **3/7**.", "3/7", True),
+        ("contains", "3 + 4 = $7 on 4/7/2020", 7, True),
+        ("contains", "on 4/7/2020", 2020, True),
+        ("contains", "It is _New_ **York**.", "New York", True),
+        ("contains", "It is \u22127.", -7, True),
+        ("exact", "**Oslo**", "Oslo", True),
         ("contains", "首都是北京市", "北京", True),
         ("boxed", r"\boxed{ x+1 }", "x + 1", True),
         (r"regex:is (\w+)", "It is red", "red", True),
@@ -188,3 +202,92 @@ def test_outputs_without_a_reference_are_named_and_not_graded(save):
     result = decode("report", records, "--grade", "number", "--format", "json")
     assert json.loads(result.out)["profiles"][0]["metrics"]["accuracy"]["value"] == 100
     assert "not graded; their prompts are lacking" in result.err
+
+
+def graded(rule, **fields):
+    grader = grader_for(rule, 60)
+    grader.submit(Saved("record 1", fields))
+    return grader.collect()[0]
+
+
+def test_a_grade_says_where_its_answer_came_from():
+    grade = graded("number", text="Hm.\nIt could be **36** or **42**.", reference=42)
+    assert (grade.score, grade.passage, grade.is_ambiguous) == (1, "Hm. It could be **36** or **42**.", True)
+
+
+def test_a_reference_that_the_rule_cannot_read_is_named(save):
+    result = decode("report", save([{"id": "q", "text": "It is 2.", "reference": r"3\sqrt{2}"}]), "--grade", "number")
+    assert "finds no answer in some references" in result.err
+
+
+RULES_FOR_12 = ["exact", "number", "contains", "json", "math", r"regex:\d+"]
+
+
+@pytest.mark.parametrize("rule", RULES_FOR_12)
+def test_terminal_codes_are_not_part_of_an_answer(rule):
+    assert graded(rule, text="\x1b]8;;http://a/1\x07\x1b[1;31m12\x1b[0m\x1b]8;;\x07", reference=12).score == 1
+
+
+GRADERS_FOR_12 = [
+    *RULES_FOR_12,
+    lambda text, reference: text == reference,
+    lambda record: record["after_thinking"] == "12",
+    command("import json, sys\nfor line in sys.stdin: print(json.loads(line)['after_thinking'] == '12')"),
+]
+
+
+@pytest.mark.parametrize("rule", GRADERS_FOR_12, ids=range(len(GRADERS_FOR_12)))
+def test_the_answer_is_graded_and_not_the_thought(rule):
+    texts = ["12", "<think>The answer is 7.</think>12", r"\boxed{7}</think>12", "<think>12</think>", "<think>12"]
+    grader = grader_for(rule, 60)
+    for text in texts:
+        grader.submit(Saved("record", {"text": text, "reference": "12"}))
+    grader.submit(Saved("record", {"text": "12", "reference": "12", "thinking_finished": False}))
+    assert [grade.score for grade in grader.collect()] == [1, 1, 1, 0, 0, 0]
+
+
+def test_a_sweep_saves_every_record_when_the_graders_copy_fills_the_disk(save, model, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def fills_after_one_record(real=tempfile.TemporaryFile):
+        file = real()
+        file.write = lambda data: full() if file.tell() else type(file).write(file, data)
+        return file
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", fills_after_one_record)
+    prompts = save([{"prompt": f"w{at}"} for at in range(1, 6)])
+    arguments = "--prompts", prompts, "-m", model, "-p", "greedy", "--max-new-tokens", 1, "-o", "out.jsonl"
+    result = decode("sweep", *arguments, "--grade", "command:sed s/.*/1/")
+    assert (result.status, len(list(decodecli.load("out.jsonl")))) == (1, 5)
+    assert "No space left on device" in result.err and "TMPDIR" in result.err
+
+
+@pytest.mark.parametrize(
+    ("source", "error"),
+    [
+        (
+            "import sys\nfor _ in range(40): sys.stderr.write('x' * 500_000)\nsys.exit('\\nthe end')",
+            "status 1: the end",
+        ),
+        ("for _ in range(40): print('x' * 500_000)", "record 1: the grader printed 'xxx"),
+    ],
+    ids=["standard error", "standard output"],
+)
+def test_little_of_a_graders_flood_is_kept(source, error, monkeypatch):
+    grader = grader_for(command(source), 60)
+    for at in range(40):
+        grader.submit(Saved(f"record {at + 1}", {"text": "a"}))
+    monkeypatch.setattr(tempfile, "TemporaryFile", None)
+    tracemalloc.start()
+    try:
+        with pytest.raises(DecodeError, match=error):
+            grader.collect()
+        assert tracemalloc.get_traced_memory()[1] < 8_000_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_flood_of_standard_error_does_not_put_off_the_timeout(save):
+    result = decode("report", save([{"text": "a"}]), "--grade", "command:yes >&2", "--grade-timeout", 0.1)
+    result.refused("hung", status=1)
