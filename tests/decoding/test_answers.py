@@ -120,6 +120,7 @@ def test_a_statement_in_any_wrapping_wins_over_mentions(statement):
         (r"With 2 sides, it is \boxed{\pi}.", None),
         ("The answer is 2^5.", None),
         ("The answer is 3 + 4.", None),
+        ("It is 3.14 (rounded to 2 decimal places).", "3.14"),
         ("1/0", None),
     ],
 )
@@ -179,6 +180,7 @@ def test_number_refuses_a_reference_that_is_not_one_number(reference):
         ("A\nB\nC\nD", "A, B, C, D"),
         ("A 5 kg mass sinks.", None),
         ("B\r\nA is too small.", "B"),
+        ("The answer is B. Actually, I think it's C.", "C"),
         ("The answer is a ferry, so (B).", "B"),
         ("The answer is I think B.", "B"),
         ("Answer: A ferry cannot fly, so it is D.", "D"),
@@ -304,6 +306,7 @@ def test_an_answer_is_compared_with_a_reference(rule, text, reference, is_right)
     [
         ("number", "She has 16 eggs and eats 3. So 16 - 3 = 13 are left.", False),
         ("number", r"It is 7, so the answer is \boxed{7} after 3 days.", False),
+        ("number", "It is 12 cm \xd7 5 cm", True),
         ("number", "It could be 36 or 42", True),
         ("number", "She earns 96 dollars over 4 days.", True),
         ("number", "The answer is 5. No, the answer is 6.", True),
@@ -327,6 +330,7 @@ def test_a_guess_is_ambiguous(rule, text, is_ambiguous):
     [
         ("number", r"\boxed{96}"),
         ("number", "1,296 eggs"),
+        ("number", "1.5 million"),
         ("number", r"\boxed{3\sqrt{2}}"),
         ("choice", "ANSWER: c"),
         ("choice", "(A) fits"),

@@ -32,6 +32,8 @@ def rule():
         ("The answer is 2 1/2 cups.", r"\frac52", True),
         (r"\boxed{12\,500}", "12500", True),
         (r"\boxed{\textbf{(C)}\ 42}", "42", True),
+        ("The answer is 74°.", r"74^\circ", True),
+        ("He paid $900 + $270 = $1,170.", "1170", True),
         ("The answer is 25%.", r"\frac14", True),
         ("She earns **$96** over 4 days.", "96 dollars", True),
         ("She makes 9 * 2 = $<<9*2=18>>18 a day", "A: 18", True),

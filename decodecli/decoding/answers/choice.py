@@ -39,7 +39,7 @@ _RUN_OF_LETTERS = re.compile(r"\W*+(?=[A-J]{2})(A?B?C?D?E?F?G?H?I?J?)\W*+")
 _MENTION = re.compile(
     rf"(?<![A-Za-z0-9]) (?: (?P<named>{_NAMES_AN_OPTION})\(? | \( | (?<!\()(?<!\d[ ]) ) {_LETTER}", re.VERBOSE
 )
-_LABEL = re.compile(r"^[ \t(\[-]*+([A-Za-z])(?:[)\]]++[.:]?|[.:])(?!\w)", re.MULTILINE)
+_LABEL = re.compile(r"^[ \t(\[-]*+([A-Za-z])(?:(?:[)\]]++[.:]?|[.:])(?!\w)|\u3002)", re.MULTILINE)
 _IS_WRONG = re.compile(
     r"[)\]]*+:?[ ](?:(?:and|or)[ ]\(?[A-Z]\)?[ ])?(?:is|are|was|seems)[ ](?:also[ ]|both[ ]|clearly[ ])?"
     r"(?:wrong|incorrect|false|out|ruled|not[ ](?:correct|right|the[ ]answer))\b"

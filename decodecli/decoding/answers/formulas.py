@@ -33,6 +33,7 @@ _IS_MATH = re.compile(r"[\dπ∞¼-¾=]|\\[A-Za-z]|\A\$|\A\\")
 _AFTER_A_NUMBER = re.compile(r"(?: ?[cmk]?m(?:\^[23]|[²³]))?\)?")
 _NOTATIONS = [
     (r"\*\*", "^"),
+    ("°", r"^\\circ"),
     (r"(?<=\d)\\[, ] ?(?=\d{3}(?!\d))", ""),  # 12\,500
     (r"\A(-?\d++) (\d++)/(\d++)\Z", r"\1\\frac{\2}{\3}"),
     (r"(?:(?<!\\)sqrt|\\sqrt(?=\()|√) ?(?:\(([^()]*+)\)|(\d++|[a-z]\b))", r"\\sqrt{\1\2}"),
@@ -116,6 +117,8 @@ def _tidy(formula: str) -> str | None:
     formula = formula.strip("*,_/ ").removesuffix(".").rstrip("( ").removesuffix(" -").removeprefix("=").strip()
     for notation, latex in _NOTATIONS:
         formula = re.sub(notation, latex, formula)
+    if "=" in formula and not re.search(r"[(\[{]|, ", formula):  # math-verify would read 900 + 270 = 1,170 as a list.
+        formula = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", formula)
     numeral = NUMERAL.match(formula)
     # A fraction stays as it is, because math-verify rounds decimals.
     if numeral and (numeral["digits"] or numeral["glyph"]) and _AFTER_A_NUMBER.fullmatch(formula, numeral.end()):

@@ -20,7 +20,9 @@ _BOLD = re.compile(r"\*\*([^*]{1,60})\*\*|\\(?:textbf|mathbf)\{([^{}]{1,60})\}")
 _SYMBOL = re.compile(
     r"\\(?!circ|degree|cdot|mu|Omega|pounds|euro)[A-Za-z]|[∞π√!]"
 )  # Units aside, these make a formula.
+_NO_CANDIDATE = re.compile(rf"{CALCULATOR_NOTE}|\b[Ss]tep \d++|\b\d (?:decimal places?|significant \w+|d\.p)")
 _LAST_DIGIT = re.compile(r".*[\d¼-¾⅐-⅞]", re.DOTALL)
+_STARTS_A_LIST = re.compile(r"[ *\r]*+\n[\s*]*+1[.)][ *]+\w")
 _MAX_SENTENCES = 5  # A sentence is passed over if its only digits are in names, such as CO2.
 
 
@@ -46,9 +48,7 @@ def _stated(statement: Statement) -> Found | None:
         return Found(found[-1].value) if ends_clause else None
     if not found:  # A box with anything but an option's letter holds an answer that is not a number.
         return Found() if statement.kind == "box" and not re.fullmatch(r"\W*+[A-Z]?\W*+", clause) else None
-    if statement.kind == "chosen" or re.match(
-        r"[\s*]*\n[\s*]*1[.)][ *]+\w", statement.rest
-    ):  # A list of steps follows.
+    if statement.kind == "chosen" or _STARTS_A_LIST.match(statement.rest):
         return None
     if _LEADS_TO_A_NUMBER.match(clause, 0, found[0].start):
         return None if statement.is_first_step else _leading(clause, is_whole=statement.kind == "box")
@@ -124,10 +124,11 @@ def _concluding(sentence: str) -> Found | None:
     bold = {one.value for one in numerals(_bare(marked), MAX_CANDIDATES)}
     candidates = [one for one in candidates if one.value in bold] or candidates
     chosen = candidates[-1]
-    digits = re.split(r"\D", bare[chosen.start : chosen.end])[-1]
-    start = sentence.rfind(digits)
-    return Found(chosen.value, start, start + len(digits), any(one.value != chosen.value for one in candidates))
+    digits = re.findall(r"\d+|[¼-¾⅐-⅞]", bare[chosen.start : chosen.end])[0]
+    start = max(sentence.rfind(digits), 0)  # Markup may have split the digits.
+    is_ambiguous = any(one.value != chosen.value for one in candidates) or (every[-1].is_operand and not bold)
+    return Found(chosen.value, start, start + len(digits), is_ambiguous)
 
 
 def _bare(text: str) -> str:
-    return " ".join(unwrapped(re.sub(CALCULATOR_NOTE, "", text)).split())
+    return " ".join(unwrapped(_NO_CANDIDATE.sub("", text)).split())

@@ -13,8 +13,8 @@ MAX_CANDIDATES = 20  # Only the last ones are read, so an output that loops take
 # Words that may stand between "the answer is" and the answer.
 FILLER = r"""(?i: (?: [\s:,~≈"'>-]*? (?:
     about|around|approximately|approx\.|roughly|exactly|just|simply|actually|indeed|still|also|therefore|thus|then|
-    clearly|definitely|obviously|probably|(?:most[ ])?likely|equal[ ]to|going[ ]to[ ]be|I[ ](?:think|believe|guess)|
-    it[ ]is|it's|either
+    clearly|for[ ]sure|definitely|obviously|probably|(?:most[ ])?likely|equal[ ]to|going[ ]to[ ]be|
+    I[ ](?:think|believe|guess)|it[ ]is|it's|either
 ) (?![a-z]) ){0,4} )"""
 SENTENCE_END = re.compile(r"\n|(?<!approx)[.!?][*_\"')]{0,4}(?=\s|\Z)|[\u3002\uff01\uff1f]")
 
@@ -29,7 +29,8 @@ _CUE = re.compile(
       | (?<![a-z]) (?P<after> is {_GAP} (?:the|my|our)
           (?:[ ](?:correct|right|best|final))? [ ] (?:answer|option|choice) )
         (?= {_GAP} (?: [.,;!] | \r?$ | because | since | as\b | to\b | here ) )
-      | (?<![a-z]) (?P<chosen> I (?:['\u2019]d|['\u2019]ll|[ ]would|[ ]will)? [ ] (?:choose|pick|select|go[ ]with) \b )
+      | (?<![a-z]) (?P<chosen> I (?:['\u2019]d|['\u2019]ll|[ ]would|[ ]will)? [ ] (?:choose|pick|select|go[ ]with) \b
+          | (?:I[ ]think|I[ ]believe|actually,?) [ ]it (?:['\u2019]s|[ ]is) \b )
       | (?<![a-z]) (?P<final> final[ _] )?
         (?: answers? (?:[ ](?:choice|option|letter))? | (?:correct|right|best|my)[ ](?:option|choice|letter)s?
           | antwort | réponse | respuesta | resposta | risposta | ответ | 答案 | 答え | 정답 ) (?![a-z])
