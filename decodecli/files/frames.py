@@ -1,15 +1,13 @@
-"""The rows of a DataFrame, Arrow table, Hugging Face data set or Parquet file, and their cells as JSON values."""
+"""The rows of a DataFrame, an Arrow table or a Hugging Face data set, and their cells as JSON values."""
 
 import contextlib
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from decodecli.errors import InputError, first_line, needs_extra
-from decodecli.files.rows import Row, parse_json
+from decodecli.errors import InputError
+from decodecli.files.rows import parse_json
 
-_BATCH_SIZE = 1024
 _MAX_DEPTH = 64
 _PANDAS_BLANKS = ("NAType", "NaTType")  # Matching by name avoids importing pandas.
 
@@ -22,27 +20,14 @@ def frame_records(frame: Any) -> Iterator[dict[str, Any]] | None:
     if hasattr(kind, "iter_rows"):  # The frame is from Polars.
         return _clean_records(frame.iter_rows(named=True))
     if hasattr(kind, "to_batches"):  # The frame is an Arrow table or data set.
-        return _arrow_records(frame.to_batches())
+        return arrow_records(frame.to_batches())
     if hasattr(kind, "to_pylist") and hasattr(kind, "schema"):  # The frame is one Arrow batch.
-        return _arrow_records([frame])
+        return arrow_records([frame])
     if hasattr(kind, "column_names"):  # The frame is a Hugging Face data set.
         if isinstance(frame, Mapping):
             raise InputError(f"this data set has the splits {', '.join(map(str, frame))}", "give one of them")
         return _clean_records(frame)
     return None
-
-
-def parquet_rows(path: Path) -> Iterator[Row]:
-    parquet = needs_extra("pyarrow.parquet", "parquet")
-    arrow = needs_extra("pyarrow", "parquet")
-    try:
-        # pyarrow gets an open file, because it would also try a path as the address of a remote store.
-        with path.open("rb") as file:
-            batches = parquet.ParquetFile(file).iter_batches(_BATCH_SIZE)
-            for number, record in enumerate(_arrow_records(batches), 1):
-                yield Row(f"{path}, row {number}", record)
-    except (OSError, ValueError, arrow.ArrowException) as error:
-        raise InputError(f"cannot read {path} as Parquet: {first_line(error)}") from None
 
 
 def _pandas_records(frame: Any) -> Iterator[dict[str, Any]]:
@@ -53,7 +38,7 @@ def _pandas_records(frame: Any) -> Iterator[dict[str, Any]]:
     return (dict(zip(columns, cells, strict=True)) for cells in frame.itertuples(index=False, name=None))
 
 
-def _arrow_records(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
+def arrow_records(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
     for batch in batches:
         _check_distinct(batch.schema.names)
         yield from _clean_records(batch.to_pylist())

@@ -6,11 +6,12 @@ import math
 import os
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
 from decodecli.errors import InputError, log
+from decodecli.files.expansion import GZIP_BYTES, GZIP_LINES
 
 STDIN = "-"
 MAX_GUESSED = 64 << 20  # Guessing an encoding loads the whole file, so a file of more bytes is treated like a pipe.
@@ -18,6 +19,7 @@ MAX_GUESSED = 64 << 20  # Guessing an encoding loads the whole file, so a file o
 _BOM_ENCODINGS = ("utf_32", "utf_16")
 _ENCODINGS = (*_BOM_ENCODINGS, "utf_8", "cp1252")  # Earlier encodings are preferred.
 _GZIP = b"\x1f\x8b"
+_CHUNK = 1 << 16  # The limits on expansion are checked after this many bytes.
 
 _listeners: list[Callable[[str | Path], None]] = []
 
@@ -65,16 +67,13 @@ def open_text(location: str | Path, *, guess: bool = True) -> Iterator[TextIO]:
         listener(location)
     name = name_of(location)
     try:
-        with ExitStack() as stack:
-            # Python aborts at exit if a thread is still reading `sys.stdin`, so the descriptor is opened directly.
-            source = io.FileIO(0, closefd=False) if location == STDIN else io.FileIO(location)
-            raw: Any = stack.enter_context(io.BufferedReader(source))
-            if raw.peek(2).startswith(_GZIP):
-                raw = stack.enter_context(gzip.GzipFile(fileobj=raw))
-            encoding = _file_encoding(raw, name) if guess and is_file(location) else _stream_encoding(raw)
+        guessed = _file_encoding(location) if guess and is_file(location) else None
+        with _open_bytes(location) as raw:
+            encoding = guessed or _stream_encoding(raw)
             codec = "utf_8_sig" if encoding == "utf_8" else encoding
             # Invalid bytes become lone surrogates, so that only the prompt that contains them fails.
-            yield stack.enter_context(io.TextIOWrapper(raw, codec, errors="surrogateescape", newline=""))
+            with io.TextIOWrapper(raw, codec, errors="surrogateescape", newline="") as file:
+                yield file
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise InputError(f"{name} is a damaged or incomplete gzip file ({error})", "get a new copy") from None
     except OSError as error:
@@ -94,11 +93,57 @@ def read_small_file(path: Path, limit: int) -> str:
     raise InputError(f"{path} is larger than the limit of {limit:,} bytes")
 
 
-def _file_encoding(raw: io.BufferedReader, name: str) -> str:
-    content = raw.read(MAX_GUESSED + 1)
-    raw.seek(0)
+def _open_bytes(location: str | Path) -> io.BufferedReader:
+    # Python aborts at exit if a thread is still reading `sys.stdin`, so the descriptor is opened directly.
+    raw = io.BufferedReader(_CountingFile(0, closefd=False) if location == STDIN else _CountingFile(location))
+    return io.BufferedReader(_Gunzipped(raw, name_of(location))) if raw.peek(2).startswith(_GZIP) else raw
+
+
+class _CountingFile(io.FileIO):
+    """Counts the bytes that are read, since a pipe has no position."""
+
+    count = 0
+
+    def readinto(self, buffer: Any) -> int:
+        size = super().readinto(buffer) or 0
+        self.count += size
+        return size
+
+
+class _Gunzipped(io.RawIOBase):
+    """Decompresses a stream, and refuses it as soon as it has expanded past a limit."""
+
+    def __init__(self, source: "io.BufferedReader[_CountingFile]", name: str) -> None:
+        self._source = source
+        self._name = name
+        self._gzip = gzip.GzipFile(fileobj=source)
+        self._bytes = 0
+        self._lines = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._gzip.read1(min(len(buffer), _CHUNK))
+        self._bytes += len(data)
+        self._lines += max(data.count(b"\n"), data.count(b"\r"))
+        for limit, amount in ((GZIP_BYTES, self._bytes), (GZIP_LINES, self._lines)):
+            limit.check(amount, self._source.raw.count, self._name, "decompress it first")
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        self._source.close()
+        super().close()
+
+
+def _file_encoding(path: str | Path) -> str | None:
+    """The file's encoding, or None if the file is too large for a guess."""
+    name = name_of(path)
+    with _open_bytes(path) as raw:
+        content = raw.read(MAX_GUESSED + 1)
     if len(content) > MAX_GUESSED:
-        return _stream_encoding(raw)
+        return None
     encoding = _detect_encoding(content, _ENCODINGS)
     has_zeros = b"\0" in content and encoding not in _BOM_ENCODINGS
     if encoding is None or has_zeros:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from decodecli.errors import DecodeError, InputError
-from decodecli.files.frames import parquet_rows, parse_cell
+from decodecli.files.frames import parse_cell
+from decodecli.files.parquet import parquet_rows
 from decodecli.files.rows import MAX_LINE, Row, item_rows, json_line_rows, lines, read_json, text_rows
 from decodecli.files.text import STDIN, files_in, is_file, name_of, open_text, read_small_file
 from decodecli.prompts.layout import Layout
