@@ -106,14 +106,17 @@ class BatchRun(ExitStack):
 
         source = None if isinstance(self._prompts, Prompt) else self._prompts
         counts = {cell.name: cell.outputs for cell in self._cells}
-        self._writer = writer = Writer(self._destination, self.format, counts, source, strict=self._output.strict)
+        output = self._output
+        self._writer = writer = Writer(
+            self._destination, self.format, counts, source, strict=output.strict, full=output.full
+        )
         if progress := self._progress:
             progress.check_models(self._models.runtimes)
             self._destination.keep(progress.size)
             for profile, prompt_id in progress.cut_short:
                 writer.notes.count_cut_short(profile, prompt_id)
         if view:
-            view = partial(view, usage=lambda: self._models.usage, full=self._output.full)
+            view = partial(view, usage=lambda: self._models.usage, full=output.full)
         self.push(self._finish)
         self.enter_context(writer.writing(view, page=page, saved=progress.records if progress else 0, all_run=all_run))
 

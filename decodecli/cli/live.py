@@ -1,7 +1,7 @@
 """Streaming text and progress bars. They are erased from the terminal before the results are printed."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from time import monotonic
@@ -14,6 +14,7 @@ from rich.text import Text
 from decodecli import Partial
 from decodecli.cli.terminal import is_quiet, make_console, notes_above
 from decodecli.render.safe import inline, visible
+from decodecli.render.thought import thinking_of
 
 _MOST_STREAMS = 12
 _LONGEST_NAME = 24
@@ -53,17 +54,30 @@ class _Streams(Display):
 
     def _wrapped(self, partial: Partial) -> Sequence[Text]:
         console = self._live.console
-        latest = partial.text[-console.width * self._height :]
-        return list(Text(visible(latest)).wrap(console, console.width))[-self._height :]
+        latest = _latest(partial, console.width * self._height, visible)
+        return list(latest.wrap(console, console.width))[-self._height :]
 
     def _one_line_each(self, partials: Sequence[Partial]) -> Sequence[Text]:
         names = [inline(partial.profile)[:_LONGEST_NAME] for partial in partials]
         indent = 2 + max(map(len, names), default=0)
         room = self._live.console.width - indent
         return [
-            Text.assemble((name.ljust(indent), "bold"), inline(partial.text)[-room:], no_wrap=True)
+            Text.assemble((name.ljust(indent), "bold"), _latest(partial, room, inline), no_wrap=True)
             for name, partial in zip(names, partials, strict=True)
         ]
+
+
+def _latest(partial: Partial, length: int, escape: Callable[[str], str]) -> Text:
+    """The last `length` characters of the text so far, with the thought dimmed."""
+    text = partial.text
+    start = _answer_start(partial)
+    latest = Text.assemble((escape(text[:start][-length:]), "dim"), escape(text[start:][-length:]))
+    return latest[max(len(latest) - length, 0) :]
+
+
+def _answer_start(partial: Partial) -> int:
+    output = partial.output
+    return len(output.text) - len(thinking_of(output).get("after_thinking", output.text))
 
 
 class _Bar(Display):

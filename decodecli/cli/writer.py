@@ -16,6 +16,7 @@ from decodecli.records.output import with_failure
 from decodecli.render import sinks
 from decodecli.render.page import PageSink
 from decodecli.render.parts import counted
+from decodecli.render.settings import differences
 
 _MOST_NOTES = 20
 _MOST_IDS = 100  # The most prompt ids that are listed for each profile.
@@ -32,6 +33,7 @@ class Writer:
         source: PromptSource | None = None,
         *,
         strict: bool = False,
+        full: bool = False,
     ) -> None:
         """`counts` is the number of outputs that each profile gives for a prompt. A single prompt has no `source`."""
         self.notes = Notes(names_profiles=len(counts) > 1, strict=strict)
@@ -41,6 +43,7 @@ class Writer:
         self._counts = counts
         self._per_prompt = sum(counts.values())
         self._source = source
+        self._full = full
         self._sinks: list[sinks.Sink] = []
         self._display = live.Display()
 
@@ -67,9 +70,13 @@ class Writer:
         elif self._format != "table":
             self._sinks = [record_sink(self._format, write, more_columns, self._per_prompt)]
         screen = self._screen() if view else None
-        for console in dict.fromkeys([self._console if self._format == "table" else None, screen]):
-            if view and console:
-                self._sinks.append(view(console, expected=self._per_prompt, many=many))
+        consoles = dict.fromkeys([self._console if self._format == "table" else None, screen])
+        views = [view(console, expected=self._per_prompt, many=many) for console in consoles if view and console]
+        self._sinks += views
+        if view and not views and self._format == "text":
+            self._sinks.append(DifferenceNotes())
+        if self._full and not views:
+            note_idle_full(self._format if view else None)
 
         prompts = self._source.total if self._source else 1
         total = prompts * self._per_prompt - saved if prompts is not None and all_run else None
@@ -140,6 +147,29 @@ def record_sink(
         case "jsonl":
             return sinks.JsonLinesSink(write)
     return sinks.PlainTextSink(write)
+
+
+def note_idle_full(output_format: str | None) -> None:
+    """Say that `--full` has no effect on this format, or with None, on a command that draws no outputs."""
+    if output_format is None:
+        say("--full has no effect here, since it changes only tables of outputs; decode show --full draws saved ones")
+    else:
+        say(f"--full has no effect on the format {output_format}; add --format table")
+
+
+class DifferenceNotes(sinks.Sink):
+    """Says on standard error how the profiles differ, for plain text, which has no place for that."""
+
+    def __init__(self) -> None:
+        self._profiles: dict[str, Output] = {}
+
+    def add(self, output: Output) -> None:
+        self._profiles.setdefault(output.profile, output)
+
+    def close(self) -> None:
+        for name, line in differences(self._profiles, full=False).items():
+            if line:
+                say(f"{name} has {line}")
 
 
 class Notes:

@@ -93,7 +93,7 @@ def read_small_file(path: Path, limit: int) -> str:
     raise InputError(f"{path} is larger than the limit of {limit:,} bytes")
 
 
-def _open_bytes(location: str | Path) -> io.BufferedReader:
+def _open_bytes(location: str | Path) -> "io.BufferedReader[Any]":
     # Python aborts at exit if a thread is still reading `sys.stdin`, so the descriptor is opened directly.
     raw = io.BufferedReader(_CountingFile(0, closefd=False) if location == STDIN else _CountingFile(location))
     return io.BufferedReader(_Gunzipped(raw, name_of(location))) if raw.peek(2).startswith(_GZIP) else raw

@@ -12,8 +12,9 @@ from rich.text import Text
 from decodecli.records.output import Output, Usage
 from decodecli.render import parts
 from decodecli.render.safe import inline
-from decodecli.render.summary import Summary, describe_profiles
+from decodecli.render.summary import Summary
 from decodecli.render.tables import TableColumn
+from decodecli.render.thought import thought_of
 from decodecli.render.tree_view import tree
 from decodecli.render.view import View
 
@@ -34,20 +35,21 @@ class BranchView(View):
         self.summary.add(outputs)
         limit = None if self.full or self._tree else _MAX_OUTPUTS
         shown = [output for own in parts.by_profile(outputs).values() for output in own[:limit]]
-        # The settings and the key are the same for every prompt, so only the first has them.
         is_first = self.prompts == 1
-        shared, about = describe_profiles(outputs, full=self.full) if is_first else ("", {})
+        described = self.new_description(outputs)
         self.console.print()
         if self._tree:
-            self._show_tree(shown, about)
+            self.console.print(Group(*tree(shown, self.console, full=self.full)))
+            self.console.print()
+            self.show_description(described._replace(shared=""))
         else:
-            for grid in side_by_side(shown, self.console.width, about, full=self.full):
+            for grid in side_by_side(shown, self.console.width, described.own, full=self.full):
                 self.console.print(grid)
                 self.console.print()
 
-        remarks = [shared, parts.seed_fact(outputs)]
+        remarks = [described.shared, parts.seed_fact(outputs)]
         if is_first:
-            self._show_key()
+            self._show_key(has_thought=any(map(thought_of, shown)))
         if hidden := len(outputs) - len(shown):
             remarks.append(f"{hidden} more outputs; --full shows them")
         if any(remarks):
@@ -55,19 +57,16 @@ class BranchView(View):
         if is_first or any(remarks):
             self.console.print()
 
-    def _show_tree(self, outputs: list[Output], about: Mapping[str, list[str]]) -> None:
-        self.console.print(Group(*tree(outputs, self.console, full=self.full)))
-        self.console.print()
-        for name, lines in about.items():
-            if lines:
-                self.console.print(parts.named_facts(name, *lines))
-
-    def _show_key(self) -> None:
+    def _show_key(self, *, has_thought: bool) -> None:
         dimmed = "shared with another output"
         mark = "▸ where an output diverges from all the others"
         if self._tree:
             dimmed = "led to no output"
             mark = "% is the probability of the first token after a fork"
+        if has_thought and (self._tree or self.full):
+            dimmed += ", or a thought"
+        elif has_thought:
+            mark += " · --full shows the thoughts"
         if parts.has_colour(self.console):
             self.console.print(Text.assemble(parts.colour_key(), (f" · dim: {dimmed}", "dim")))
         self.console.print(parts.facts(mark))
@@ -91,6 +90,8 @@ class CompareView(BranchView):
         seconds = perf_counter() - self._started
         usage = self._usage()
         self.tables.print(self.summary.columns() + self._cost_columns())
+        if self.prompts > 1:  # The settings under the first prompt are far above by now.
+            self.show_differences()
         remarks = [f"total {parts.seconds(seconds)}", f"load {parts.seconds(usage.load_seconds)}"]
         if self.full:
             batch_size = usage.rows / (usage.passes or 1)
@@ -122,7 +123,9 @@ def side_by_side(outputs: list[Output], width: int, about: Mapping[str, list[str
     grids = math.ceil(len(outputs) / most_columns)
     columns = math.ceil(len(outputs) / grids)
     titles = list(_titles(outputs, about))
-    texts = [parts.output_text(output, full=full, shared=parts.divergence(output, outputs)) for output in outputs]
+    texts = [
+        parts.output_text(one, full=full, shared=parts.divergence(one, outputs), fold_thought=True) for one in outputs
+    ]
     for start in range(0, len(outputs), columns):
         grid = Table.grid(padding=(0, _GAP, 0, 0))
         for _ in range(columns):

@@ -19,6 +19,7 @@ from decodecli.render.tables import (
     text_column,
     width_of,
 )
+from decodecli.render.thought import thought_of
 from decodecli.render.token_table import term_column, term_columns, terms_line
 from decodecli.render.view import prompt_text, runtime_line
 
@@ -37,7 +38,10 @@ def show(console: Console, explanation: Explanation) -> None:
     console.print(Text.assemble(("output  ", "dim"), so_far, (f"▸{token_label(token.label)}", "bold reverse")))
     console.print()
     details = f"step {explanation.step} of {len(record.tokens)}", f"{parts.percent(token.logprob)} raw"
-    console.print(parts.named_facts(record.profile, *details, final_probability(token), parts.seed_fact([record])))
+    place = "in the thought" if explanation.step <= thought_of(record).steps else None
+    console.print(
+        parts.named_facts(record.profile, *details, final_probability(token), place, parts.seed_fact([record]))
+    )
     tables = TablePrinter(console)
     tables.explain(_show_stages(console, explanation))
     if explanation.candidates:

@@ -9,6 +9,7 @@ from rich.padding import Padding
 from decodecli.records.explanation import Explanation
 from decodecli.records.output import Output, as_html
 from decodecli.render import explain_view, parts, report_view
+from decodecli.render.settings import settings_line
 from decodecli.render.tables import TablePrinter
 from decodecli.render.token_table import print_tokens
 from decodecli.render.view import prompt_text
@@ -32,11 +33,12 @@ def _output(output: Output) -> str:
         console.print(prompt_text(output))
         console.print(Padding(parts.output_text(output, full=False), (1, 2), expand=False))
         console.print(parts.facts(output.profile, *parts.output_facts(output), parts.seed_fact([output])))
+        console.print(parts.facts(settings_line(output, full=False)))
         for note in output.notes:
             console.print(parts.facts(f"note: {note}"))
         if output.tokens:
             console.print()
-            print_tokens(TablePrinter(console), output.tokens, console.width, full=False)
+            print_tokens(TablePrinter(console), output, console.width, full=False)
 
     return _capture(draw)
 

@@ -14,9 +14,11 @@ from decodecli.render import parts, plots
 from decodecli.render.report_tables import facts, further_tables, main_table, remarks
 from decodecli.render.safe import inline, token_label, visible
 from decodecli.render.score_view import BOUNDARY, ScoreSummary
+from decodecli.render.settings import describe_profiles, differences
 from decodecli.render.sinks import GroupSink, Write
-from decodecli.render.summary import Summary, describe_profiles
-from decodecli.render.tables import legend_of
+from decodecli.render.summary import Summary
+from decodecli.render.tables import legend_of, non_empty, text_column
+from decodecli.render.thought import thought_of
 from decodecli.render.token_table import terms_line, token_columns
 from decodecli.render.view import runtime_line
 from decodecli.study.collection import Sample
@@ -58,32 +60,38 @@ class PageSink(GroupSink):
         max_surprise = max([1.0, *(-token.logprob for token in tokens if token.logprob > -math.inf)])
         max_kept = max([2, *(token.kept for token in tokens)])
         shared = [note for note in outputs[0].notes if all(note in output.notes for output in outputs)]
-        about = describe_profiles(outputs, full=False)[1] if self.prompts == 1 else {}
+        described = describe_profiles(outputs, full=False)
         cards = []
         for output, name in zip(outputs, parts.output_names(outputs), strict=True):
             card = _card(output, name, parts.divergence(output, outputs), max_surprise, max_kept)
-            card["about"] = about.get(output.profile, [])
+            card["about"] = described.own[output.profile]
             card["notes"] = [note for note in output.notes if note not in shared]
             cards.append(card)
         first = outputs[0]
         seen = dict.fromkeys(str(one.extra["rendered_prompt"]) for one in outputs if "rendered_prompt" in one.extra)
-        self._write_outputs(page.prompt(first.id, parts.prompt_of(first), seen, shared, cards, max_surprise, max_kept))
+        lines = list(filter(None, [described.shared, *shared]))
+        self._write_outputs(page.prompt(first.id, parts.prompt_of(first), seen, lines, cards, max_surprise, max_kept))
 
     def summarise(self) -> None:
         summary = self._scores if self._scores.totals else self._summary
         notes = [*self._scores.limits(), BOUNDARY] if self._scores.totals else []
         in_tooltips = [column for column in token_columns([], []) if column.title in ("rank", "entropy", "kept")]
-        self._write_outputs(macros("outputs.html").end(summary.columns(), notes, in_tooltips))
+        own = differences(self.profiles, full=False)
+        settings = text_column("settings", [own[name] for name in summary.totals], "those in which the profiles differ")
+        self._write_outputs(macros("outputs.html").end(summary.columns() + non_empty([settings]), notes, in_tooltips))
 
 
 def _card(output: Output, name: str, divergence: int | None, max_surprise: float, max_kept: int) -> dict[str, Any]:
     details = parts.facts(*parts.output_facts(output), parts.seed_fact([output])).plain
+    thought = thought_of(output)
+    tokens = [*output.tokens[: thought.steps], *parts.answer_tokens(output, thought)]
     return {
         "name": name,
+        "thought": thought,
         "facts": details,
         "error": output.error,
         "divergence": divergence,
-        "tokens": [_token(step, token) for step, token in enumerate(output.tokens, 1)],
+        "tokens": [_token(step, token) for step, token in enumerate(tokens, 1)],
         "surprise": [min(-token.logprob / max_surprise, 1) for token in output.tokens],
         "kept": [math.log(max(token.kept, 1)) / math.log(max_kept) for token in output.tokens],
     }

@@ -7,14 +7,17 @@ import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from rich.console import Console
 from rich.text import Text
 
 from decodecli.records.output import Output, Token, common_prefix_length
+from decodecli.records.thinking import THINKING_FIELDS
 from decodecli.render.safe import inline, visible
 from decodecli.render.tables import TableColumn, non_empty
+from decodecli.render.thought import Thought, thought_of
 from decodecli.study.fields import method_metrics
 from decodecli.study.metrics.catalog import declared_column, format_fixed, format_unknown_scale
 
@@ -108,8 +111,8 @@ def probability_style(logprob: float) -> str:
     return _STYLES[band(logprob)]
 
 
-def token_style(token: Token, scale: str = "probability") -> str:
-    style = _STYLES[SCALES[scale].band_of(token)]
+def token_style(token: Token, scale: str = "probability", *, in_thought: bool = False) -> str:
+    style = _STYLES[SCALES[scale].band_of(token)] + (" dim" if in_thought else "")
     if token.forced:
         return f"{style} italic"
     return f"{style} bold" if bold_terms(token) else style
@@ -133,26 +136,58 @@ def display_text(token: Token) -> str:
     return token.text if "\ufffd" in token.label else token.label
 
 
-def output_text(output: Output, *, full: bool, shared: int | None = None) -> Text:
-    """The first `shared` tokens are dimmed, and the one after them is marked."""
+def output_text(output: Output, *, full: bool, shared: int | None = None, fold_thought: bool = False) -> Text:
+    """The first `shared` tokens are dimmed, and the one after them is marked. An answer starts on a new line."""
     text = Text(overflow="fold")
+    thought = thought_of(output)
+    if thought and fold_thought and not full:
+        if shared is not None and shared < thought.steps:
+            text.append("▸", "bold reverse")
+        text.append(f"[{thought.label}]", "dim italic")
+    elif thought:
+        text += _stripped(_tokens_text(output.tokens[: thought.steps], shared, full=full) + visible(thought.spill))
+        text.append(f"{' ' if text else ''}[{thought.label}]", "italic")
+        text.stylize("dim")
+    shared = None if shared is None or shared < thought.steps else shared - thought.steps
+    answer = _tokens_text(answer_tokens(output, thought), shared, full=full)
+    if not thought:
+        text += answer
+    elif answer.plain.strip():
+        text += Text("\n") + _stripped(answer)
+    if output.error:
+        if text:
+            text.append("\n")
+        text.append(visible(output.error), "red")
+    return text or Text("(no text)", "dim italic")
+
+
+def answer_tokens(output: Output, thought: Thought) -> list[Token]:
+    """The tokens after the thought, with any end of the closing tag taken off the first one's text."""
+    tokens = output.tokens[thought.steps :]
+    if thought.spill:
+        tokens[0] = replace(tokens[0], text=tokens[0].text.removeprefix(thought.spill))
+    return tokens
+
+
+def _tokens_text(tokens: Sequence[Token], shared: int | None, *, full: bool) -> Text:
+    text = Text()
     expected = 0
-    for at in _shown_positions(len(output.tokens), shared, full=full):
+    for at in _shown_positions(len(tokens), shared, full=full):
         if at > expected:
             text.append(f" [… {at - expected} tokens; --full shows them …] ", "dim italic")
         expected = at + 1
-        token = output.tokens[at]
+        token = tokens[at]
         if shared is None or at > shared:
             text.append(visible(token.text), token_style(token))
         elif at < shared:
             text.append(visible(token.text), "dim")
         else:
             text.append(_marked(token))
-    if output.error:
-        if text:
-            text.append("\n")
-        text.append(visible(output.error), "red")
-    return text or Text("(no text)", "dim italic")
+    return text
+
+
+def _stripped(text: Text) -> Text:
+    return text[len(text) - len(text.plain.lstrip()) : len(text.plain.rstrip())] if text.plain.strip() else Text()
 
 
 def _marked(token: Token) -> Text:
@@ -213,8 +248,9 @@ class MethodTotals:
     def add(self, outputs: Iterable[Output]) -> None:
         for output in outputs:
             for name, value in method_metrics(output.extra).items():
-                self.sums[name] = self.sums.get(name, 0) + value
-                self._counts[name] += 1
+                if name not in THINKING_FIELDS:  # Views show a thought in their own way.
+                    self.sums[name] = self.sums.get(name, 0) + value
+                    self._counts[name] += 1
 
     def cell(self, name: str) -> str:
         """A number's mean per output, or its pooled percentage. The cell is empty if tables should omit it."""

@@ -1,7 +1,7 @@
 """Wrapping an output's text to a width, while keeping track of the step that each piece of text comes from."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from rich.cells import cell_len, chop_cells
@@ -22,12 +22,22 @@ class Piece(NamedTuple):
 Row = list[Piece]
 
 
-def rows_of(tokens: Sequence[Token], width: int, marked: int | None = None) -> list[Row]:
-    """The token at step `marked` gets a mark. A token that holds only the start of a character gets no piece."""
+def rows_of(tokens: Sequence[Token], width: int, marked: int | None = None, thought_steps: int = 0) -> list[Row]:
+    """The token at step `marked` gets a mark, and the answer starts a new row after the first `thought_steps` tokens.
+
+    A token that holds only the start of a character gets no piece.
+    """
+    if 0 < thought_steps < len(tokens):
+        thought = _wrap(_words(tokens[:thought_steps], 1, marked), width)
+        return thought + _wrap(_words(tokens[thought_steps:], thought_steps + 1, marked), width)
+    return _wrap(_words(tokens, 1, marked), width)
+
+
+def _wrap(words: Iterable[Row], width: int) -> list[Row]:
     width = max(width, 2)
     rows: list[Row] = [[]]
     room = width
-    for word in _words(tokens, marked):
+    for word in words:
         if room < sum(cell_len(piece.text) for piece in word) <= width:
             rows.append([])
             room = width
@@ -45,10 +55,10 @@ def rows_of(tokens: Sequence[Token], width: int, marked: int | None = None) -> l
     return rows if rows[-1] or len(rows) == 1 else rows[:-1]
 
 
-def _words(tokens: Sequence[Token], marked: int | None) -> Iterator[Row]:
+def _words(tokens: Sequence[Token], first_step: int, marked: int | None) -> Iterator[Row]:
     """Group the pieces that should stay on one row."""
     word: Row = []
-    for step, token in enumerate(tokens, 1):
+    for step, token in enumerate(tokens, first_step):
         for piece in _pieces(step, token, step == marked):
             if word and (_ends_a_line(word) or piece.text.startswith(" ")):
                 yield word

@@ -38,13 +38,15 @@ class RunView(View):
             self._show_ranking(ranked)
         details = parts.output_facts(best) if len(outputs) == 1 else [parts.counted(len(outputs), "output")]
         self.console.print(parts.named_facts(best.profile, *details, parts.seed_fact(outputs)))
+        if settings := self.new_description(outputs).shared:
+            self.console.print(parts.facts(settings))
         if best.tokens and (self.full or not self.many):
             if len(ranked) > 1:
                 self.console.print(parts.facts(f"tokens of output {best.index}, ranked first"))
             if parts.has_colour(self.console):
                 self.console.print(parts.colour_key())
             self.console.print()
-            print_tokens(self.tables, best.tokens, self.console.width, full=self.full)
+            print_tokens(self.tables, best, self.console.width, full=self.full)
         self.console.print()
 
     def summarise(self) -> None:
@@ -75,7 +77,7 @@ class RunView(View):
             *parts.method_columns([parts.MethodTotals([output]) for output in shown]),
             TableColumn("tokens", [str(len(output.tokens)) for output in shown]),
             text_column("finish", [output.finish_reason for output in shown], "why it ended"),
-            text_column("output", [parts.output_text(output, full=self.full) for output in shown]),
+            text_column("output", [parts.output_text(one, full=self.full, fold_thought=True) for one in shown]),
         ]
         hidden = len(ranked) - len(shown)
         self.console.print()

@@ -8,7 +8,8 @@ from decodecli.render import parts
 from decodecli.render.rows import rows_of
 from decodecli.render.safe import inline
 from decodecli.render.score_view import removal_columns
-from decodecli.render.summary import Summary, settings_line
+from decodecli.render.summary import Summary
+from decodecli.render.thought import thought_of
 from decodecli.render.token_table import print_tokens
 from decodecli.render.tree_view import tree
 from decodecli.render.view import View
@@ -22,29 +23,41 @@ class SavedView(View):
 
     def show(self, outputs: list[Output]) -> None:
         self._summary.add(outputs)
+        described = self.new_description(outputs)
         self.console.print()
         if self._tree:
             self.console.print(*tree(outputs, self.console, full=self.full, numbered=True), sep="\n", end="\n\n")
+            if described.own:
+                self.show_description(described)
+                self.console.print()
             return
+        own = dict(described.own)
+        if len(own) == 1:
+            own[outputs[0].profile] = [described.shared]
+        elif described.shared:
+            self.console.print(parts.facts(f"all have {described.shared}"), end="\n\n")
         for output, name in zip(outputs, parts.output_names(outputs), strict=True):
-            self._show_text(output, name, parts.divergence(output, outputs))
+            self._show_text(output, name, parts.divergence(output, outputs), own.pop(output.profile, []))
             has_room = len(outputs) == 1 and not self.many
             if output.tokens and (self.full or has_room):
                 removals = removal_columns([output])
-                print_tokens(self.tables, output.tokens, self.console.width, full=self.full, removals=removals)
+                print_tokens(self.tables, output, self.console.width, full=self.full, removals=removals)
                 self.console.print()
 
     def summarise(self) -> None:
         if self.many or len(self._summary.totals) > 1:
             self.tables.print(self._summary.columns())
+            if self.prompts > 1:
+                self.show_differences()
             self.console.print()
         if parts.has_colour(self.console):
             self.console.print(parts.colour_key())
         key = "@ gives the step of a fork" if self._tree else "each line starts with its first step"
         self.console.print(parts.facts(key, None if self.full else "--full gives every token"))
 
-    def _show_text(self, output: Output, name: str, divergence: int | None) -> None:
-        details = [*parts.output_facts(output), parts.seed_fact([output])]
+    def _show_text(self, output: Output, name: str, divergence: int | None, about: list[str]) -> None:
+        thought = thought_of(output)
+        details = [*parts.output_facts(output), thought.label if thought else None, parts.seed_fact([output])]
         if "perplexity" in output.extra:
             details.append(f"perplexity {parts.number(output.extra['perplexity'])}")
         marked = None
@@ -52,14 +65,15 @@ class SavedView(View):
             marked = divergence + 1
             details.append(f"▸ diverges from the others at step {marked}")
         self.console.print(parts.named_facts(name, *details))
-        if self.prompts == 1:
-            self.console.print(parts.facts(settings_line(output, full=self.full)))
+        if about:
+            self.console.print(parts.facts(*about))
 
         margin = len(str(len(output.tokens))) + 2
-        for row in filter(None, rows_of(output.tokens, self.console.width - margin - 1, marked)):
+        for row in filter(None, rows_of(output.tokens, self.console.width - margin - 1, marked, thought.steps)):
             line = Text.assemble((f"{row[0].step:>{margin}} ", "dim"), no_wrap=True)
             for step, text, is_text in row:
-                line.append(text, parts.token_style(output.tokens[step - 1]) if is_text else "dim")
+                style = parts.token_style(output.tokens[step - 1], in_thought=step <= thought.steps)
+                line.append(text, style if is_text else "dim")
             self.console.print(line)
         if output.error:
             self.console.print(Text(inline(output.error), "red"))

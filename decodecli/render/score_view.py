@@ -13,6 +13,7 @@ from decodecli.records.identity import model_key, model_label
 from decodecli.records.output import Output, Token, perplexity
 from decodecli.render import parts
 from decodecli.render.safe import inline, token_label
+from decodecli.render.settings import describe_profiles
 from decodecli.render.tables import TableColumn, non_empty, text_column
 from decodecli.render.token_table import print_tokens, term_column
 from decodecli.render.view import View
@@ -112,6 +113,11 @@ class ScoreView(View):
         if not self._summary.totals:
             return
         self.tables.print(self._summary.columns())
+        if any(one.possible is not None for one in self._summary.totals.values()):
+            self.console.print()
+            self.show_description(describe_profiles(self.profiles.values(), full=self.full))
+        else:
+            self.show_differences()
         self.console.print()
         for line in self._summary.limits():
             self.console.print(Text(line))
@@ -129,7 +135,7 @@ class ScoreView(View):
                 continue
             if len(by_model) > 1:
                 self.console.print(parts.facts(model_label(own[0].runtime)))
-            print_tokens(self.tables, own[0].tokens, self.console.width, full=self.full, removals=removal_columns(own))
+            print_tokens(self.tables, own[0], self.console.width, full=self.full, removals=removal_columns(own))
             self.console.print()
 
     def _show_kl(self, first: Output, later: Sequence[Output]) -> None:

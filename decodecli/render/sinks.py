@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from decodecli.errors import log
-from decodecli.records.output import Output, method_numbers
+from decodecli.records.output import Output, method_numbers, strict_json
 from decodecli.render.safe import json_line, one_line, spreadsheet_cell
+from decodecli.render.settings import used
+from decodecli.render.thought import thinking_of
 
 Write = Callable[[str], object]
 
@@ -26,6 +28,7 @@ class GroupSink(Sink):
 
     def __init__(self, expected: int) -> None:
         self.prompts = 0
+        self.profiles: dict[str, Output] = {}  # Each profile's first output, which stands for its settings.
         self._expected = expected
         self._group: list[Output] = []
 
@@ -33,6 +36,7 @@ class GroupSink(Sink):
         if self._group and self._group[0].row != output.row:
             self._flush()
         self._group.append(output)
+        self.profiles.setdefault(output.profile, output)
         if len(self._group) == self._expected:
             self._flush()
 
@@ -77,7 +81,7 @@ class JsonSink(Sink):
 
 
 class CsvSink(Sink):
-    """The header waits for the first `expected` outputs, to give a column to each number that their methods add."""
+    """The header waits for the first `expected` outputs, to give a column to each of their optional fields."""
 
     COLUMNS = (
         *("id", "profile", "index", "sample", "prompt", "text", "reference", "finish_reason", "length"),
@@ -103,15 +107,23 @@ class CsvSink(Sink):
         if first := self._before_header:
             self._before_header = None
             numbers = [name for output in first for name in method_numbers(output.extra)]
-            self._columns = list(dict.fromkeys([*self._columns, *numbers]))
+            thinking = [name for output in first for name in _thinking_cells(output)]
+            self._columns = list(dict.fromkeys([*self._columns, *numbers, *thinking, "settings"]))
             self._write(csv_line(self._columns) + "".join(map(self._line, first)))
 
     def _line(self, output: Output) -> str:
-        for name in sorted(method_numbers(output.extra).keys() - self._columns - self._left_out):
+        thinking = _thinking_cells(output)
+        for name in sorted((method_numbers(output.extra) | thinking).keys() - self._columns - self._left_out):
             self._left_out.add(name)
             log.warning("the CSV has no column for %s, which its first records lack; JSON Lines would keep it", name)
-        record = output.to_dict() | {"length": len(output.tokens), "notes": "; ".join(output.notes)}
-        return csv_line(map(record.get, self._columns))
+        own = {"length": len(output.tokens), "notes": "; ".join(output.notes)}
+        own["settings"] = json_line(strict_json(used(output)))
+        return csv_line(map((output.to_dict() | thinking | own).get, self._columns))
+
+
+def _thinking_cells(output: Output) -> dict[str, Any]:
+    """The thought itself gets no column, since `text` starts with it."""
+    return {name: value for name, value in thinking_of(output).items() if name != "thinking"}
 
 
 def csv_line(cells: Iterable[Any]) -> str:

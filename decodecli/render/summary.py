@@ -1,78 +1,22 @@
-"""What a comparison says about each profile: its settings, and its row in the closing table."""
+"""The table that closes a comparison, with a row for each profile."""
 
-import json
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from decodecli.errors import DecodeError
-from decodecli.profiles import files
-from decodecli.profiles.common import Common
-from decodecli.profiles.resolve import resolve
 from decodecli.records.output import Output
 from decodecli.render import parts
 from decodecli.render.tables import TableColumn, non_empty, text_column
+from decodecli.render.thought import UNFINISHED, thinking_of, thought_of
 from decodecli.study.metrics.catalog import describe
 from decodecli.study.words import count_repeats
-
-_MAX_VALUE_LENGTH = 40
-_OBVIOUS_IF_SHARED = ("strategy", "chat")  # These keys are shown only if the profiles differ in them.
-
-
-def describe_profiles(outputs: Sequence[Output], *, full: bool) -> tuple[str, dict[str, list[str]]]:
-    """The settings that all profiles share, and for each profile, lines with its description and other settings."""
-    settings = {name: _in_effect(own[0]) for name, own in parts.by_profile(outputs).items()}
-    first, *others = settings.values()
-    shared = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
-    lines = {}
-    for name, found in settings.items():
-        own = {key: value for key, value in found.items() if key not in shared}
-        if name.partition(",")[0] == found.get("strategy"):
-            own.pop("strategy", None)
-        lines[name] = [line for line in (_description(name, found), _as_typed(own, full)) if line]
-    worth_saying = {key: value for key, value in shared.items() if key not in _OBVIOUS_IF_SHARED}
-    return _as_typed(worth_saying, full), lines
-
-
-def settings_line(output: Output, *, full: bool) -> str:
-    return _as_typed(_in_effect(output), full)
-
-
-def _in_effect(output: Output) -> dict[str, Any]:
-    try:
-        [profile] = resolve(output.settings | {"seed": None})  # The seed is shown separately.
-    except DecodeError:  # A saved record may need a plug-in or an extra that is not installed here.
-        return {"strategy": output.settings.get("strategy")}
-    return profile.effective_settings
-
-
-def _description(name: str, settings: dict[str, Any]) -> str | None:
-    """A shipped profile's description, if the settings still choose tokens as that profile does. Records hold none."""
-    if name not in files.shipped_names():
-        return None
-    [shipped] = resolve(files.SHIPPED / f"{name}.yaml")
-    return shipped.about.description if _method(shipped.changed) == _method(settings) else None
-
-
-def _method(settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if key not in Common.model_fields}
-
-
-def _as_typed(settings: dict[str, Any], full: bool) -> str:
-    """The settings as they would be typed after `--set`."""
-    words = []
-    for key, value in settings.items():
-        is_a_word = isinstance(value, str) and value.isidentifier()
-        text = value if is_a_word else json.dumps(value, ensure_ascii=False)
-        words.append(f"{key}={text if full else parts.shorten(text, _MAX_VALUE_LENGTH)}")
-    return " ".join(words)
 
 
 @dataclass
 class Totals:
     finishes: Counter[str] = field(default_factory=Counter)
     tokens: int = 0
+    thinking_tokens: int = 0
+    unfinished: int = 0  # The number of outputs that ended inside a thought.
     logprob: float = 0.0
     repeated: int = 0
     trigrams: int = 0
@@ -85,17 +29,23 @@ class Totals:
         self.seconds += max(output.timing.prefill_seconds + output.timing.decode_seconds for output in outputs)
         self.methods.add(outputs)
         for output in outputs:
-            repeated, trigrams = count_repeats(output.text, 3)
+            repeated, trigrams = count_repeats(thinking_of(output).get("after_thinking", output.text), 3)
             self.finishes[output.finish_reason] += 1
             self.tokens += len(output.tokens)
+            thought = thought_of(output)
+            self.thinking_tokens += thought.tokens
+            self.unfinished += not thought.finished
             self.logprob += output.logprob
             self.repeated += repeated
             self.trigrams += trigrams
             self.rows += output.timing.rows
 
-    def length_cell(self) -> str:
+    def mean_cell(self, total: int) -> str:
         outputs = self.finishes.total()
-        return parts.number(self.tokens / outputs, 1) if outputs > 1 else str(self.tokens)
+        return parts.number(total / outputs, 1) if outputs > 1 else str(total)
+
+    def unfinished_cell(self) -> str:
+        return f"{self.unfinished} of {self.finishes.total()}" if self.unfinished else ""
 
     def finish_cell(self) -> str:
         counts = [f"{reason} {count}" for reason, count in self.finishes.most_common()]
@@ -114,9 +64,12 @@ class Summary:
         totals = list(self.totals.values())
         logprobs = [parts.number(one.logprob / one.tokens) if one.tokens else "" for one in totals]
         repeats = [f"{one.repeated / one.trigrams:.0%}" if one.trigrams else "" for one in totals]
+        thinkers = totals if any(one.thinking_tokens for one in totals) else []
         columns = [
             text_column("profile", list(self.totals)),
-            TableColumn("tokens", [one.length_cell() for one in totals]),
+            TableColumn("tokens", [one.mean_cell(one.tokens) for one in totals]),
+            TableColumn("thinking", [one.mean_cell(one.thinking_tokens) for one in thinkers], "tokens in the thought"),
+            TableColumn("unfinished", [one.unfinished_cell() for one in totals], f"outputs that {UNFINISHED}"),
             text_column("finish", [one.finish_cell() for one in totals], "why it ended"),
             TableColumn("mean logprob", logprobs, describe("mean_logprob")[1]),
             TableColumn("rep-3", repeats, describe("rep_3")[1]),

@@ -79,8 +79,14 @@ class TablePrinter:
         self._console = console
         self._explained: set[tuple[str, str]] = set()
 
-    def print(self, columns: Sequence[TableColumn], caption: str = "", *, fold_numbers: bool = True) -> None:
-        self._console.print(draw_table(columns, caption, fold_numbers=fold_numbers))
+    def print(
+        self, columns: Sequence[TableColumn], caption: str = "", *, fold_numbers: bool = True, dim_rows: int = 0
+    ) -> None:
+        """The first `dim_rows` rows are dimmed."""
+        table = draw_table(columns, caption, fold_numbers=fold_numbers)
+        for row in table.rows[:dim_rows]:
+            row.style = "dim"
+        self._console.print(table)
         self.explain(columns)
 
     def explain(self, columns: Sequence[TableColumn]) -> None:

@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from rich.text import Text
 
 from decodecli.plugin import Column
-from decodecli.records.output import Token
+from decodecli.records.output import Output, Token
 from decodecli.render import parts
 from decodecli.render.safe import inline, token_label
 from decodecli.render.tables import TableColumn, TablePrinter, text_column, width_of
+from decodecli.render.thought import thought_of
 from decodecli.study.metrics.catalog import declared_column
 
 _FOLD_ABOVE = 24  # A table of more rows than this is folded.
@@ -40,10 +41,13 @@ def token_columns(tokens: Sequence[Token], steps: Sequence[int]) -> list[TableCo
 
 
 def print_tokens(
-    tables: TablePrinter, tokens: Sequence[Token], width: int, *, full: bool, removals: Sequence[TableColumn] = ()
+    tables: TablePrinter, output: Output, width: int, *, full: bool, removals: Sequence[TableColumn] = ()
 ) -> None:
     """`removals` are further columns, which say what would have removed each token."""
-    positions = _shown_positions(tokens, removals, full=full)
+    tokens = output.tokens
+    thought = thought_of(output)
+    has_answer = any(token.text for token in tokens[thought.steps :])
+    positions = _shown_positions(tokens, removals, thought.steps if has_answer else 0, full=full)
     shown = [tokens[at] for at in positions]
     columns = token_columns(shown, [at + 1 for at in positions])
     names = dict.fromkeys(name for token in tokens for name in token.terms if name not in _REMOVAL_TERMS)
@@ -57,16 +61,22 @@ def print_tokens(
     else:
         pairs = zip(columns[1].cells, alternatives, strict=True)
         columns[1].cells = [Text.assemble(label, "\n", others) if others else label for label, others in pairs]
-    hidden = len(tokens) - len(shown)
-    caption = f"the most surprising steps; --full shows {parts.counted(hidden, 'more row')}" if hidden else ""
-    tables.print(columns, caption)
+    remarks = []
+    if thought.steps:
+        remarks.append(f"steps 1 to {thought.steps} are the thought" if thought.steps > 1 else "step 1 is the thought")
+    if hidden := len(tokens) - len(shown):
+        which = "the answer's most surprising steps" if thought and has_answer else "the most surprising steps"
+        remarks += [which, f"--full shows {parts.counted(hidden, 'more row')}"]
+    tables.print(columns, "; ".join(remarks), dim_rows=sum(at < thought.steps for at in positions))
 
 
-def _shown_positions(tokens: Sequence[Token], removals: Sequence[TableColumn], *, full: bool) -> Sequence[int]:
-    """A folded table keeps the least probable tokens, the last one, and those with a removal or a list term."""
-    every = range(len(tokens))
+def _shown_positions(
+    tokens: Sequence[Token], removals: Sequence[TableColumn], start: int, *, full: bool
+) -> Sequence[int]:
+    """From `start` on, a folded table keeps the least probable tokens, the last, and those with a removal or a list."""
     if full or len(tokens) <= _FOLD_ABOVE:
-        return every
+        return range(len(tokens))
+    every = range(start, len(tokens))
     surprising = sorted(every, key=lambda at: tokens[at].logprob)[:_KEPT_WHEN_FOLDED]
     removed = [at for at in every if any(column.cells[at] for column in removals)]
     with_lists = [at for at in every if any(isinstance(term, list) and term for term in tokens[at].terms.values())]

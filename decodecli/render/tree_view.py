@@ -10,11 +10,13 @@ from rich.text import Text
 from decodecli.records.output import DeadEnd, Output, Token
 from decodecli.render import parts
 from decodecli.render.safe import inline
+from decodecli.render.thought import UNFINISHED, thought_of
 
 # A run of more tokens than this between two forks keeps only its start and its end.
 _FOLD_ABOVE = 40
 _KEPT_AT_START = 30
 _KEPT_AT_END = 6
+_KEPT_OF_THOUGHT = 6  # A run's thought keeps only this many tokens, which show how it differs from its siblings.
 _NARROWEST = 24  # However deep the tree is, its text gets this many columns.
 
 
@@ -28,6 +30,7 @@ class Run(NamedTuple):
 
     tokens: list[Token]
     step: int  # The step of the first token.
+    thought_steps: int  # The number of tokens at the run's start that belong to a thought.
     ends: list[End]  # The outputs and hypotheses that end at the last token.
     leads_to_output: bool
     guide: str  # The tree's branch lines, which are printed before the run's first line.
@@ -42,11 +45,14 @@ class _Node:
     ends: list[End] = field(default_factory=list)
     leads_to_output: bool = False
     longest: int = 0  # The length of the longest path through this node.
+    thought_steps: int = 0  # The length of the thought, in the first output through this node.
 
-    def add(self, tokens: Sequence[Token], end: End) -> None:
+    def add(self, tokens: Sequence[Token], end: End, thought_steps: int = 0) -> None:
         node = self
         for step, token in enumerate(tokens, 1):
             node = node.children.setdefault(token.id, _Node(token, step))
+            if not node.leads_to_output:
+                node.thought_steps = thought_steps
             node.leads_to_output |= end.dead is None
             node.longest = max(node.longest, len(tokens))
         node.ends.append(end)
@@ -56,7 +62,7 @@ def runs(outputs: Sequence[Output]) -> Iterator[Run]:
     """The runs of the outputs' prefix tree, in the order in which they are drawn."""
     root = _Node()
     for place, output in enumerate(outputs):
-        root.add(output.tokens, End(place))
+        root.add(output.tokens, End(place), thought_of(output).steps)
         for dead in output.dead_ends:
             root.add(dead.tokens, End(place, dead))
 
@@ -67,7 +73,8 @@ def runs(outputs: Sequence[Output]) -> Iterator[Run]:
         tokens, last = _run(node)
         if tokens or last.ends:
             further_guide = under + ("│ " if last.children else "  ")
-            yield Run(tokens, node.step, last.ends, last.leads_to_output, guide, further_guide)
+            thought_steps = min(max(last.thought_steps - node.step + 1, 0), len(tokens))
+            yield Run(tokens, node.step, thought_steps, last.ends, last.leads_to_output, guide, further_guide)
         pending += reversed(list(_children(last, under)))
 
 
@@ -131,22 +138,29 @@ def run_text(run: Run, *, full: bool, numbered: bool) -> Text:
     if numbered:
         text.append(f"@{run.step} ", "dim")
     text.append(parts.percent(run.tokens[0].logprob) + " ", "bold" if run.leads_to_output else "dim")
-    folded = range(0)
-    if len(run.tokens) > _FOLD_ABOVE and not full:
-        folded = range(_KEPT_AT_START, len(run.tokens) - _KEPT_AT_END)
+    folded = folded_thought = range(0)
+    if len(run.tokens) - run.thought_steps > _FOLD_ABOVE and not full:
+        folded = range(run.thought_steps + _KEPT_AT_START, len(run.tokens) - _KEPT_AT_END)
+    if run.thought_steps > 2 * _KEPT_OF_THOUGHT and not full:
+        folded_thought = range(_KEPT_OF_THOUGHT, run.thought_steps)
     for at, token in enumerate(run.tokens):
         shown = inline(parts.display_text(token))
         if at == 0 and shown.startswith(" "):  # A space would be lost after the percentage.
             shown = "·" + shown[1:]
-        if at not in folded:
-            text.append(shown, parts.probability_style(token.logprob) if run.leads_to_output else "dim")
-        elif at == folded.start:
+        if at not in folded and at not in folded_thought:
+            style = parts.probability_style(token.logprob) + (" dim" if at < run.thought_steps else "")
+            text.append(shown, style if run.leads_to_output else "dim")
+        elif at in folded[:1]:
             text.append(f" [… {len(folded)} tokens …]", "dim italic")
+        elif at in folded_thought[:1]:
+            text.append(f" [… {len(folded_thought)} tokens of thought] ", "dim italic")
     return text
 
 
 def _ending(output: Output, name: str) -> Text:
     details: str = output.finish_reason
+    if not thought_of(output).finished:
+        details += f", {UNFINISHED}"
     if output.score is not None:
         details += f", score {parts.number(output.score, 3)}"
     return Text.assemble((f"● {inline(name)}", "bold"), (f" ({details})", "dim"))

@@ -8,6 +8,7 @@ from decodecli.records.identity import model_key, model_label
 from decodecli.records.output import Output
 from decodecli.render import parts
 from decodecli.render.safe import inline, visible
+from decodecli.render.settings import Description, describe_profiles, differences
 from decodecli.render.sinks import GroupSink
 from decodecli.render.tables import TablePrinter
 
@@ -21,6 +22,7 @@ class View(GroupSink):
         self.tables = TablePrinter(console)
         self.many = many  # Whether more than one prompt may come.
         self.full = full
+        self._described: Description | None = None
 
     def write_group(self, outputs: list[Output]) -> None:
         if not self.many and all(output.error and not output.tokens for output in outputs):
@@ -37,6 +39,27 @@ class View(GroupSink):
 
     def show(self, outputs: list[Output]) -> None:
         raise NotImplementedError
+
+    def new_description(self, outputs: list[Output]) -> Description:
+        """The profiles' settings. The description is empty if the previous prompt had the same one."""
+        previous = self._described
+        self._described = describe_profiles(outputs, full=self.full)
+        return Description("", {}) if self._described == previous else self._described
+
+    def show_description(self, description: Description) -> None:
+        """List the settings, for a view that has no title to put them under."""
+        for name, lines in description.own.items():
+            if lines:
+                self.console.print(parts.named_facts(name, *lines))
+        if description.shared:
+            self.console.print(parts.facts(description.shared))
+
+    def show_differences(self) -> None:
+        """Say how the profiles of a closing table differ."""
+        lines = {name: [line] for name, line in differences(self.profiles, full=self.full).items() if line}
+        if lines:
+            self.console.print()
+            self.show_description(Description("", lines))
 
     def _show_rendered_prompts(self, outputs: list[Output]) -> None:
         """Show the text that the model was given. Profiles may render one prompt in different ways."""

@@ -97,7 +97,9 @@ def _branch(
             branch = bench.branch(original, step, token_text(text, token), **options)
             # Records are told apart by their profiles' names, so later branches are numbered.
             outputs.append(branch if number == 1 else replace(branch, profile=f"{branch.profile}-{number}"))
-        writer = Writer(destination, chosen, {one.profile: 1 for one in outputs}, strict=output.strict)
+        writer = Writer(
+            destination, chosen, {one.profile: 1 for one in outputs}, strict=output.strict, full=output.full
+        )
         with writer.writing(partial(BranchView, full=output.full, tree=tree)):
             for one in uninterrupted(one for one in outputs):
                 writer.write(one)

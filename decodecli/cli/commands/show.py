@@ -1,3 +1,4 @@
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, groupby, islice
@@ -11,11 +12,13 @@ from decodecli.cli.destination import Destination
 from decodecli.cli.options.output import FileOptions, FormatOption, FullOption, TreeOption
 from decodecli.cli.options.record import WhichOptions
 from decodecli.cli.typer_app import option
-from decodecli.cli.writer import Notes, record_sink
+from decodecli.cli.writer import DifferenceNotes, Notes, note_idle_full, record_sink
+from decodecli.profiles.resolve import unique_name
 from decodecli.records import saved
 from decodecli.render import sinks
 from decodecli.render.page import PageSink
 from decodecli.render.saved_view import SavedView
+from decodecli.render.settings import profile_identity
 
 
 def show(
@@ -54,13 +57,21 @@ def show(
         else:
             sink = record_sink(chosen, destination.write, expected=len(start[0]))
 
+        if full and chosen != "table":
+            note_idle_full(chosen)
+        every = [sink, DifferenceNotes()] if chosen == "text" else [sink]
+        groups: Iterator[list[Output]] = chain(start, outputs)
+        if chosen in ("table", "html", "text"):  # The other formats hold the records as they were.
+            groups = _named_apart(groups)
         notes = Notes(names_profiles=True, strict=False)
         try:
-            for output in chain.from_iterable(chain(start, outputs)):
+            for output in chain.from_iterable(groups):
                 notes.add(output)
-                sink.add(output)
+                for sink in every:
+                    sink.add(output)
         finally:
-            sink.close()
+            for sink in every:
+                sink.close()
         notes.close()
     return 0
 
@@ -77,3 +88,19 @@ def _by_prompt(outputs: Iterator[Output]) -> Iterator[list[Output]]:
     """Group consecutive records of the same prompt. Different files may use one id for different prompts."""
     for row, (_, group) in enumerate(groupby(outputs, lambda output: (output.id, output.prompt)), 1):
         yield [replace(output, row=row) for output in group]
+
+
+def _named_apart(groups: Iterator[list[Output]]) -> Iterator[list[Output]]:
+    """Number a profile's name if it comes again with other settings, as it may in a second file."""
+    names: dict[tuple[str, str, int], str] = {}
+    for group in groups:
+        repeats: Counter[tuple[str, str, int]] = Counter()  # Runs that differ only in their seed repeat an index.
+        renamed = []
+        for output in group:
+            profile = output.profile, profile_identity(output)
+            key = (*profile, repeats[*profile, output.index])
+            repeats[*profile, output.index] += 1
+            if key not in names:
+                names[key] = unique_name(output.profile, names.values())
+            renamed.append(replace(output, profile=names[key]))
+        yield renamed

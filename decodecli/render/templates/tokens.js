@@ -26,7 +26,8 @@ function show(token) {
   const fitsBelow = box.bottom + tip.offsetHeight + 8 < innerHeight;
   tip.style.left = `${scrollX + Math.max(4, Math.min(box.left, innerWidth - tip.offsetWidth - 20))}px`;
   tip.style.top = `${scrollY + (fitsBelow ? box.bottom + 6 : box.top - tip.offsetHeight - 6)}px`;
-  marked = token.closest("article").querySelectorAll("rect")[[...token.parentNode.children].indexOf(token)];
+  const card = token.closest("article");
+  marked = card.querySelectorAll("rect")[[...card.querySelectorAll(".token")].indexOf(token)];
   marked.classList.add("marked");
 }
 
