@@ -25,7 +25,7 @@ def install_handlers() -> None:
 
 @contextmanager
 def kept_handlers() -> Iterator[None]:
-    """Restore our signal handlers after a library, such as Ray or Textual, has installed its own."""
+    """Restore our signal handlers after a library, such as Ray, has installed its own."""
     before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     yield
     for number, handler in before.items():

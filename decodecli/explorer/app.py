@@ -1,8 +1,6 @@
-"""The Textual application, which starts the background work and handles signals and log messages."""
+"""The Textual application, which starts the background work and shows log messages."""
 
-import asyncio
 import logging
-import signal
 from typing import ClassVar
 
 from textual.app import App
@@ -33,13 +31,14 @@ class Explorer(App[None]):
 
     def on_mount(self) -> None:
         log.addHandler(self._notes)
-        if not self.is_headless:
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                asyncio.get_running_loop().add_signal_handler(number, self.exit, None, 128 + number)
         self.run_worker(self.session.run())
 
     def on_unmount(self) -> None:
         log.removeHandler(self._notes)
+
+    def exit_soon(self, status: int) -> None:
+        """Any thread may call this."""
+        self.call_later(self.exit, None, status)
 
     async def action_confirm_quit(self) -> None:
         if self.screen is self.main:

@@ -62,6 +62,7 @@ class Branch:
     parent: "Branch | None" = None  # The branch that was current when this one was made.
     cursor: int = 1  # A step, which may lie beyond the tokens generated so far.
     explanations: dict[int, Explanation] = field(default_factory=dict)  # The keys are steps.
+    was_stopped: bool = False  # The user stopped it, and its record is the unfinished one.
     is_explained: bool = False
     explain_error: str | None = None
     finished: asyncio.Event = field(default_factory=asyncio.Event)

@@ -9,14 +9,25 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Vertical, VerticalScroll
 from textual.screen import ModalScreen
-from textual.widgets import Input, Static, TextArea
+from textual.widgets import Static, TextArea
 
 from decodecli import DecodeError
 from decodecli.errors import as_flag
 from decodecli.explorer.keymap import key_table
-from decodecli.render.safe import inline
+from decodecli.render.safe import inline, unescape
 
 Accept = Callable[[str], Awaitable[object]]
+
+
+class _Field(TextArea):
+    """Every dialog uses this, since Textual's one-line `Input` keeps only the first line of a paste."""
+
+    has_escapes = False
+
+    def on_paste(self, event: events.Paste) -> None:
+        """This runs before the text is inserted. A pasted backslash, as in a piece of code, is no escape."""
+        if self.has_escapes:
+            event.text = event.text.replace("\\", "\\\\")
 
 
 class InputDialog(ModalScreen[None]):
@@ -29,15 +40,28 @@ class InputDialog(ModalScreen[None]):
     ]
 
     def __init__(
-        self, title: str, hint: str, accept: Accept, text: str, *, multiline: bool = False, with_place: bool = False
+        self,
+        title: str,
+        hint: str,
+        accept: Accept,
+        text: str,
+        *,
+        multiline: bool = False,
+        escapes: bool = False,
+        with_place: bool = False,
     ) -> None:
-        """`with_place` keeps the place in an error's message, such as a line of a file."""
+        r"""Without `multiline`, typing replaces `text`, and a line break at the end is dropped unless `escapes` is set.
+
+        `escapes` interprets typed escapes such as \n. `with_place` keeps the place in an error's message.
+        """
         super().__init__()
         self._title = title
         self._hint = hint + (" Ctrl-N starts a new line." if multiline else "")
         self._accept = accept
         self._with_place = with_place
-        self._field = TextArea(text, compact=True) if multiline else Input(text, compact=True)
+        self._field = _Field(text, compact=True, highlight_cursor_line=False)
+        self._field.has_escapes = escapes
+        self._is_multiline = multiline
         self._error = Static(id="error")
         self._is_busy = False
 
@@ -50,16 +74,22 @@ class InputDialog(ModalScreen[None]):
     def on_mount(self) -> None:
         self._field.cursor_blink = False
         self.set_focus(self._field)
-        if isinstance(self._field, TextArea):
-            self._field.move_cursor(self._field.document.end)
+        self._field.move_cursor(self._field.document.end, select=not self._is_multiline)
 
     def action_break_line(self) -> None:
-        if isinstance(self._field, TextArea):
+        if self._is_multiline or self._field.has_escapes:
             self._field.call_later(self._field.insert, "\n")
 
     def action_submit(self) -> None:
         # The submission is queued behind any characters that the field has not handled yet.
         self.call_later(self._field.call_later, lambda: self.run_worker(self._submit()))
+
+    @property
+    def _text(self) -> str:
+        text = self._field.text
+        if self._field.has_escapes:
+            return unescape(text)
+        return text if self._is_multiline else text.rstrip("\n")
 
     async def _submit(self) -> None:
         if self._is_busy:
@@ -67,7 +97,7 @@ class InputDialog(ModalScreen[None]):
         self._is_busy = True
         self._error.update(Text("working…", "dim"))
         try:
-            await self._accept(self._field.text if isinstance(self._field, TextArea) else self._field.value)
+            await self._accept(self._text)
         except DecodeError as error:
             self._error.update(Text(inline(f"✗ {error.describe(as_flag, with_place=self._with_place)}"), "red"))
         else:

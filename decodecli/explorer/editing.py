@@ -1,21 +1,24 @@
 """The edits that make new branches from the current one. An edit that raises `DecodeError` has changed nothing."""
 
+import asyncio
+import contextlib
 import re
 from dataclasses import replace
-from functools import partial
 from itertools import count
 from typing import Any
 
-from decodecli import DecodeError
+from decodecli import DecodeError, Output
 from decodecli.explorer.branch import Branch, Force, ForkRequest, GenerateRequest, PromptInput, Request
 from decodecli.explorer.session import Session
 from decodecli.explorer.settings import Settings, format_value, new_seed, to_profile, with_seed, with_strategy
 from decodecli.profiles.common import FIXED_IN_A_BRANCH
 from decodecli.profiles.resolve import resolve
 from decodecli.records.identity import is_named
+from decodecli.render.thought import thinking_of
 from decodecli.study.names import split_name
 
 _MORE_TOKENS = 64
+_STOP_SECONDS = 1.0  # A stopped branch gets this long to be decoded again from the prefix cache.
 
 
 async def force(session: Session, forced: Force) -> None:
@@ -65,14 +68,34 @@ async def extend(session: Session) -> None:
 
 async def stop(session: Session) -> None:
     """End each generating branch by making its present length its limit, so that its record can still be replayed."""
-    for branch, request in session.generating.items():
-        length = max(len(branch.output.tokens), 1)
-        minimum = min(branch.settings.get("min_new_tokens", 0), length)
-        stopped = replace(request, settings=branch.settings | {"max_new_tokens": length, "min_new_tokens": minimum})
-        await session.engine.call(partial(session.preview, stopped))
+    shown = {branch: (request, branch.output) for branch, request in session.generating.items()}
+    stopped = await session.engine.call(lambda: [_stopped(session, *both) for both in shown.values()])
+    for branch, (request, _) in zip(shown, stopped, strict=True):
         if branch.request:  # The branch may have finished in the meantime.
-            branch.request = stopped
-            session.reschedule()
+            branch.request = request
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(session.finish(shown), _STOP_SECONDS)
+    # If the prefix cache has lost a branch's logits, decoding it again would take as long as it did the first time.
+    for (branch, (_, output)), (_, preview) in zip(shown.items(), stopped, strict=True):
+        if branch.request:
+            branch.was_stopped = True
+            branch.finish(replace(output, settings=preview.settings))
+    session.reschedule()
+
+
+def _stopped(session: Session, request: Request, output: Output) -> tuple[Request, Output]:
+    """The request with the lowest limit that fits the output, its prefix and its forced tokens, and its preview."""
+    minimum = request.settings.get("min_new_tokens", 0)
+    limit = max(len(output.tokens), 1)
+    while True:
+        limits = {"max_new_tokens": limit, "min_new_tokens": min(minimum, limit)}
+        stopped = replace(request, settings=request.settings | limits)
+        try:
+            return stopped, session.preview(stopped)
+        except DecodeError as error:
+            if error.key != "max_new_tokens" or limit >= request.settings["max_new_tokens"]:
+                raise
+        limit += 1
 
 
 async def change_setting(session: Session, key: str, value: Any) -> str | None:
@@ -129,10 +152,13 @@ async def add_turn(session: Session, text: str) -> None:
     await session.finish([session.current])
     output = session.current.output
     messages = output.prompt if isinstance(output.prompt, list) else [{"role": "user", "content": output.prompt}]
+    reply: dict[str, Any] = {"role": "assistant", "content": output.text}
     if messages[-1]["role"] == "assistant" and output.settings.get("prefix"):
-        messages = messages[:-1]  # The output continued that message, and starts with its text.
-    turn = {"role": "assistant", "content": output.text}, {"role": "user", "content": text}
-    await _new_prompt(session, [*messages, *turn])
+        *messages, continued = messages  # The output continued that message, and starts with its text.
+        reply = continued | reply
+    if thinking := thinking_of(output):  # The chat template decides whether the model sees an earlier thought.
+        reply |= {"content": thinking["after_thinking"], "reasoning_content": thinking["thinking"]}
+    await _new_prompt(session, [*messages, reply, {"role": "user", "content": text}])
 
 
 def last_user_message(messages: list[dict[str, Any]]) -> int:

@@ -1,6 +1,7 @@
 """Saves the session as records, a profile or an HTML page, and writes a recovery file after a crash."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import tempfile
@@ -31,11 +32,18 @@ class Saver:
     def check_path(self, typed: str, suffixes: Sequence[str]) -> Path:
         """The path that the user typed. It must be new, or a file that this session has written."""
         path = Path(os.path.expanduser(typed.strip()))  # noqa: PTH111 - Path raises on an unknown user.
+        if "\n" in str(path):
+            raise DecodeError("the file's name has several lines", "keep one")
         if not path.name or path.suffix.lower() not in suffixes:
             raise DecodeError(f"the file's name should end with {suffixes[0]}")
-        if os.path.lexists(path) and path.resolve() not in self._may_overwrite:
+        if not self._is_free(path):
             raise DecodeError(f"{path} exists", "choose another name")
         return path
+
+    def suggest_name(self, stem: str, suffix: str) -> str:
+        """A name that `check_path` accepts."""
+        names = (f"{stem}{f'-{number}' if number > 1 else ''}{suffix}" for number in itertools.count(1))
+        return next(name for name in names if self._is_free(Path(name)))
 
     async def save_records(self, path: Path) -> int:
         """Finish every branch and save it. Returns the number of records."""
@@ -57,12 +65,17 @@ class Saver:
             about["prompt"] = branch.output.prompt
         self._write(path, to_yaml(to_profile(branch.settings).effective_settings | about))
 
-    def write_recovery_file(self) -> Path:
-        """Save every branch, finished or not, to a new file in the current folder or else the temporary one."""
+    def write_recovery_file(self) -> Path | None:
+        """If any branch is unsaved, save them all as they are, in the current folder or else the temporary one."""
+        if not self._session.unsaved:
+            return None
         text = self._render(JsonLinesSink)
         with contextlib.suppress(OSError):
             return _write_new(text, Path())
         return _write_new(text, None)
+
+    def _is_free(self, path: Path) -> bool:
+        return not os.path.lexists(path) or path.resolve() in self._may_overwrite
 
     async def _finish_all(self) -> None:
         while any(branch.request for branch in self._session.branches):  # The user may add more while this waits.

@@ -16,7 +16,6 @@ from decodecli.explorer.layout import Layout
 from decodecli.explorer.saving import RECORD_SUFFIXES, Saver
 from decodecli.explorer.session import Session
 from decodecli.render import parts
-from decodecli.render.safe import unescape
 
 _SURPRISING = 3  # A token counts as a surprise from this colour band on.
 _TYPING_HINT = r"A new word starts with a space; \n is a line break."
@@ -109,13 +108,13 @@ class MainScreen(Layout):
 
     async def action_find(self) -> None:
         async def look_up(text: str) -> None:
-            self.step_panel.select_token(await self.session.look_up(unescape(text)))
+            self.step_panel.select_token(await self.session.look_up(text))
             self.switch_to("step")
 
         if self.mode == "settings":
             await self._ask("Find a setting", "Type any part of its name.", self.settings_panel.find)
         else:
-            await self._ask(f"Look up a token at step {self._branch.step}", _TYPING_HINT, look_up)
+            await self._ask(f"Look up a token at step {self._branch.step}", _TYPING_HINT, look_up, escapes=True)
 
     # Branch.
 
@@ -130,8 +129,9 @@ class MainScreen(Layout):
             await editing.force(self.session, [self.step_panel.selected])
 
     async def action_insert(self) -> None:
+        self.action_to_step(self._branch.step)  # A cursor beyond the tokens so far would move on while the user types.
         title = f"Text in place of step {self._branch.step}"
-        await self._ask(title, _TYPING_HINT, lambda text: editing.force(self.session, unescape(text)))
+        await self._ask(title, _TYPING_HINT, partial(editing.force, self.session), escapes=True)
 
     async def action_resample(self) -> None:
         await editing.resample(self.session)
@@ -208,25 +208,26 @@ class MainScreen(Layout):
             self.run_worker(self._save_in_background(self._saver.path))
 
     async def action_save_as(self) -> None:
-        await self._ask_for_file("Save every branch as records", "branches.jsonl", RECORD_SUFFIXES, self._save)
+        await self._ask_for_file("Save every branch as records", "branches", RECORD_SUFFIXES, self._save)
 
     async def action_save_profile(self) -> None:
         async def write(path: Path) -> None:
             self._saver.save_profile(path)
             self.say(f"saved the settings as {path}")
 
-        await self._ask_for_file("Save these settings as a profile", "profile.yaml", (".yaml", ".yml"), write)
+        await self._ask_for_file("Save these settings as a profile", "profile", (".yaml", ".yml"), write)
 
     async def action_export_page(self) -> None:
         async def write(path: Path) -> None:
             await self._saver.export_page(path)
             self.say(f"exported every branch to {path}")
 
-        await self._ask_for_file("Export every branch as a page", "branches.html", (".html", ".htm"), write)
+        await self._ask_for_file("Export every branch as a page", "branches", (".html", ".htm"), write)
 
     async def _ask_for_file(
-        self, title: str, default: str, suffixes: Sequence[str], write: Callable[[Path], Awaitable[None]]
+        self, title: str, stem: str, suffixes: Sequence[str], write: Callable[[Path], Awaitable[None]]
     ) -> None:
+        default = self._saver.suggest_name(stem, suffixes[0])
         await self._ask(title, "", lambda typed: write(self._saver.check_path(typed, suffixes)), default)
 
     async def _save(self, path: Path) -> None:

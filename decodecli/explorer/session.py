@@ -16,6 +16,7 @@ from decodecli.profiles.common import FIXED_IN_A_BRANCH
 from decodecli.profiles.profile import Profile
 from decodecli.profiles.resolve import unique_name
 from decodecli.records.output import with_failure
+from decodecli.records.thinking import THINKING_FIELDS
 
 T = TypeVar("T")
 
@@ -118,7 +119,8 @@ class Session:
                 raise ended[0].failure
             output = request.label(ended[0] if ended else next(call.partials()).output)
         if isinstance(request, ForkRequest) and len(output.tokens) < request.step:
-            return replace(output, tokens=request.base.tokens[: request.step - 1])
+            extra = {name: value for name, value in output.extra.items() if name not in THINKING_FIELDS}
+            return replace(output, tokens=request.base.tokens[: request.step - 1], extra=extra)
         return output
 
     async def finish(self, branches: Iterable[Branch]) -> None:

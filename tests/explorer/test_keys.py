@@ -7,12 +7,14 @@ import pytest
 from pydantic import Field
 
 import decodecli
+from decodecli.explorer import editing
 from decodecli.plugin import Stage
 from decodecli.profiles import catalog
 from decodecli.profiles.files import MAIN_SIX
-from tests.support import tiny
+from tests.support import table, tiny
 from tests.support.command import decode
 from tests.support.explorer import SEED, exploring, piloted
+from tests.support.thinker import TEXT_TAG, reciting
 
 pytestmark = pytest.mark.slow
 
@@ -248,3 +250,61 @@ async def test_quitting_with_unsaved_branches_asks_first(bench, write, answer, s
         assert "1 branch is unsaved" in app.screen
         await app.press(answer)
         assert (app.app.return_code is None, Path("b.jsonl").exists()) == (stays, saves)
+
+
+@piloted
+async def test_each_pane_shows_the_settings_in_which_it_differs(bench):
+    async with exploring(bench, PROMPT, "top_p", "min_p", size=(120, 30), **SHORT) as app:
+        panel = app.app.main.text_panel
+        assert " ".join(panel.rows[1].plain.split()) == (
+            "top_p=0.9 temperature=1.0 min_p=0.0 strategy=sample temperature=1.2 min_p=0.1 top_p=1.0"
+        )
+        await app.pilot.click(panel, (len(app.output.tokens[0].text) + 2, 2))
+        assert app.session.current.step == 2
+
+
+@piloted
+async def test_the_thought_is_dim_and_an_unfinished_one_says_so():
+    async with exploring(reciting(["Hm", " easy", *TEXT_TAG, "Oslo"]), "<think>", max_new_tokens=6) as app:
+        title, *rows = app.app.main.text_panel.rows[:3]
+        assert "thought for 2 tokens" in title.plain
+        assert [(row.plain, "dim" in row.spans[-1].style) for row in rows] == [
+            ("Hm easy</think>", True),
+            ("Oslo", False),
+        ]
+        await app.change_setting("max_new_tokens", "2")
+        assert "never finished thinking" in app.screen
+
+
+@piloted
+async def test_an_earlier_thought_goes_into_the_chat_as_reasoning(chat_bench):
+    keys = {"prefix": "w5 w6 w7 w8", "thinking_tags": ["w5", "w7"], "thinking_budget": 9, "max_new_tokens": 4}
+    async with exploring(chat_bench, "w4", **keys) as app:
+        await editing.add_turn(app.session, "w10")
+        assert app.output.prompt[1] == {"role": "assistant", "content": " w8", "reasoning_content": " w6 "}
+
+
+@piloted
+async def test_a_paste_keeps_all_its_lines_and_its_backslashes(write):
+    bench = table.pieces_table(["a", "b", "\n", "\\", "n"], table.markov(5, 0))
+    async with exploring(bench, "a", max_new_tokens=9) as app:
+        await app.paste("i", "a\nb\\n\nb\n")
+        assert app.output.text.startswith("a\nb\\n\nb\n")
+        await app.answer("i", "b\\nb")
+        assert app.output.text.startswith("b\nb")
+        await app.paste("e", "b\nb")
+        assert app.output.prompt == "ab\nb"
+        await app.change_setting("prefix", "a")
+        await app.paste("enter", "b\n\na\n")
+        assert app.output.settings["prefix"] == "b\n\na"
+        await app.paste("S", "one.jsonl\ntwo.jsonl")
+        assert ("several lines" in app.screen, list(Path().iterdir())) == (True, [])
+
+
+@pytest.mark.parametrize(("key", "name"), [("s", "branches{}.jsonl"), ("y", "profile{}.yaml")])
+@piloted
+async def test_the_suggested_file_name_is_free(bench, write, key, name):
+    write(name.format(""), "precious")
+    async with exploring(bench, PROMPT, **SHORT) as app:
+        await app.press(key, "enter")
+    assert (Path(name.format("")).read_text(), Path(name.format("-2")).exists()) == ("precious", True)

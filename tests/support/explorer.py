@@ -5,6 +5,8 @@ import contextlib
 import functools
 from pathlib import Path
 
+from textual import events
+
 from decodecli.explorer.app import Explorer
 from decodecli.explorer.saving import Saver
 from decodecli.explorer.session import Session
@@ -56,7 +58,14 @@ class Driver:
         await self.press(key)
         field = self.app.screen.focused
         field.clear()
-        field.insert(text) if hasattr(field, "document") else field.insert_text_at_cursor(text)
+        field.insert(text)
+        await self.press("enter")
+
+    async def paste(self, key, text):
+        """Open a dialog, and paste as a terminal does, with a carriage return for each line break."""
+        await self.press(key)
+        self.app.post_message(events.Paste(text.replace("\n", "\r")))
+        await self.pilot.pause()
         await self.press("enter")
 
     async def change_setting(self, key, value):

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from decodecli import DecodeError, Output, load
-from decodecli.cli import signals
 from decodecli.cli.destination import Destination
 from decodecli.cli.options.cells import read_cells
 from decodecli.cli.options.inputs import InputOptions, read_prompts
@@ -122,16 +121,17 @@ def _check_out(path: Path | None, *, overwrite: bool) -> None:
 def _run_app(session: "Session", out: Path | None) -> int:
     from decodecli.explorer.app import Explorer
     from decodecli.explorer.saving import Saver
+    from decodecli.explorer.watchdog import Watchdog
 
     saver = Saver(session, out)
     app = Explorer(session, saver)
     status = 1
-    with session.engine:
+    watchdog = Watchdog(app.exit_soon, saver.write_recovery_file)
+    with watchdog.watching(), session.engine:
         try:
-            with signals.kept_handlers():
-                app.run()
+            app.run()
             status = 1 if app.return_code is None else app.return_code
         finally:  # The recovery file does not wait for the engine thread, whose last step may be slow.
-            if status and session.unsaved:
-                say(f"the explorer was stopped; its branches are in {saver.write_recovery_file()}", "warning")
+            if status and (path := watchdog.rescue()):
+                say(f"the explorer was stopped; its branches are in {path}", "warning")
     return status

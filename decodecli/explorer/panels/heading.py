@@ -39,7 +39,10 @@ class Heading(Panel):
         if len(prompt_rows) > max_rows:  # The prompt's end is kept, since the output continues from there.
             prompt_rows = prompt_rows[-max_rows:]
             prompt_rows[0] = Text.assemble(("prompt …".ljust(_LABEL_WIDTH), "dim"), prompt_rows[0][_LABEL_WIDTH:])
-        return [top, *prompt_rows, *self._labelled("settings", self._settings(), width)[:max_rows]]
+        settings_rows = self._labelled("settings", self._settings(), width)
+        if len(settings_rows) > max_rows:
+            settings_rows[max_rows - 1 :] = [fit_width(settings_rows[max_rows - 1], width - 1) + "…"]
+        return [top, *prompt_rows, *settings_rows]
 
     def _settings(self) -> Text:
         try:
@@ -48,7 +51,7 @@ class Heading(Panel):
             return Text(inline(error_text(error)), "red")
         chat_varies = len({branch.output.settings.get("chat") for branch in self.session.branches}) > 1
         shown = {key: value for key, value in settings.items() if key != "chat" or chat_varies}
-        return Text(" ".join(inline(f"{key}={format_value(value):.40}") for key, value in shown.items()))
+        return Text(" ".join(f"{key}={inline(parts.shorten(format_value(shown[key]), 40))}" for key in shown))
 
     def _labelled(self, label: str, text: Text, width: int) -> list[Text]:
         rows = text.wrap(self.app.console, max(width - _LABEL_WIDTH, 1), overflow="fold")

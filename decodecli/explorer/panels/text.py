@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from rich.cells import cell_len
 from rich.text import Text
@@ -14,6 +15,8 @@ from decodecli.explorer.session import Session
 from decodecli.render import parts
 from decodecli.render.rows import Row, rows_of
 from decodecli.render.safe import inline
+from decodecli.render.settings import differences
+from decodecli.render.thought import UNFINISHED, Thought, thought_of
 
 _MIN_WIDTH = 24
 _PREFERRED_WIDTH = 44  # Panes stay this wide as long as each can also have the preferred height.
@@ -30,9 +33,11 @@ class _Pane:
     x: int = 0
     y: int = 0
     width: int = 0
-    height: int = 0  # This excludes the title bar.
+    height: int = 0  # This excludes the title bar and the settings.
     top: int = 0
+    settings: list[Text] = field(default_factory=list)  # Those in which the branch differs from the others in view.
     rows: list[Row] = field(default_factory=list)
+    thought: Thought = field(default_factory=Thought)
     _wrapped_for: tuple[Output, int, int | None] | None = None
     _scrolled_for: tuple[int, int, int] | None = None
 
@@ -40,7 +45,8 @@ class _Pane:
         output = self.branch.output
         wrapped = self._wrapped_for
         if wrapped is None or wrapped[0] is not output or wrapped[1:] != (self.width, marked):
-            self.rows = rows_of(output.tokens, self.width, marked)
+            self.thought = thought_of(output)
+            self.rows = rows_of(output.tokens, self.width, marked, self.thought.steps)
             self._wrapped_for = output, self.width, marked
         # The pane scrolls only when the cursor moves, so that the mouse wheel can take the cursor out of sight.
         if self._scrolled_for != (self.branch.step, self.width, self.height):
@@ -75,20 +81,28 @@ class TextPanel(Panel):
         if height // bands < _PREFERRED_HEIGHT:
             bands = _bands(len(branches), width, _MIN_WIDTH)
         columns = math.ceil(len(branches) / bands)
-        band_height = max(height // bands, 2)
-        skipped = max((branches.index(self.session.current) // columns + 1) * band_height - height, 0)
+        pane_width = (width + _GAP) // columns - _GAP
+        settings = self._settings_rows(branches, pane_width, height - 2)
+        grid = [branches[start : start + columns] for start in range(0, len(branches), columns)]
+        tallest = [max(len(settings[branch]) for branch in band) for band in grid]
+        text_height = max((height - sum(tallest)) // len(grid) - 1, 1)
+        tops = list(accumulate((1 + rows + text_height for rows in tallest), initial=0))
+        skipped = max(tops[branches.index(self.session.current) // columns + 1] - height, 0)
         self._panes = {branch: self._panes.get(branch) or _Pane(branch) for branch in branches}
-        rows = [Text() for _ in range(bands * band_height)]
+        rows = [Text() for _ in range(tops[-1])]
         for index, pane in enumerate(self._panes.values()):
             band, column = divmod(index, columns)
-            pane.width = (width + _GAP) // columns - _GAP
-            pane.height = band_height - 1
+            pane.width = pane_width
+            pane.height = text_height
+            pane.settings = settings[pane.branch] + [Text()] * (tallest[band] - len(settings[pane.branch]))
             pane.x = column * (pane.width + _GAP)
-            pane.y = band * band_height - skipped
+            pane.y = tops[band] - skipped
             pane.lay_out(self._marked_step(pane.branch))
-            for at, row in enumerate(self._draw_pane(pane), band * band_height):
+            for at, row in enumerate(self._draw_pane(pane), tops[band]):
                 rows[at].append(" " * (pane.x - rows[at].cell_len))
                 rows[at].append(row)
+        if not skipped and len(rows) > height and height not in tops:
+            rows[height - 1] = Text("… Tab goes to the panes below", "dim italic")
         return rows[skipped:]
 
     def step_rows_away(self, rows: int) -> int | None:
@@ -97,8 +111,8 @@ class TextPanel(Panel):
 
     def on_click(self, event: events.Click) -> None:
         if pane := self._pane_at(event):
-            if event.y > pane.y:
-                pane.branch.cursor = pane.step_at(pane.top + event.y - pane.y - 1, event.x - pane.x) or 1
+            if (row := event.y - pane.y - 1 - len(pane.settings)) >= 0:
+                pane.branch.cursor = pane.step_at(pane.top + row, event.x - pane.x) or 1
             self.session.select(pane.branch)
 
     def on_mouse_scroll_down(self, event: events.MouseScrollDown) -> None:
@@ -115,6 +129,15 @@ class TextPanel(Panel):
     def _pane_at(self, event: events.MouseEvent) -> _Pane | None:
         return next((pane for pane in reversed(self._panes.values()) if pane.x <= event.x and pane.y <= event.y), None)
 
+    def _settings_rows(self, branches: list[Branch], width: int, most: int) -> dict[Branch, list[Text]]:
+        found = {}
+        for branch, line in differences({branch: branch.output for branch in branches}, full=False).items():
+            rows = list(parts.facts(line).wrap(self.app.console, max(width, 1), overflow="fold")) if line else []
+            if len(rows) > max(most, 1):
+                rows[max(most, 1) - 1 :] = [Text("… t shows the rest", "dim italic")]
+            found[branch] = [fit_width(row, width) for row in rows]
+        return found
+
     def _marked_step(self, branch: Branch) -> int | None:
         """The step to mark: where the branch differs from its parent, or else from the other branches in view."""
         is_parent_hidden = branch.parent is not None and branch.parent not in self._panes
@@ -130,16 +153,17 @@ class TextPanel(Panel):
         if branch is self.session.current:
             # A token that only starts a character has no text, so the cursor goes on the token that completes it.
             cursor = next((piece.step for piece in pane.rows[pane.cursor_row] if piece.step >= branch.step), None)
-        rows = [self._row(pane.rows[at], branch, cursor) for at in visible if pane.rows[at]]
-        if branch.output.error and not branch.request:
+        rows = [self._row(pane.rows[at], pane, cursor) for at in visible if pane.rows[at]]
+        if branch.output.error and not (branch.request or branch.was_stopped):
             rows += Text(inline(branch.output.error), "red").wrap(self.app.console, pane.width)
-        title = title_bar(self._title(branch), pane.width, scroll_counts(visible, len(pane.rows)))
-        return [fit_width(title, pane.width), *rows[: pane.height]]
+        title = title_bar(self._title(branch, pane.thought), pane.width, scroll_counts(visible, len(pane.rows)))
+        return [fit_width(title, pane.width), *pane.settings, *rows[: pane.height]]
 
-    def _row(self, row: Row, branch: Branch, cursor: int | None) -> Text:
+    def _row(self, row: Row, pane: _Pane, cursor: int | None) -> Text:
         text = Text()
         for step, piece, is_text in row:
-            style = parts.token_style(branch.output.tokens[step - 1], self.scale) if is_text else "dim"
+            token = pane.branch.output.tokens[step - 1]
+            style = parts.token_style(token, self.scale, in_thought=step <= pane.thought.steps) if is_text else "dim"
             if piece == "▸" and not is_text:
                 style = "bold"
             elif step == cursor:
@@ -147,15 +171,23 @@ class TextPanel(Panel):
             text.append(piece, style)
         return text
 
-    def _title(self, branch: Branch) -> Text:
+    def _title(self, branch: Branch, thought: Thought) -> Text:
         output = branch.output
         is_one_of_several = branch is self.session.current and len(self._panes) > 1
         name = Text(inline(branch.name), "bold reverse" if is_one_of_several else "bold")
-        state = "generating…" if branch.request else output.finish_reason
+        ending = "stopped" if branch.was_stopped else output.finish_reason
+        if branch.request:
+            state = ["generating…" if thought.finished else "thinking…"]
+        elif thought.finished:
+            state = [ending, thought.label if thought else ""]
+        else:
+            state = [UNFINISHED, ending]
         pin = "pinned" if branch in self.session.pinned else None
         cached = output.timing.cached_tokens if isinstance(output.prompt, list) else None
         cache_hits = f"{cached} of {len(output.prompt_ids)} prompt tokens cached" if cached else None
-        return Text.assemble(name, " ", parts.facts(parts.counted(len(output.tokens), "token"), state, pin, cache_hits))
+        return Text.assemble(
+            name, " ", parts.facts(parts.counted(len(output.tokens), "token"), *state, pin, cache_hits)
+        )
 
 
 def _bands(panes: int, width: int, min_width: int) -> int:

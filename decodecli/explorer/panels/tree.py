@@ -13,6 +13,7 @@ from decodecli.explorer.saving import group_by_prompt
 from decodecli.explorer.session import Session
 from decodecli.render import parts
 from decodecli.render.safe import inline
+from decodecli.render.thought import UNFINISHED, thought_of
 from decodecli.render.tree_view import Run, run_text, runs
 
 
@@ -71,7 +72,10 @@ class TreePanel(ListPanel):
         if item.branch:
             is_current = item.branch is self.session.current
             name.append(inline(f"● {item.branch.name}"), "bold reverse" if is_current else "bold")
-            name.append(" unfinished" if item.branch.request else "", "dim")
+            if item.branch.request:
+                name.append(" unfinished", "dim")
+            elif not thought_of(item.branch.output).finished:
+                name.append(f" {UNFINISHED}", "dim")
             name.append(" pinned" if item.branch in self.session.pinned else "", "dim")
             name.truncate(width * 2 // 3, overflow="ellipsis")
         text = Text.assemble((item.guide[-width // 3 :], "dim"))
