@@ -95,7 +95,7 @@ def test_commands_without_a_model_note_it_too():
 
 
 def test_flags_that_lose_nothing_get_no_note(model):
-    assert decode("run", "w4", "-m", model, "--full", "--full", "--stop", "a", "--stop", "b").err == ""
+    assert decode("run", "w4", "-m", model, "--strict", "--strict", "--stop", "a", "--stop", "b").err == ""
 
 
 def test_each_force_makes_a_branch(model, write):
