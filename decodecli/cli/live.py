@@ -7,6 +7,7 @@ from itertools import islice
 from time import monotonic
 
 from rich.console import Console, Group
+from rich.control import Control
 from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.text import Text
@@ -95,7 +96,8 @@ def _cursor_restored(console: Console) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        console.show_cursor()
+        if console.is_terminal:  # The signal may have left the console buffering, so the file is written directly.
+            print(Control.show_cursor(True), end="", file=console.file, flush=True)
         raise
 
 
