@@ -15,7 +15,6 @@ from rich.text import Text
 from decodecli import Partial
 from decodecli.cli.terminal import is_quiet, make_console, notes_above
 from decodecli.render.safe import inline, visible
-from decodecli.render.thought import thinking_of
 
 _MOST_STREAMS = 12
 _LONGEST_NAME = 24
@@ -71,14 +70,9 @@ class _Streams(Display):
 def _latest(partial: Partial, length: int, escape: Callable[[str], str]) -> Text:
     """The last `length` characters of the text so far, with the thought dimmed."""
     text = partial.text
-    start = _answer_start(partial)
+    start = len(text) - len(partial.answer)
     latest = Text.assemble((escape(text[:start][-length:]), "dim"), escape(text[start:][-length:]))
     return latest[max(len(latest) - length, 0) :]
-
-
-def _answer_start(partial: Partial) -> int:
-    output = partial.output
-    return len(output.text) - len(thinking_of(output).get("after_thinking", output.text))
 
 
 class _Bar(Display):

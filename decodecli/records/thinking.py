@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 DEFAULT_TAGS = ("<think>", "</think>")
-THINKING_FIELDS = ("thinking", "thinking_tokens", "after_thinking", "thinking_finished")
+THINKING_FIELDS = {"thinking": str, "thinking_tokens": int, "after_thinking": str, "thinking_finished": bool}
 
 # The kinds of character: the first or a later one of a token's text, or part of a special token that the text omits.
 _FIRST, _LATER, _HIDDEN = "F", "l", "h"
@@ -107,20 +107,27 @@ def after_last_thought(spans: Sequence[Span]) -> str:
     return "".join(span.text for span in spans[last + 1 :])
 
 
+def saved_tags(settings: Mapping[str, Any]) -> tuple[str, ...]:
+    """The thinking tags in a record's settings. There are none if the setting is damaged."""
+    tags = settings.get("thinking_tags", DEFAULT_TAGS)
+    is_pair = isinstance(tags, list | tuple) and len(tags) == 2 and all(isinstance(tag, str) and tag for tag in tags)
+    return tuple(tags) if is_pair else ()
+
+
 def saved_thinking_fields(record: Mapping[str, Any], text: str) -> dict[str, Any]:
     """The thinking fields of a saved record with this text. They are empty if it has no thought.
 
     Records from other tools and from earlier releases may lack the fields, and are split here. `thinking_tokens` is
     then left out unless the record lists its tokens.
     """
-    saved = {name: record[name] for name in THINKING_FIELDS if name in record}
-    if "thinking_finished" in saved:
+    saved = {name: record[name] for name, kind in THINKING_FIELDS.items() if type(record.get(name)) is kind}
+    if {"after_thinking", "thinking_finished"} <= saved.keys():
         return saved
     is_ours = "schema" in record and isinstance(record.get("settings"), Mapping)
     settings = record["settings"] if is_ours else {}
-    tags = tuple(settings.get("thinking_tags", DEFAULT_TAGS))
+    tags = saved_tags(settings)
     if not tags or any(settings.get(key) for key in _CONSTRAINT_KEYS):  # A constrained text is all answer.
-        return saved
+        return saved | {"thinking_finished": True} if saved.get("after_thinking") else {}
 
     prompt = record.get("rendered_prompt") or record.get("prompt")
     is_open = isinstance(prompt, str) and prompt.rstrip().endswith(tags[0])

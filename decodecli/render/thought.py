@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from decodecli.records.output import Output
-from decodecli.records.thinking import DEFAULT_TAGS, THINKING_FIELDS, saved_thinking_fields
+from decodecli.records.thinking import THINKING_FIELDS, saved_tags, saved_thinking_fields
 
 UNFINISHED = "never finished thinking"
 
@@ -33,7 +33,7 @@ def thought_of(output: Output) -> Thought:
     if not fields["thinking_finished"]:
         return Thought(len(output.tokens), "", count, finished=False)
 
-    closing = output.settings.get("thinking_tags", DEFAULT_TAGS)[1]
+    closing = saved_tags(output.settings)[1]
     left = len(output.text) - len(fields["after_thinking"])
     steps = 0
     for step, token in enumerate(output.tokens, 1):
@@ -49,7 +49,7 @@ def thought_of(output: Output) -> Thought:
 def thinking_of(output: Output) -> dict[str, Any]:
     """The record's thinking fields, which an earlier release may not have saved. They are empty without a thought."""
     # A scored text was given, and all of it is of interest.
-    if "perplexity" in output.extra or not _are_tags(output.settings.get("thinking_tags", DEFAULT_TAGS)):
+    if "perplexity" in output.extra or not saved_tags(output.settings):
         return {}
     record = {"schema": 1, "settings": output.settings, "prompt": output.prompt, **output.extra}
     text = output.text
@@ -64,9 +64,5 @@ def thinking_of(output: Output) -> dict[str, Any]:
 
 def _are_valid(record: dict[str, Any], text: str) -> bool:
     """Whether the record has all the thinking fields, and they fit its text."""
-    kinds = tuple(type(record.get(name)) for name in THINKING_FIELDS)
-    return kinds == (str, int, str, bool) and text.endswith(record["after_thinking"])
-
-
-def _are_tags(tags: Any) -> bool:
-    return isinstance(tags, list | tuple) and len(tags) == 2 and all(isinstance(tag, str) and tag for tag in tags)
+    has_all = all(type(record.get(name)) is kind for name, kind in THINKING_FIELDS.items())
+    return has_all and text.endswith(record["after_thinking"])

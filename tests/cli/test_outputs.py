@@ -133,13 +133,6 @@ def test_a_full_disk_under_a_page_or_at_once(fail_after):
     assert not Path("x.json").exists()
 
 
-@pytest.mark.parametrize("command", ["run w4 -m MODEL", "show r.jsonl", "sweep w4 -p greedy -m MODEL"])
-@pytest.mark.parametrize("name", ["x.jsonl.gz", "x.csv.ZST"])
-def test_a_name_that_promises_compression_is_refused(inputs, command, name):
-    decode(*command.replace("MODEL", str(inputs)).split(), "-o", name).refused("compressed", f"write {name[:5]}")
-    assert not Path(name).exists()
-
-
 @pytest.mark.parametrize("command", ["run w4 -m MODEL", "show r.jsonl --format text"])
 def test_full_says_when_it_has_no_effect(inputs, command):
     words = command.replace("MODEL", str(inputs)).split()

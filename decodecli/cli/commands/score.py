@@ -69,7 +69,9 @@ def score(
     with Destination(output.out, overwrite=output.overwrite) as destination:
         chosen = destination.choose_format(output.output_format, "table")
         source = None if isinstance(prompts, Prompt) else prompts
-        writer = Writer(destination, chosen, {one.name: 1 for one in profiles}, source, strict=output.strict)
+        writer = Writer(
+            destination, chosen, {one.name: 1 for one in profiles}, source, strict=output.strict, full=output.full
+        )
         each = [prompts] if isinstance(prompts, Prompt) else prompts
         models = ModelPool(model.arguments())
         models.check(profiles)
