@@ -1,10 +1,15 @@
 """The view of a model's tokens that strategies and stages are given."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from decodecli.errors import DecodeError
+
+# A byte-level BPE spells each of these unprintable bytes as a character from U+0100 on, and any other byte as itself.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_BYTE_OF = {chr(byte): byte for byte in range(256)} | {chr(256 + at): byte for at, byte in enumerate(_UNPRINTABLE)}
 
 
 class Codec(Protocol):
@@ -38,3 +43,14 @@ class Vocabulary:
             if not 0 <= token < self.size:
                 cause = f"{key}: token id {token} is outside this model's range, 0 to {self.size - 1}"
                 raise error(cause, key=key if key.isidentifier() else None)
+
+
+def token_bytes(codec: Codec, token: int, label: str) -> bytes:
+    """The bytes for which a token stands. `label` is its decoded text, from which any part of a character is lost."""
+    spelling = codec.spelling(token)
+    if spelling and (not label or "\ufffd" in label):
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", spelling):  # SentencePiece's byte fallback has this form.
+            return bytes.fromhex(byte[1])
+        if all(character in _BYTE_OF for character in spelling):
+            return bytes(_BYTE_OF[character] for character in spelling)
+    return label.encode()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, get_args
 
-from decodecli.decoding.detokenize import Piece, split
+from decodecli.decoding.detokenize import Piece, label, split
 from decodecli.decoding.teacher_forcing import Distributions
 from decodecli.engine.budget import Budget, available_on_host
 from decodecli.engine.engine import Engine
@@ -15,6 +15,7 @@ from decodecli.models.arrays import Floats
 from decodecli.models.devices import available_on_device
 from decodecli.models.loading import LoadOptions, load_model
 from decodecli.models.model import Model
+from decodecli.models.vocabulary import token_bytes
 from decodecli.profiles import catalog
 from decodecli.profiles.common import DEFAULT_MODEL, FIXED_IN_A_BRANCH, NEUTRAL, PROMPT_KEYS, Common
 from decodecli.profiles.files import Setting, Settings
@@ -36,6 +37,7 @@ from decodecli.workbench.auxiliary_models import AuxiliaryModels
 from decodecli.workbench.branching import Force, branch_start, run_branch
 from decodecli.workbench.call import Call as Call
 from decodecli.workbench.call import call_in_sequence
+from decodecli.workbench.chat import render_chat
 from decodecli.workbench.encoding import encode
 from decodecli.workbench.explaining import run_explain, runtime_differences
 from decodecli.workbench.generating import generation_groups
@@ -50,6 +52,8 @@ if TYPE_CHECKING:
 
 Prompts = PromptSpec | Iterable[PromptSpec]
 Profiles = ProfileSpec | Iterable[ProfileSpec]
+
+_COUNTED_CHARACTERS = 8192  # Tokenizing a piece of text this long takes milliseconds.
 
 
 class Workbench:
@@ -204,6 +208,36 @@ class Workbench:
         """The tokens of a plain prompt, as they would go into the model."""
         encoded = encode(self._model, to_prompt(prompt, 1), Common.model_validate({"chat": False}))
         return split(self._model.tokenizer, encoded.ids)
+
+    def token_bytes(self, token: int) -> bytes:
+        """A token's own bytes, which may be only part of a UTF-8 character. A special token is written out."""
+        return token_bytes(self._model.tokenizer, token, label(self._model.tokenizer, token))
+
+    @property
+    def window(self) -> int | None:
+        """The most tokens that a prompt may have, or None for no limit. A causal model's output counts too."""
+        shape = self._model.runner.shape
+        return shape.source_window if shape.encoder_decoder else shape.window
+
+    def estimate_tokens(self, prompt: PromptSpec, **overrides: Any) -> Iterator[int]:
+        """Yield a running count of a prompt's tokens, so that a caller can give up early on a huge prompt.
+
+        The text is tokenized in pieces, and each piece may add a few tokens too many. `overrides` are the keys that
+        build the prompt, such as `chat` and `system`.
+        """
+        [profile] = resolve(NEUTRAL, _as_flags(overrides))
+        parsed = to_prompt(prompt, 1, profile.about.template)
+        parsed.check()
+        if parsed.token_ids is not None:
+            yield len(parsed.token_ids)
+            return
+        tokenizer = self._model.tokenizer
+        template = None if profile.common.chat is False else tokenizer.chat_template
+        text = render_chat(template, parsed, profile.common).text if template else parsed.text or ""
+        count = 0
+        for start in range(0, len(text), _COUNTED_CHARACTERS):
+            count += len(tokenizer.encode_prompt(text[start : start + _COUNTED_CHARACTERS]))
+            yield count
 
     def explain(
         self, output: Output, step: int, *, alternatives: int = EXPLAINED_ALTERNATIVES, tokens: Iterable[str] = ()
