@@ -57,9 +57,20 @@ THEIR_KEYS = [
     *("samplers", "repeat_penalty", "repeat_last_n", "mirostat", "mirostat_mode", "n_predict", "max_tokens", "stop"),
     *("sequence_bias", "bad_words_ids", "sampler_priority", "dynatemp_range", "dynamic_temperature", "ignore_eos"),
     *("structured_outputs", "n", "repetition_penalty_range", "temperature_last", "do_sample", "logit_bias"),
+    *(
+        "response_format",
+        "best_of",
+        "reasoning_effort",
+        "messages",
+        "options",
+        "format",
+        "think",
+        "TEMPLATE",
+        "MESSAGE",
+    ),
 ]
 RECORD = one(table(markov(3, 0)), max_new_tokens=2).to_dict()
-# Every engine in `translate.Dialect` can hold these settings.
+# Every engine but OpenAI can hold these settings.
 SAMPLING = st.fixed_dictionaries(
     {"temperature": st.floats(0.1, 2), "top_k": st.integers(1, 500), "repetition_penalty": st.floats(1, 3)}
 )
@@ -150,6 +161,8 @@ def test_settings_that_are_accepted_run_and_export(sampling, strategy, keys):
 @pytest.mark.parametrize("dialect", get_args(translate.Dialect))
 @given(sampling=SAMPLING, settings=st.dictionaries(KEY | st.sampled_from(THEIR_KEYS), VALUE, max_size=3))
 def test_other_engines_settings(dialect, sampling, settings):
+    if dialect == "openai":
+        sampling = {"temperature": sampling["temperature"]}
     exported = translate.from_profile(resolve({"strategy": "sample", **sampling})[0], dialect)
     imported = translate.to_profile(exported.result, dialect, "theirs")
     assert (exported.lost, imported.lost) == ([], [])

@@ -124,8 +124,7 @@ def test_a_key_of_the_prompt_or_text_is_carried_or_named(write, imported, engine
         return
     request = exported(profile, engine)
     assert request[key] == VALUES[key]
-    if engine != "openai":
-        assert imported(request, engine)[key] == VALUES[key]
+    assert imported(request, engine)[key] == VALUES[key]
 
 
 def test_a_bare_function_is_wrapped_for_a_server():

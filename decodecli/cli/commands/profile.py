@@ -17,7 +17,7 @@ from decodecli.models import hub
 from decodecli.profiles import files
 from decodecli.profiles.dialects import translate
 from decodecli.profiles.dialects.conversion import Conversion
-from decodecli.profiles.dialects.translate import Dialect, Target
+from decodecli.profiles.dialects.translate import Dialect
 from decodecli.profiles.resolve import resolve, split_overrides
 from decodecli.profiles.schema import json_schema, to_yaml
 from decodecli.render.safe import inline
@@ -87,11 +87,18 @@ def check(profiles: Annotated[list[str], profile_argument()]) -> int:
         try:
             resolve(spec)
         except DecodeError as error:
-            say(error.describe(as_flag), "error")
+            say(_naming(spec, error).describe(as_flag), "error")
             status = 2
         else:
             print(f"{inline(spec)}: ok")
     return status
+
+
+def _naming(spec: str, error: DecodeError) -> DecodeError:
+    """The error with the checked profile's name in front, if it was found in a file that this profile extends."""
+    place = next(iter(error.where), "")
+    is_named = place in (spec, f"-p {spec}") or Path(place.rpartition(":")[0]) == Path(spec)
+    return error if is_named else error.at(spec)
 
 
 @app.command()
@@ -111,7 +118,7 @@ Lossy = Annotated[bool, typer.Option("--lossy", help="Leave out what cannot be c
 def import_profile(
     file: FileOptions,
     source: Annotated[
-        Path | None, typer.Argument(metavar="FILE", help="That engine's settings, as JSON or YAML.")
+        Path | None, typer.Argument(metavar="FILE", help="That engine's settings: JSON, YAML or a Modelfile.")
     ] = None,
     dialect: Annotated[Dialect | None, typer.Option("--from", help="The engine that they belong to.")] = None,
     model: Annotated[
@@ -126,11 +133,11 @@ def import_profile(
         decode profile import --from-model facebook/bart-large-cnn
     """
     if model is not None and source is None and dialect in (None, "transformers"):
-        config = translate.read(hub.small_file(model, "generation_config.json"))
+        config = translate.read(hub.small_file(model, "generation_config.json"), "transformers")
         conversion = translate.to_profile(config, "transformers", model)
         conversion.result["model"] = model
     elif model is None and source is not None and dialect is not None:
-        conversion = translate.to_profile(translate.read(source), dialect, str(source))
+        conversion = translate.to_profile(translate.read(source, dialect), dialect, str(source))
     else:
         raise DecodeError("give FILE and --from ENGINE, or --from-model NAME alone")
     heading = f"From {conversion.origin}, as {dialect or 'transformers'} reads it."
@@ -144,7 +151,7 @@ def import_profile(
 @app.command("export")
 def export_profile(
     profile: Annotated[str, profile_argument()],
-    dialect: Annotated[Target, typer.Option("--to", help="The engine to write for.")],
+    dialect: Annotated[Dialect, typer.Option("--to", help="The engine to write for.")],
     file: FileOptions,
     lossy: Lossy = False,
 ) -> int:
@@ -170,9 +177,8 @@ def _comment(text: str) -> str:
 def _report(conversion: Conversion, lossy: bool) -> list[str]:
     """Print and return the conversion's notes and lost settings. A lost setting is an error without --lossy."""
     if conversion.lost and not lossy:
-        raise DecodeError(
-            f"{conversion.origin}: cannot carry over {'; '.join(conversion.lost)}. Pass --lossy to go on without"
-        )
+        lost = "; ".join(map(str, conversion.lost))
+        raise DecodeError(f"{conversion.origin}: cannot carry over {lost}. Pass --lossy to go on without")
     remarks = [*(f"left out: {loss}" for loss in conversion.lost), *conversion.notes]
     for remark in remarks:
         say(remark)

@@ -31,30 +31,39 @@ def note_prefix(conversion: Conversion) -> None:
     conversion.note(f"{conversion.engine} puts the prefix in the prompt, but decode counts it in max_new_tokens")
 
 
-def read_prompt(conversion: Conversion, *, continues: bool) -> None:
-    """`continues` says whether the server continues a last message that is the assistant's."""
+def read_prompt(conversion: Conversion, *, always_continues: bool = False) -> None:
+    """`always_continues` says that the server continues the assistant's last message even if it is not asked to."""
     conversion.result["tools"] = conversion.take("tools", []) or None
     conversion.result["chat_template_kwargs"] = conversion.take("chat_template_kwargs", {}) or None
-    conversion.drop_neutral(tool_choice="auto")  # Any other choice constrains the output.
+    if conversion.pending.get("tool_choice") in ("auto", "none"):  # Any other choice constrains the output.
+        conversion.drop(["tool_choice"])
     messages = conversion.take("messages", [])
+    asks_to_continue = conversion.take("continue_final_message", False)
+    conversion.drop_neutral(add_generation_prompt=not asks_to_continue, add_special_tokens=not messages)
     if conversion.take("prompt") is not None and not messages:
         conversion.result["chat"] = False
         conversion.note("a request's prompt is raw text, so chat is false")
-    if messages:
-        _read_content(conversion, messages[0], "system", "system")
-        if continues and _read_content(conversion, messages[-1], "assistant", "prefix"):
-            note_prefix(conversion)
+    if not messages:
+        return
+    if _role(messages[0]) in ("system", "developer"):
+        _read_content(conversion, messages[0], "system")
+    if _role(messages[-1]) == "assistant" and (always_continues or asks_to_continue):
+        _read_content(conversion, messages[-1], "prefix")
+        note_prefix(conversion)
+    elif _role(messages[-1]) == "assistant":
+        conversion.note("the assistant's last message is not imported; to continue it, set it as prefix")
 
 
-def _read_content(conversion: Conversion, message: Any, role: str, key: str) -> bool:
-    """Copy a message's content to `key` if the message has this role. Return whether it has the role."""
-    if not isinstance(message, dict) or message.get("role") != role:
-        return False
-    if isinstance(message.get("content"), str):
-        conversion.result[key] = message["content"]
-    else:
-        conversion.lose(f"messages: {role}", "its content is not plain text")
-    return True
+def _role(message: Any) -> Any:
+    return message.get("role") if isinstance(message, dict) else None
+
+
+def _read_content(conversion: Conversion, message: dict[str, Any], key: str) -> None:
+    match message.get("content"):
+        case str(text) | [{"type": "text", "text": str(text)}]:
+            conversion.result[key] = text
+        case _:
+            conversion.lose(f"messages: {message['role']}", "its content is not plain text")
 
 
 def check_prefix(conversion: Conversion, profile: Profile) -> None:

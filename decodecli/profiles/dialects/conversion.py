@@ -1,11 +1,32 @@
 """The state of one import or export, which accounts for every setting as converted, harmless or lost."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from decodecli.errors import DecodeError
 
 _NUMBER = (int, float)
+_TYPE_NAMES = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    list: "a list",
+    dict: "a mapping",
+}
+
+
+class Loss(NamedTuple):
+    key: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.key} ({self.reason})"
+
+
+def is_same(value: Any, other: Any) -> bool:
+    """Equality as JSON has it. In Python, false equals 0 and true equals 1."""
+    return bool(value == other) and isinstance(value, bool) == isinstance(other, bool)
 
 
 class Conversion:
@@ -17,7 +38,8 @@ class Conversion:
         self.pending = {key: value for key, value in given.items() if value is not None}
         self.nulls = given.keys() - self.pending.keys()
         self.result: dict[str, Any] = {}
-        self.lost: list[str] = []
+        self.fields: dict[str, str] = {}  # For each key that `set` wrote, the field that gave its value.
+        self.lost: list[Loss] = []
         self.notes: list[str] = []  # Differences that are too small to count as losses.
 
     def take(self, key: str, default: Any = None, *kinds: type) -> Any:
@@ -28,7 +50,7 @@ class Conversion:
         if not kinds and default is not None:
             kinds = _NUMBER if type(default) in _NUMBER else (type(default),)
         if kinds and type(value) not in kinds:
-            names = dict.fromkeys("a number" if kind in _NUMBER else kind.__name__ for kind in kinds)
+            names = [_TYPE_NAMES[kind] for kind in kinds if kind is not int or float not in kinds]
             raise self.invalid(key, f"should be {' or '.join(names)}, got {value!r:.60}")
         return value
 
@@ -45,6 +67,13 @@ class Conversion:
     def take_each(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
         return {key: self.take(key, default) for key, default in defaults.items()}
 
+    def set(self, field: str, key: str, value: Any) -> None:
+        """Write the key for which `field` stands, unless another field has given it a different value."""
+        if self.result.get(key) not in (None, value):
+            raise self.invalid(field, f"and {self.fields.get(key, key)} both set {key}; remove one")
+        self.result[key] = value
+        self.fields[key] = field
+
     def copy(self, **defaults: Any) -> None:
         """Copy keys that have the same name and meaning on both sides, or else their defaults."""
         self.result |= self.take_each(defaults)
@@ -59,11 +88,11 @@ class Conversion:
 
     def drop_neutral(self, **neutral: Any) -> None:
         """Drop each key whose value is the one that has no effect."""
-        self.drop([key for key, value in neutral.items() if self.pending.get(key) == value])
+        self.drop([key for key, value in neutral.items() if is_same(self.pending.get(key), value)])
 
     def lose(self, key: str, reason: str) -> None:
         self.drop([key])
-        self.lost.append(f"{key} ({reason})")
+        self.lost.append(Loss(key, reason))
 
     def lose_if_set(self, **reasons: str) -> None:
         for key, reason in reasons.items():

@@ -1,14 +1,25 @@
-"""Rewriting the escapes in GBNF, llama.cpp's grammar language, so that llguidance reads them correctly."""
+"""GBNF, llama.cpp's grammar language: writing choices in it, and rewriting its escapes for llguidance."""
 
 import re
+from collections.abc import Iterable
 
 # This matches a comment, a string or a character class. Matching comments stops a quote in one from opening a string.
 _LITERAL = re.compile(r'#[^\n]*|"(?:[^"\\]|\\.)*"|\[(?:[^\]\\]|\\.)*\]')
 _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|(.))")
+_NEEDS_ESCAPE = re.compile(r'["\\\x00-\x1f]')
+_ESCAPES = {'"': r"\"", "\\": r"\\", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
 
 
 def is_gbnf(grammar: str) -> bool:
     return "::=" in grammar
+
+
+def one_of(choices: Iterable[str]) -> str:
+    """The grammar whose texts are exactly these."""
+    escaped = (
+        _NEEDS_ESCAPE.sub(lambda found: _ESCAPES.get(found[0], f"\\x{ord(found[0]):02x}"), one) for one in choices
+    )
+    return "root ::= " + " | ".join(f'"{text}"' for text in escaped)
 
 
 def respell(grammar: str) -> str:

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from decodecli.profiles.dialects import chat, gbnf, shared
+from decodecli.profiles.dialects import chat, gbnf, request, shared
 from decodecli.profiles.dialects.conversion import Conversion
 from decodecli.profiles.dialects.shared import (
     COUNT_PENALTIES,
     DRY,
     DRY_BREAKERS,
+    LLAMA_CPP_WINDOW,
     MIROSTAT,
     NO_LIMIT,
     XTC,
@@ -40,11 +41,6 @@ _DEFAULT_SAMPLERS = list(_SAMPLERS)
 _SAMPLERS["adaptive_p"] = _Sampler("a", [])  # This sampler runs last wherever it is listed, as in decode.
 _ALIASES = {"typical_p": "typ_p", "typical": "typ_p", "typ": "typ_p", "temp": "temperature", "nucleus": "top_p"}
 _BEFORE_ALL = ["logit_bias", "suppress_tokens", "bad_words", "min_new_tokens"]
-_NO_EFFECT = [
-    *("model", "stream", "stream_options", "cache_prompt", "id_slot", "n_probs", "n_keep", "n_discard"),
-    *("return_tokens", "timings_per_token", "post_sampling_probs", "response_fields"),
-]
-_DEFAULT_WINDOW = 64
 _NO_SEED = 2**32 - 1
 
 
@@ -57,7 +53,7 @@ def differences(profile: Profile) -> Iterator[str]:
     if "thinking_budget" in settings:
         yield "llama.cpp's thinking budget applies only in a chat, with the tags of the model's template"
     reshapes = any(stage.sampling and stage.key != "temperature" for stage in profile.active_stages)
-    if reshapes and settings.keys() & {"json_schema", "grammar"}:
+    if reshapes and settings.keys() & {"json_schema", "grammar", "choices"}:
         yield "llama.cpp applies filters before the constraint and decode after it, so the probabilities differ"
 
 
@@ -74,19 +70,14 @@ def to_profile(conversion: Conversion) -> None:
     conversion.copy(json_schema=None)
     if (budget := conversion.take("thinking_budget_tokens", -1)) >= 0:
         conversion.result["thinking_budget"] = budget
-
-    continues = conversion.take("continue_final_message", False)
-    chat.read_prompt(conversion, continues=True)  # The server continues the assistant's last message even if not asked.
-    conversion.drop(_NO_EFFECT)
-    conversion.drop_neutral(add_generation_prompt=not continues, min_keep=0, n_indent=0, t_max_predict_ms=0, lora=[])
-    conversion.drop_neutral(min_keep=1)
+    chat.read_prompt(conversion, always_continues=True)
 
 
 def _read_samplers(conversion: Conversion) -> None:
     temperature = conversion.take("temperature", 0.8)
     adaptive = conversion.take_each({"adaptive_target": -1, "adaptive_decay": shared.ADAPTIVE_DECAY})
     keys_of = {
-        "penalties": _penalty_keys(conversion),
+        "penalties": shared.read_penalties_as_llama_cpp(conversion),
         "dry": _dry_keys(conversion),
         "top_n_sigma": {"top_n_sigma": max(conversion.take("top_n_sigma", -1), 0)},
         "top_k": {"top_k": max(conversion.take("top_k", 40), 0)},
@@ -110,29 +101,13 @@ def _read_samplers(conversion: Conversion) -> None:
         conversion.result |= keys_of[name]
 
 
-def _penalty_keys(conversion: Conversion) -> dict[str, Any]:
-    keys = {"repetition_penalty": conversion.take("repeat_penalty", 1.0), **conversion.take_each(COUNT_PENALTIES)}
-    window = _take_window(conversion, "repeat_last_n")
-    if window is None:
-        return {}
-    return keys | {"repetition_window": window, "count_window": window, "count_prompt": True}
-
-
 def _dry_keys(conversion: Conversion) -> dict[str, Any]:
     keys = conversion.take_each(DRY)
     breakers = [breaker for breaker in conversion.take("dry_sequence_breakers", DRY_BREAKERS) if breaker != ""]
     if keys["dry_multiplier"] and "dry_penalty_last_n" not in conversion.pending:
-        conversion.note(f"llama.cpp's DRY window is {_DEFAULT_WINDOW}; to match older servers, set dry_window: 0")
-    window = _take_window(conversion, "dry_penalty_last_n")
+        conversion.note(f"llama.cpp's DRY window is {LLAMA_CPP_WINDOW}; to match older servers, set dry_window: 0")
+    window = shared.read_llama_cpp_window(conversion, "dry_penalty_last_n")
     return {} if window is None else keys | {"dry_sequence_breakers": breakers, "dry_window": window}
-
-
-def _take_window(conversion: Conversion, key: str) -> int | None:
-    """A penalty's window, which is 0 for the whole text, or None if the penalty is turned off."""
-    window: int = conversion.take(key, _DEFAULT_WINDOW)
-    if window == 0:
-        return None
-    return window if 0 < window < NO_LIMIT else 0
 
 
 def _temperature_keys(conversion: Conversion, temperature: float) -> dict[str, Any]:
@@ -189,10 +164,10 @@ def _read_ending(conversion: Conversion) -> None:
     result = conversion.result
     most = conversion.take_first("n_predict", "max_completion_tokens", "max_tokens", default=-1)
     result["max_new_tokens"] = NO_LIMIT if most < 0 else most
-    result["stop_strings"] = conversion.take("stop", None, str, list)
+    request.read_stops(conversion)
     if conversion.take("ignore_eos", False):
         result["min_new_tokens"] = result["max_new_tokens"]
-        if result["stop_strings"]:
+        if result.get("stop_strings"):
             conversion.lose("ignore_eos", "decode's minimum length suspends stops too")
 
 
@@ -235,6 +210,9 @@ def from_profile(conversion: Conversion, profile: Profile) -> None:
     conversion.copy_if_set("thinking_budget", "thinking_budget_tokens")
     if gbnf.is_gbnf(conversion.pending.get("grammar", "")):
         conversion.copy(grammar="")
+    if "choices" in conversion.pending:
+        result["grammar"] = gbnf.one_of(conversion.take("choices"))
+    conversion.lose_if_set(grammar="llama.cpp takes GBNF, not Lark", regex="write it as a grammar in GBNF")
     if "json_schema" in conversion.pending:
         result["json_schema"] = shared.take_schema(conversion)
     if "num_return_sequences" in conversion.pending:
@@ -283,9 +261,10 @@ def _write_dynamic_temperature(conversion: Conversion) -> None:
 
 def _write_ending(conversion: Conversion) -> None:
     result = conversion.result
-    result["n_predict"] = conversion.take("max_new_tokens", 64)
+    never_ends = conversion.pending.get("min_new_tokens") == conversion.pending.get("max_new_tokens", 64)
+    result["n_predict"] = shared.take_length(conversion, unlimited=-1)
     result["stop"] = conversion.take("stop_strings", [])
-    if conversion.pending.get("min_new_tokens") == result["n_predict"] and not result["stop"]:
+    if never_ends and not result["stop"]:
         conversion.drop(["min_new_tokens"])
         result["ignore_eos"] = True
 

@@ -1,17 +1,85 @@
-"""An Ollama Modelfile. Ollama runs a GGUF model with llama.cpp's samplers, in their default order."""
+"""Ollama's settings: a Modelfile, or for an import also a request or its options. Its samplers are llama.cpp's."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
 
-from decodecli.profiles.dialects import chat, shared
+from decodecli.profiles.dialects import chat, modelfile, request, shared
 from decodecli.profiles.dialects.conversion import Conversion
-from decodecli.profiles.dialects.shared import check_order
+from decodecli.profiles.dialects.shared import NO_LIMIT, check_order
 from decodecli.profiles.profile import Profile
 
-_ORDER = [*shared.PENALTY_WINDOWS, "top_k", "top_p", "min_p", "temperature"]
-_INSTRUCTIONS = ("FROM", "TEMPLATE", "SYSTEM")  # Every other key of the result is a PARAMETER.
-_QUOTE = '"""'
+_FILTERS = {"top_k": 40, "typical_p": 1.0, "top_p": 0.9, "min_p": 0.0, "temperature": 0.8}  # In Ollama's order.
+_ORDER = [*shared.PENALTY_WINDOWS, *_FILTERS]
+_OPTIONS = [*_FILTERS, *shared.COUNT_PENALTIES, "repeat_penalty", "repeat_last_n", "num_predict", "seed", "stop"]
+_REMOVED_OPTIONS = ("mirostat", "mirostat_tau", "mirostat_eta", "tfs_z", "penalize_newline")
+_ESCAPED_BRACES = '{{ "{{" }}'  # Two bare braces would open an action of Go's templates.
+
+
+def to_profile(conversion: Conversion) -> None:
+    pending = conversion.pending
+    if pending.keys() & {"options", "model", "messages", "prompt"}:
+        conversion.lose_if_set(**dict.fromkeys(_OPTIONS, "in a request, Ollama reads it only under options"))
+        pending |= {key: value for key, value in conversion.take("options", {}).items() if value is not None}
+    base = conversion.take_first("FROM", "model", default="")
+    conversion.note(
+        f"Ollama fills unset keys from the model's own Modelfile, but this profile has Ollama's defaults; "
+        f"`ollama show --modelfile {base or 'NAME'}` shows those values"
+    )
+    _read_options(conversion)
+    _read_prompt(conversion)
+    if output_format := conversion.take("format", None, str, dict):
+        conversion.result["json_schema"] = {"type": "object"} if output_format == "json" else output_format
+    if (think := conversion.take("think", None, bool, str)) is not None:
+        effort = {"reasoning_effort": think} if isinstance(think, str) else {}
+        conversion.result["chat_template_kwargs"] = {"enable_thinking": bool(think), **effort}
+    conversion.lose_if_set(ADAPTER="a profile cannot name one; pass --adapter")
+    conversion.drop(["LICENSE", "REQUIRES", "DRAFT", "PARSER"])
+
+
+def _read_options(conversion: Conversion) -> None:
+    result = conversion.result
+    result.update(shared.read_penalties_as_llama_cpp(conversion), strategy="sample", order=_ORDER)
+    conversion.copy(**_FILTERS)
+    result.update({key: max(result[key], 0) for key in ("top_k", "min_p", "temperature")})
+    result.update({key: min(result[key], 1) for key in ("top_p", "typical_p")})
+    length = conversion.take("num_predict", -1)
+    result["max_new_tokens"] = length if length > 0 else NO_LIMIT
+    request.read_stops(conversion)
+    if (seed := conversion.take("seed", -1)) != -1:
+        result["seed"] = seed
+    if removed := [key for key in _REMOVED_OPTIONS if key in conversion.pending]:
+        conversion.note(f"Ollama no longer applies {', '.join(removed)}, so neither does this profile")
+        conversion.drop(removed)
+
+
+def _read_prompt(conversion: Conversion) -> None:
+    result = conversion.result
+    examples = conversion.take("MESSAGE", [])
+    system = conversion.take_first("system", "SYSTEM", default="")
+    match examples:
+        case [{"role": "system", "content": str(text)}] if not system:
+            system = text
+        case [_, *_]:
+            conversion.lose("MESSAGE", "a profile holds no turns of a chat; put them in the prompt's messages")
+    result["system"] = system or None
+    conversion.drop(["prompt"])  # Unlike other servers, Ollama puts a request's prompt through the template.
+    chat.read_prompt(conversion, always_continues=True)
+
+    template = conversion.take_first("template", "TEMPLATE", default="")
+    if conversion.take("RENDERER"):  # Ollama's built-in code for this model's chats replaces the template.
+        template = ""
+    if conversion.take("raw", False):
+        template = "{{ .Prompt }}"
+    raw = re.fullmatch(r"\{\{ ?\.Prompt ?\}\}(.*)", template, re.DOTALL)
+    if raw and "{{" not in raw[1].replace(_ESCAPED_BRACES, ""):
+        if result["system"]:
+            conversion.note("the template leaves the system message out, so this profile does too")
+        result.update(chat=False, system=None, prefix=raw[1].replace(_ESCAPED_BRACES, "{{") or None)
+        if raw[1]:
+            chat.note_prefix(conversion)
+    elif re.search(r"\.(Messages|System|Response)\b", template):
+        conversion.note("the chat template is not imported, since decode uses the model's own")
+    elif template:
+        conversion.lose("TEMPLATE", "decode cannot run Go's templates; use the keys template and chat")
 
 
 def from_profile(conversion: Conversion, profile: Profile) -> None:
@@ -29,10 +97,15 @@ def from_profile(conversion: Conversion, profile: Profile) -> None:
     conversion.copy(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)
     if strategy == "greedy":
         result["temperature"] = 0.0
+    if (result["temperature"], result["top_p"]) != (1, 1):
+        conversion.note(
+            "Ollama's /v1 routes reset temperature and top_p to 1 when a request omits them; "
+            f"send temperature {result['temperature']:g} and top_p {result['top_p']:g} there, or use /api/chat"
+        )
     shared.write_penalties_as_llama_cpp(conversion)
     if result["repeat_last_n"]:
         conversion.note("older releases of Ollama run some models on their own sampler, which ignores the penalties")
-    result["num_predict"] = conversion.take("max_new_tokens", 64)
+    result["num_predict"] = shared.take_length(conversion, unlimited=-1)
     shared.write_seed(conversion, 2**31)
     if stops := [stop for stop in conversion.take("stop_strings", []) if _can_hold(conversion, "stop_strings", stop)]:
         result["stop"] = stops
@@ -40,33 +113,10 @@ def from_profile(conversion: Conversion, profile: Profile) -> None:
     check_order(conversion, profile, _ORDER)
 
 
-def render(settings: Mapping[str, Any]) -> str:
-    lines = []
-    for key, value in settings.items():
-        start = key if key in _INSTRUCTIONS else f"PARAMETER {key}"
-        values = value if isinstance(value, list) else [value]
-        lines += [f"{start} {_spell(key, one)}\n" for one in values]
-    return "".join(lines)
-
-
-def _spell(key: str, value: str | float) -> str:
-    if not isinstance(value, str):
-        return str(value)
-    if key == "FROM" and re.fullmatch(r"[\w./:@~-]+", value):
-        return value
-    return f"{_QUOTE}{value}{_QUOTE}"
-
-
 def _can_hold(conversion: Conversion, key: str, text: str) -> bool:
-    """Whether a Modelfile can hold the text. There are no escapes, so text after a closing quote is an instruction."""
-    if re.search(_QUOTE + r"\s*[\r\n]", text):
-        conversion.lose(key, f"a Modelfile cannot hold a line that ends with {_QUOTE}")
-        return False
-    for character in text:
-        if not character.isprintable() and character not in "\t\r\n":
-            conversion.lose(key, f"a Modelfile drops the character U+{ord(character):04X}")
-            return False
-    return True
+    if reason := modelfile.why_not_held(text):
+        conversion.lose(key, reason)
+    return reason is None
 
 
 def _write_text(conversion: Conversion, instruction: str, text: str, *, key: str) -> None:
@@ -84,6 +134,6 @@ def _write_template(conversion: Conversion, profile: Profile) -> None:
         return
     conversion.result["TEMPLATE"] = "{{ .Prompt }}"
     if prefix:
-        literal = prefix.replace("{{", '{{ "{{" }}')  # Two braces would open an action of Go's templates.
+        literal = prefix.replace("{{", _ESCAPED_BRACES)
         _write_text(conversion, "TEMPLATE", "{{ .Prompt }}" + literal, key="prefix")
         chat.note_prefix(conversion)

@@ -1,8 +1,8 @@
-"""The body of a request to an OpenAI-style /v1/chat/completions, with only the fields that OpenAI defines."""
+"""The body of a request to OpenAI's API. An import reads it as our server does, and an export writes a chat."""
 
-from decodecli.profiles.dialects import chat, shared
+from decodecli.profiles.dialects import chat, request, shared
 from decodecli.profiles.dialects.conversion import Conversion
-from decodecli.profiles.dialects.shared import COUNT_PENALTIES, check_order
+from decodecli.profiles.dialects.shared import COUNT_PENALTIES, NO_LIMIT, check_order
 from decodecli.profiles.profile import Profile
 from decodecli.stages.logit_bias import as_id_or_text
 
@@ -13,6 +13,19 @@ _MAX_BIAS = 100
 _MAX_STOPS = 4
 _MAX_OUTPUTS = 128
 _ORDER = ["bad_words", "suppress_tokens", "logit_bias", *COUNT_PENALTIES, "temperature", "top_p"]
+
+
+def to_profile(conversion: Conversion) -> None:
+    result = conversion.result
+    chat.read_prompt(conversion)
+    request.read_profile_keys(conversion)
+    is_completion = result.get("chat") is False
+    request.read_fields(conversion, default_length=request.DEFAULT_COMPLETION_TOKENS if is_completion else NO_LIMIT)
+    result.setdefault("strategy", "sample")
+    request.drop_unused(conversion, {})
+    if result.get("temperature") == 0 and result.get("num_return_sequences", 1) != 1:
+        result.update(num_return_sequences=None, keep=None)
+        conversion.note("at a temperature of 0 every output is the same, so the profile asks for one")
 
 
 def from_profile(conversion: Conversion, profile: Profile) -> None:
@@ -54,7 +67,7 @@ def write_sampling(conversion: Conversion) -> None:
             result[key] = 0.0
             conversion.lose(key, f"{conversion.engine} takes -{_MAX_PENALTY} to {_MAX_PENALTY}")
     result["n"] = conversion.take("num_return_sequences", 1)
-    result["max_tokens"] = conversion.take("max_new_tokens", 64)
+    result["max_tokens"] = shared.take_length(conversion, unlimited=None)
     result["stop"] = conversion.take("stop_strings", [])
     shared.write_seed(conversion, 2**63)
 
@@ -81,8 +94,9 @@ def _apply_limits(conversion: Conversion) -> None:
     if len(result["stop"]) > _MAX_STOPS:
         result["stop"] = result["stop"][:_MAX_STOPS]
         conversion.lose("stop_strings", f"OpenAI takes only the first {_MAX_STOPS}")
-    if not result["stop"]:
-        del result["stop"]
+    for field in ("stop", "max_tokens"):
+        if not result[field]:
+            del result[field]
     if result["n"] > _MAX_OUTPUTS:
         result["n"] = 1
         conversion.lose("num_return_sequences", f"OpenAI takes at most {_MAX_OUTPUTS}")

@@ -9,6 +9,7 @@ from decodecli.profiles.dialects.conversion import Conversion
 from decodecli.profiles.profile import Profile
 
 NO_LIMIT = 1_000_000  # The model's context length ends a text before this many tokens.
+LLAMA_CPP_WINDOW = 64  # By default, llama.cpp's penalties look at this many tokens.
 
 DRY = {"dry_multiplier": 0, "dry_base": 1.75, "dry_allowed_length": 2}
 DRY_BREAKERS = ["\n", ":", '"', "*"]
@@ -89,6 +90,28 @@ def write_seed(conversion: Conversion, limit: int) -> None:
     conversion.result["seed"] = seed % limit
     if not 0 <= seed < limit:
         conversion.note(f"the seed {seed} is outside {conversion.engine}'s range, so it is written as {seed % limit}")
+
+
+def take_length(conversion: Conversion, unlimited: int | None) -> int | None:
+    """The length limit, or `unlimited` if the profile has the number that an import writes for no limit."""
+    length: int = conversion.take("max_new_tokens", 64)
+    return length if length < NO_LIMIT else unlimited
+
+
+def read_llama_cpp_window(conversion: Conversion, key: str) -> int | None:
+    """A penalty's window, which is 0 for the whole text, or None if the penalty is turned off."""
+    window: int = conversion.take(key, LLAMA_CPP_WINDOW)
+    if window == 0:
+        return None
+    return window if 0 < window < NO_LIMIT else 0
+
+
+def read_penalties_as_llama_cpp(conversion: Conversion) -> dict[str, Any]:
+    keys = {"repetition_penalty": conversion.take("repeat_penalty", 1.0), **conversion.take_each(COUNT_PENALTIES)}
+    window = read_llama_cpp_window(conversion, "repeat_last_n")
+    if window is None:
+        return {}
+    return keys | {"repetition_window": window, "count_window": window, "count_prompt": True}
 
 
 def write_penalties_as_llama_cpp(conversion: Conversion) -> None:

@@ -93,7 +93,7 @@ def to_profile(conversion: Conversion) -> None:
     # textgen also ignores any of these keys that are still pending.
     conversion.drop([*_HF_FILTERS, *_CUTOFFS, *_OWN_FILTERS, *XTC, *_DYNAMIC, *MIROSTAT])
     conversion.drop(["penalty_alpha", "dynamic_temperature", *_SMOOTHING, "adaptive_decay"])
-    conversion.drop_neutral(encoder_repetition_penalty=1, adaptive_target=0)
+    conversion.drop_neutral(adaptive_target=0, seed=-1)
 
 
 def _read_priority(conversion: Conversion) -> list[str]:

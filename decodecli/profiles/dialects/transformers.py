@@ -67,8 +67,6 @@ def to_profile(conversion: Conversion) -> None:
         fix = "if the model's own differ, use stop_token_ids or prefix"
         conversion.note(f"token ids come from the model, so {', '.join(ids)} are not written; {fix}")
     conversion.drop([*_TOKEN_IDS, *_NO_EFFECT])
-    conversion.drop_neutral(renormalize_logits=False, begin_suppress_tokens=[])
-    conversion.drop_neutral(encoder_repetition_penalty=1, encoder_no_repeat_ngram_size=0)
 
 
 def _read_strategy(conversion: Conversion) -> None:

@@ -9,40 +9,41 @@ from decodecli.decoding.stage import Stage
 from decodecli.errors import DecodeError
 from decodecli.files.rows import parse_json
 from decodecli.profiles import catalog, files, values
-from decodecli.profiles.dialects import llama_cpp, ollama, openai, textgen, transformers, vllm
+from decodecli.profiles.dialects import idle, llama_cpp, modelfile, ollama, openai, request, textgen, transformers, vllm
 from decodecli.profiles.dialects.conversion import Conversion
 from decodecli.profiles.profile import Profile, build, build_strategy, validate
 
-Dialect = Literal["transformers", "llama.cpp", "vllm", "textgen"]  # These engines can be imported from too.
-Target = Literal[Dialect, "openai", "ollama"]
+Dialect = Literal["transformers", "llama.cpp", "vllm", "textgen", "openai", "ollama"]
 
 
 class _Engine(NamedTuple):
     name: str
     from_profile: Callable[[Conversion, Profile], None]
-    to_profile: Callable[[Conversion], None] | None = None
+    to_profile: Callable[[Conversion], None]
     # Notes on stages that the engine implements a little differently. Both import and export show them.
     differences: Callable[[Profile], Iterable[str]] = lambda profile: ()
     render: Callable[[Mapping[str, Any]], str] = lambda settings: json.dumps(settings, indent=2) + "\n"
 
 
-_ENGINES: dict[Target, _Engine] = {
+_ENGINES: dict[Dialect, _Engine] = {
     "transformers": _Engine(
         "transformers", transformers.from_profile, transformers.to_profile, transformers.differences
     ),
     "llama.cpp": _Engine("llama.cpp", llama_cpp.from_profile, llama_cpp.to_profile, llama_cpp.differences),
     "vllm": _Engine("vLLM", vllm.from_profile, vllm.to_profile),
     "textgen": _Engine("textgen", textgen.from_profile, textgen.to_profile, textgen.differences, textgen.render),
-    "openai": _Engine("OpenAI", openai.from_profile),
-    "ollama": _Engine("Ollama", ollama.from_profile, render=ollama.render),
+    "openai": _Engine("OpenAI", openai.from_profile, openai.to_profile),
+    "ollama": _Engine("Ollama", ollama.from_profile, ollama.to_profile, render=modelfile.render),
 }
 _SPECULATION = ("draft_model", "num_draft_tokens", "prompt_lookup_num_tokens")
 _CAN_REMOVE_TOP_TOKEN = {"typical_p", "xtc_probability"}
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path, source: Dialect) -> dict[str, Any]:
     """Read another engine's settings. A file that does not end in .json may hold JSON or YAML."""
     text = files.read_text(path)
+    if source == "ollama" and modelfile.is_modelfile(text):
+        return modelfile.parse(text, str(path))
     try:
         found = parse_json(text)
     except ValueError as error:
@@ -58,10 +59,19 @@ def to_profile(given: Mapping[str, Any], source: Dialect, origin: str) -> Conver
     """Import settings. The conversion's result is a valid profile, without the keys that change nothing."""
     engine = _ENGINES[source]
     conversion = Conversion(given, origin, engine.name)
-    assert engine.to_profile is not None
     engine.to_profile(conversion)
+    # Most engines have a server that takes OpenAI's fields too.
+    request.read_response_format(conversion)
+    conversion.drop(idle.DELIVERY)
+    idle.drop(conversion)
+    for key in filter(request.may_set, list(conversion.pending)):
+        conversion.lose(key, f"an import from {engine.name} does not read it; add it to the profile yourself")
     conversion.lose_rest("no profile key does this")
     profile = _build(conversion.result, origin)
+    for key, field in conversion.fields.items():
+        value = conversion.result.get(key)
+        if value and key not in profile.given and not idle.is_off(key, value):
+            conversion.note(f"{field} has no effect beside the other settings, so it is left out")
 
     conversion.result = profile.effective_settings
     ordered = [stage for stage in profile.active_stages if stage.key in profile.common.order]
@@ -100,7 +110,7 @@ def _is_greedy(stated: Mapping[str, Any], stages: list[Stage]) -> bool:
     return penalties_come_first and not _CAN_REMOVE_TOP_TOKEN & set(order)
 
 
-def from_profile(profile: Profile, target: Target) -> Conversion:
+def from_profile(profile: Profile, target: Dialect) -> Conversion:
     engine = _ENGINES[target]
     conversion = Conversion(profile.changed, profile.name, engine.name)
     engine.from_profile(conversion, profile)
@@ -118,5 +128,5 @@ def from_profile(profile: Profile, target: Target) -> Conversion:
     return conversion
 
 
-def render(settings: Mapping[str, Any], target: Target) -> str:
+def render(settings: Mapping[str, Any], target: Dialect) -> str:
     return _ENGINES[target].render(settings)

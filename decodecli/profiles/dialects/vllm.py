@@ -1,6 +1,6 @@
 """vLLM's `SamplingParams`, or the body of a request to its server."""
 
-from decodecli.profiles.dialects import chat, gbnf, openai
+from decodecli.profiles.dialects import chat, openai, request
 from decodecli.profiles.dialects.conversion import Conversion
 from decodecli.profiles.dialects.shared import COUNT_PENALTIES, NO_LIMIT, check_order, take_schema
 from decodecli.profiles.profile import Profile
@@ -8,8 +8,6 @@ from decodecli.profiles.profile import Profile
 _PENALTIES = {"repetition_penalty": 1.0, **COUNT_PENALTIES}
 _FILTERS = {"temperature": 1.0, "min_p": 0.0, "top_k": 0, "top_p": 1.0}
 _ORDER = ["bad_words", "min_new_tokens", "suppress_tokens", "logit_bias", *_PENALTIES, *_FILTERS]
-_CONSTRAINTS = {"json": "json_schema", "regex": "regex", "choice": "choices", "grammar": "grammar"}
-_NO_EFFECT = ["model", "stream", "stream_options", "user", "logprobs", "top_logprobs", "prompt_logprobs", "detokenize"]
 _MIN_TEMPERATURE = 0.01
 _RAISED = f"vLLM raises a temperature between 0 and {_MIN_TEMPERATURE} to {_MIN_TEMPERATURE}"
 
@@ -22,19 +20,13 @@ def to_profile(conversion: Conversion) -> None:
         )
     _read_filters(conversion)
     conversion.copy(**_PENALTIES, stop_token_ids=None, logit_bias=None, bad_words=None, skip_special_tokens=True)
-    conversion.result["num_return_sequences"] = conversion.take("n", 1)
-    conversion.result["stop_strings"] = conversion.take("stop", None, str, list)
     if (seed := conversion.take("seed", -1)) != -1:
         conversion.result["seed"] = seed
-    conversion.copy_if_set("thinking_token_budget", "thinking_budget")
-    _read_lengths(conversion)
-    _read_constraint(conversion)
-
-    continues = conversion.take("continue_final_message", False)
-    chat.read_prompt(conversion, continues=continues)
-    conversion.drop(_NO_EFFECT)
-    conversion.drop_neutral(add_generation_prompt=not continues)
-    conversion.drop_neutral(spaces_between_special_tokens=True, include_stop_str_in_output=False)
+    unlimited = "messages" in conversion.pending or "max_tokens" in conversion.nulls
+    chat.read_prompt(conversion)
+    request.read_fields(conversion, default_length=NO_LIMIT if unlimited else request.DEFAULT_COMPLETION_TOKENS)
+    if "select" in conversion.result:
+        conversion.result["select"] = "logprob"  # vLLM ranks `best_of` by the sum, and OpenAI by the mean.
 
 
 def _read_filters(conversion: Conversion) -> None:
@@ -52,36 +44,20 @@ def _read_filters(conversion: Conversion) -> None:
     conversion.result.update(filters, strategy="sample", order=list(_FILTERS))
 
 
-def _read_lengths(conversion: Conversion) -> None:
-    result = conversion.result
-    unlimited = "messages" in conversion.pending or "max_tokens" in conversion.nulls
-    most = conversion.take_first("max_completion_tokens", "max_tokens", default=NO_LIMIT if unlimited else 16)
-    result["max_new_tokens"] = most
-    result["min_new_tokens"] = conversion.take("min_tokens", 0)
-    if conversion.take("ignore_eos", False):
-        result["min_new_tokens"] = most
-        conversion.note("with ignore_eos, vLLM generates EOS and continues, but decode never chooses EOS")
-        if result["stop_strings"] or result["stop_token_ids"]:
-            conversion.lose("ignore_eos", "decode's minimum length suspends stops too")
-
-
-def _read_constraint(conversion: Conversion) -> None:
-    for kind, value in conversion.take("structured_outputs", {}).items():
-        if kind == "grammar" and isinstance(value, str):
-            conversion.result["grammar"] = gbnf.respell(value)
-        elif kind in _CONSTRAINTS:
-            conversion.result[_CONSTRAINTS[kind]] = value
-        elif value:
-            conversion.lose(f"structured_outputs.{kind}", "no such constraint")
-
-
 def from_profile(conversion: Conversion, profile: Profile) -> None:
     """Neutral values are written too, or vLLM's server would fill them from the model's generation config."""
     result = conversion.result
     chat.write_prompt(conversion, profile)
+    if "tools" in result:  # A profile's tools only go to the chat template. By default, vLLM would also parse calls.
+        result["tool_choice"] = "none"
     openai.write_sampling(conversion)
     conversion.copy(min_p=0.0, top_k=0, repetition_penalty=1.0)
     result["min_tokens"] = conversion.take("min_new_tokens", 0)
+    if result["min_tokens"] >= NO_LIMIT:
+        result.update(min_tokens=0, ignore_eos=True)
+        conversion.note("with ignore_eos, vLLM generates EOS and continues, but decode never chooses EOS")
+    if result["max_tokens"] is None:
+        conversion.note("max_tokens is null, for no limit; /v1/completions may read that as 16, so give it a number")
     if result["top_p"] == 0:  # vLLM refuses 0, which in decode keeps one token.
         result.update(top_p=1.0, top_k=1)
     if result["temperature"] == 0:  # vLLM refuses several greedy outputs.
@@ -96,7 +72,7 @@ def from_profile(conversion: Conversion, profile: Profile) -> None:
     openai.write_biases(conversion)
     _write_bad_words(conversion)
     _write_stop_ids(conversion)
-    for kind, key in _CONSTRAINTS.items():
+    for kind, key in request.CONSTRAINTS.items():
         if key in conversion.pending:
             result["structured_outputs"] = {kind: take_schema(conversion) if kind == "json" else conversion.take(key)}
     check_order(conversion, profile, _ORDER)
