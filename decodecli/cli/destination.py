@@ -78,11 +78,15 @@ class Destination:
         return make_console(self if self.path else sys.stdout)
 
     def keep(self, size: int) -> None:
-        """Keep the file's first `size` bytes, and write after them."""
-        assert self._file is not None
+        """Keep the file's first `size` bytes, and write after them, starting on a new line."""
+        assert self._file is not None and self.path is not None
         self._file.truncate(size)
         self._size = size
         self._holds_old_content = False
+        with self.path.open("rb") as kept:
+            kept.seek(max(size - 1, 0))
+            if kept.read(1) not in (b"", b"\n"):
+                self.write_bytes(b"\n")
 
     def check_reader(self) -> None:
         """Raise `BrokenPipeError` if the pipe's reader has gone. The next write might be minutes away."""

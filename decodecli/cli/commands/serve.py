@@ -1,5 +1,5 @@
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -10,10 +10,11 @@ from decodecli.cli.options.model import ModelOptions, load_workbench
 from decodecli.cli.options.profiles import profile_option
 from decodecli.cli.terminal import say
 from decodecli.cli.typer_app import option
-from decodecli.errors import RunError, needs_extra
-from decodecli.jobs.resume import whole_records
+from decodecli.errors import InputError, RunError, needs_extra
+from decodecli.files.rows import parse_json
 from decodecli.profiles.common import DEFAULT_MODEL
 from decodecli.profiles.resolve import agreed, resolve
+from decodecli.records.saved import starts_a_record
 from decodecli.render.sinks import JsonLinesSink
 
 _API_KEY = "DECODE_API_KEY"
@@ -82,7 +83,7 @@ class _RecordLog:
             raise DecodeError(f"--log writes JSON Lines, which {path} is not", "name a .jsonl file")
         destination = stack.enter_context(Destination(path, resume=True))
         if path.is_file():
-            destination.keep(max((end for _, end in whole_records(path)), default=0))
+            destination.keep(_size_to_keep(path))
         destination.choose_format("jsonl", "jsonl")
         self._sink = JsonLinesSink(destination.write)
 
@@ -94,3 +95,21 @@ class _RecordLog:
             self.lost += 1
             if self.lost == 1:
                 say(f"{error}; requests are still answered", "error")
+
+
+def _size_to_keep(path: Path) -> int:
+    """The size of a log without any record that a killed server left unfinished. Only its last line is parsed."""
+    size = 0
+    last = b""
+    with path.open("rb") as file:
+        for line in file:
+            size += len(line)
+            last = line if line.strip() else last
+    text = last.decode("utf-8-sig", errors="replace")
+    with suppress(ValueError):
+        if not last or isinstance(parse_json(text), dict):
+            return size
+    if last.endswith(b"\n") or not starts_a_record(text):
+        raise InputError(f"the last line of {path} is not a record", "delete that line", "name another file")
+    say(f"the last record of {path} is cut short, as when a server is killed, so it is removed")
+    return size - len(last)
