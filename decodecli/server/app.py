@@ -2,11 +2,10 @@
 
 import asyncio
 import logging
-import math
-import threading
 import time
-from collections.abc import AsyncIterator, Callable, Generator
-from contextlib import closing
+from collections.abc import AsyncIterator, Callable, Mapping
+from itertools import chain
+from typing import Annotated
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -14,52 +13,15 @@ from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from decodecli import DecodeError, EngineThread, Output
+from decodecli import DecodeError, Output
 from decodecli.errors import first_line
 from decodecli.render.safe import json_line
+from decodecli.server.admission import RequestQueue, Slot
 from decodecli.server.completion import CompletionRequest, Delta
 from decodecli.server.profiles import ServedProfiles
-from decodecli.server.protocol import MAX_REQUESTS, APIError, ChatBody, CompletionBody
+from decodecli.server.protocol import APIError, ChatBody, CompletionBody
 from decodecli.server.responses import ChatFormatter, CompletionFormatter, Formatter, Json
-from decodecli.server.security import AccessControl, json_body
-
-
-class RequestQueue:
-    """Admits requests to the engine thread, and ends them if their client leaves or the server shuts down."""
-
-    def __init__(self, engine: EngineThread) -> None:
-        self.deadline = math.inf  # At this monotonic time, every unfinished request fails.
-        self._engine = engine
-        self._slots = threading.Semaphore(MAX_REQUESTS)
-
-    async def run(self, completion: CompletionRequest, request: Request) -> AsyncIterator[list[Delta]]:
-        """Yield the request's deltas. The first list, which may be empty, shows that the request was accepted."""
-        disconnect = asyncio.ensure_future(request.receive())  # After the body, no other message can arrive.
-        try:
-            steps = self._steps(completion, has_left=disconnect.done)
-            next(steps)  # This takes a slot now, and starts the generator so that closing it frees the slot.
-            async for deltas in self._engine.stream(steps):
-                yield deltas
-        except Exception as error:
-            raise _as_api_error(error) from None
-        finally:
-            disconnect.cancel()
-
-    def _steps(self, completion: CompletionRequest, has_left: Callable[[], bool]) -> Generator[list[Delta] | None]:
-        if not self._slots.acquire(blocking=False):
-            raise APIError(f"{MAX_REQUESTS} requests are waiting already; try again soon", status=429)
-        try:
-            yield None
-            with closing(completion.steps(self._engine.bench)) as steps:
-                is_first = True
-                while not has_left() and time.monotonic() < self.deadline:
-                    if (deltas := next(steps, None)) is None:
-                        return
-                    yield deltas if deltas or is_first else None
-                    is_first = False
-            raise APIError("the server is shutting down", status=503)
-        finally:
-            self._slots.release()
+from decodecli.server.security import AccessControl, parse_body
 
 
 def make_app(
@@ -75,9 +37,20 @@ def make_app(
     def model_card(name: str) -> Json:
         return {"id": name, "object": "model", "created": started, "owned_by": "decode"}
 
-    async def complete(request: Request, body: ChatBody | CompletionBody, formatter: type[Formatter]) -> Response:
-        completion = CompletionRequest(body, profiles.for_request(body), log)
-        return await _respond(completion, formatter(completion), queue.run(completion, request))
+    async def take_slot(request: Request) -> AsyncIterator[Slot]:
+        """FastAPI leaves a dependency only after the response has been sent."""
+        with queue.admit(request) as slot:
+            yield slot
+
+    async def complete(slot: Slot, kind: type[ChatBody | CompletionBody], formatter: type[Formatter]) -> Response:
+        body = await slot.body()
+        try:
+            # Validation may compile a grammar, which must not hold up the event loop.
+            request = await asyncio.to_thread(lambda: CompletionRequest(kind.parse(parse_body(body)), profiles, log))
+        except Exception as error:
+            raise _as_api_error(error) from None
+        respond = _stream if request.body.stream else _respond
+        return await respond(request, formatter(request), _updates(request, slot))
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -89,38 +62,66 @@ def make_app(
         return _json(model_card(name))
 
     @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return await complete(request, CompletionBody.parse(await json_body(request)), CompletionFormatter)
+    async def completions(slot: Annotated[Slot, Depends(take_slot)]) -> Response:
+        return await complete(slot, CompletionBody, CompletionFormatter)
 
     @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return await complete(request, ChatBody.parse(await json_body(request)), ChatFormatter)
+    async def chat_completions(slot: Annotated[Slot, Depends(take_slot)]) -> Response:
+        return await complete(slot, ChatBody, ChatFormatter)
 
     return app
 
 
-async def _respond(request: CompletionRequest, formatter: Formatter, updates: AsyncIterator[list[Delta]]) -> Response:
-    if not request.body.stream:
-        return _json(formatter.response([delta async for deltas in updates for delta in deltas]))
-    first = await anext(updates)  # The headers wait for this, so that a refused request still gets its own status.
+async def _updates(request: CompletionRequest, slot: Slot) -> AsyncIterator[Delta | None]:
+    """Yield None once the request has been accepted, and then its deltas."""
+    try:
+        [[size]] = [results async for results in slot.run(request.measure)]
+        await slot.reserve(size)
+        is_first = True
+        async for results in slot.run(request.steps):
+            if is_first:
+                yield None
+                is_first = False
+            for delta in chain.from_iterable(results):
+                yield delta
+                await asyncio.sleep(0)  # Formatting many deltas in a row would hold up the event loop.
+    except Exception as error:
+        raise _as_api_error(error, request.settings.fields) from None
 
-    async def stream() -> AsyncIterator[str]:
+
+async def _respond(_: CompletionRequest, formatter: Formatter, updates: AsyncIterator[Delta | None]) -> Response:
+    async for delta in updates:
+        if delta:
+            formatter.add(delta)
+    content = formatter.response().encode()
+
+    async def whole() -> AsyncIterator[bytes]:
+        yield content
+
+    # Unlike a plain response, this one does not end while its bytes still wait in memory for a slow client.
+    return StreamingResponse(whole(), media_type="application/json", headers={"Content-Length": str(len(content))})
+
+
+async def _stream(request: CompletionRequest, formatter: Formatter, updates: AsyncIterator[Delta | None]) -> Response:
+    await anext(updates)  # The headers wait for this, so that a refused request still gets its own status.
+
+    async def events() -> AsyncIterator[str]:
         try:
-            yield _server_sent_events(*map(formatter.chunk, first))
-            async for deltas in updates:
-                yield _server_sent_events(*map(formatter.chunk, deltas))
+            async for delta in updates:
+                if delta:
+                    yield _event(formatter.chunk(delta))
         except APIError as error:
-            yield _server_sent_events(error.to_dict())
+            yield _event(error.to_dict())
             return
         if request.body.stream_options.include_usage:
-            yield _server_sent_events(formatter.usage_chunk())
+            yield _event(formatter.usage_chunk())
         yield "data: [DONE]\n\n"
 
-    return StreamingResponse(stream(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+    return StreamingResponse(events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
 
 
-def _server_sent_events(*chunks: Json) -> str:
-    return "".join(f"data: {json_line(chunk)}\n\n" for chunk in chunks)
+def _event(chunk: Json) -> str:
+    return f"data: {json_line(chunk)}\n\n"
 
 
 def _json(content: Json, status: int = 200) -> Response:
@@ -136,11 +137,11 @@ async def _error_response(request: Request, error: Exception) -> Response:
     return _json(error.to_dict(), error.status)
 
 
-def _as_api_error(error: Exception) -> APIError:
+def _as_api_error(error: Exception, fields: Mapping[str, str] = {}) -> APIError:
     if isinstance(error, APIError):
         return error
     if isinstance(error, DecodeError):
-        return APIError.from_error(error)
+        return APIError.from_error(error, fields)
     if isinstance(error, ClientDisconnect):
         return APIError("the body was cut short")
     logging.getLogger("decodecli").error("a request failed: %s: %s", type(error).__name__, first_line(error))

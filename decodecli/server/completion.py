@@ -3,134 +3,201 @@
 import secrets
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from decodecli import Call, Output, Piece, Token, Workbench
-from decodecli.profiles.profile import Profile
+from decodecli import Call, Output, Token, Workbench
 from decodecli.records.output import DEFAULT_ALTERNATIVES
-from decodecli.server.protocol import MAX_OUTPUTS, APIError, ChatBody, CompletionBody
-
-_LOGGED_FIELDS = {"user", "metadata", "safety_identifier", "prompt_cache_key"}
+from decodecli.server import sizing
+from decodecli.server.admission import Steps, Turn
+from decodecli.server.logprobs import Scored, Scorer
+from decodecli.server.profiles import ServedProfiles
+from decodecli.server.protocol import LOGGED_FIELDS, MAX_NOTES, APIError, ChatBody, CompletionBody
+from decodecli.server.settings import read_settings
 
 
 class Echo(NamedTuple):
     """A prompt that is sent back in front of each of its outputs."""
 
     text: str
-    pieces: Sequence[Piece]
-    scored: Sequence[Token]  # Every token but the first, if log-probabilities were asked for.
+    tokens: Sequence[Scored]
+
+
+class Ending(NamedTuple):
+    """The fields of a choice's record for which OpenAI's format has no place."""
+
+    id: str
+    profile: str
+    finish_reason: str
+    seed: int | None
+    notes: list[str]
 
 
 class Delta(NamedTuple):
-    """The next part of one choice."""
+    """The next part of one choice. It holds only what the reply needs, since it may wait long for a slow client."""
 
     choice: int
-    tokens: Sequence[Token] = ()
+    text: str = ""
+    tokens: Sequence[Scored] = ()  # This is empty unless log-probabilities were asked for.
     echo: Echo | None = None
-    is_last: bool = False
-    output: Output | None = None  # The last delta carries the record, unless `max_tokens` is 0.
+    ending: Ending | None = None  # Only a choice's last delta has this.
+
+
+@dataclass
+class _Streamed:
+    ids: list[int] = field(default_factory=list)  # The tokens that have been sent.
+    length: int = 0  # The output's length when it was last looked at.
 
 
 class CompletionRequest:
-    def __init__(self, body: ChatBody | CompletionBody, profile: Profile, log: Callable[[Output], None]) -> None:
+    def __init__(self, body: ChatBody | CompletionBody, served: ServedProfiles, log: Callable[[Output], None]) -> None:
         """`log` receives each record before the client does."""
         self.body = body
+        self.model = served.model_name if body.model is None else body.model
+        self.settings = settings = read_settings(body, served.find(self.model))
         self.id = f"{'chatcmpl' if isinstance(body, ChatBody) else 'cmpl'}-{secrets.token_hex(12)}"
-        self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
-        self._profile = profile
+        self.prompt_tokens = self.cached_tokens = 0
+        self.completion_tokens = 0.0  # The outputs that `select` keeps share the count of the others.
         self._log = log
-        self._sent: dict[int, list[int]] = {}  # For each choice, the ids of the tokens that have been streamed.
+        self._streamed: dict[tuple[str, int], _Streamed] = {}  # By the prompt's id and the output's index.
 
         prompts: list[Any]
         if isinstance(body, ChatBody):
             if body.top_logprobs and not body.logprobs:
                 raise APIError("top_logprobs needs logprobs to be true", "top_logprobs")
+            sizing.check_messages(body.messages)
             self.top_logprobs = body.top_logprobs if body.logprobs else None  # None asks for no log-probabilities.
             prompts = [body.messages]
         else:
             self.top_logprobs = body.logprobs
             is_single = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
             prompts = [body.prompt] if is_single else list(body.prompt)
-        if len(prompts) > 1 and len(prompts) * profile.common.num_return_sequences > MAX_OUTPUTS:
-            raise APIError(f"prompts times n is above the limit of {MAX_OUTPUTS}", "n", code="limit_exceeded")
+        sizing.check_counts(prompts, settings)
         ids = [self.id] if len(prompts) == 1 else [f"{self.id}-{index}" for index in range(len(prompts))]
         self._prompts = dict(zip(ids, prompts, strict=True))
+        self._choices_per_prompt = settings.profile.outputs * settings.copies
+        self._first_choice = {name: index * self._choices_per_prompt for index, name in enumerate(ids)}
+        self._echoes = isinstance(body, CompletionBody) and body.echo
         self._alternatives = max(self.top_logprobs or 0, DEFAULT_ALTERNATIVES)
 
-    def steps(self, bench: Workbench) -> Generator[list[Delta]]:
-        """Yield the new deltas once for each step of the engine. Closing the generator cancels the work."""
-        body = self.body
-        generates = body.max_tokens != 0
-        if isinstance(body, CompletionBody) and (body.echo or not generates):
+    def measure(self, bench: Workbench) -> Steps[int]:
+        """Yield the largest size that the reply can have, or refuse the request."""
+        prompts = list(self._prompts.values())
+        echo = self._echoes or not self.settings.generates  # Either way, each prompt is split into its tokens.
+        yield (yield from sizing.measure(bench, prompts, self.settings, echo=echo, alternatives=self.top_logprobs or 0))
+
+    def steps(self, bench: Workbench) -> Steps[list[Delta]]:
+        """Yield the new deltas. The first list, which may be empty, shows that the request was accepted."""
+        self._scorer = Scorer(bench, self.top_logprobs or 0)
+        if self._echoes or not self.settings.generates:
             # Scoring comes first, because it leaves the prompt in the prefix cache for generation.
-            echoes = yield from self._echoes(bench, score=body.echo and body.logprobs is not None)
-            if not generates:
-                self.prompt_tokens = sum(len(echo.pieces) for echo in echoes)
-            by_choice = [echo if body.echo else None for echo in echoes for _ in range(self._profile.outputs)]
-            yield [Delta(choice, echo=echo, is_last=not generates) for choice, echo in enumerate(by_choice)]
-        if generates:
+            yield from self._echo(bench)
+        if self.settings.generates:
             yield from self._generate(bench)
 
-    def _echoes(self, bench: Workbench, *, score: bool) -> Generator[list[Delta], None, list[Echo]]:
-        pieces = {name: bench.tokenize(prompt) for name, prompt in self._prompts.items()}
-        scored: dict[str, Sequence[Token]] = {}
-        if score:
-            if bench.is_encoder_decoder:
-                raise APIError("an encoder-decoder model cannot score its prompt; leave out echo or logprobs", "echo")
+    def _echo(self, bench: Workbench) -> Steps[list[Delta]]:
+        scores = self._echoes and self.top_logprobs is not None
+        if scores and bench.is_encoder_decoder:
+            raise APIError("an encoder-decoder model cannot score its prompt; leave out echo or logprobs", "echo")
+        pieces = {}
+        for name, prompt in self._prompts.items():
+            pieces[name] = bench.tokenize(prompt)
+            sizing.check_length(bench, len(pieces[name]), "prompt", echo=True)
+            yield None
+        scored: dict[str, list[Scored]] = {}
+        if scores:
+            scored = {name: self._scorer.prompt(own, ()) for name, own in pieces.items() if len(own) == 1}
             ids = {name: [piece.id for piece in own] for name, own in pieces.items() if len(own) > 1}
             texts = [{"id": name, "prompt_ids": own[:1], "reference_ids": own[1:]} for name, own in ids.items()]
             with closing(bench.score(texts, alternatives=self._alternatives)) as call:
                 while not call.ended:
-                    scored |= {output.id: output.tokens for output in self._poll(call)}
-                    yield []
-        echoes = []
+                    for output in (yield from self._poll(call)):
+                        scored[output.id] = self._scorer.prompt(pieces[output.id], output.tokens)
+                        yield None
+                    yield Turn.STEP
+
+        deltas = []
         for name, prompt in self._prompts.items():
             text = prompt if isinstance(prompt, str) else "".join(piece.text for piece in pieces[name])
-            echoes.append(Echo(text, pieces[name], scored.get(name, ())))
-        return echoes
+            echo = Echo(text, scored.get(name, ())) if self._echoes else None
+            ending = None
+            if not self.settings.generates:
+                self.prompt_tokens += len(pieces[name])
+                ending = Ending(name, self.settings.profile.name, "length", None, self.settings.notes)
+            deltas += [
+                Delta(self._first_choice[name] + at, echo=echo, ending=ending) for at in range(self._choices_per_prompt)
+            ]
+        yield deltas
 
-    def _generate(self, bench: Workbench) -> Iterator[list[Delta]]:
-        fields = self.body.model_dump(include=_LOGGED_FIELDS, exclude_none=True)
+    def _generate(self, bench: Workbench) -> Steps[list[Delta]]:
+        fields = self.body.model_dump(include=LOGGED_FIELDS, exclude_none=True)
         records = [{"id": name, _field_for(prompt): prompt, **fields} for name, prompt in self._prompts.items()]
-        with closing(bench.generate(records, self._profile, alternatives=self._alternatives)) as call:
+        is_first = True
+        with closing(bench.generate(records, self.settings.profile, alternatives=self._alternatives)) as call:
             while not call.ended:
-                finished = [self._last_delta(output) for output in self._poll(call)]
-                yield [*finished, *(self._partial_deltas(call) if self.body.stream else ())]
+                for output in (yield from self._poll(call, self._with_notes)):
+                    yield self._last_deltas(output)
+                if self.body.stream and ((deltas := list(self._partial_deltas(call))) or is_first):
+                    yield deltas
+                is_first = False
+                if not call.ended:
+                    yield Turn.STEP
 
-    def _poll(self, call: Call[Output]) -> list[Output]:
+    def _poll(
+        self, call: Call[Output], prepare: Callable[[Output], Output] = lambda output: output
+    ) -> Generator[None, None, list[Output]]:
         """Log and return the outputs that have finished. If any has failed, the whole request fails."""
-        outputs = call.poll()
+        outputs = list(map(prepare, call.poll()))
         for output in outputs:
             if output.tokens:
                 self._log(output)
+                yield None
         for output in outputs:
-            if output.failure:
-                raise APIError.from_error(output.failure, with_place=True)  # The place is the step that failed.
+            if output.failure:  # The error's place is the step that failed.
+                raise APIError.from_error(output.failure, self.settings.fields, with_place=True)
             if not output.tokens:
-                raise APIError("the prompt fills the model's window; shorten it", code="context_length_exceeded")
+                message = "the prompt fills the model's window; shorten it"
+                raise APIError(message, self.settings.fields["prompt"], code="context_length_exceeded")
         return outputs
+
+    def _with_notes(self, output: Output) -> Output:
+        settings = self.settings
+        notes = list(settings.notes)
+        is_cut_off = output.finish_reason == "length" and len(output.tokens) == settings.profile.common.max_new_tokens
+        if is_cut_off and settings.length_note:
+            notes.insert(0, settings.length_note)
+        return replace(output, notes=[*notes, *output.notes])
 
     def _partial_deltas(self, call: Call[Output]) -> Iterator[Delta]:
         for partial in call.partials():
-            choice = self._choice(partial.id, partial.sample)
-            sent = self._sent.setdefault(choice, [])
-            if tokens := partial.sure_tokens(len(sent)):
-                sent += [token.id for token in tokens]
-                yield Delta(choice, tokens)
+            streamed = self._streamed.setdefault((partial.id, partial.sample), _Streamed())
+            if partial.length == streamed.length:  # The output is waiting for its turn, or has ended.
+                continue
+            streamed.length = partial.length
+            if tokens := partial.sure_tokens(len(streamed.ids)):
+                streamed.ids += [token.id for token in tokens]
+                yield from self._deltas(partial.id, partial.sample, tokens)
 
-    def _last_delta(self, output: Output) -> Delta:
-        choice = self._choice(output.id, output.index)
-        sent = self._sent.pop(choice, [])
+    def _last_deltas(self, output: Output) -> list[Delta]:
+        sent = self._streamed.pop((output.id, output.index), _Streamed()).ids
         if output.token_ids[: len(sent)] != sent:
             raise APIError("this strategy changed tokens that were already sent; ask again without stream", "stream")
         if output.index == 0:
             self.prompt_tokens += len(output.prompt_ids)
             self.cached_tokens += output.timing.cached_tokens or 0
-        self.completion_tokens += len(output.tokens)
-        return Delta(choice, output.tokens[len(sent) :], is_last=True, output=output)
+        self.completion_tokens += self.settings.copies * output.extra.get("spent_tokens", len(output.tokens))
+        notes = output.notes
+        if len(notes) > MAX_NOTES:
+            notes = [*notes[: MAX_NOTES - 1], f"{len(notes) - MAX_NOTES + 1:,} more notes are left out"]
+        ending = Ending(output.id, output.profile, output.finish_reason, output.seed, notes)
+        return self._deltas(output.id, output.index, output.tokens[len(sent) :], ending)
 
-    def _choice(self, prompt_id: str, index: int) -> int:
-        return list(self._prompts).index(prompt_id) * self._profile.outputs + index
+    def _deltas(self, prompt_id: str, index: int, tokens: Sequence[Token], ending: Ending | None = None) -> list[Delta]:
+        """One delta for each copy of an output."""
+        text = "".join(token.text for token in tokens)
+        scored = () if self.top_logprobs is None else list(map(self._scorer.token, tokens))
+        first = self._first_choice[prompt_id] + index
+        return [Delta(first + copy, text, scored, ending=ending) for copy in range(self.settings.copies)]
 
 
 def _field_for(prompt: str | list[Any]) -> str:

@@ -1,5 +1,6 @@
 """Binds the socket, and runs the app on it with uvicorn."""
 
+import asyncio
 import socket
 import time
 from collections.abc import Callable
@@ -8,8 +9,10 @@ from types import FrameType
 import uvicorn
 
 from decodecli import DecodeError, EngineThread, Output
-from decodecli.server.app import RequestQueue, make_app
+from decodecli.server.admission import POLL_SECONDS, RequestQueue
+from decodecli.server.app import make_app
 from decodecli.server.profiles import ServedProfiles
+from decodecli.server.protocol import MAX_STALL_SECONDS
 from decodecli.server.security import AccessControl
 
 _GRACE_SECONDS = 5
@@ -44,16 +47,29 @@ class Server(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             ws="none",
-            timeout_graceful_shutdown=2 * _GRACE_SECONDS,
         )
         super().__init__(config)
         self.on_start: Callable[[], None] = lambda: None
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        self._watcher = asyncio.create_task(self._drop_stalled_readers())
         self.on_start()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Give running requests a grace period. A second signal ends them at once."""
         self._queue.deadline = 0 if self.should_exit else time.monotonic() + _GRACE_SECONDS
         self.should_exit = True
+
+    async def _drop_stalled_readers(self) -> None:
+        """Close each connection whose client has stopped reading, since it holds a reply and would delay shutdown."""
+        stalled_since: dict[tuple[asyncio.Transport, int], float] = {}  # By transport and number of unsent bytes.
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            now = time.monotonic()
+            transports = (connection.transport for connection in self.server_state.connections)
+            unsent = [(transport, size) for transport in transports if (size := transport.get_write_buffer_size())]
+            stalled_since = {state: stalled_since.get(state, now) for state in unsent}
+            for (transport, _), since in stalled_since.items():
+                if now >= min(since + MAX_STALL_SECONDS, self._queue.deadline):
+                    transport.abort()

@@ -1,18 +1,16 @@
 """Formats deltas as OpenAI's JSON. A full response is built from the same deltas as a stream."""
 
-import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import dropwhile
 from typing import Any
 
-from decodecli import Token
+from decodecli.render.safe import json_line
 from decodecli.server.completion import CompletionRequest, Delta, Echo
+from decodecli.server.logprobs import Candidate, Scored
 
 Json = dict[str, Any]
-
-_MINUS_INFINITY = -9999.0  # JSON has no infinity, and OpenAI writes this number instead.
-_DECODE_FIELDS = ("id", "profile", "finish_reason", "seed", "notes")  # OpenAI's format has no place for these.
 
 
 class Formatter:
@@ -23,6 +21,8 @@ class Formatter:
         self._request = request
         self._created = int(time.time())
         self._characters: Counter[int] = Counter()  # The length of each choice's text so far.
+        self._unfinished: dict[int, list[Delta]] = {}
+        self._finished: dict[int, str] = {}  # Each choice as JSON text, which takes far less memory than its objects.
 
     def chunk(self, delta: Delta) -> Json:
         usage = {"usage": None} if self._request.body.stream_options.include_usage else {}
@@ -31,19 +31,23 @@ class Formatter:
     def usage_chunk(self) -> Json:
         return self._head(self.chunk_object) | {"choices": [], "usage": self._usage()}
 
-    def response(self, deltas: Sequence[Delta]) -> Json:
-        by_choice: dict[int, list[Delta]] = {}
-        for delta in deltas:
-            by_choice.setdefault(delta.choice, []).append(delta)
-        choices = [self._choice(own) for _, own in sorted(by_choice.items())]
-        return self._head(self.response_object) | {"choices": choices, "usage": self._usage()}
+    def add(self, delta: Delta) -> None:
+        """Collect a delta for `response`."""
+        self._unfinished.setdefault(delta.choice, []).append(delta)
+        if delta.ending:
+            self._finished[delta.choice] = json_line(self._choice(self._unfinished.pop(delta.choice)))
+
+    def response(self) -> str:
+        choices = ", ".join(self._finished.pop(index) for index in sorted(self._finished))
+        head = json_line(self._head(self.response_object)).removesuffix("}")
+        return f'{head}, "choices": [{choices}], "usage": {json_line(self._usage())}}}'
 
     def _choice(self, deltas: Sequence[Delta]) -> Json:
         last = deltas[-1]
-        choice: Json = {"index": last.choice, "finish_reason": "length" if last.is_last else None}
-        if output := last.output:
-            choice["finish_reason"] = "length" if output.finish_reason in ("length", "context") else "stop"
-            choice["decode"] = {name: getattr(output, name) for name in _DECODE_FIELDS}
+        choice: Json = {"index": last.choice, "finish_reason": None}
+        if ending := last.ending:
+            choice["finish_reason"] = "length" if ending.finish_reason in ("length", "context") else "stop"
+            choice["decode"] = ending._asdict()
         return choice | self._content(deltas)
 
     def _content(self, deltas: Sequence[Delta]) -> Json:
@@ -51,14 +55,15 @@ class Formatter:
         raise NotImplementedError
 
     def _head(self, kind: str) -> Json:
-        return {"id": self._request.id, "object": kind, "created": self._created, "model": self._request.body.model}
+        return {"id": self._request.id, "object": kind, "created": self._created, "model": self._request.model}
 
     def _usage(self) -> Json:
         request = self._request
+        completion_tokens = round(request.completion_tokens)
         return {
             "prompt_tokens": request.prompt_tokens,
-            "completion_tokens": request.completion_tokens,
-            "total_tokens": request.prompt_tokens + request.completion_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": request.prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": request.cached_tokens},
         }
 
@@ -68,41 +73,44 @@ class ChatFormatter(Formatter):
     chunk_object = "chat.completion.chunk"
 
     def _content(self, deltas: Sequence[Delta]) -> Json:
-        tokens = [token for delta in deltas for token in delta.tokens]
-        message = {"content": "".join(token.text for token in tokens)}
+        message = {"content": "".join(delta.text for delta in deltas)}
         if deltas[0].choice not in self._characters:  # Only a choice's first chunk has the role.
             message["role"] = "assistant"
         self._characters[deltas[0].choice] += len(message["content"])
         logprobs = None
         if self._request.top_logprobs is not None:
-            # An EOS or a stop string is not part of the content, but the first bytes of a character are.
-            shown = [token for token in tokens if token.text or "\ufffd" in token.label]
-            logprobs = {"content": list(map(self._logprobs, shown)), "refusal": None}
+            tokens = _in_content([token for delta in deltas for token in delta.tokens])
+            content = [_entry(one.chosen) | {"top_logprobs": list(map(_entry, one.alternatives))} for one in tokens]
+            logprobs = {"content": content, "refusal": None}
         return {"delta" if self._request.body.stream else "message": message, "logprobs": logprobs}
 
-    def _logprobs(self, token: Token) -> Json:
-        top = [
-            {"token": one.text, "logprob": _finite(one.logprob), "bytes": _bytes_of(one.text)}
-            for one in token.alternatives[: self._request.top_logprobs]
-        ]
-        own = {"token": token.text, "logprob": _finite(token.logprob), "bytes": list(token.text.encode())}
-        return own | {"top_logprobs": top}
+
+def _in_content(tokens: Sequence[Scored]) -> list[Scored]:
+    """An EOS or a stop string is not part of the content, but the first bytes of one of its characters are."""
+    backwards = dropwhile(lambda token: not token.text, reversed(tokens))
+    return [token for token in backwards if token.text or token.chosen.spelling.is_partial][::-1]
+
+
+def _entry(candidate: Candidate) -> Json:
+    return {"token": candidate.spelling.text, "logprob": candidate.logprob, "bytes": list(candidate.spelling.data)}
 
 
 class CompletionFormatter(Formatter):
     response_object = chunk_object = "text_completion"
 
     def _content(self, deltas: Sequence[Delta]) -> Json:
-        start = self._characters[deltas[0].choice]
+        offset = self._characters[deltas[0].choice]
         text = ""
         rows: list[tuple[Any, ...]] = []
         for delta in deltas:
             if delta.echo:
-                rows += self._echo_rows(delta.echo)
+                rows += _echo_rows(delta.echo)
                 text += delta.echo.text
+            at = offset + len(text)
             for token in delta.tokens:
-                rows.append(self._logprobs_row(token.text or token.label, token, start + len(text)))
-                text += token.text
+                rows.append(_row(token, at))
+                at += len(token.text)
+            text += delta.text
         self._characters[deltas[0].choice] += len(text)
         logprobs = None
         if self._request.top_logprobs is not None:
@@ -110,27 +118,32 @@ class CompletionFormatter(Formatter):
             logprobs = {name: [row[column] for row in rows] for column, name in enumerate(names)}
         return {"text": text, "logprobs": logprobs}
 
-    def _echo_rows(self, echo: Echo) -> Iterator[tuple[Any, ...]]:
-        offset = 0
-        for piece, token in zip(echo.pieces, [None, *echo.scored], strict=False):
-            yield self._logprobs_row(piece.text or piece.label, token, min(offset, len(echo.text)))
-            # A special token takes room in the text only if the prompt spelled it out.
-            is_spelled = not piece.text and echo.text.startswith(piece.label, offset)
-            offset += len(piece.label if is_spelled else piece.text)
 
-    def _logprobs_row(self, text: str, token: Token | None, offset: int) -> tuple[Any, ...]:
-        if token is None:  # A prompt's first token has no context, and so no probability.
-            return text, None, None, offset
-        top: dict[str, float] = {}
-        for one in token.alternatives[: self._request.top_logprobs]:
-            top.setdefault(text if one.id == token.id else one.text, _finite(one.logprob))
-        top.setdefault(text, _finite(token.logprob))
-        return text, _finite(token.logprob), top, offset
+def _echo_rows(echo: Echo) -> Iterator[tuple[Any, ...]]:
+    offset = 0
+    for token in echo.tokens:
+        yield _row(token, min(offset, len(echo.text)))
+        # A special token takes room in the text only if the prompt spelled it out.
+        is_spelled = not token.text and echo.text.startswith(_name(token.chosen), offset)
+        offset += len(_name(token.chosen) if is_spelled else token.text)
 
 
-def _finite(logprob: float) -> float:
-    return logprob if math.isfinite(logprob) else _MINUS_INFINITY
+def _row(token: Scored, offset: int) -> tuple[Any, ...]:
+    chosen = token.chosen
+    own = _name(chosen)
+    if chosen.logprob is None:
+        return own, None, None, offset
+    top: dict[str, float | None] = {}
+    for one in token.alternatives:
+        name = own if one.id == chosen.id else _name(one)
+        # Two tokens can have the same text. The chosen or likelier one keeps it, and the other gets vLLM's form.
+        is_taken = one.id != chosen.id and (name == own or name in top)
+        top[f"token_id:{one.id}" if is_taken else name] = one.logprob
+    top.setdefault(own, chosen.logprob)
+    return own, chosen.logprob, top, offset
 
 
-def _bytes_of(label: str) -> list[int] | None:
-    return None if "\ufffd" in label else list(label.encode())
+def _name(candidate: Candidate) -> str:
+    """This route has no field for bytes, so OpenAI marks a token that holds part of a character."""
+    spelling = candidate.spelling
+    return f"bytes:{spelling.text}" if spelling.is_partial else spelling.text

@@ -4,8 +4,9 @@ import ipaddress
 import json
 import secrets
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import urlsplit
 
 from fastapi import Request
@@ -57,7 +58,7 @@ class AccessControl:
         return not is_loopback(self.host) and (_address(name) is not None or name == socket.gethostname().lower())
 
 
-async def json_body(request: Request) -> object:
+async def read_body(request: Request) -> bytearray:
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise APIError("send the body as `Content-Type: application/json`", status=415)
     too_large = APIError(f"the body is larger than {MAX_BODY_BYTES:,} bytes", status=413)
@@ -68,18 +69,24 @@ async def json_body(request: Request) -> object:
         body += part
         if len(body) > MAX_BODY_BYTES:
             raise too_large
+    return body
+
+
+def parse_body(body: bytearray) -> object:
     try:
         value = parse_json(body.decode("utf-8-sig"))
-        _check_depth(value)
+        if sum(1 for _ in json_levels(value)) > MAX_BODY_DEPTH + 1:
+            raise ValueError(f"it is nested more than {MAX_BODY_DEPTH} deep")
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # This rejects NaN and lone surrogates.
     except (ValueError, RecursionError) as error:
         raise APIError(f"the body is not valid JSON: {error}") from None
     return value
 
 
-def _check_depth(value: object, depth: int = 0) -> None:
-    if depth > MAX_BODY_DEPTH:
-        raise ValueError(f"it is nested more than {MAX_BODY_DEPTH} deep")
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            _check_depth(item, depth + 1)
+def json_levels(value: object) -> Iterator[list[Any]]:
+    """The values at each depth of nesting, starting with the value itself."""
+    level = [value]
+    while level:
+        yield level
+        containers = (one for one in level if type(one) is list or type(one) is dict)
+        level = [item for one in containers for item in (one.values() if type(one) is dict else one)]

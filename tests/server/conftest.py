@@ -42,14 +42,22 @@ class Served:
             response = connection.getresponse()
             return response.status, response.read().decode(), response.headers
 
+    def reply(self, body):
+        """The JSON of a request that must succeed. Its route depends on whether it has messages."""
+        status, text, _ = self.post(body, "/v1/chat/completions" if "messages" in body else "/v1/completions")
+        assert status == 200, text
+        return json.loads(text)
+
 
 @contextlib.contextmanager
-def serving(bench, *profiles, **access):
+def serving(bench, *profiles, log=None, **access):
     with listening.bind("127.0.0.1", 0) as listener:
         served = Served(bench, listener.getsockname()[1])
         offered = ServedProfiles(bench, "tiny", resolve(profiles) if profiles else [])
         with EngineThread(bench) as engine:
-            server = listening.Server(engine, offered, AccessControl("127.0.0.1", **access), served.records.append)
+            server = listening.Server(
+                engine, offered, AccessControl("127.0.0.1", **access), log or served.records.append
+            )
             served.server = server
             thread = threading.Thread(target=server.run, args=([listener],))
             thread.start()

@@ -10,10 +10,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk, completion_cr
 from openai.types.completion_create_params import CompletionCreateParamsBase
 
 import decodecli
-from decodecli.profiles import catalog
 from decodecli.profiles.files import MAIN_SIX
-from decodecli.server import profiles
-from decodecli.server.protocol import ChatBody, CompletionBody
 from tests.server.conftest import serving
 from tests.support import tiny
 from tests.support.table import markov, pieces_table, table
@@ -40,7 +37,8 @@ def test_both_routes_equal_generate(served, bench, profile, stream):
     else:
         [choice] = ChatCompletion.model_validate(answer.to_dict()).choices
         texts = Completion.model_validate(completion.to_dict()).choices[0].text, choice.message.content
-        assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (len(chat.prompt_ids), len(chat.tokens))
+        generated = chat.extra["spent_tokens"] if profile == "best_of_n" else len(chat.tokens)
+        assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (len(chat.prompt_ids), generated)
     assert texts == (plain.text, chat.text)
     assert served.records[-1].token_ids in (plain.token_ids, chat.token_ids)
 
@@ -53,13 +51,18 @@ def test_the_models_are_the_profiles(served):
         served.client.completions.create(model="contrastive_decoding", prompt="w4")
 
 
-def test_every_field_of_the_client_is_handled_or_refused():
-    for theirs, ours in (
-        (CompletionCreateParamsBase, CompletionBody),
-        (completion_create_params.CompletionCreateParamsBase, ChatBody),
-    ):
-        known = {*ours.model_fields, *profiles._UNSUPPORTED, *catalog.known_keys()}
-        assert set(theirs.__annotations__) - known == set()
+@pytest.mark.parametrize(
+    ("fields", "path", "prompt"),
+    [
+        (CompletionCreateParamsBase, "/v1/completions", {"prompt": "w4"}),
+        (completion_create_params.CompletionCreateParamsBase, "/v1/chat/completions", {"messages": MESSAGES}),
+    ],
+)
+def test_every_field_of_the_client_is_handled_or_refused(served, fields, path, prompt):
+    def is_unknown(field):
+        return "unknown_parameter" in served.post({"model": "greedy", "max_tokens": 1, **prompt, field: "w4"}, path)[1]
+
+    assert list(filter(is_unknown, [*fields.__annotations__, "invented"])) == ["invented"]
 
 
 def test_the_models_own_name_has_openais_defaults(served, bench):

@@ -26,6 +26,7 @@ def test_a_long_prompt_has_openais_code_and_no_hint_about_truncating(stream):
     with serving(table(CHAIN, window=4)) as served:
         status, error = failure(served, REQUEST | {"prompt": "a" * 5, "stream": stream})
     assert (status, error["code"]) == (400, "context_length_exceeded")
+    assert error["param"] == "prompt"
     assert error["message"] == "the prompt has 5 tokens, but the model's window holds 4; shorten it"
 
 
@@ -33,7 +34,18 @@ def test_a_long_prompt_has_openais_code_and_no_hint_about_truncating(stream):
     ("fields", "param", "start"),
     [
         ({"model": "top_p", "top_p": 2}, "top_p", "top_p: should be"),
-        ({"temperature": 0.7}, "temperature", "strategy greedy would ignore temperature"),
+        ({"typical_p": 0.7}, "typical_p", "strategy greedy would ignore typical_p"),
+        ({"temperature": "hot"}, "temperature", "temperature: should be"),
+        ({"max_tokens": -2}, "max_tokens", "max_tokens: max_new_tokens: should be"),
+        ({"stop": [3]}, "stop", "stop: stop_strings: should be"),
+        ({"model": "beam", "n": 5}, "n", "n: "),
+        ({"model": "best_of_n", "n": 9}, "n", "n: keep is 9"),
+        ({"model": "top_p", "n": 3, "best_of": 2}, "best_of", "best_of should be at least n"),
+        ({"min_tokens": 5}, "min_tokens", "min_tokens: min_new_tokens is 5"),
+        ({"structured_outputs": {"regex": "("}}, "structured_outputs", "structured_outputs: regex is not valid"),
+        ({"response_format": {"type": "json_object"}}, "response_format", "response_format: json_schema needs an EOS"),
+        ({"prefix": "aaaaa"}, "max_tokens", "max_tokens: the prefix has 5 tokens"),
+        ({"prompt": [9]}, "prompt", "the prompt: token id 9"),
         ({"suppress_tokens": [9]}, "suppress_tokens", "suppress_tokens"),  # Only the model can refuse this one.
     ],
 )

@@ -13,7 +13,7 @@ from openai.types import ErrorObject
 import decodecli
 from decodecli.files import text
 from decodecli.profiles import catalog
-from decodecli.server import app
+from decodecli.server import admission
 from tests.server.conftest import Served, serving, until
 from tests.support.command import decode, start
 from tests.support.table import markov, table
@@ -32,11 +32,22 @@ def refusal(result):
     [
         ({"suffix": "x"}, "suffix is not supported"),
         ({"temprature": 1}, "did you mean temperature"),
-        ({"temperature": 0.7}, "would ignore temperature"),
+        ({"xtc_probability": 1}, "would ignore xtc_probability"),
+        ({"do_sample": True}, "would ignore do_sample"),
+        ({"use_beam_search": True}, "use_beam_search is not supported; leave it out, or set it to false"),
+        ({"use_beam_search": 0}, "use_beam_search is not supported"),
+        ({"include_stop_str_in_output": True}, "not supported"),
+        ({"prompt_logprobs": 1}, "not supported"),
+        ({"verbosity": "low"}, "not supported"),
+        ({"continue_final_message": True}, "not supported"),
+        ({"ignore_eos": True, "stop": "w5"}, "ignore_eos is not supported"),
+        ({"structured_outputs": {"structural_tag": "x"}}, "structural_tag is not supported"),
+        ({"structured_outputs": {"json": "schema.json"}}, "cannot name a file"),
+        ({"response_format": {"type": "json_schema"}}, "response_format should be"),
         ({"model": "top_p", "top_p": 2}, "top_p"),
-        ({"n": 2}, "would be the same"),
+        ({"n": 0}, "n: "),
         ({"n": 999}, "n: "),
-        ({"max_tokens": 5000}, "limit of 4,096"),
+        ({"user": "x" * 70_000}, "longer than"),
         ({"max_new_tokens": 3}, "both set max_new_tokens"),
         ({"model": "beam", "num_beams": 65}, "limit of 64"),
         ({"model": "top_p", "prompt": ["w4"] * 65, "n": 2}, "limit of 128"),
@@ -44,7 +55,6 @@ def refusal(result):
         ({"prompt": []}, "prompt should be"),
         ({"prompt": [999]}, "token id 999"),
         ({"prompt": "w4 " * 300, "stream": True}, "window"),
-        ({"stop": [""]}, "stop_strings"),
         ({"chat": True}, "chat cannot be set"),
         ({"extends": "beam"}, "extends cannot be set"),
         ({"draft_model": "gpt2"}, "draft_model cannot be set"),
@@ -116,7 +126,7 @@ def test_another_address_needs_a_key(model, monkeypatch):
 
 @pytest.mark.parametrize("fields", [{}, {"stream": True}, {"stream": True, "model": "beam"}], ids=str)
 def test_a_client_that_leaves_cancels_its_work_and_a_full_queue_says_so(monkeypatch, fields):
-    monkeypatch.setattr(app, "MAX_REQUESTS", 1)
+    monkeypatch.setattr(admission, "MAX_REQUESTS", 1)
     with serving(
         table(markov(3, 0)), "greedy,name=long,max_new_tokens=1000000", "beam,name=beam,max_new_tokens=1000000"
     ) as served:
@@ -135,6 +145,8 @@ ODD_VALUES = [None, True, 0, -1, 1, 3, 0.5, 1e300, 10**30, "", "w5", "(", [], [4
 def test_two_thousand_mixed_requests_leave_nothing_behind(chat_model):
     bench = decodecli.Workbench(chat_model, cache_size=200_000)
     names = [*catalog.known_keys(), "n", "stop", "logprobs", "echo", "prompt", "messages", "response_format", "best_of"]
+    names += ["max_tokens", "max_completion_tokens", "min_tokens", "ignore_eos", "structured_outputs", "guided_json"]
+    names += ["reasoning_effort", "tool_choice", "store", "use_beam_search"]
 
     def ask(seed):
         chance = random.Random(seed)
