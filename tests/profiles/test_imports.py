@@ -71,6 +71,7 @@ def test_two_different_schemas_are_refused(write):
         ({"messages": [USER]}, {"strategy": "sample", "temperature": 1, "top_k": 0, "max_new_tokens": 10**6}),
         ({"prompt": "Once", "echo": True, "seed": -1}, {"chat": False, "max_new_tokens": 16, "seed": -1}),
         ({"temperature": 0, "top_p": 0.5, "n": 2}, {"strategy": "greedy", "num_return_sequences": 1}),
+        ({"temperature": 0, "xtc_probability": 1, "order": ["xtc", "temperature"]}, {"strategy": "sample"}),
         ({"max_tokens": 9, "max_completion_tokens": 7, "stop": "x"}, {"max_new_tokens": 7, "stop_strings": ["x"]}),
         ({"n": 2, "best_of": 5}, {"num_return_sequences": 5, "keep": 2, "select": "mean_logprob"}),
         ({"min_p": 0.1, "top_k": -1, "min_tokens": 3}, {"min_p": 0.1, "top_k": 0, "min_new_tokens": 3}),
@@ -81,13 +82,14 @@ def test_two_different_schemas_are_refused(write):
             {"chat_template_kwargs": {"reasoning_effort": "none", "enable_thinking": False}},
         ),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_an_openai_request(imported, request_, settings):
     has(imported(request_, "openai"), **settings)
 
 
 def test_an_imported_request_cannot_name_a_model_or_lose_a_key_silently(write, run_import):
+    refused(write, {"temperature": 0, "order": True}, "openai", "order")
     refused(write, {"draft_model": "gpt2"}, "openai", "draft_model", "--lossy")
     assert "dry_base has no effect" in run_import({"dry_base": 2}, "openai").err
 

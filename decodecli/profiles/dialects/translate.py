@@ -9,9 +9,10 @@ from decodecli.decoding.stage import Stage
 from decodecli.errors import DecodeError
 from decodecli.files.rows import parse_json
 from decodecli.profiles import catalog, files, values
+from decodecli.profiles.common import Common
 from decodecli.profiles.dialects import idle, llama_cpp, modelfile, ollama, openai, request, textgen, transformers, vllm
 from decodecli.profiles.dialects.conversion import Conversion
-from decodecli.profiles.profile import Profile, build, build_strategy, validate
+from decodecli.profiles.profile import Profile, build, build_strategy, stage_keys, validate
 
 Dialect = Literal["transformers", "llama.cpp", "vllm", "textgen", "openai", "ollama"]
 
@@ -89,7 +90,7 @@ def _build(stated: Mapping[str, Any], origin: str) -> Profile:
         key: files.Setting(values.from_python(key, value), origin) for key, value in stated.items() if value is not None
     }
     stages = [validate(stage, settings) for stage in catalog.all_stages()]
-    if _is_greedy(stated, stages):
+    if _is_greedy(stated, stages, stage_keys(validate(Common, settings).order)):
         settings["strategy"] = files.Setting("greedy", origin)
     # A profile would refuse the keys of stages that are off, or that the strategy does not run.
     strategy = build_strategy(origin, settings)
@@ -99,12 +100,12 @@ def _build(stated: Mapping[str, Any], origin: str) -> Profile:
     return build(origin, {key: setting for key, setting in settings.items() if key not in unused})
 
 
-def _is_greedy(stated: Mapping[str, Any], stages: list[Stage]) -> bool:
+def _is_greedy(stated: Mapping[str, Any], stages: list[Stage], listed: list[str]) -> bool:
     """Whether the settings sample at a temperature of 0, with no filter that could change the top token."""
     if stated["strategy"] != "sample" or stated.get("temperature") != 0:
         return False
     active = {stage.key: stage for stage in stages if stage.active}
-    order = [key for key in stated.get("order", ()) if key in active]
+    order = [key for key in listed if key in active]
     is_filter = [active[key].sampling for key in order]
     penalties_come_first = is_filter == sorted(is_filter)
     return penalties_come_first and not _CAN_REMOVE_TOP_TOKEN & set(order)
