@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import decodecli
-from decodecli.decoding.grammar.matching import library
+from decodecli.decoding.grammar.tokens import library
 from decodecli.plugin import Stage
 from decodecli.profiles import catalog
 from decodecli.profiles.dialects import translate

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from decodecli.decoding.grammar.matching import library
+from decodecli.decoding.grammar.tokens import library
 from tests.profiles.porting import export, exported, has
 
 USER = {"role": "user", "content": "Hi"}
