@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from decodecli.engine.prefix_cache import Node, PrefixCache
 from decodecli.engine.segments import Segment, next_segments
 from decodecli.engine.task import PendingLogits
-from decodecli.errors import Option, PoolFull, StepError, first_line, out_of_memory
+from decodecli.errors import Option, PoolFull, StepError, first_line, log, out_of_memory
 from decodecli.models.failures import is_out_of_memory
 from decodecli.models.runners.contract import ForwardOutput, Runner
 
@@ -76,7 +76,14 @@ class BatchExecutor:
             fixes = Option("raise {}", "pool_size"), "lower max_new_tokens"
             return StepError("the KV cache's pool is full", *fixes, kind="memory")
         except Exception as error:
-            return out_of_memory() if is_out_of_memory(error) else StepError(first_line(error), kind="model")
+            if is_out_of_memory(error):
+                return out_of_memory()
+            if isinstance(error, RuntimeError | IndexError | ValueError):  # torch reports its failures with these.
+                return StepError(first_line(error), kind="model")
+            # Any other error is a bug, whose message is not meant for a record or a server's client.
+            if len(batch) == 1:
+                log.error("a forward pass raised %s: %s", type(error).__name__, first_line(error))
+            return StepError(f"it raised {type(error).__name__}", "its standard error says why", kind="model")
         self.passes += 1
         self.rows += sum(len(segment.input.logits_at) for segment in batch)
         return None

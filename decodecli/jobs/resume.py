@@ -169,14 +169,14 @@ def whole_records(path: Path) -> Iterator[tuple[Saved, int]]:
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             end += len(line)
-            if not line.endswith(b"\n") and saved.starts_a_record(line.decode(errors="replace")):
-                return
             if not line.strip():
                 continue
             try:
                 fields = parse_json(line.decode("utf-8-sig"))
             except ValueError:
                 fields = None
+            if fields is None and not line.endswith(b"\n") and saved.starts_a_record(line.decode(errors="replace")):
+                return
             where = f"{path}:{number}"
             if not isinstance(fields, dict):
                 raise InputError("this line is not a record", "delete it, and --resume will redo it").at(where)

@@ -260,18 +260,18 @@ def _read_backend(files: Checkpoint) -> Any:
     import tokenizers
 
     path = files.folder / "tokenizer.json"
-    try:
-        return tokenizers.Tokenizer.from_file(str(path)) if path.is_file() else None
-    except Exception:  # The library raises plain exceptions.
-        raise files.damaged(path.name) from None
+    if not path.is_file():
+        return None
+    with files.reading(path):
+        return tokenizers.Tokenizer.from_file(str(path))
 
 
 def _template_file(files: Checkpoint) -> str | None:
     path = files.folder / "chat_template.jinja"
     try:
         return path.read_text("utf-8") if path.is_file() else None
-    except (OSError, UnicodeError):
-        raise files.damaged(path.name) from None
+    except (OSError, UnicodeError) as error:
+        raise files.unreadable(path.name, error) from None
 
 
 def _is_plain_template(template: object) -> bool:

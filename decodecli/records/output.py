@@ -8,6 +8,7 @@ from functools import singledispatch
 from typing import Any, ClassVar, Literal
 
 from decodecli.errors import DecodeError, OptionStyle, as_argument
+from decodecli.records.thinking import ThoughtScan
 
 SCHEMA = 1
 
@@ -117,6 +118,7 @@ class Output(Shown):
     # The remaining fields are not saved.
     dead_ends: list[DeadEnd] = field(default_factory=list, compare=False)
     row: int = field(default=0, compare=False)  # The prompt's position in the input, counted from 1.
+    first_scan: ThoughtScan = field(default_factory=ThoughtScan, compare=False)  # As `Partial.first_scan`.
     failure: DecodeError | None = field(default=None, compare=False)  # `error` with its kind, key and hint.
 
     __pydantic_config__: ClassVar[Any] = {"arbitrary_types_allowed": True}

@@ -84,6 +84,32 @@ def _span(text: str, kinds: str, in_thought: bool) -> Span:
     return Span(text, in_thought, kinds.count(_FIRST))
 
 
+class StreamSplitter:
+    """Splits an output that is sent on as it arrives. Text that comes before a thought has to count as answer."""
+
+    def __init__(self, scan: ThoughtScan) -> None:
+        self._scan = scan
+        self._blank = ""  # Whitespace at the output's start is held back, and is dropped if a thought follows it.
+
+    def split(self, tokens: Iterable[tuple[str, str]], *, is_last: bool) -> tuple[str | None, str]:
+        """The new thought and the new answer, given each new token's text and label. The thought may be None."""
+        thought = answer = ""
+        for text, label in tokens:
+            before = self._scan
+            spans, self._scan = before.advance(text, label)
+            if before.may_open and not (before.has_thought or before.in_answer):
+                self._blank += spans.pop(0).text
+                if self._blank.strip():
+                    answer += self._blank
+                if self._blank.strip() or self._scan.has_thought:
+                    self._blank = ""
+            thought += "".join(span.text for span in spans if span.in_thought)
+            answer += "".join(span.text for span in spans if not span.in_thought)
+        if is_last:
+            answer += self._blank + "".join(span.text for span in self._scan.flush())
+        return thought if thought or (is_last and self._scan.has_thought) else None, answer
+
+
 def thinking_fields(scan: ThoughtScan, tokens: Iterable[tuple[str, str]], *, always: bool = False) -> dict[str, Any]:
     """The record's fields for an output, given each token's text and label. They are empty if it has no thought."""
     spans: list[Span] = []

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from decodecli import Call, Output, Token, Workbench
 from decodecli.records.output import DEFAULT_ALTERNATIVES
+from decodecli.records.thinking import StreamSplitter, ThoughtScan
 from decodecli.server import sizing
 from decodecli.server.admission import Steps, Turn
 from decodecli.server.logprobs import Scored, Scorer
@@ -41,10 +42,12 @@ class Delta(NamedTuple):
     tokens: Sequence[Scored] = ()  # This is empty unless log-probabilities were asked for.
     echo: Echo | None = None
     ending: Ending | None = None  # Only a choice's last delta has this.
+    thought: str | None = None  # In a chat, the part of a thought, which `text` then leaves out.
 
 
 @dataclass
 class _Streamed:
+    splitter: StreamSplitter
     ids: list[int] = field(default_factory=list)  # The tokens that have been sent.
     length: int = 0  # The output's length when it was last looked at.
 
@@ -147,10 +150,12 @@ class CompletionRequest:
         self, call: Call[Output], prepare: Callable[[Output], Output] = lambda output: output
     ) -> Generator[None, None, list[Output]]:
         """Log and return the outputs that have finished. If any has failed, the whole request fails."""
-        outputs = list(map(prepare, call.poll()))
-        for output in outputs:
-            if output.tokens:
-                self._log(output)
+        outputs = []
+        while finished := call.poll(enough=1):
+            for output in map(prepare, finished):
+                outputs.append(output)
+                if output.tokens:
+                    self._log(output)
                 yield None
         for output in outputs:
             if output.failure:  # The error's place is the step that failed.
@@ -170,16 +175,17 @@ class CompletionRequest:
 
     def _partial_deltas(self, call: Call[Output]) -> Iterator[Delta]:
         for partial in call.partials():
-            streamed = self._streamed.setdefault((partial.id, partial.sample), _Streamed())
+            streamed = self._streamed.setdefault((partial.id, partial.sample), self._new_stream(partial.first_scan))
             if partial.length == streamed.length:  # The output is waiting for its turn, or has ended.
                 continue
             streamed.length = partial.length
             if tokens := partial.sure_tokens(len(streamed.ids)):
                 streamed.ids += [token.id for token in tokens]
-                yield from self._deltas(partial.id, partial.sample, tokens)
+                yield from self._deltas(partial.id, partial.sample, streamed, tokens)
 
     def _last_deltas(self, output: Output) -> list[Delta]:
-        sent = self._streamed.pop((output.id, output.index), _Streamed()).ids
+        streamed = self._streamed.pop((output.id, output.index), self._new_stream(output.first_scan))
+        sent = streamed.ids
         if output.token_ids[: len(sent)] != sent:
             raise APIError("this strategy changed tokens that were already sent; ask again without stream", "stream")
         if output.index == 0:
@@ -190,14 +196,22 @@ class CompletionRequest:
         if len(notes) > MAX_NOTES:
             notes = [*notes[: MAX_NOTES - 1], f"{len(notes) - MAX_NOTES + 1:,} more notes are left out"]
         ending = Ending(output.id, output.profile, output.finish_reason, output.seed, notes)
-        return self._deltas(output.id, output.index, output.tokens[len(sent) :], ending)
+        return self._deltas(output.id, output.index, streamed, output.tokens[len(sent) :], ending)
 
-    def _deltas(self, prompt_id: str, index: int, tokens: Sequence[Token], ending: Ending | None = None) -> list[Delta]:
+    def _new_stream(self, scan: ThoughtScan) -> _Streamed:
+        """Only a chat's message has a field for the thought. A completion's text is the whole output."""
+        return _Streamed(StreamSplitter(scan if isinstance(self.body, ChatBody) else ThoughtScan(tags=())))
+
+    def _deltas(
+        self, prompt_id: str, index: int, streamed: _Streamed, tokens: Sequence[Token], ending: Ending | None = None
+    ) -> list[Delta]:
         """One delta for each copy of an output."""
-        text = "".join(token.text for token in tokens)
+        thought, text = streamed.splitter.split(((one.text, one.label) for one in tokens), is_last=bool(ending))
         scored = () if self.top_logprobs is None else list(map(self._scorer.token, tokens))
         first = self._first_choice[prompt_id] + index
-        return [Delta(first + copy, text, scored, ending=ending) for copy in range(self.settings.copies)]
+        return [
+            Delta(first + copy, text, scored, ending=ending, thought=thought) for copy in range(self.settings.copies)
+        ]
 
 
 def _field_for(prompt: str | list[Any]) -> str:

@@ -74,6 +74,8 @@ class ChatFormatter(Formatter):
 
     def _content(self, deltas: Sequence[Delta]) -> Json:
         message = {"content": "".join(delta.text for delta in deltas)}
+        if thoughts := [delta.thought for delta in deltas if delta.thought is not None]:
+            message["reasoning_content"] = "".join(thoughts)
         if deltas[0].choice not in self._characters:  # Only a choice's first chunk has the role.
             message["role"] = "assistant"
         self._characters[deltas[0].choice] += len(message["content"])

@@ -45,7 +45,8 @@ def read_settings(body: Body, served: Profile | None) -> RequestSettings:
         base = served
         length = served.common.max_new_tokens
     else:  # The loaded model's name stands for OpenAI's defaults.
-        [base] = resolve({"strategy": "greedy" if given.get("temperature") == 0 else "sample"})
+        is_greedy = given.get("temperature") == 0 and not given.get("while_thinking")
+        [base] = resolve({"strategy": "greedy" if is_greedy else "sample"})
         length = protocol.MAX_NEW_TOKENS if isinstance(body, ChatBody) else request.DEFAULT_COMPLETION_TOKENS
     conversion = Conversion(given, _ORIGIN, "decode")
     try:
@@ -174,6 +175,12 @@ def _check_size(profile: Profile, copies: int, base: Profile, fields: dict[str, 
         raise APIError(f"{message} {protocol.MAX_OUTPUTS}", field, code="limit_exceeded")
     if (rows := profile.strategy.rows(outputs)) > max(base.strategy.rows(served), protocol.MAX_ROWS):
         message = f"the request asks for {rows:,} beams or candidates, above the limit of {protocol.MAX_ROWS}"
+        raise APIError(message, code="limit_exceeded")
+    # All the candidates of a selection are ranked at once, while other requests wait.
+    limit = protocol.MAX_MBR_TOKENS if profile.selection.select == "mbr" else protocol.MAX_RANKED_TOKENS
+    tokens = outputs * profile.common.max_new_tokens if profile.selection.select else 0
+    if tokens > max(limit, served * base.common.max_new_tokens):
+        message = f"the outputs to rank could hold {tokens:,} tokens, above the limit of {limit:,}; lower max_tokens"
         raise APIError(message, code="limit_exceeded")
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -16,6 +16,7 @@ from decodecli.decoding.grammar.tokens import (
     cannot_spell,
     first_unspellable,
     library,
+    new_matcher,
     tokenizer_for,
 )
 from decodecli.errors import DecodeError
@@ -72,8 +73,14 @@ class Constraint(Stage):
     def _is_valid(self) -> Self:
         if len(self._given) > 1:
             raise DecodeError(f"{' and '.join(self._given)} are both set", "keep one constraint", key=self.name)
-        if self._given and (problem := library().LLMatcher.validate_grammar(self.compiled)):
+        if not self._given:
+            return self
+        problem, start = _examined(self.compiled)
+        if problem:
             raise DecodeError(f"{self.name} is not valid: {gist(problem)}", key=self.name)
+        if len(start) > _LONGEST_START:
+            cause = f"{self.name} makes every output over {_LONGEST_START:,} characters long"
+            raise DecodeError(cause, "shorten it", key=self.name)
         return self
 
     @cached_property
@@ -96,12 +103,9 @@ class Constraint(Stage):
     def check(self, vocabulary: Vocabulary) -> None:
         if not vocabulary.eos_ids:
             raise DecodeError(f"{self.name} needs an EOS token to end on, and this model has none")
-        if problem := library().LLMatcher.validate_grammar(self.compiled, tokenizer_for(vocabulary)):
+        if problem := new_matcher(tokenizer_for(vocabulary), self.compiled).get_error():
             raise DecodeError(f"{self.name} does not suit this model: {gist(problem)}")
-        start = byte_matcher(self.compiled).compute_ff_bytes().decode(errors="ignore")  # Every output starts with this.
-        if len(start) > _LONGEST_START:
-            raise DecodeError(f"{self.name} makes every output over {_LONGEST_START:,} characters long", "shorten it")
-        for text in self.choices or [start]:
+        for text in self.choices or [_examined(self.compiled)[1]]:
             if character := first_unspellable(vocabulary, text):
                 raise DecodeError(
                     f"{cannot_spell(character)}, which {self.name} needs in {text!r:.40}",
@@ -145,3 +149,13 @@ class Constraint(Stage):
         if output.job.rules.limit_at(output.length) == "length":
             note += "; raise max_new_tokens"
         return note
+
+
+@lru_cache(32)
+def _examined(grammar: str) -> tuple[str, str]:
+    """The grammar's error if it has one, and the text that every output starts with.
+
+    The result is cached, so that a server can validate a request without holding up the engine's thread.
+    """
+    problem = library().LLMatcher.validate_grammar(grammar)
+    return problem, "" if problem else byte_matcher(grammar).compute_ff_bytes().decode(errors="ignore")

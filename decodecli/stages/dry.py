@@ -23,7 +23,9 @@ class DontRepeatYourself(Stage):
         0.0, ge=0, description="DRY: the penalty on a token that would extend a repeated sequence; 0 is off."
     )
     dry_base: float = Field(1.75, ge=1, description="Multiplies DRY's penalty for each further token of the repeat.")
-    dry_allowed_length: int = Field(2, ge=1, description="The shortest repeat whose extension is penalised.")
+    dry_allowed_length: int = Field(
+        2, ge=1, le=2**31 - 1, description="The shortest repeat whose extension is penalised."
+    )
     dry_sequence_breakers: list[Annotated[str, Field(min_length=1)]] = Field(
         ["\n", ":", '"', "*"], description="A token that contains one of these ends a repeat, and is never penalised."
     )

@@ -1,5 +1,6 @@
 """A call feeds its jobs to the engine as there is room for them, and returns their results in the order asked."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -85,10 +86,15 @@ class Call(Generator[T, None, None]):
     def send(self, value: None) -> T:
         return next(self)
 
-    def poll(self) -> list[T]:
-        """The results that have become ready, in order. This submits work, but never runs the model."""
+    def poll(self, enough: float = math.inf) -> list[T]:
+        """The results that have become ready, in order. This submits work, but never runs the model.
+
+        Building a long record takes time, so a server can ask this to return once it has `enough` results.
+        """
         while self._engine and self._submit_more(self._engine) and self._submitted[0].ended:
             self._collect()
+            if len(self._ready) >= enough:
+                break
         if not self._ready and not self._submitted:
             self._finish()
         ready = list(self._ready)

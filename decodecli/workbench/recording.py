@@ -63,7 +63,8 @@ def _record(request: Request, job: Job, branch: Branch, index: int, given_tokens
     for method in job.methods:
         extra |= as_record_data(method.summary(branch), OWN_FIELDS | extra.keys(), f"the summary of {method.name}")
     is_sampled = request.plan.profile.strategy.samples and request.seed is not None
-    return replace(record, sample=job.sample if is_sampled else None, tokens=tokens, extra=extra)
+    sample = job.sample if is_sampled else None
+    return replace(record, sample=sample, tokens=tokens, extra=extra, first_scan=job.rules.first_scan)
 
 
 def _empty_record(request: Request, index: int) -> Output:

@@ -61,6 +61,7 @@ def test_a_file_cut_anywhere_is_finished(job, write):
         assert decode(*command).status == 0
         assert ids_and_tokens(saved()) == ids_and_tokens(whole)
         assert saved().startswith(whole[: whole.rfind("\n", 0, cut) + 1])
+        assert cut != ends[0] - 1 or saved().startswith(whole[: ends[0]])  # A whole record needs no newline to be kept.
 
 
 def test_gaps_are_filled_in_their_places(job, write):

@@ -164,7 +164,7 @@ def test_two_thousand_mixed_requests_leave_nothing_behind(chat_model):
     with serving(bench) as served, ThreadPoolExecutor(6) as pool:
         statuses = list(pool.map(ask, range(2000)))
     assert min(statuses.count(200), statuses.count(400), statuses.count(None)) > 200
-    assert (bench._engine._running, bench._engine.has_queue, bench.usage.cache_bytes <= 200_000) == ([], False, True)
+    assert (bench._engine._running, bench._engine._waiting, bench.usage.cache_bytes <= 200_000) == ([], {}, True)
     bench._engine.cache.evict(0, ())
     assert bench._model.runner.pool.in_use == 0
 

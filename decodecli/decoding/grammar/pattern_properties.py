@@ -8,12 +8,18 @@ from typing import Any
 from decodecli.decoding.grammar.schemas import Schema, every_part, subschemas
 from decodecli.decoding.grammar.tokens import byte_matcher, library
 
+MAX_OVERLAPS = 2048  # Each pattern is compared with every other pattern and property of its object, which takes time.
+
 
 def merge_exhausted_patterns(schema: Schema) -> Schema:
     """Merge each exhausted pattern, which matches only keys that `properties` lists, into those properties.
 
     Otherwise llguidance would allow a comma before one more matching key, and then find that no such key is left.
     """
+    groups = (_joined(part, schema) for part in every_part(schema))
+    counts = ((sum(map(len, map(_patterns, one))), sum(map(len, map(_names, one)))) for one in groups)
+    if sum(patterns * (patterns + names) for patterns, names in counts) > MAX_OVERLAPS:
+        raise ValueError(f"its patternProperties make more than {MAX_OVERLAPS:,} pairs with other keys")
     schema = deepcopy(schema)
     for part in list(every_part(schema)):
         patterns = _patterns(part)

@@ -26,6 +26,12 @@ def tokenizer_for(vocabulary: Vocabulary) -> Any:
 
 
 def new_matcher(tokenizer: Any, grammar: str) -> Any:
+    """A parser at the grammar's start. Compiling a large grammar takes a second, so each job gets a copy."""
+    return _compiled_matcher(tokenizer, grammar).deep_copy()
+
+
+@lru_cache(8)
+def _compiled_matcher(tokenizer: Any, grammar: str) -> Any:
     limits = library().LLParserLimits(max_items_in_row=_MAX_ALTERNATIVES)
     return library().LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
 
