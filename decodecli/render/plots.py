@@ -3,18 +3,28 @@
 import io
 import math
 import re
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from decodecli.errors import DecodeError, needs_extra
 from decodecli.render import labels
-from decodecli.render.report_tables import facts, main_table, several_models, shown_rows
+from decodecli.render.report_tables import (
+    count_columns,
+    facts,
+    main_table,
+    one_prompt_remark,
+    several_models,
+    shown_rows,
+)
 from decodecli.render.safe import inline
 from decodecli.study.intervals import Estimate
-from decodecli.study.metrics.catalog import is_graded, title
-from decodecli.study.names import settings_of, without_model
+from decodecli.study.metrics.catalog import format_value, is_graded, title
+from decodecli.study.metrics.thinking import THINKING_METRICS
+from decodecli.study.names import without_model
 from decodecli.study.report import Report, Row
+from decodecli.study.settings import settings_lines, settings_of
 
 FIGURE_FORMATS = ("pdf", "svg", "png")
 
@@ -25,6 +35,8 @@ _INK = "#010101"  # In a page, this placeholder is replaced by the page's text c
 _BAR = {"alpha": 0.35, "linewidth": 1.2}
 _MAX_LABELS = 24
 _MAX_RANKED = 40
+_CAPTION_CHARACTERS_PER_INCH = 14
+_CAPTION_LINE_INCHES = 0.135
 _COSTS = {
     "tokens_per_prompt": "tokens generated for each prompt",
     "rows_per_prompt": "rows of logits for each prompt (cells that ran together split those they shared)",
@@ -167,6 +179,7 @@ def _label_points(axes: Any, points: Sequence[_Point]) -> None:
     texts = [labels.Label(_shorten(point.name), point.x.value, point.y.value) for point in named]
     marks = [(point.x.value, point.y.value) for point in points]
     bars = [((point.x.value, point.y.low), (point.x.value, point.y.high)) for point in points]
+    bars = [bar for bar in bars if math.isfinite(bar[1][1] - bar[0][1])]
     labels.place(axes, texts, marks, bars)
 
 
@@ -202,21 +215,42 @@ def _plot_point(axes: Any, x: float, y: float, point: _Point, *, linked: bool) -
 
 
 def _finish(figure: Any, report: Report, *, linked: bool) -> None:
-    """Freeze the layout, so that labels can be placed. A standalone figure gets the report's facts as its title."""
+    """Freeze the layout, so that labels can be placed. A standalone figure gets a caption above it."""
     models = several_models(report.profiles)
     if 0 < len(models) <= len(_COLOURS):
         for model, colour in zip(models, _COLOURS, strict=False):
             figure.axes[0].plot([], [], "o", color=colour, label=f" {_shorten(model)}")
         figure.legend(loc="outside lower center", ncols=2)
     if not linked:
-        about = " · ".join([*facts(report)[len(models) :], "bars are 95% intervals"])
-        figure.suptitle(about, x=0.01, ha="left", fontsize=8, color="dimgrey", wrap=True)
+        width, height = figure.get_size_inches()
+        room = round(width * _CAPTION_CHARACTERS_PER_INCH)
+        lines = [part for line in _caption(report) for part in textwrap.wrap(line, room, subsequent_indent="    ")]
+        figure.set_size_inches(width, height + _CAPTION_LINE_INCHES * (len(lines) - 1))
+        figure.suptitle("\n".join(lines), x=0.01, ha="left", fontsize=8, color="dimgrey")
     figure.draw_without_rendering()
     figure.set_layout_engine("none")
 
 
+def _caption(report: Report) -> list[str]:
+    """The report's facts, and then what its tables would add about each cell: its settings, counts and thinking."""
+    models = several_models(report.profiles)
+    lines = [" · ".join([*facts(report)[len(models) :], "bars are 95% intervals"]), *one_prompt_remark(report)]
+    rows = [row for row in report.ranked if row.rank]
+    counts = count_columns(rows)
+    about_cells = []
+    for at, settings in enumerate(settings_lines(report.cells_of(rows), with_model=True)):
+        metrics = rows[at].metrics
+        details = [settings, *(f"{column.cells[at]} {column.title}" for column in counts if column.cells[at])]
+        for name in filter(metrics.__contains__, THINKING_METRICS):
+            details.append(f"{title(name)} {format_value(name, metrics[name].value)}")
+        if any(details):
+            about_cells.append(inline(f"{_shorten(rows[at].name)}: {' · '.join(filter(None, details))}"))
+    more = [f"and {len(about_cells) - _MAX_RANKED:,} more cells"] if len(about_cells) > _MAX_RANKED else []
+    return [*lines, *about_cells[:_MAX_RANKED], *more]
+
+
 def _against_key(report: Report, key: str, lines: Mapping[str, Line]) -> Any:
-    metrics = list(main_table(report).groups)
+    metrics = main_table(report).metrics
     height = math.ceil(len(metrics) / 4)
     legend_rows = math.ceil(len(lines) / 2) if 1 < len(lines) <= _MAX_LABELS else 0
     figure = _figure(11.5, 2.1 * height + 0.22 * legend_rows)
@@ -262,9 +296,8 @@ def _shorten(name: str) -> str:
 
 
 def _finite(row: Row, *metrics: str) -> bool:
-    return all(
-        name in row.metrics and math.isfinite(row.metrics[name].high - row.metrics[name].low) for name in metrics
-    )
+    """A value without an interval is drawn too. matplotlib leaves out its infinite bar."""
+    return all(name in row.metrics and math.isfinite(row.metrics[name].value) for name in metrics)
 
 
 def _figure(width: float, height: float) -> Any:

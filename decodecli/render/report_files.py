@@ -11,9 +11,10 @@ from decodecli.render.report_tables import STAR, WITHIN_NOISE, ReportTable, fact
 from decodecli.render.safe import inline, json_line
 from decodecli.render.sinks import csv_line
 from decodecli.render.tables import legend_of
-from decodecli.study.report import Report, Row
+from decodecli.study.report import Counts, Report, Row
 
 _MAX_OPTIONAL_METRICS = 4  # A printed page cannot scroll.
+_COUNTS = list(Counts.__dataclass_fields__)
 _LATEX = str.maketrans(
     {
         **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -52,32 +53,42 @@ def _estimates(report: Report) -> Iterator[list[Any]]:
     if report.baseline is not None:
         paired = ["difference", "difference_low", "difference_high", "within_noise", "more_prompts"]
     by = [] if report.by is None else ["by"]
-    yield ["profile", "metric", "value", "low", "high", *paired, *report.swept, *by]
+    yield _heading(report, ["profile", "metric", "value", "low", "high", *paired], by)
 
     for row in report.profiles:
-        settings = _swept_values(row)
         for name, estimate in row.metrics.items():
             difference: list[Any] = [None] * len(paired)
             if one := row.differences.get(name):
                 difference = [one.value, one.low, one.high, one.within_noise, one.more_prompts]
-            yield [row.name, name, *vars(estimate).values(), *difference, *settings, *[None] * len(by)]
+            yield _line(report, row, [name, *vars(estimate).values(), *difference], [None] * len(by))
         for value, part in row.by.items():
             for name, estimate in part.metrics.items():
-                yield [row.name, name, *vars(estimate).values(), *[None] * len(paired), *settings, value]
+                yield _line(report, row, [name, *vars(estimate).values(), *[None] * len(paired)], [value])
 
 
 def _misses(report: Report) -> Iterator[list[Any]]:
     fields = ["id", "score", "answer", "reference", "prompt"]
+    passages = ["passage"]
     if report.baseline is not None:
         fields += ["baseline_score", "baseline_answer"]
-    yield ["profile", *fields, *report.swept]
+        passages += ["baseline_passage"]
+    yield _heading(report, ["profile", *fields], passages)
     for row in report.profiles:
         for miss in row.wrong or ():
-            yield [row.name, *(getattr(miss, name) for name in fields), *_swept_values(row)]
+            yield _line(report, row, *([getattr(miss, name) for name in names] for names in (fields, passages)))
 
 
-def _swept_values(row: Row) -> list[Any]:
-    return [json_line(value) if isinstance(value, dict) else value for value in row.settings.values()]
+def _heading(report: Report, before: list[str], after: list[str]) -> list[str]:
+    """The swept keys go between these columns. A key that is also a column's name, as `answer` is, gets a prefix."""
+    counts = _COUNTS if report.grade else []
+    keys = [f"settings.{key}" if key in (*before, *after, *counts) else key for key in report.swept]
+    return [*before, *keys, *after, *counts]
+
+
+def _line(report: Report, row: Row, before: list[Any], after: list[Any]) -> list[Any]:
+    settings = [json_line(strict_json(value)) if isinstance(value, dict) else value for value in row.settings.values()]
+    counts = [getattr(row.counts, name, None) for name in _COUNTS if report.grade]
+    return [row.name, *before, *settings, *after, *counts]
 
 
 def as_markdown(report: Report) -> str:

@@ -3,25 +3,35 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from decodecli.plugin import Column
 from decodecli.render import parts
 from decodecli.render.safe import inline
 from decodecli.render.tables import GAP, TableColumn, non_empty, text_column, width_of
+from decodecli.study.collection import Cell
 from decodecli.study.intervals import Difference, Estimate
 from decodecli.study.metrics.catalog import declared_column, describe, format_value, is_plugin_metric, title
+from decodecli.study.metrics.thinking import THINKING_METRICS
 from decodecli.study.names import distinguishing_parts, short_names, split_name, without_model
 from decodecli.study.report import Miss, Report, Row
+from decodecli.study.settings import settings_lines
 from decodecli.study.verdict import roughly
 
 STAR = "★"
 WITHIN_NOISE = "≈"
 
 _FEW_PROMPTS = 20
-_OFTEN_CUT_OFF = 0.1
 _LONGEST_ANSWER = 60
 _LONGEST_PROMPT = 200
 
+_COUNTS_GROUP = ""  # Among a table's groups, which are named after metrics, this one holds the counts.
+_COUNTS = {
+    "ambiguous": Column("ambiguous", "outputs with several candidate answers"),
+    "cut_off": Column("cut off", "outputs ended by a token limit or the window"),
+    "no_answer": Column("no answer", "outputs with none found"),
+}
+
 # These metrics come right after the leading one. The rest follow in the report's order.
-_FIRST_IF_GRADED = ("tokens_per_prompt", "finish_error", "answered", "finish_length")
+_FIRST_IF_GRADED = ("tokens_per_prompt", "finish_error")
 _FIRST_OTHERWISE = ("coherence", "bleu", "chrf", "rouge_l", "exact_match", "diversity", "mean_logprob", "length")
 _ONLY_IF_ASKED = ("rows_per_prompt",)  # These metrics describe the engine, not the outputs.
 
@@ -37,6 +47,10 @@ class ReportTable:
     @property
     def columns(self) -> list[TableColumn]:
         return [*self.names, *(column for group in self.groups.values() for column in group)]
+
+    @property
+    def metrics(self) -> list[str]:
+        return [name for name in self.groups if name != _COUNTS_GROUP]
 
     @property
     def lines(self) -> list[tuple[str, ...]]:
@@ -68,17 +82,22 @@ def facts(report: Report) -> list[str]:
     found.append(parts.counted(sizes[0], "prompt") if len(sizes) == 1 else f"{sizes[0]:,} to {sizes[-1]:,} prompts")
     if report.grade:
         found.append(f"graded by {report.grade}")
-        # An output that is cut off has seldom reached its answer.
-        cut_off = sum(row.finish_reasons.get("length", 0) for row in rows) / sum(row.outputs for row in rows)
-        if cut_off >= _OFTEN_CUT_OFF:
-            found.append(f"{cut_off:.0%} of outputs cut off by the length limit")
+        found.append(_count_totals(rows))
     if report.tokenizer and (not report.grade or "bleu" in report.asked):
         found.append(f"BLEU tokenizer {report.tokenizer}")
     return [inline(fact) for fact in found]
 
 
+def _count_totals(rows: Sequence[Row]) -> str:
+    totals = []
+    for name, column in _COUNTS.items():
+        counts = [count for row in rows if (count := getattr(row.counts, name)) is not None]
+        totals += [f"{sum(counts):,} {column.title}"] if counts else []
+    return f"of {parts.counted(sum(row.outputs for row in rows), 'output')}: {', '.join(totals)}"
+
+
 def remarks(report: Report, columns: Sequence[TableColumn]) -> list[str]:
-    """Sentences that explain the marks in these columns, and warn of too few prompts."""
+    """Sentences that explain the marks in these columns, and say what the intervals hold for."""
     lines = []
     if report.by_trade_off:
         lines.append(f"{STAR} marks each line that no other beats in both {title(report.likelihood)} and diversity.")
@@ -87,26 +106,63 @@ def remarks(report: Report, columns: Sequence[TableColumn]) -> list[str]:
     if any(str(cell).startswith(WITHIN_NOISE) for column in columns for cell in column.cells):
         lines.append(f"{WITHIN_NOISE} Within noise.")
     resampled = report.metric != "accuracy" or report.asked
-    if resampled and min(row.prompts for row in report.profiles) < _FEW_PROMPTS:
-        lines.append("With so few prompts, the intervals of means are too narrow to trust.")
-    return lines
+    if resampled and any(1 < row.prompts < _FEW_PROMPTS for row in report.profiles):
+        lines.append("So few prompts can miss a rare, extreme output that would move a mean.")
+    return [*lines, *one_prompt_remark(report)]
+
+
+def one_prompt_remark(report: Report) -> list[str]:
+    rows = shown_rows(report)
+    sizes = [*(row.prompts for row in rows), *(group.prompts for row in rows for group in row.by.values())]
+    return ["An interval from one prompt is over its samples, and holds for that prompt only."] if 1 in sizes else []
 
 
 def main_table(report: Report, *, name_room: int | None = None, detailed: bool = False) -> ReportTable:
     """Intervals and differences go with the leading metric and those asked for, or else with plug-ins' metrics."""
     rows = shown_rows(report)
     from_plugins = [name for name in report.better if is_plugin_metric(name) and declared_column(name).title]
-    required = dict.fromkeys(filter(None, [report.metric, *(report.asked or from_plugins)]))
-    groups = {}
-    for metric in dict.fromkeys([*required, *([] if report.asked else _other_metrics(report, rows))]):
-        values, intervals = _estimates(metric, [row.metrics.get(metric) for row in rows], *describe(metric))
-        in_full = detailed or metric in required
-        groups[metric] = [values, intervals, *_differences(report, metric, rows)] if in_full else [values]
-    return ReportTable(None, _names(report, rows, name_room), groups, rows, len(required))
+    in_full = dict.fromkeys(filter(None, [report.metric, *(report.asked or from_plugins)]))
+
+    def group(metric: str) -> list[TableColumn]:
+        values, interval = _estimates(metric, [row.metrics.get(metric) for row in rows], *describe(metric))
+        if not detailed and metric not in in_full:
+            return [values]
+        return [values, *non_empty([interval]), *_differences(report, metric, rows)]
+
+    groups = {metric: group(metric) for metric in in_full}
+    if counts := count_columns(rows):
+        groups[_COUNTS_GROUP] = counts
+    groups |= {metric: group(metric) for metric in THINKING_METRICS if metric in report.better and not report.asked}
+    required = len(groups)
+    groups |= {metric: group(metric) for metric in ([] if report.asked else _other_metrics(report, rows))}
+    return ReportTable(None, _names(report, rows, name_room), groups, rows, required)
+
+
+def count_columns(rows: Sequence[Row]) -> list[TableColumn]:
+    """A column for each count that is not 0 in every cell. The report's facts give the totals, zeros included."""
+    columns = []
+    for name, column in _COUNTS.items():
+        counts = [getattr(row.counts, name, None) for row in rows]
+        if any(counts):
+            cells = ["" if count is None else f"{count:,}" for count in counts]
+            columns.append(TableColumn(str(column.title), cells, column.meaning))
+    return columns
+
+
+def settings_column(cells: Sequence[Cell]) -> list[TableColumn]:
+    """The settings in which the cells differ, or no column if their names show them all."""
+    lines = settings_lines(cells)
+    if not any(lines):
+        return []
+    return [text_column("settings", lines, "those that differ, unless off or in the name")]
 
 
 def further_tables(report: Report, *, name_room: int | None = None) -> Iterator[ReportTable]:
-    """The breakdown of `--by`, and the lists of `--wrong`."""
+    """The settings in which the cells differ, the breakdown of `--by`, and the lists of `--wrong`."""
+    rows = [row for row in report.ranked if not _is_references(report, row.name)]
+    if settings := settings_column(report.cells_of(rows)):
+        yield ReportTable("How the cells differ", _names(report, rows, name_room), {"settings": settings}, rows)
+
     rows = [row for row in report.ranked if row.by]
     values = sorted({value for row in rows for value in row.by}, key=_value_order)
     for metric in dict.fromkeys(name for row in rows for group in row.by.values() for name in group.metrics):
@@ -140,10 +196,8 @@ def _other_metrics(report: Report, rows: Sequence[Row]) -> list[str]:
 
 
 def _is_informative(metric: str, rows: Sequence[Row]) -> bool:
-    """A constant column is not informative, unless it warns that outputs failed or gave no answer."""
+    """A constant column is not informative, unless it warns that outputs failed."""
     values = [row.metrics[metric].value for row in rows if metric in row.metrics]
-    if metric == "answered":
-        return any(value < 100 for value in values)
     if metric == "finish_error":
         return any(values)
     return len(values) == 1 or len({format_value(metric, value) for value in values}) > 1
@@ -191,7 +245,8 @@ def _estimates(metric: str, estimates: Sequence[Estimate | None], heading: str, 
 
 
 def _intervals(metric: str, estimates: Sequence[Estimate | None]) -> TableColumn:
-    cells = [f"{format_value(metric, one.low)}…{format_value(metric, one.high)}" if one else "" for one in estimates]
+    ends = [(one.low, one.high) if one and one.has_interval else () for one in estimates]
+    cells = ["…".join(format_value(metric, end) for end in own) for own in ends]
     return TableColumn("95%", cells, "confidence interval, low…high", dim=True)
 
 
@@ -203,7 +258,8 @@ def _differences(report: Report, metric: str, rows: Sequence[Row]) -> list[Table
         "baseline" if row.name == report.baseline else _signed(metric, one)
         for row, one in zip(rows, differences, strict=True)
     ]
-    columns = [TableColumn("change", values, "from the baseline"), _intervals(metric, differences)]
+    meaning = "from the baseline" + (", corrected for multiple comparisons" if report.comparisons > 1 else "")
+    columns = [TableColumn("change", values, meaning), _intervals(metric, differences)]
     needs = [roughly(one.more_prompts) if one and one.more_prompts else "" for one in differences]
     return columns + non_empty([TableColumn("needs", needs, "more prompts to tell", dim=True)])
 
@@ -218,20 +274,28 @@ def _signed(metric: str, difference: Difference | None) -> str:
 
 
 def _misses(report: Report, row: Row, misses: Sequence[Miss]) -> ReportTable:
-    def text(heading: str, texts: Sequence[str | None], longest: int = _LONGEST_ANSWER) -> TableColumn:
+    """A line for each prompt. Against a baseline, a second line under each one gives the baseline's result."""
+
+    def text(heading: str, texts: Iterable[str | None], longest: int = _LONGEST_ANSWER) -> TableColumn:
         return text_column(heading, [parts.shorten(one or "", longest) for one in texts])
 
-    def outcome(heading: str, scores: Sequence[float | None], answers: Sequence[str | None]) -> list[TableColumn]:
-        columns = [TableColumn(heading, [f"{score:.0%}" if score is not None else "" for score in scores])]
-        return [*columns, text("answer", [answer or "(none)" for answer in answers])] if any(answers) else columns
-
-    columns = outcome("right", [miss.score for miss in misses], [miss.answer for miss in misses])
-    if report.baseline is None or _is_references(report, report.baseline):
-        heading = f"{row.name} missed {len(misses):,} of {parts.counted(row.prompts, 'prompt')}"
-    else:
+    heading = f"{row.name} missed {len(misses):,} of {parts.counted(row.prompts, 'prompt')}"
+    lines = list(misses)
+    columns = []
+    if report.baseline is not None and not _is_references(report, report.baseline):
         wins = sum(miss.score > (miss.baseline_score or 0) for miss in misses)
         heading = f"{row.name} against {report.baseline}: worse on {len(misses) - wins:,}, better on {wins:,}"
-        columns += outcome("baseline", [one.baseline_score for one in misses], [one.baseline_answer for one in misses])
-    columns.append(text("reference", [" | ".join(miss.reference) for miss in misses]))
-    columns.append(text("prompt", [parts.prompt_as_text(miss.prompt) for miss in misses], _LONGEST_PROMPT))
-    return ReportTable(inline(heading), [text("id", [miss.id for miss in misses])], {"misses": non_empty(columns)})
+        lines = [line for miss in misses for line in (miss, _baseline_line(miss))]
+        columns.append(text("cell", ["this", "baseline"] * len(misses)))
+    columns.append(TableColumn("right", [f"{line.score:.0%}" for line in lines]))
+    if any(line.answer for line in lines):
+        columns.append(text("answer", [line.answer or "(none)" for line in lines]))
+    columns.append(text("reference", [" | ".join(line.reference) for line in lines]))
+    if any(line.passage != line.answer for line in lines):  # A passage that is only the answer is not repeated.
+        columns.append(text("passage", [line.passage for line in lines], _LONGEST_PROMPT))
+    columns.append(text("prompt", [parts.prompt_as_text(line.prompt) for line in lines], _LONGEST_PROMPT))
+    return ReportTable(inline(heading), [text("id", [line.id for line in lines])], {"misses": non_empty(columns)})
+
+
+def _baseline_line(miss: Miss) -> Miss:
+    return Miss("", miss.baseline_score or 0, miss.baseline_answer, [], "", miss.baseline_passage or "")

@@ -6,16 +6,17 @@ from rich.console import Console
 from rich.text import Text
 
 from decodecli.render import parts
-from decodecli.render.report_tables import ReportTable, facts, further_tables, main_table, remarks
+from decodecli.render.report_tables import ReportTable, facts, further_tables, main_table, remarks, settings_column
 from decodecli.render.safe import inline
 from decodecli.render.tables import TableColumn, TablePrinter, split_to_fit, text_column, width_of
-from decodecli.study.metrics.catalog import title
+from decodecli.study.metrics.catalog import noun_and_unit, title
 from decodecli.study.race import Round
 from decodecli.study.report import Report
 from decodecli.study.tuning import Tuning
 
 _NARROWEST_PROMPT = 20
 _MAX_CELLS = 8
+_RESULT_MEANING = "a cell that trails is dropped early, which does not prove it worse"
 
 
 def show(console: Console, report: Report) -> None:
@@ -34,7 +35,6 @@ def show(console: Console, report: Report) -> None:
         shown += columns
         if len(shown) >= required:  # An optional metric is shown only if it fits beside the required ones.
             break
-    console.print()
     hint = [] if report.asked else ["--metrics all shows more."]
     console.print(parts.facts(" ".join([*remarks(report, shown), *hint])))
 
@@ -62,7 +62,7 @@ def _with_short_prompts(table: ReportTable, width: int) -> list[TableColumn]:
 
 def round_note(tuning: Tuning, one: Round) -> str:
     leader, value = next(iter(one.values.items()))
-    leads = f"{tuning.names[leader]} leads with {title(tuning.metric.name)} {tuning.format_score(value)}"
+    leads = f"{tuning.names[leader]} leads with {noun_and_unit(tuning.metric.name)[0]} {tuning.format_score(value)}"
     return f"after {one.prompts:,} prompts, {leads}; {len(one.values) - len(one.dropped)} of {len(tuning.cells)} go on"
 
 
@@ -75,11 +75,13 @@ def show_race(console: Console, tuning: Tuning, made: int, in_a_sweep: int) -> N
             last_rounds.setdefault(cell, one)
 
     shown = list(last_rounds.items())[:_MAX_CELLS]
+    cells = list(map(tuning.study.collection.cells.__getitem__, last_rounds))
     columns = [
         text_column("profile", [tuning.names[cell] for cell, _ in shown]),
         TableColumn("prompts", [f"{one.prompts:,}" for _, one in shown], "how many it ran on"),
         TableColumn(title(tuning.metric.name), [tuning.format_score(one.values[cell]) for cell, one in shown]),
-        text_column("result", [_result(cell, one, race.winner) for cell, one in shown], "a beaten cell stops early"),
+        text_column("result", [_result(cell, one, race.winner) for cell, one in shown], _RESULT_MEANING),
+        *(replace(column, cells=column.cells[:_MAX_CELLS]) for column in settings_column(cells)),
     ]
     console.print()
     console.print(Text(f"The race, in {parts.counted(len(race.rounds), 'round')}", "bold"))
@@ -93,5 +95,5 @@ def _result(cell: str, last: Round, winner: str | None) -> str:
     if cell == winner:
         return "won"
     if cell in last.dropped:
-        return "beaten"
-    return "tied" if last.values[cell] == max(last.values.values()) else "within noise"
+        return "dropped"
+    return "tied" if last.values[cell] == max(last.values.values()) else "trailed"

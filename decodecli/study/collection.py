@@ -16,12 +16,25 @@ from decodecli.records import saved
 from decodecli.records.identity import is_named, model_key
 from decodecli.records.output import SCHEMA
 from decodecli.records.saved import Saved
-from decodecli.study.fields import Record, as_text, field_names, look_up, method_metrics, read_record, references_of
+from decodecli.records.thinking import THINKING_FIELDS
+from decodecli.study.fields import (
+    Record,
+    Thought,
+    as_text,
+    field_names,
+    given_text,
+    look_up,
+    method_metrics,
+    read_record,
+    read_thought,
+    references_of,
+)
 from decodecli.study.grading import Grade, Grader
 from decodecli.study.words import first_words, words
 
 REFERENCES = "references"
 _COPIES_IN_A_LOOP = 3
+_OWN_PROFILE = "give each system or setting its own name in the field `profile`"
 
 
 def per_prompt_settings() -> list[str]:
@@ -34,6 +47,9 @@ class Sample:
     text: str
     prompt: Any = None
     references: tuple[str, ...] | None = None
+    thought: Thought | None = None
+    given: str = ""  # The start of the text that a prefix or a branch supplied.
+    is_scored: bool = False  # The record comes from `decode score`, so its text is its reference.
     tokens: int | None = None
     spent_tokens: float | None = None  # This includes a share of the candidates that `select` discarded.
     loops: bool | None = None
@@ -42,14 +58,25 @@ class Sample:
     seconds: float | None = None
     finish_reason: str | None = None
     is_completion: bool = False  # The text continues its prompt, with no chat template.
+    is_ranked: bool = False  # A search or `select` ranked it among its prompt's outputs, so it is no random sample.
     group: str | None = None  # The value of the field that `--by` names.
     coherence: float | None = None  # The mean log-probability under the judge.
     grade: Grade | None = None
+    has_no_answer: bool = False  # The grading rule found no answer, or there was no text for it to grade.
     numbers: dict[str, float] = field(default_factory=dict)  # The numbers that methods added to the record.
 
     @property
     def failed(self) -> bool:
         return self.finish_reason == "error"
+
+    @property
+    def answer(self) -> str:
+        """The text without its thought. It is empty if the thought never ended."""
+        return self.thought.answer.lstrip() if self.thought else self.text
+
+    @property
+    def is_all_given(self) -> bool:
+        return bool(self.given) and self.given.strip() == self.text.strip()
 
 
 @dataclass
@@ -59,7 +86,7 @@ class Cell:
     name: str
     model: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # The settings that all its records share.
-    varied: list[str] = field(default_factory=list)  # The settings that differ between its records.
+    varied: dict[str, dict[str, Any]] = field(default_factory=dict)  # The other settings, by key and prompt id.
     runtime: dict[str, Any] = field(default_factory=dict)
     samples: dict[str, dict[int, Sample]] = field(default_factory=dict)  # The keys are prompt id, then index.
 
@@ -79,6 +106,7 @@ class Collection:
         self.token_id_prompts: set[str] = set()  # The prompts that were given as token ids, with no text.
         self.field_names: list[str] = []  # The first record's fields, for suggestions.
         self.method_fields: list[str] = []  # The names in any sample's `numbers`.
+        self.thought_units: set[str] = set()  # The units, tokens or words, in which thoughts' lengths are known.
         self.reference_cell: Cell | None = None
         self._cells: dict[str, list[Cell]] = {}  # Each profile has a cell for each model.
         self._prompts: dict[tuple[str, str], Any] = {}  # Cells share one copy for each id and template.
@@ -86,7 +114,7 @@ class Collection:
         self._unnamed: Counter[int] = Counter()  # Each cell's count of records without an id.
         self._unindexed: dict[tuple[int, str], set[str]] = {}  # This file's unindexed texts, by cell and id.
         self._ungraded: list[Sample] = []
-        self._ignored_fields: set[str] = set()
+        self._warnings: set[str] = set()
 
     @property
     def cells(self) -> dict[str, Cell]:
@@ -113,9 +141,7 @@ class Collection:
         where, fields = saved_record
         record, unusable = read_record(saved_record)
         for name in unusable:
-            if name not in self._ignored_fields:
-                self._ignored_fields.add(name)
-                log.warning("%s: %s is not in the form that decode writes, so the report ignores it", where, name)
+            self._warn_once(f"{name} is not in the form that decode writes, so the report ignores it", where)
         self.field_names = self.field_names or field_names(fields)
 
         cell = self._cell(record.profile or default_profile, record, where)
@@ -125,8 +151,10 @@ class Collection:
             return  # This is a piped prompt that was refused for repeating an id.
         if index in own:
             key = f"id {prompt_id}, profile {cell.name}, index {index}"
-            raise InputError(f"{where}: a duplicate of an earlier record ({key})", "remove one", "rename its profile")
-        own[index] = self._sample(prompt_id, record, fields)
+            raise InputError(f"{where}: a duplicate of an earlier record ({key})", "remove one", _OWN_PROFILE)
+        own[index] = self._sample(prompt_id, record, saved_record)
+        for setting, by_prompt in cell.varied.items():
+            by_prompt[prompt_id] = record.every_setting.get(setting)
         own[index].prompt = self._prompt(prompt_id, record, where)
         if self.grader:
             self.grader.submit(saved_record)
@@ -137,6 +165,8 @@ class Collection:
         if self.grader:
             for sample, grade in zip(self._ungraded, self.grader.collect(), strict=True):
                 sample.grade = grade
+                is_unanswered = grade and self.grader.extracts_answers and grade.answer is None
+                sample.has_no_answer = bool(is_unanswered or sample.failed or not sample.answer.strip())
             self._ungraded.clear()
 
     def subset(self, names: Sequence[str], prompt_ids: Sequence[str]) -> "Collection":
@@ -155,7 +185,7 @@ class Collection:
         cells = self.cells.values()
         for prompt_id, references in self.references.items():
             samples = [sample for cell in cells for sample in cell.samples.get(prompt_id, {}).values()]
-            lengths = [len(words(sample.text)) for sample in samples if not sample.failed]
+            lengths = [len(words(sample.answer)) for sample in samples if not sample.failed and _has_answered(sample)]
             length = round(median(lengths or [0]))
             self.references[prompt_id] = tuple(first_words(one, length) for one in references)
             for sample in samples:
@@ -172,13 +202,19 @@ class Collection:
             sample = Sample(references[0], output.prompt, is_completion=output.is_completion)
             self.reference_cell.samples[prompt_id] = {0: sample}
 
+    def _warn_once(self, warning: str, where: str) -> None:
+        if warning not in self._warnings:
+            self._warnings.add(warning)
+            log.warning("%s: %s", where, warning)
+
     def _cell(self, profile: str, record: Record, where: str) -> Cell:
         model = record.model_name
         cells = self._cells.setdefault(profile, [])
-        settings = record.every_setting
+        # A prompt that failed before it was encoded does not say whether the chat template would have applied.
+        settings = {key: value for key, value in record.every_setting.items() if (key, value) != ("chat", "auto")}
         cell = next((one for one in cells if _is_of_model(one, record)), None)
         if cell is None:
-            cell = Cell(profile, model, dict(settings), runtime=record.runtime)
+            cell = Cell(profile, model, settings, runtime=record.runtime)
             if any(one.model == model for one in cells):
                 raise InputError(f"{where}: {model} had other weights in earlier records of {profile}", "rename one")
             cells.append(cell)
@@ -186,13 +222,16 @@ class Collection:
                 for one in cells:
                     one.name = f"{profile},model={one.model}"
         cell.model = cell.model or model
+        if "chat" in settings and "chat" not in cell.varied:
+            cell.settings.setdefault("chat", settings["chat"])
+        if (dtype := record.runtime.get("dtype")) and cell.runtime.get("dtype", dtype) != dtype:
+            self._warn_once(f"{cell.name} had another dtype in earlier records; they are reported together", where)
 
         for key in [key for key, value in cell.settings.items() if settings.get(key, value) != value]:
             # The settings of scored texts may differ too, because each text sets its own length limit.
             if key not in (*per_prompt_settings(), "template") and record.perplexity is None:
-                raise InputError(f"{where}: {cell.name} had another {key} in earlier records", "rename one of the two")
-            del cell.settings[key]
-            cell.varied.append(key)
+                raise InputError(f"{where}: {cell.name} had another {key} in earlier records", _OWN_PROFILE)
+            cell.varied[key] = dict.fromkeys(cell.samples, cell.settings.pop(key))
         return cell
 
     def _key(self, cell: Cell, record: Record, where: str) -> tuple[str, int]:
@@ -205,8 +244,8 @@ class Collection:
             return prompt_id, record.index
         earlier = self._unindexed.setdefault((id(cell), prompt_id), set())
         if record.text in earlier:
-            fixes = "remove one", "give each an index if they are equal samples"
-            raise InputError(f"{where}: a duplicate of an earlier record (id {prompt_id})", *fixes)
+            fixes = "remove one", "give each an index if they are equal samples", _OWN_PROFILE
+            raise InputError(f"{where}: a duplicate of an earlier record (id {prompt_id}, profile {cell.name})", *fixes)
         earlier.add(record.text)
         return prompt_id, len(earlier) - 1
 
@@ -219,10 +258,21 @@ class Collection:
             self.token_id_prompts.add(prompt_id)
         return self._prompts.get(key)
 
-    def _sample(self, prompt_id: str, record: Record, fields: dict[str, Any]) -> Sample:
+    def _sample(self, prompt_id: str, record: Record, saved_record: Saved) -> Sample:
+        fields = saved_record.fields
         sample = Sample(record.text, logprob=record.logprob, is_completion=record.settings.get("chat") is False)
         sample.finish_reason = "error" if record.error else record.finish_reason
-        if references := references_of(record.reference):
+        if thought := read_thought(saved_record, record.text):
+            sample.thought = thought
+            self.thought_units.add("words" if thought.tokens is None else "tokens")
+        if fields.get("schema") == SCHEMA and record.runtime:  # Other tools may mean something else by these fields.
+            sample.is_scored = record.perplexity is not None
+            sample.given = "" if sample.is_scored else given_text(record, fields)
+            sample.is_ranked = record.score is not None
+            numbers = method_metrics(fields)
+            sample.numbers = {name: value for name, value in numbers.items() if name not in THINKING_FIELDS}
+            self.method_fields += [name for name in sample.numbers if name not in self.method_fields]
+        if not sample.is_scored and (references := references_of(record.reference)):
             self._referenced.setdefault(prompt_id, sample)
             known = self.references.setdefault(prompt_id, references)
             sample.references = known if known == references else references  # All cells share one copy.
@@ -231,9 +281,6 @@ class Collection:
         if record.token_ids is not None:
             sample.tokens = len(record.token_ids)
             sample.loops = record.finish_reason == "loop" or ends_in_a_loop(record.token_ids, _COPIES_IN_A_LOOP)
-        if fields.get("schema") == SCHEMA and record.runtime:  # The numbers in other tools' logs are not metrics.
-            sample.numbers = method_metrics(fields)
-            self.method_fields += [name for name in sample.numbers if name not in self.method_fields]
         # The cost of a selected output is unknown if its record lacks `spent_tokens`.
         sample.spent_tokens = record.spent_tokens if record.settings.get("select") else sample.tokens
         if record.timing:
@@ -245,6 +292,10 @@ class Collection:
                 value = {"model": record.model_name, **record.every_setting}.get(self.by)
             sample.group = None if value is None else as_text(value)
         return sample
+
+
+def _has_answered(sample: Sample) -> bool:
+    return sample.thought is None or sample.thought.is_finished
 
 
 def _is_of_model(cell: Cell, record: Record) -> bool:

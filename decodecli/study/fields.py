@@ -3,13 +3,15 @@
 import json
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from decodecli.errors import InputError
 from decodecli.records.output import method_numbers
 from decodecli.records.saved import Saved, listed
+from decodecli.records.thinking import saved_thinking_fields
+from decodecli.study.words import words
 
 
 class _Timing(BaseModel):
@@ -44,6 +46,8 @@ class Record(BaseModel):
     finish_reason: str | None = None
     error: Any = None
     perplexity: Any = None
+    score: Any = None
+    given_tokens: int = 0
     model: Any = None
     template: Any = None
     timing: _Timing | None = None
@@ -82,6 +86,35 @@ def read_record(saved: Saved) -> tuple[Record, list[str]]:
     if record.logprob is not None and not record.logprob < math.inf:
         raise InputError(f"{saved.where}: logprob should be a finite number", "correct it", "remove it")
     return record, unusable
+
+
+class Thought(NamedTuple):
+    words: int
+    tokens: float | None  # Only a record that lists its tokens, or that counted them itself, has this.
+    is_finished: bool
+    answer: str  # The text after the thought.
+
+
+def read_thought(saved: Saved, text: str) -> Thought | None:
+    # A table of records has null in the fields that only some of them have.
+    fields = {name: value for name, value in saved.fields.items() if value is not None}
+    try:
+        found = saved_thinking_fields(fields, text)
+    except (TypeError, LookupError, AttributeError):
+        raise InputError(f"{saved.where}: damaged record: its tokens or tags are not as decode writes them") from None
+    if not found:
+        return None
+    tokens = method_metrics({"count": found.get("thinking_tokens")}).get("count")
+    answer = as_text(found.get("after_thinking", text))
+    return Thought(len(words(as_text(found.get("thinking", "")))), tokens, found.get("thinking_finished", True), answer)
+
+
+def given_text(record: Record, fields: Mapping[str, Any]) -> str:
+    """The start of one of decode's own outputs that a prefix or a branch supplied."""
+    tokens = fields.get("tokens")
+    given = tokens[: record.given_tokens] if isinstance(tokens, list) else []
+    kept = "".join(as_text(token.get("text", "")) for token in given if isinstance(token, Mapping))
+    return max(kept, as_text(record.settings.get("prefix") or ""), key=len)
 
 
 def method_metrics(fields: Mapping[str, Any]) -> dict[str, float]:

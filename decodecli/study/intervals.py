@@ -1,4 +1,4 @@
-"""Confidence intervals, computed from arrays that hold a number for each prompt."""
+"""Confidence intervals, computed from arrays that hold a number for each prompt, or each sample of one prompt."""
 
 import math
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from decodecli.models.arrays import Floats
 LEVEL = 0.95
 POWER = 0.8  # The statistical power that `more_prompts` aims for.
 RESAMPLES = 1000
+UNKNOWN = (-math.inf, math.inf)  # The interval of a value whose spread cannot be measured.
 
 _WEIGHTS_AT_ONCE = 1 << 21
 _IMPOSSIBLE = -1e300  # This replaces -inf, since 0 * -inf would make NaN of the resamples that omit a prompt.
@@ -23,11 +24,26 @@ class Estimate:
     low: float
     high: float
 
+    @property
+    def has_interval(self) -> bool:
+        return (self.low, self.high) != UNKNOWN
+
 
 @dataclass(frozen=True)
 class Difference(Estimate):
     within_noise: bool
     more_prompts: int | None  # The further prompts needed to detect a difference of this size, if it is within noise.
+
+
+def student(level: float, size: int) -> float:
+    """The half-width of Student's t interval for a sample of this size, in standard errors."""
+    from scipy.special import stdtrit
+
+    return float(stdtrit(max(size - 1, 1), (1 + level) / 2))
+
+
+def normal(level: float) -> float:
+    return NormalDist().inv_cdf((1 + level) / 2)
 
 
 def proportion(scores: Floats, value: float | None = None, level: float = LEVEL) -> Estimate:
@@ -54,12 +70,10 @@ def paired_proportions(gains: Floats, value: float | None = None, level: float =
 
     The method adds a prompt won by each side, so the interval has some width even if the sides always agree.
     """
-    from scipy.special import stdtrit
-
     value = float(gains.mean()) if value is None else value
     padded = np.append(gains, [-1, 1])
     centre = value * len(gains) / len(padded)
-    half_width = float(stdtrit(max(len(gains) - 1, 1), (1 + level) / 2) * padded.std() / math.sqrt(len(padded)))
+    half_width = student(level, len(gains)) * float(padded.std()) / math.sqrt(len(padded))
     low = max(centre - half_width, -1.0)
     high = min(centre + half_width, 1.0)
     return Estimate(value, min(low, value), max(high, value))
@@ -87,15 +101,24 @@ def percentiles(values: Floats, level: float = LEVEL) -> Estimate | None:
     return Estimate(value, min(low, value), max(high, value))
 
 
+def stretched(estimate: Estimate, size: int, bounds: tuple[float, float]) -> Estimate:
+    """Widen a bootstrap's percentile interval to the width of Student's. On few prompts it is otherwise too narrow."""
+    value = estimate.value
+    if not math.isfinite(value):
+        return estimate
+    stretch = _expanded_half_width(LEVEL, size) / normal(LEVEL)
+    low = max(value + stretch * (estimate.low - value), bounds[0])
+    high = min(value + stretch * (estimate.high - value), bounds[1])
+    return Estimate(value, min(low, value), max(high, value))
+
+
 def expanded_level(level: float, prompts: int) -> float:
-    """The level at which a percentile interval is as wide as Student's. On few prompts it is otherwise too narrow.
+    """The level at which a percentile interval is as wide as Student's (Hesterberg, 2015)."""
+    return 2 * NormalDist().cdf(_expanded_half_width(level, prompts)) - 1
 
-    This is Hesterberg's (2015) expanded percentile interval.
-    """
-    from scipy.special import stdtrit
 
-    half_width = stdtrit(prompts - 1, (1 + level) / 2) * math.sqrt(prompts / (prompts - 1))
-    return 2 * NormalDist().cdf(half_width) - 1
+def _expanded_half_width(level: float, size: int) -> float:
+    return student(level, size) * math.sqrt(size / (size - 1))
 
 
 def as_difference(estimate: Estimate, prompts: int, level: float = LEVEL) -> Difference:
@@ -107,12 +130,13 @@ def as_difference(estimate: Estimate, prompts: int, level: float = LEVEL) -> Dif
 def _more_prompts(estimate: Estimate, prompts: int, level: float) -> int | None:
     """Scale the interval, which narrows with the square root of the sample size. A difference of 0 gives None."""
     half_width = (estimate.high - estimate.low) / 2
-    if abs(estimate.value) < 1e-9 or not 0 < half_width < math.inf:
+    if prompts < 2 or abs(estimate.value) < 1e-9 or not 0 < half_width < math.inf:
         return None
-    critical = NormalDist().inv_cdf((1 + level) / 2)
-    standard_error = half_width / critical
-    growth = ((critical + NormalDist().inv_cdf(POWER)) * standard_error / estimate.value) ** 2
-    return max(math.ceil(prompts * growth) - prompts, 1)
+    standard_error = half_width / student(level, prompts)
+    growth = ((normal(level) + NormalDist().inv_cdf(POWER)) * standard_error / estimate.value) ** 2
+    for_student = normal(level) ** 2 / 2  # A t test needs about this many more than a z test.
+    for_signs = math.log2(2 / (1 - level))  # On fewer prompts, chance alone can give every difference one sign.
+    return max(math.ceil(max(prompts * growth + for_student, for_signs)) - prompts, 1)
 
 
 def _weights(prompts: int, seed: int) -> Iterator[Floats]:
@@ -121,4 +145,5 @@ def _weights(prompts: int, seed: int) -> Iterator[Floats]:
     at_once = max(_WEIGHTS_AT_ONCE // prompts, 1)
     for done in range(0, RESAMPLES, at_once):
         draws = rng.integers(prompts, size=(min(at_once, RESAMPLES - done), prompts))
-        yield np.array([np.bincount(draw, minlength=prompts) for draw in draws], np.float64)
+        draws += prompts * np.arange(len(draws))[:, None]  # Each resample gets its own bins, so one count serves all.
+        yield np.bincount(draws.ravel(), minlength=draws.size).reshape(draws.shape).astype(np.float64)

@@ -4,19 +4,21 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from statistics import fmean
 
 from decodecli.errors import DecodeError, InputError, Option, log, suggest
 from decodecli.records.saved import listed
+from decodecli.study.caveats import refuse_given_texts, warn_of_caveats
 from decodecli.study.collection import Cell, Collection, Sample
+from decodecli.study.differences import Levels
 from decodecli.study.metrics import catalog
-from decodecli.study.metrics.accuracy import outputs_per_prompt
 from decodecli.study.metrics.metric import Direction, Metric
 from decodecli.study.metrics.overlap import OVERLAP_METRICS, choose_tokenizer
-from decodecli.study.names import find_baseline, find_cell, settings_of, swept_keys
-from decodecli.study.report import ALL, Group, Miss, Report, ReportSettings, Row, best_first, likelihood_metric
+from decodecli.study.mistakes import count_doubtful, misses
+from decodecli.study.names import find_baseline, find_cell
+from decodecli.study.report import ALL, Group, Report, ReportSettings, Row, best_first, likelihood_metric
+from decodecli.study.settings import settings_of, swept_keys
 from decodecli.study.stats import CellStats
-from decodecli.study.verdict import give_verdict, rank
+from decodecli.study.verdict import all_of, give_verdict, rank
 
 MAX_GROUPS = 100
 NO_VALUE = "(none)"
@@ -33,6 +35,8 @@ def resolve_settings(collection: Collection, settings: ReportSettings) -> Report
         catalog.check_metric(flag, typed, graded=bool(collection.grader), recorded=collection.method_fields)
         if flag == "--best":
             catalog.check_direction(flag, typed)
+        if catalog.metric_name(typed) in OVERLAP_METRICS:
+            refuse_given_texts(collection, f"{flag} {typed}")
 
     samples = collection.every_sample()
     if collection.grader and not any(sample.grade for sample in samples):
@@ -74,7 +78,7 @@ def measure(collection: Collection, settings: ReportSettings) -> Report:
     """`settings` come from `resolve_settings`."""
     cells = collection.cells
     contenders = [cell for cell in cells.values() if cell is not collection.reference_cell]
-    _warn_of_caveats(collection, contenders)
+    warn_of_caveats(collection, contenders)
 
     # The first requested metric leads the report.
     requested = [catalog.metric_name(typed, collection.method_fields) for _, typed in settings.named_metrics(cells)]
@@ -89,34 +93,43 @@ def measure(collection: Collection, settings: ReportSettings) -> Report:
         raise DecodeError(f"these records have no value for the metric {missing[0]}", f"choose from {others}")
 
     contending = [rows[cell.name] for cell in contenders]
-    leading = _leading_metric(requested, metrics, contending)
+    is_scored = any(sample.is_scored for sample in collection.every_sample())
+    leading = _leading_metric([*requested, "mean_logprob"] if is_scored else requested, metrics, contending)
     if leading:
         for name, place in rank(contending, leading).items():
             rows[name].rank = place
     _mark_pareto_front(contending, likelihood_metric(metrics))
-    if settings.baseline is not None:
-        _add_differences(rows, stats, settings.baseline, settings.seed)
+    compared = _baseline_comparisons(rows, settings.baseline)
+    levels = _levels(compared, contending, leading, settings.baseline)
+    for name, metric in compared:
+        if difference := stats[name].difference(stats[str(settings.baseline)], metric, levels.of(metric)):
+            rows[name].differences[metric] = difference
+    for name in dict.fromkeys(name for name, _ in compared if not rows[name].differences):
+        log.warning("%s shares no prompt id with %s, so it has no differences", name, settings.baseline)
     if collection.by is not None:
         shown = [name for name in metrics if name in requested or metrics[name] is leading]
         for cell in contenders:
             own = [metric for name, metric in stats[cell.name].metrics.items() if name in shown]
             rows[cell.name].by = _groups(cell, own, settings.seed)
+    for cell in contenders if collection.grader else ():
+        rows[cell.name].counts = count_doubtful(cell)
     if settings.wrong:
         baseline = next((cell for cell in contenders if cell.name == settings.baseline), None)
         for cell in contenders:
-            rows[cell.name].wrong = None if cell is baseline else _misses(cell, baseline)
+            rows[cell.name].wrong = None if cell is baseline else misses(cell, baseline)
 
     asked = []
     for typed in settings.metrics:
         asked += list(metrics) if typed == ALL else [catalog.metric_name(typed, collection.method_fields)]
     leads_by_default = not requested and leading is not None and leading.name == "diversity"
     return Report(
-        verdict=give_verdict(contending, stats, leading, settings),
+        verdict=give_verdict(contending, cells, stats, leading, settings.baseline, levels.leading),
         metric=leading.name if leading else None,
         profiles=best_first(list(rows.values())) if settings.sort else list(rows.values()),
         better={name: metric.better for name, metric in metrics.items()},
         baseline=settings.baseline,
         seed=settings.seed,
+        comparisons=levels.comparisons,
         grade=collection.grader.name if collection.grader else None,
         tokenizer=choose_tokenizer(collection.every_reference(), settings.tokenize) if "bleu" in metrics else None,
         swept=swept,
@@ -126,26 +139,6 @@ def measure(collection: Collection, settings: ReportSettings) -> Report:
         by_trade_off=leads_by_default and any(row.best_trade_off for row in contending),
         collection=collection,
     )
-
-
-def _warn_of_caveats(collection: Collection, cells: Sequence[Cell]) -> None:
-    for name in filter(catalog.built_in_name, collection.method_fields):
-        log.warning("the field %s is left out, because a built-in metric has that name; rename the field", name)
-    if len({frozenset(cell.samples) for cell in cells}) > 1:
-        log.warning("the cells have different prompts; each is measured on its own, and compared on those shared")
-    if not collection.grader:
-        return
-    grades = [(key, sample.grade) for cell in cells for key, own in cell.samples.items() for sample in own.values()]
-    if ungraded := list(dict.fromkeys(key for key, grade in grades if grade is None)):
-        log.warning("outputs without a reference are not graded; their prompts are %s", listed(ungraded))
-    unanswerable = list(dict.fromkeys(key for key, grade in grades if grade and not grade.expected))
-    if unanswerable and collection.grader.extracts_answers:
-        problem = f"the rule {collection.grader.name} finds no answer in some references"
-        log.warning("%s, so no output can be right for the prompts %s", problem, listed(unanswerable))
-    for cell in cells:
-        if len(sizes := outputs_per_prompt(cell)) > 1:
-            span = f"{min(sizes)} to {max(sizes)} outputs for each prompt"
-            log.warning("%s has %s, so pass@k and votes go no further than %d", cell.name, span, min(sizes))
 
 
 def _leading_metric(requested: Sequence[str], metrics: Mapping[str, Metric], rows: Sequence[Row]) -> Metric | None:
@@ -171,13 +164,23 @@ def _row(cell: Cell, stats: CellStats, swept: Sequence[str], seed: int) -> Row:
     )
 
 
-def _add_differences(rows: Mapping[str, Row], stats: Mapping[str, CellStats], baseline: str, seed: int) -> None:
-    for name, row in rows.items():
-        if name == baseline:
-            continue
-        row.differences = stats[name].differences(stats[baseline], seed=seed)
-        if not row.differences and stats[name].metrics.keys() & stats[baseline].metrics.keys():
-            log.warning("%s shares no prompt id with %s, so it has no differences", name, baseline)
+def _baseline_comparisons(rows: Mapping[str, Row], baseline: str | None) -> list[tuple[str, str]]:
+    """Each cell and metric that can be compared with the baseline."""
+    if baseline is None:
+        return []
+    others = [row for row in rows.values() if row.name != baseline]
+    return [(row.name, metric) for row in others for metric in row.metrics if metric in rows[baseline].metrics]
+
+
+def _levels(
+    compared: Sequence[tuple[str, str]], contending: Sequence[Row], leading: Metric | None, baseline: str | None
+) -> Levels:
+    """If the baseline is a ranked cell, the leader must beat it too, so the verdict needs no comparison of its own."""
+    name = leading.name if leading else None
+    ranked = [row.name for row in contending if row.rank]
+    verdicts = len(ranked) > 1 and baseline not in ranked
+    in_leading = sum(metric == name for _, metric in compared)
+    return Levels(name, in_leading + verdicts, len(compared) - in_leading)
 
 
 def _groups(cell: Cell, metrics: Sequence[Metric], seed: int) -> dict[str, Group]:
@@ -187,32 +190,6 @@ def _groups(cell: Cell, metrics: Sequence[Metric], seed: int) -> dict[str, Group
         for sample in samples:
             groups[NO_VALUE if sample.group is None else sample.group][prompt_id].append(sample)
     return {value: Group(len(own), CellStats(own, metrics).estimates(seed)) for value, own in sorted(groups.items())}
-
-
-def _misses(cell: Cell, baseline: Cell | None) -> list[Miss]:
-    """The prompts that a cell got wrong. Against a baseline, the cell's losses and then its wins."""
-    if baseline is None:
-        return [ours for ours in _prompt_results(cell) if ours.score < 1]
-    theirs = {result.id: result for result in _prompt_results(baseline)}
-    found = [
-        replace(ours, baseline_score=other.score, baseline_answer=other.answer)
-        for ours in _prompt_results(cell)
-        if (other := theirs.get(ours.id)) and not math.isclose(ours.score, other.score)
-    ]
-    return sorted(found, key=lambda miss: miss.score > theirs[miss.id].score)
-
-
-def _prompt_results(cell: Cell) -> list[Miss]:
-    """Each graded prompt's mean score, with its commonest wrong answer, or else its right answer."""
-    results = []
-    for prompt_id, own in cell.samples.items():
-        if grades := [sample.grade for sample in own.values() if sample.grade]:
-            first = next(sample for sample in own.values() if sample.grade)
-            wrong = [grade for grade in grades if grade.score < 1]
-            [(answer, _)] = Counter(grade.answer for grade in wrong or grades).most_common(1)
-            references = list(grades[0].expected or first.references or ())
-            results.append(Miss(prompt_id, fmean(grade.score for grade in grades), answer, references, first.prompt))
-    return results
 
 
 def _mark_pareto_front(rows: Sequence[Row], likelihood: str) -> None:
@@ -237,7 +214,7 @@ def _winner(collection: Collection, rows: Sequence[Row], metrics: Mapping[str, M
     if not metric or not leaders:
         raise DecodeError("the references cannot win", Option("give {} a profile's name or another metric", "best"))
     if len(leaders) == len(ranks) > 1:
-        log.warning("there is no winner: all %d cells tie on %s", len(ranks), catalog.title(metric.name))
+        log.warning("there is no winner: %s cells tie on %s", all_of(len(ranks)), catalog.noun_and_unit(metric.name)[0])
         return None
     if len(leaders) > 1:
         log.warning("%s is tied with %s, and wins by coming first", leaders[0], listed(leaders[1:]))

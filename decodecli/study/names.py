@@ -1,12 +1,10 @@
-"""Telling cells apart: the keys that were swept, and names that are short enough to read."""
+"""Cells' names: their parts, forms that are short enough to read, and finding the cell that a user means."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable
 
 from decodecli.errors import DecodeError, suggest
 from decodecli.records.saved import listed
-from decodecli.study.collection import Cell, per_prompt_settings
 
 _OVERRIDE = re.compile(r",\s*([\w-]+)=")
 
@@ -15,22 +13,6 @@ def split_name(name: str) -> tuple[str, dict[str, str]]:
     """Split a name such as `top_p,top_p=0.5` into its profile and its overrides."""
     profile, *pieces = _OVERRIDE.split(name)
     return profile, dict(zip(pieces[::2], pieces[1::2], strict=True))
-
-
-def settings_of(cell: Cell) -> dict[str, Any]:
-    """A cell's settings and model. If another tool's records hold no settings, the cell's name supplies them."""
-    settings = cell.settings or split_name(cell.name)[1]
-    return settings | ({"model": cell.model} if cell.model else {})
-
-
-def swept_keys(cells: Sequence[Cell]) -> list[str]:
-    """The keys that a cell's name sets, and then the others in which cells differ."""
-    every = [settings_of(cell) for cell in cells]
-    known = dict.fromkeys(key for settings in every for key in settings)
-    named = [key.replace("-", "_") for cell in cells for key in split_name(cell.name)[1]]
-    differing = [key for key in known if len({repr(settings[key]) for settings in every if key in settings}) > 1]
-    differing = [key for key in differing if key not in per_prompt_settings()]
-    return [key for key in dict.fromkeys([*named, *differing]) if key in known]
 
 
 def short_names(names: Iterable[str]) -> dict[str, str]:

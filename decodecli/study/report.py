@@ -1,12 +1,12 @@
 """A report's settings and contents. docs/reports.md describes every field."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from decodecli.errors import DecodeError
 from decodecli.records.output import Shown, strict_json
-from decodecli.study.collection import Collection
+from decodecli.study.collection import Cell, Collection
 from decodecli.study.intervals import RESAMPLES, Difference, Estimate
 from decodecli.study.metrics.metric import Direction
 from decodecli.study.metrics.overlap import TOKENIZERS
@@ -57,8 +57,19 @@ class Miss:
     answer: str | None
     reference: list[str]
     prompt: Any
+    passage: str  # The part of the output that the answer came from.
     baseline_score: float | None = None
     baseline_answer: str | None = None
+    baseline_passage: str | None = None
+
+
+@dataclass(frozen=True)
+class Counts:
+    """How many of a graded cell's outputs have a grade that is in doubt. An output can count in several ways."""
+
+    ambiguous: int
+    cut_off: int | None  # The count is unknown if the records have no finish reasons.
+    no_answer: int
 
 
 @dataclass
@@ -76,6 +87,7 @@ class Row:
     settings: dict[str, Any] = field(default_factory=dict)  # The cell's value of each swept key.
     rank: int | None = None  # Ranks count from 1, by the leading metric. Tied cells share a rank.
     by: dict[str, Group] = field(default_factory=dict)
+    counts: Counts | None = None
     wrong: list[Miss] | None = None
 
 
@@ -98,6 +110,7 @@ class Report(Shown):
     baseline: str | None
     seed: int
     resamples: int = RESAMPLES
+    comparisons: int  # The number of comparisons that the differences are corrected for.
     grade: str | None
     tokenizer: str | None
     swept: list[str]
@@ -118,6 +131,10 @@ class Report(Shown):
         """The cells, best first."""
         return best_first(self.profiles)
 
+    def cells_of(self, rows: Sequence[Row]) -> list[Cell]:
+        cells = self.collection.cells
+        return [cells[row.name] for row in rows]
+
     def is_starred(self, row: Row) -> bool:
         return row.best_trade_off if self.by_trade_off else row.name in self.verdict.best
 
@@ -133,7 +150,7 @@ class Report(Shown):
 
 
 _NOT_SAVED = ("asked", "by_trade_off", "collection")
-_ONLY_IF_SET = ("more_prompts", "wrong", "baseline_score", "baseline_answer")
+_ONLY_IF_SET = ("more_prompts", "counts", "wrong", "baseline_score", "baseline_answer", "baseline_passage")
 
 
 def _without_unset(fields: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from decodecli.errors import DecodeError, InputError, Option, RunError
 from decodecli.prompts.prompt import Prompt
 from decodecli.records.output import Output
 from decodecli.records.saved import Saved
+from decodecli.study.caveats import refuse_given_texts
 from decodecli.study.collection import REFERENCES, Collection, Sample
 from decodecli.study.grading import GRADE_TIMEOUT, GradeRule, grader_for
 from decodecli.study.measure import measure, resolve_settings
@@ -66,6 +67,8 @@ class Study:
         self, judge: str | Workbench | None = None, device: str = "auto", progress: Progress | None = None
     ) -> Report:
         collection = self.collection
+        if collection.grader and not collection.grader.name.startswith("field:"):  # That rule does not read the text.
+            refuse_given_texts(collection, f"--grade {collection.grader.name}")
         collection.grade()
         if self.settings.cut_references:
             collection.cut_references()
@@ -78,11 +81,11 @@ class Study:
 
 
 def _score_coherence(collection: Collection, judge: Workbench, progress: Progress | None) -> None:
-    """Set each non-empty sample's `coherence` to its mean log-probability under the judge, given its prompt."""
+    """Set each sample's `coherence` to its answer's mean log-probability under the judge, given its prompt."""
     pending: list[Sample] = []
     for cell in collection.cells.values():
         for prompt_id, own in cell.samples.items():
-            samples = [sample for sample in own.values() if sample.text.strip() and not sample.failed]
+            samples = [sample for sample in own.values() if sample.answer.strip() and not sample.failed]
             if samples and prompt_id in collection.token_id_prompts:
                 cause = f"prompt {prompt_id} was given as ids, which the judge cannot read"
                 raise InputError(cause, "give prompts as text")
@@ -90,7 +93,7 @@ def _score_coherence(collection: Collection, judge: Workbench, progress: Progres
 
     def as_input(sample: Sample) -> dict[str, Any]:
         prompt = sample.prompt or ""
-        return {"prompt" if isinstance(prompt, str) else "messages": prompt, "reference": sample.text}
+        return {"prompt" if isinstance(prompt, str) else "messages": prompt, "reference": sample.answer}
 
     done = 0
     # A plain completion is judged as a completion, even by a model that has a chat template.
@@ -100,7 +103,7 @@ def _score_coherence(collection: Collection, judge: Workbench, progress: Progres
         for sample, scored in zip(samples, outputs, strict=True):
             if scored.failure:
                 cause = scored.failure.describe(with_place=False)
-                raise RunError(f"the judge cannot score {sample.text!r:.40}: {cause}")
+                raise RunError(f"the judge cannot score {sample.answer!r:.40}: {cause}")
             sample.coherence = scored.logprob / len(scored.tokens)
             done += 1
             if progress:

@@ -7,18 +7,25 @@ from dataclasses import replace
 from decodecli.errors import DecodeError, RunError, log, suggest
 from decodecli.prompts.prompt import Prompt
 from decodecli.records.saved import listed
-from decodecli.study import intervals
 from decodecli.study.collection import Collection
 from decodecli.study.intervals import Difference
 from decodecli.study.measure import cell_stats, measure, resolve_settings
-from decodecli.study.metrics.catalog import check_direction, metric_name, title
+from decodecli.study.metrics.catalog import check_direction, metric_name, noun_and_unit
 from decodecli.study.metrics.metric import Metric
 from decodecli.study.names import find_baseline, short_names
 from decodecli.study.race import HOLDOUT, Race, Trial, split
 from decodecli.study.report import Report, Verdict
 from decodecli.study.stats import CellStats
 from decodecli.study.study import Study
-from decodecli.study.verdict import as_gain, describe_gain, noise_clause, with_unit
+from decodecli.study.verdict import (
+    as_gain,
+    contrast_sentences,
+    describe_gain,
+    noise_clause,
+    same_answer_sentence,
+    sentences,
+    with_unit,
+)
 
 
 class Tuning:
@@ -74,13 +81,20 @@ class Tuning:
             collection = self._subset(self.cells, race.prompts.racing)
         else:
             collection = self._subset([self.baseline, race.winner], race.prompts.held_out)
-        # The sentence gives the difference, so a baseline is needed only to list the disagreements.
+        # The sentence gives the gain, so a baseline is needed only to list the disagreements.
         lists_disagreements = self.study.settings.wrong and race.gain is not None
         settings = replace(self.study.settings, baseline=self.baseline if lists_disagreements else None)
         report = measure(collection, resolve_settings(collection, settings))
         if race.winner is None:
             return report
-        verdict = Verdict(self._sentence(race.winner, report), report.verdict.best)
+        for row in report.profiles:
+            # The gain is the one comparison that tune makes. Testing other metrics too would add false claims.
+            if row.differences and race.gain:
+                row.differences = {self.metric.name: as_gain(self.metric, race.gain)}
+        winner, baseline = collection.cells[race.winner], collection.cells[self.baseline]
+        contrast = contrast_sentences(winner, {"the baseline": baseline})
+        said = sentences(self._sentence(race.winner, report), same_answer_sentence([winner]), contrast)
+        verdict = Verdict(said, report.verdict.best)
         return replace(report, verdict=verdict, winner=race.winner)
 
     def format_score(self, value: float) -> str:
@@ -103,23 +117,24 @@ class Tuning:
         elif not self.race.rounds:
             fix = suggest(name, available.keys() & collection.method_fields)
             raise DecodeError(f"no cell has a value of {name}", fix or f"choose --metric from {', '.join(available)}")
-        return _Scores(self.metric, stats)
+        return _Scores(self.metric, stats, is_final=prompts == self.race.prompts.held_out)
 
     def _sentence(self, winner: str, report: Report) -> str:
         name = self.metric.name
+        what = noun_and_unit(name)[0]
         values = {
             row.name: with_unit(self.metric, row.metrics[name].value) for row in report.profiles if name in row.metrics
         }
         on = f"on the {len(self.race.prompts.held_out):,} held-out prompts"
         baseline = f"the baseline {self.names[self.baseline]}"
         if winner == self.baseline:
-            return f"No cell beat {baseline}, whose {title(name)} {on} is {values.get(winner, 'unknown')}."
+            return f"No cell beat {baseline}, whose {what} {on} is {values.get(winner, 'unknown')}."
         won = f"{self.names[winner]} won the race"
         gain = self.race.gain
         if gain is None:
-            return f"{won}, but {on} it cannot be compared with {baseline}: one of them has no {title(name)}."
+            return f"{won}, but {on} it cannot be compared with {baseline}: one of them has no {what}."
 
-        result = f"{on} its {title(name)} is {values[winner]} against {values[self.baseline]} for {baseline}"
+        result = f"{on} its {what} is {values[winner]} against {values[self.baseline]} for {baseline}"
         if gain.low > 0:
             return f"{won}, and its gain is real: {result}, better by {describe_gain(self.metric, gain)}."
         if gain.value <= 0:
@@ -128,10 +143,11 @@ class Tuning:
 
 
 class _Scores:
-    def __init__(self, metric: Metric, stats: dict[str, CellStats]) -> None:
-        """`stats` omits the cells that do not have the metric."""
+    def __init__(self, metric: Metric, stats: dict[str, CellStats], *, is_final: bool) -> None:
+        """`stats` omits the cells that do not have the metric. `is_final` means that the prompts were held out."""
         self._metric = metric
         self._stats = stats
+        self._is_final = is_final
 
     def value(self, cell: str) -> float:
         value = self._stats[cell].value(self._metric.name) if cell in self._stats else math.nan
@@ -142,8 +158,6 @@ class _Scores:
     def lead(self, cell: str, other: str, level: float) -> Difference | None:
         if cell not in self._stats or other not in self._stats:
             return None
-        ours = self._stats[cell]
-        if not self._metric.is_proportion:
-            level = intervals.expanded_level(level, len(ours.prompt_ids))
-        difference = ours.differences(self._stats[other], level=level).get(self._metric.name)
+        compare = CellStats.difference if self._is_final else CellStats.screening_difference
+        difference = compare(self._stats[cell], self._stats[other], self._metric.name, level)
         return as_gain(self._metric, difference) if difference else None

@@ -7,14 +7,30 @@ from pathlib import Path
 from decodecli.errors import InputError
 from decodecli.profiles.resolve import resolve
 from decodecli.profiles.schema import to_yaml
+from decodecli.study.caveats import constant_answer
 from decodecli.study.collection import Cell
+from decodecli.study.report import Report
+from decodecli.study.settings import settings_lines
 
 _SHORTEST_TEMPLATE = 12  # Prompts may share fewer characters than this by chance.
 _LONGEST_QUOTE = 160
 _DESCRIPTION = "Chosen from a study"
 
 
-def as_profile(cell: Cell, verdict: str) -> str:
+def winner_note(report: Report) -> str:
+    """The winner, with the settings that set it apart and any reason to doubt that it is better."""
+    cells = [cell for cell in report.collection.cells.values() if cell is not report.collection.reference_cell]
+    winner = report.collection.cells[str(report.winner)]
+    settings = settings_lines([winner, *cells], with_model=True)[0]
+    clauses = [f"the winner is {winner.name}" + (f" ({settings})" if settings else "")]
+    if report.verdict.best == [winner.name] and report.verdict.lead and report.verdict.lead.within_noise:
+        clauses.append("its lead is within noise")
+    if answer := constant_answer(winner):
+        clauses.append(f"it answers {answer} to every prompt")
+    return "; ".join(clauses)
+
+
+def as_profile(cell: Cell, report: Report) -> str:
     """The cell's settings as YAML. The seed is left out, because it belongs to the study."""
     name = cell.name
     if "strategy" not in cell.settings:
@@ -24,7 +40,9 @@ def as_profile(cell: Cell, verdict: str) -> str:
     if "template" in cell.settings:
         about["template"] = cell.settings["template"]
     text = to_yaml(about | profile.effective_settings)
-    text += f"# {''.join(filter(str.isprintable, verdict))}\n"
+    # The verdict is about the leading cell, which `--best` need not have picked.
+    remarks = [report.verdict.sentence, *([] if name in report.verdict.best else [f"Note: {winner_note(report)}."])]
+    text += "".join(f"# {''.join(filter(str.isprintable, remark))}\n" for remark in remarks)
     if conditions := list(depended_on(cell)):
         text += "# Its score also depended on these, which this file does not hold:\n"
         text += "".join(f"# - {condition}\n" for condition in conditions)
@@ -38,7 +56,7 @@ def is_a_saved_winner(path: Path) -> bool:
 def depended_on(cell: Cell) -> Iterator[str]:
     """The conditions outside the profile that the records reveal. Their text is quoted, so each fits one line."""
     if "template" not in cell.settings:
-        yield from _inferred_template(cell)
+        yield from _shared_text(cell)
     for key in cell.varied:
         if key != "seed":
             yield f"the {key} of each prompt, from the prompt file"
@@ -51,8 +69,8 @@ def depended_on(cell: Cell) -> Iterator[str]:
         yield f"the model's revision {runtime['revision']!r}"
 
 
-def _inferred_template(cell: Cell) -> Iterator[str]:
-    """Infer a template from the text that all prompts share."""
+def _shared_text(cell: Cell) -> Iterator[str]:
+    """The text that all prompts share, which does what a template would."""
     given = [sample.prompt for sample in cell.every_sample()]
     if any(isinstance(prompt, list) and len(prompt) > 1 for prompt in given):
         yield "the earlier messages of each chat, from the prompt file"
@@ -64,7 +82,7 @@ def _inferred_template(cell: Cell) -> Iterator[str]:
     for place, shared in (("starts", start), ("ends", end)):
         if len(shared) >= _SHORTEST_TEMPLATE or any(mark in shared.strip("\n") for mark in ":\n"):
             quoted = shared if len(shared) <= _LONGEST_QUOTE else f"{shared[:_LONGEST_QUOTE]}…"
-            yield f"the template: every prompt {place} with {quoted!r}"
+            yield f"the text that every prompt {place} with, {quoted!r}"
 
 
 def _common_prefix(texts: set[str]) -> str:

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from rich.console import Console
 
 import decodecli
 from decodecli.prompts.prompt import Prompt
 from decodecli.records.saved import Saved
+from decodecli.render import report_view
 from decodecli.study import intervals
 from decodecli.study.race import Race, split
 from decodecli.study.study import Study
@@ -97,6 +99,38 @@ def test_equal_cells_seldom_give_a_real_gain_in_a_mean_on_few_prompts():
 
     gains = [tuned(record_of, ["a", "b"], 10, seed, sort="mean_logprob").race.gain for seed in range(100)]
     assert np.mean([bool(gain and gain.low > 0) for gain in gains]) <= 0.07
+
+
+def test_the_race_drops_the_cells_that_the_last_release_dropped():
+    """An unfinished job replays its rounds when it resumes. The expected rounds come from that release."""
+    noise = np.random.default_rng(0).exponential(size=(8, 60))
+
+    def record_of(cell, prompt):
+        return {
+            "token_ids": [1],
+            "logprob": -noise[int(cell), prompt] - int(cell) / 8,
+            "ok": noise[int(cell), prompt] > int(cell) / 8,
+        }
+
+    def dropped(**options):
+        return ["".join(one.dropped) for one in tuned(record_of, list("01234567"), 60, **options).race.rounds]
+
+    assert dropped(sort="mean_logprob") == ["4716", "532"]
+    assert dropped(sort="accuracy", grade="field:ok") == ["4657", "", "3", "2", "1"]
+
+
+def test_tune_names_the_winners_settings_and_claims_only_its_gain():
+    def record_of(cell, prompt):
+        return {"ok": cell != "a", "text": cell * prompt, "settings": {"temperature": 1 + "abc".index(cell) / 10}}
+
+    tuning = tuned(record_of, ["a", "b", "c"], 40, grade="field:ok", sort="accuracy", wrong=True)
+    report = tuning.report()
+    assert report.verdict.sentence.endswith("It differs from the baseline in temperature (1.1 against 1.0).")
+    assert report.ranked[0].differences == {"accuracy": tuning.race.gain}
+    console = Console(width=120, record=True)
+    report_view.show_race(console, tuning, 1, 1)
+    race = console.export_text()
+    assert ("temperature=1.2" in race, "dropped" in race, "beaten" in race) == (True, True, False)
 
 
 def test_less_is_better_in_some_metrics():

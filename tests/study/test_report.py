@@ -156,7 +156,7 @@ def test_the_winner_is_saved_as_a_profile(swept, model):
 
 
 def test_csv(write):
-    write("r.jsonl", '{"profile": "=cmd", "text": "a b"}')
+    write("r.jsonl", '{"profile": "=cmd", "text": "a b"}\n{"profile": "=cmd", "text": "c d"}')
     first, *_ = csv.DictReader(io.StringIO(decode("report", "r.jsonl", "--format", "csv").out))
     assert first == {"profile": "'=cmd", "metric": "words", "value": "2.0", "low": "2.0", "high": "2.0"}
 
@@ -176,9 +176,9 @@ def test_the_page_leads_from_a_point_to_its_outputs(swept):
 @pytest.mark.parametrize(
     ("lines", "flags", "words"),
     [
-        (['{"text": "a", "id": 1, "index": 0}'] * 2, [], ["r.jsonl:2", "duplicate"]),
+        (['{"text": "a", "id": 1, "index": 0}'] * 2, [], ["r.jsonl:2", "duplicate", "`profile`"]),
         (['{"text": "a"}', '{"text": "b', '{"text": "c"}'], [], ["r.jsonl:2", "JSON"]),
-        (['{"text": "a", "id": 1}'] * 2, [], ["r.jsonl:2", "duplicate", "index"]),
+        (['{"text": "a", "id": 1}'] * 2, [], ["r.jsonl:2", "duplicate", "index", "`profile`"]),
         (['{"text": "a", "logprob": NaN}'], [], ["r.jsonl:1", "finite"]),
         (['{"output": "a"}'], [], ["needs `text`", "output"]),
         (['{"text": null}'], [], ["r.jsonl:1", "text"]),

@@ -79,6 +79,12 @@ def test_a_saved_winner_says_what_else_its_score_depended_on(job, prompts, save)
     assert all(words in Path("best.yaml").read_text() for words in ("template", "w9 w9: ", "the prefix of each prompt"))
 
 
+def test_text_that_all_prompts_share_is_not_called_a_template(job, prompts, save):
+    save([prompt | {"prompt": f"w9: {prompt['prompt']}"} for prompt in prompts], "p.jsonl")
+    result = decode("tune", *job, "--metric", "mean_logprob", "--save", "best.yaml")
+    assert "also depended on the text that every prompt starts with, 'w9: w'" in result.err
+
+
 def test_a_grader_that_fails_loses_no_record(job):
     for name in ("t.jsonl", "t.json"):
         decode("tune", *job, "--grade", "command:exit 3", "-o", name).refused("status 3", status=1)

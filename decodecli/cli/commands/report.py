@@ -15,8 +15,9 @@ from decodecli.cli.terminal import say
 from decodecli.cli.typer_app import option
 from decodecli.errors import needs_extra
 from decodecli.render import page, plots, report_files, report_view
+from decodecli.render.report_tables import one_prompt_remark
 from decodecli.study.study import Progress
-from decodecli.study.winner import as_profile, depended_on
+from decodecli.study.winner import as_profile, depended_on, winner_note
 
 ReportFormat = Literal["auto", "table", "json", "csv", "markdown", "latex", "html", "pdf", "svg", "png"]
 
@@ -81,8 +82,10 @@ def report(
                 files, **vars(options), best=best, seed=seed, judge=judge, device=device, progress=progress
             )
         _write(found, chosen, destination)
+        for remark in one_prompt_remark(found) if chosen == "csv" else ():  # A CSV file has no place for it.
+            say(remark)
         if found.winner:
-            say(f"the winner is {found.winner}")
+            say(winner_note(found))
         if save and not save_winner(found, profile_file):
             say(f"{save} was not written; to save one of the cells anyway, name it with --best", "error")
             return 1
@@ -94,7 +97,7 @@ def save_winner(found: Report, destination: Destination) -> bool:
     if found.winner is None:
         return False
     cell = found.collection.cells[found.winner]
-    destination.write(as_profile(cell, found.verdict.sentence))
+    destination.write(as_profile(cell, found))
     for condition in depended_on(cell):
         say(f"the winner's score also depended on {condition}")
     return True

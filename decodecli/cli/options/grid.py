@@ -21,7 +21,9 @@ from decodecli.profiles.profile import Profile, build
 from decodecli.profiles.resolve import ProfileSpec
 from decodecli.prompts.prompt import Prompt
 from decodecli.render.parts import counted
+from decodecli.render.report_tables import settings_column
 from decodecli.render.tables import TableColumn, draw_table, text_column
+from decodecli.study.collection import Cell
 
 
 @dataclass
@@ -83,6 +85,7 @@ def count_work(cells: Sequence[Profile], prompts: Prompts) -> int:
         text_column("cell", [cell.name for cell in cells]),
         TableColumn("outputs", [f"{count:,}" for count in outputs]),
         TableColumn("most new tokens", [f"{count:,}" for count in tokens]),
+        *settings_column([Cell(one.name, settings=one.settings | {"template": one.about.template}) for one in cells]),
     ]
     console = make_console()
     console.print(draw_table(columns))

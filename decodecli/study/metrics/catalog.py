@@ -7,10 +7,12 @@ from decodecli.errors import DecodeError, Option, suggest
 from decodecli.plugin import Column, Method
 from decodecli.profiles import catalog
 from decodecli.study.collection import Collection
+from decodecli.study.intervals import UNKNOWN
 from decodecli.study.metrics.accuracy import accuracy_metrics
 from decodecli.study.metrics.metric import Direction, Metric, per_output, pooled, ratio
 from decodecli.study.metrics.overlap import overlap_metrics
 from decodecli.study.metrics.text import text_metrics
+from decodecli.study.metrics.thinking import thinking_metrics
 from decodecli.study.words import splitter
 
 # The built-in metrics, in the order of a report. A name that ends in capitals stands for a family of metrics.
@@ -21,6 +23,9 @@ _BUILT_IN = {
     "pass_at_K": Column("pass@{}", "% right in any of {} tries"),
     "length": Column("tokens"),
     "words": Column("words"),
+    "thinking_tokens": Column("thinking tokens", "mean per output"),
+    "thinking_words": Column("thinking words", "mean per output"),
+    "unfinished_thinking": Column("unfinished %", "never finished thinking"),
     "finish_REASON": Column("{} %", "finish reason is {}"),
     "finish_length": Column("cut off %", "hit the length limit"),
     "loops": Column("loops %", "ended in a loop"),
@@ -38,6 +43,20 @@ _BUILT_IN = {
     "tokens_per_prompt": Column("tokens/prompt", "all tokens generated"),
     "rows_per_prompt": Column("rows/prompt", "rows of logits computed; cells split those they share"),
 }
+# These metrics' titles would not read as nouns in a sentence. Each has a noun and a unit instead.
+_IN_A_SENTENCE = {
+    "answered": ("answer rate", ""),
+    "length": ("mean length", "tokens"),
+    "words": ("mean length", "words"),
+    "thinking_tokens": ("mean thinking length", "tokens"),
+    "thinking_words": ("mean thinking length", "words"),
+    "unfinished_thinking": ("rate of unfinished thinking", ""),
+    "finish_length": ("cut-off rate", ""),
+    "loops": ("loop rate", ""),
+    "tokens_per_second": ("speed", "tokens/s"),
+    "tokens_per_prompt": ("cost", "tokens/prompt"),
+    "rows_per_prompt": ("cost", "rows/prompt"),
+}
 _GRADED = ("accuracy", "answered", "majority_at_K", "pass_at_K")
 _TWO_DECIMALS = ("mean_logprob", "coherence", "perplexity", "rep_2", "rep_3", "rep_4", "diversity")
 _DIRECTIONS: dict[str, Direction] = {"max": "higher", "min": "lower"}
@@ -53,7 +72,9 @@ def available_metrics(collection: Collection, seed: int, tokenize: str | None) -
     found = {}
     for name, cell in collection.cells.items():
         samples = cell.every_sample()
-        metrics = [*text_metrics(finish_reasons, splitter([sample.text for sample in samples])), *shared]
+        metrics = [*text_metrics(finish_reasons, splitter([sample.answer for sample in samples])), *shared]
+        if cell is not collection.reference_cell:
+            metrics += thinking_metrics(samples, collection.thought_units)
         if collection.grader:
             metrics += accuracy_metrics(cell, seed, with_answers=collection.grader.extracts_answers)
         found[name] = [one for one in in_order(metrics).values() if any(one.usable([sample]) for sample in samples)]
@@ -67,7 +88,7 @@ def _method_metric(name: str) -> Metric:
         sums = pooled(lambda sample: sample.numbers.get(name, 0), lambda sample: sample.numbers[whole])
         return Metric(name, sums, ratio(100), column.better, lambda sample: bool(sample.numbers.get(whole)))
     sums = per_output(lambda sample: sample.numbers[name])
-    return Metric(name, sums, ratio(), column.better, lambda sample: name in sample.numbers)
+    return Metric(name, sums, ratio(), column.better, lambda sample: name in sample.numbers, bounds=UNKNOWN)
 
 
 def declared_column(name: str) -> Column:
@@ -162,7 +183,8 @@ def check_direction(flag: str, typed: str) -> None:
     name = metric_name(typed)
     fixes = [f"write {name}:max or {name}:min"]
     if built_in_name(name):
-        undirected = [metric.name for metric in text_metrics((), str.split) if metric.better is None]
+        every = [*text_metrics((), str.split), *thinking_metrics((), ("tokens", "words"))]
+        undirected = [metric.name for metric in every if metric.better is None]
         has_direction = name not in undirected and not name.startswith("finish_")
     else:
         has_direction = declared_column(name).better is not None
@@ -175,6 +197,12 @@ def check_direction(flag: str, typed: str) -> None:
 
 def title(metric: str) -> str:
     return describe(metric)[0]
+
+
+def noun_and_unit(metric: str) -> tuple[str, str]:
+    """The words for a metric in a sentence, such as `mean length` and `tokens`. Most metrics have no unit."""
+    family, member = _family(metric)
+    return _IN_A_SENTENCE.get(metric, (f"{member} rate" if family == "finish_REASON" else title(metric), ""))
 
 
 def describe(metric: str) -> tuple[str, str]:

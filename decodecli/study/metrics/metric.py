@@ -1,5 +1,6 @@
 """The `Metric` type, and the building blocks of most metrics."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,6 +12,8 @@ Sums = Callable[[Sequence[Sample]], Sequence[float]]  # Reduces one prompt's sam
 Value = Callable[[Floats], Floats]  # Maps the statistics' totals, [resample, statistic], to values, [resample].
 Direction = Literal["higher", "lower"]
 
+PERCENT = (0, 100)
+
 
 @dataclass(frozen=True)
 class Metric:
@@ -21,6 +24,8 @@ class Metric:
     applies_to: Callable[[Sample], bool] = lambda sample: True
     with_failures: bool = False
     is_proportion: bool = False  # A proportion is a percentage whose two statistics are successes and trials.
+    bounds: tuple[float, float] = (0, math.inf)  # No interval reaches beyond the values that are possible.
+    samples_needed: int | None = 1  # The samples of a prompt that give one value. None means all of them together.
 
     def usable(self, samples: Sequence[Sample]) -> list[Sample]:
         return [sample for sample in samples if (self.with_failures or not sample.failed) and self.applies_to(sample)]

@@ -10,7 +10,7 @@ import numpy as np
 from decodecli.errors import DecodeError, log, needs_extra
 from decodecli.models.arrays import Floats
 from decodecli.study.collection import Sample
-from decodecli.study.metrics.metric import Metric, having, per_output, proportion, ratio
+from decodecli.study.metrics.metric import PERCENT, Metric, having, per_output, proportion, ratio
 from decodecli.study.words import bare_words, composed, is_unspaced, non_ascii_share, pattern
 
 OVERLAP_METRICS = ("bleu", "chrf", "rouge_l", "exact_match")
@@ -51,8 +51,8 @@ def overlap_metrics(references: Sequence[str], tokenize: str) -> list[Metric]:
 
 
 def _texts(sample: Sample) -> tuple[str, list[str]]:
-    """A sample's text and references, in one Unicode form."""
-    return composed(sample.text), [composed(reference) for reference in sample.references or ()]
+    """A sample's answer and references, in one Unicode form."""
+    return composed(sample.answer), [composed(reference) for reference in sample.references or ()]
 
 
 def _equals(sample: Sample) -> bool:
@@ -62,7 +62,8 @@ def _equals(sample: Sample) -> bool:
 
 def _rouge_l(rouge: Any, *, in_english: bool) -> Metric:
     """rouge-score's own tokenizer sees only a to z and digits. English keeps it, to match published figures."""
-    english = rouge.RougeScorer(["rougeL"])
+    # Without a tokenizer, the scorer logs through absl, which adds a root handler that would repeat our notes.
+    english = rouge.RougeScorer(["rougeL"], tokenizer=rouge.tokenizers.DefaultTokenizer())
     any_script = rouge.RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=bare_words))
 
     def best_f1(sample: Sample) -> float:
@@ -71,7 +72,7 @@ def _rouge_l(rouge: Any, *, in_english: bool) -> Metric:
         scorer = english if in_english and foreign < _FOREIGN_IN_A_TEXT else any_script
         return float(scorer.score_multi(references, text)["rougeL"].fmeasure)
 
-    return Metric("rouge_l", per_output(best_f1), ratio(100), "higher", having("references"))
+    return Metric("rouge_l", per_output(best_f1), ratio(100), "higher", having("references"), bounds=PERCENT)
 
 
 def _corpus_metric(name: str, scorer: Any) -> Metric:
@@ -88,4 +89,4 @@ def _corpus_metric(name: str, scorer: Any) -> Metric:
         scores = [scorer._compute_score_from_stats(row).score if any(row) else math.nan for row in sums.tolist()]
         return np.array(scores)
 
-    return Metric(name, summed, value, "higher", having("references"))
+    return Metric(name, summed, value, "higher", having("references"), bounds=PERCENT)

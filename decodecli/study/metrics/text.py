@@ -1,5 +1,9 @@
-"""Metrics that need no reference: length, repetition, likelihood and cost."""
+"""Metrics that need no reference: length, repetition, likelihood and cost.
 
+Those that count words describe the answer. Those that count tokens cover the whole output, with its thought.
+"""
+
+import math
 from collections.abc import Iterable, Sequence
 from functools import partial
 
@@ -7,7 +11,17 @@ import numpy as np
 
 from decodecli.models.arrays import Floats
 from decodecli.study.collection import Sample
-from decodecli.study.metrics.metric import Metric, Value, having, per_output, per_prompt, pooled, proportion, ratio
+from decodecli.study.metrics.metric import (
+    PERCENT,
+    Metric,
+    Value,
+    having,
+    per_output,
+    per_prompt,
+    pooled,
+    proportion,
+    ratio,
+)
 from decodecli.study.words import Split, count_repeats, ngrams
 
 _SIZES = (2, 3, 4)
@@ -19,20 +33,25 @@ def text_metrics(finish_reasons: Iterable[str], split: Split) -> list[Metric]:
     tokens = per_prompt(lambda samples: sum(sample.spent_tokens for sample in samples))
     rows = per_prompt(lambda samples: sum(sample.rows for sample in samples))
     repeats = partial(_repeat_counts, split)
+    distinct = {size: partial(_distinct_counts, size, split) for size in (1, 2)}
+    percentage = partial(Metric, bounds=PERCENT)
+    likelihood = partial(Metric, value=ratio(), better="higher", bounds=(-math.inf, 0))
+    cost = partial(Metric, value=ratio(), better="lower", with_failures=True, samples_needed=None)
+    has_logprob = having("logprob", "tokens")
     return [
         Metric("length", per_output(lambda sample: sample.tokens), ratio(), None, having("tokens")),
-        Metric("words", per_output(lambda sample: len(split(sample.text))), ratio()),
+        Metric("words", per_output(lambda sample: len(split(sample.answer))), ratio()),
         *map(_finish_metric, finish_reasons),
         proportion("loops", per_output(lambda sample: sample.loops), "lower", "loops", with_failures=False),
-        *(Metric(f"rep_{size}", repeats, _repeated_percent(size), "lower") for size in _SIZES),
-        Metric("diversity", repeats, _diversity, "higher"),
-        *(Metric(f"distinct_{size}", partial(_distinct_counts, size, split), ratio(100), "higher") for size in (1, 2)),
-        Metric("mean_logprob", logprob, ratio(), "higher", having("logprob", "tokens")),
-        Metric("perplexity", logprob, lambda sums: np.exp(-ratio()(sums)), "lower", having("logprob", "tokens")),
-        Metric("coherence", per_output(lambda sample: sample.coherence), ratio(), "higher", having("coherence")),
+        *(percentage(f"rep_{size}", repeats, _repeated_percent(size), "lower") for size in _SIZES),
+        percentage("diversity", repeats, _diversity, "higher"),
+        *(percentage(f"distinct_{size}", distinct[size], ratio(100), "higher", samples_needed=None) for size in (1, 2)),
+        likelihood("mean_logprob", logprob, applies_to=has_logprob),
+        Metric("perplexity", logprob, lambda sums: np.exp(-ratio()(sums)), "lower", has_logprob, bounds=(1, math.inf)),
+        likelihood("coherence", per_output(lambda sample: sample.coherence), applies_to=having("coherence")),
         Metric("tokens_per_second", seconds, lambda sums: 1 / ratio()(sums), "higher", having("seconds", "tokens")),
-        Metric("tokens_per_prompt", tokens, ratio(), "lower", having("spent_tokens"), with_failures=True),
-        Metric("rows_per_prompt", rows, ratio(), "lower", having("rows"), with_failures=True),
+        cost("tokens_per_prompt", tokens, applies_to=having("spent_tokens")),
+        cost("rows_per_prompt", rows, applies_to=having("rows")),
     ]
 
 
@@ -45,7 +64,7 @@ def _repeat_counts(split: Split, samples: Sequence[Sample]) -> list[int]:
     """For each n-gram size in turn, the number of repeated n-grams and then the number of all n-grams."""
     sums = []
     for size in _SIZES:
-        counts = [count_repeats(sample.text, size, split) for sample in samples]
+        counts = [count_repeats(sample.answer, size, split) for sample in samples]
         sums.append(sum(repeated for repeated, _ in counts))
         sums.append(sum(total for _, total in counts))
     return sums
@@ -62,5 +81,7 @@ def _diversity(sums: Floats) -> Floats:
 
 
 def _distinct_counts(size: int, split: Split, samples: Sequence[Sample]) -> tuple[int, int]:
-    found = [ngram for sample in samples for ngram in ngrams(sample.text, size, split)]
-    return len(set(found)), len(found)
+    # Hashes take a tenth of the memory that the n-grams would, which matters if a prompt has thousands of samples.
+    found = np.fromiter((hash(ngram) for sample in samples for ngram in ngrams(sample.answer, size, split)), np.int64)
+    found.sort()
+    return int(np.count_nonzero(found[1:] != found[:-1])) + bool(len(found)), len(found)
