@@ -150,7 +150,7 @@ def _adapter_runner(files: ModelFiles, options: LoadOptions) -> ChosenRunner:
     assert files.adapter is not None
     with quiet_transformers():
         from decodecli.models.adapters import attach
-        from decodecli.models.runners.generic.build import load_pretrained
+        from decodecli.models.runners.generic.pretrained import load_pretrained
 
         module = attach(load_pretrained(files.base, options.device, options.dtype), files.adapter)
     return _module_runner(files.base.name, module, options)

@@ -24,7 +24,7 @@ NO_MEMORY = [
 # For each way to load a model, a function that it calls.
 STEPS = {
     "fast": "decodecli.models.runners.fast.weights.FileTensors.read",
-    "reading": "decodecli.models.runners.generic.build.load_state_dict",
+    "reading": "decodecli.models.runners.generic.pretrained.load_state_dict",
     "generic": "transformers.AutoModelForCausalLM.from_pretrained",
     "packing": "decodecli.models.runners.generic.build.move_to_kernel",
     "first pass": "decodecli.models.runners.generic.wrapper.ModelWrapper.call",
