@@ -13,6 +13,7 @@ from decodecli.models.runners.contract import Runner
 GIVEN_CHUNK = 128  # Given tokens run this many at a time, because each one produces a row of logits.
 
 _COPIES_OF_LOGITS = 4  # Stages work on copies of a row.
+_COPIES_OF_STATE = 3  # During a pass, a recurrent state exists as it was, in the batch, and as it has become.
 _GROWTH_SLACK = 1.5  # A KV cache without a fixed pool grows by half at a time.
 _PLANNED_TOKENS = 1024  # Outputs are assumed to be no longer than this, since a higher limit is seldom reached.
 
@@ -26,6 +27,7 @@ def estimate_memory(job: Hashable, rules: Rules, rows: int) -> dict[Allocation, 
         pool = _fixed_pool(prefill)
         sizes[Allocation(prompt, pool)] = _prompt_kv_bytes(prefill)
         sizes[Allocation((prompt, "attention"))] = _attention_bytes(prefill)
+        sizes[Allocation(job, pool)] += _recurrent_bytes(prefill, rows)
         if pool is None:
             sizes[Allocation(job)] += _GROWTH_SLACK * _output_kv_bytes(rules, prefill, rows, _PLANNED_TOKENS)
         else:  # The whole limit is reserved, because jobs that outgrew a fixed pool together would all fail.
@@ -45,6 +47,7 @@ def check_fits(rules: Rules, rows: int, budget: Budget) -> None:
     for prefill in rules.prefills.values():
         parts.append(_Part("shorten the prompt", _fixed_pool(prefill), _prompt_kv_bytes(prefill)))
         parts.append(_Part("shorten the prompt", None, _attention_bytes(prefill)))
+        parts.append(_Part("lower num_beams or top_k", _fixed_pool(prefill), _recurrent_bytes(prefill, rows)))
     if rows > 1:  # A single sequence grows slowly and usually ends early, so only wide searches count their outputs.
         for prefill in (rules.prefill, *rules.contexts.values()):
             size = _output_kv_bytes(rules, prefill, rows, _PLANNED_TOKENS) / 2  # Beams share about half their tokens.
@@ -80,6 +83,10 @@ def _prompt_kv_bytes(prefill: LogitsRequest) -> float:
 def _attention_bytes(prefill: LogitsRequest) -> float:
     """The prompt's attention matrix, for a runner that builds all of it at once."""
     return _length(prefill) ** 2 * prefill.root.runner.shape.pair_bytes
+
+
+def _recurrent_bytes(prefill: LogitsRequest, rows: int) -> float:
+    return rows * _COPIES_OF_STATE * prefill.root.runner.shape.state_bytes
 
 
 def _logit_bytes(rules: Rules, rows: int) -> float:

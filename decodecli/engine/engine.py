@@ -198,6 +198,8 @@ class Engine:
                 task.pending = [PendingLogits(self.cache, request) for request in requests]
         except StopIteration:
             task.ended = True
+            for pending in task.pending:  # A chat's next turn resumes where this output ended.
+                self.cache.keep_state(pending.nodes[-1])
         except Exception as error:
             task.error = error
             task.ended = True

@@ -93,6 +93,8 @@ class BatchExecutor:
         if segment.input.source and top_node is not None:
             self._cache.store(top_node, output.encoded, None, {})
             computed.tokens[top_node] += 1
+        if segment.input.state is not None and len(segment.nodes) == 1 and segment.nodes[0].state is None:
+            self._cache.mark_transient(segment.nodes[0])  # This is a decoding step, rather than a prefill.
         with_logits = [segment.nodes[offset] for offset in segment.input.logits_at]
         logits = dict(zip(with_logits, output.logits, strict=True))
         for position, node in enumerate(segment.nodes):

@@ -76,6 +76,7 @@ class PrefixCache:
         self._top_nodes: dict[CacheRoot, Node] = {}
         self._ends: _LRU = OrderedDict()  # The last node of each inserted sequence. Every leaf is among these.
         self._with_droppable: _LRU = OrderedDict()
+        self._transient: set[Node] = set()  # The nodes whose recurrent state is kept only while it is pinned.
 
     def insert(self, start: Node | CacheRoot, tokens: Iterable[int]) -> list[Node]:
         """Find or create a node for each of the tokens after `start`, and mark the sequence as most recently used."""
@@ -102,8 +103,25 @@ class PrefixCache:
         if node.droppable_size:
             _touch(self._with_droppable, node)
 
+    def mark_transient(self, node: Node) -> None:
+        """Drop the node's recurrent state as soon as no task pins it.
+
+        A recurrent state is as large as the KV cache of thousands of tokens, and is seldom extended a second time in
+        the middle of an output. Keeping one for every token would evict those at the ends of prompts.
+        """
+        if node.state_is_droppable:
+            self._transient.add(node)
+
+    def keep_state(self, node: Node) -> None:
+        self._transient.discard(node)
+
     def evict(self, limit: float, pinned: Container[Node]) -> None:
         """Evict until the cache fits in `limit` bytes, or only the `pinned` nodes and their ancestors are left."""
+        for node in [node for node in self._transient if node not in pinned]:
+            self._transient.remove(node)
+            self._count(node, -1)
+            node.state = None
+            self._count(node, 1)
         _evict_while(lambda: self.droppable_size > limit * DROPPABLE_SHARE, self._with_droppable, self._strip, pinned)
         _evict_while(lambda: self.size > limit, self._ends, self._remove_leaf, pinned)
 
@@ -145,6 +163,7 @@ class PrefixCache:
             return
         self._count(node, -1)
         self._with_droppable.pop(node, None)
+        self._transient.discard(node)
         node.evicted = True
         node.state = node.logits = node.hidden = None
         parent = node.parent

@@ -51,6 +51,7 @@ class ModelShape:
     pair_bytes: int = 0  # Attention's temporary memory for each pair of prompt tokens, if no window bounds it.
     tied: bool = False  # Whether the LM head shares its weights with the embeddings.
     pool_bytes: int | None = None  # The fixed size of the KV cache. With None, the cache grows in host memory.
+    state_bytes: int = 0  # The size of one sequence's recurrent state.
 
 
 # An attention model has a state after every token. A recurrent model has one only at the end of each ForwardInput.

@@ -32,6 +32,10 @@ class SlotStore:
         self._tensors: dict[Hashable, torch.Tensor] = {}  # Each tensor is [heads, slots, at least its width].
         self._widths: dict[Hashable, int] = {}
 
+    @property
+    def token_bytes(self) -> int:
+        return sum(tensor[:, 0].nbytes for tensor in self._tensors.values())
+
     def write(self, name: Hashable, new: torch.Tensor, access: SlotAccess) -> None:
         """Store `new` [rows, heads, new, width], growing the tensor if necessary."""
         assert access.write is not None
@@ -52,14 +56,16 @@ class SlotStore:
     def as_cache(self, layers: int, access: SlotAccess) -> Any:
         """Every layer keeps all past tokens. Sliding windows still work, since the model applies them in its mask."""
         cache = DynamicCache()
-        cache.layers = [_CacheLayer(self, layer, access) for layer in range(layers)]
+        cache.layers = [SlotLayer(self, layer, access) for layer in range(layers)]
         cache.layer_class_to_replicate = None
         return cache
 
 
-class _CacheLayer(DynamicLayer):  # type: ignore[misc]
+class SlotLayer(DynamicLayer):  # type: ignore[misc]
+    """One attention layer's cache for one forward pass."""
+
     def __init__(self, store: SlotStore, layer: int, access: SlotAccess) -> None:
-        super().__init__()
+        DynamicLayer.__init__(self)
         self.is_initialized = True
         self._store = store
         self._names = (layer, "keys"), (layer, "values")

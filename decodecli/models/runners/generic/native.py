@@ -1,14 +1,13 @@
-"""The generic runner for recurrent and hybrid models. It keeps the model's own cache, and copies it at each fork."""
+"""The generic runner for a model with a cache of its own design. That cache is kept whole, and is copied to fork."""
 
 import copy
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from decodecli.models.logits import Logits
 from decodecli.models.runners.contract import ForwardInput, ForwardOutput
+from decodecli.models.runners.generic.pieces import forward_in_pieces
 from decodecli.models.runners.generic.runner import GenericRunner
 from decodecli.models.runners.generic.wrapper import ModelWrapper
 
@@ -24,11 +23,16 @@ class _State(NamedTuple):
 class NativeCacheRunner(GenericRunner):
     caching = "the model's own cache"
     resumes = "at_ends"
+    drawback = "different prompts cannot share a forward pass"
 
     def __init__(self, model: ModelWrapper, *, one_at_a_time: bool) -> None:
         super().__init__(model)
-        # Some models drop their state when they resume with more than one token.
         self._one_at_a_time = one_at_a_time
+
+    def forward(self, inputs: Sequence[ForwardInput]) -> list[ForwardOutput]:
+        if self._one_at_a_time:
+            return forward_in_pieces(super().forward, inputs, one_at_a_time=True)
+        return super().forward(inputs)
 
     def batch_key(self, seq: ForwardInput) -> Hashable:
         if seq.state is None:
@@ -37,9 +41,6 @@ class NativeCacheRunner(GenericRunner):
 
     def run_batch(self, batch: Sequence[ForwardInput]) -> list[ForwardOutput]:
         first = batch[0]
-        if self._one_at_a_time and first.state is not None and len(first.tokens) > 1:
-            return [self._token_by_token(seq) for seq in batch]
-
         if first.state is None:
             cache = None
             past = 0
@@ -65,19 +66,6 @@ class NativeCacheRunner(GenericRunner):
         no_states = [None] * (len(first.tokens) - 1)
         states = [[*no_states, _State(cache, row, length, encoded, size)] for row in range(len(batch))]
         return self.model.split_result(result, batch, states)
-
-    def _token_by_token(self, seq: ForwardInput) -> ForwardOutput:
-        state = seq.state
-        logits: list[Logits] = []
-        hidden = []
-        for offset, token in enumerate(seq.tokens, -len(seq.tokens)):
-            logits_at = (-1,) if offset in seq.logits_at else ()
-            [output] = self.run_batch([ForwardInput((token,), state, layers=seq.layers, logits_at=logits_at)])
-            state = output.states[0]
-            logits += output.logits
-            hidden.append(output.hidden)
-        by_layer = {layer: np.concatenate([one[layer] for one in hidden]) for layer in seq.layers}
-        return ForwardOutput([*[None] * (len(seq.tokens) - 1), state], logits, by_layer)
 
 
 def _bytes_in(value: Any, seen: set[int]) -> int:

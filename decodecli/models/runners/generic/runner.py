@@ -20,6 +20,7 @@ class GenericRunner:
     name = "generic"
     resumes: ClassVar[Resumes]
     caching: ClassVar[str]  # The cache's description in `backend`.
+    drawback: str | None = None  # What the user loses if this runner has to stand in for a faster one.
 
     def __init__(self, model: ModelWrapper) -> None:
         self.model = model
@@ -80,6 +81,7 @@ class UncachedRunner(GenericRunner):
     """Runs every sequence from its first token, for models whose cache cannot be forked safely."""
 
     caching = "no cache"
+    drawback = "it runs with no KV cache, which is slow"
     resumes = "never"
 
     def batch_key(self, seq: ForwardInput) -> Hashable:

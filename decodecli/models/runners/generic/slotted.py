@@ -3,32 +3,43 @@
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import torch
 from transformers import DynamicCache, EncoderDecoderCache
 
 from decodecli.errors import PoolFull
-from decodecli.models.runners.contract import ForwardInput, ForwardOutput
+from decodecli.models.runners.contract import ForwardInput, ForwardOutput, Resumes
 from decodecli.models.runners.generic import kv_cache
 from decodecli.models.runners.generic.kernel_attention import SlotView
 from decodecli.models.runners.generic.kv_cache import PAD_READ_SLOT, PAD_WRITE_SLOT
 from decodecli.models.runners.generic.runner import GenericRunner, new_tokens
 from decodecli.models.runners.generic.wrapper import ModelWrapper, pad_rows
-from decodecli.models.runners.slots import KVSlotPool, Slot
+from decodecli.models.runners.slots import EncoderState, KVSlotPool, Slot
 from decodecli.models.runners.transfer import upload
 
 _MAX_TOKENS = 2048  # This limit on one call, padding included, bounds the memory of activations.
 _MAX_PADDING = 128
 
 
+class PaddedBatch(NamedTuple):
+    ids: torch.Tensor  # [rows, new]
+    mask: torch.Tensor  # [rows, past + new]
+    positions: torch.Tensor  # [rows, new]
+    access: kv_cache.SlotAccess
+    slots: Sequence[list[Slot]]  # Each row's slots for its new tokens.
+    encoders: Sequence[EncoderState | None]
+
+
 class SlotCacheRunner(GenericRunner):
     caching = "shared cache"
-    resumes = "anywhere"
+    resumes: ClassVar[Resumes] = "anywhere"
 
     def __init__(self, model: ModelWrapper, *, pads: bool) -> None:
         super().__init__(model)
         self.pads = pads  # Whether sequences of different lengths may share a call.
+        self.drawback = None if pads else "only sequences of equal length can share a forward pass"
         self.pool = KVSlotPool(self.shape.token_bytes, kv_cache.RESERVED_SLOTS)
         # An encoder-decoder's config may give the encoder's number of layers as the model's.
         config = model.module.config
@@ -45,7 +56,8 @@ class SlotCacheRunner(GenericRunner):
         for batch in super().batches(inputs):
             yield from _split_by_length(batch)
 
-    def run_batch(self, batch: Sequence[ForwardInput]) -> list[ForwardOutput]:
+    def pad_batch(self, batch: Sequence[ForwardInput]) -> PaddedBatch:
+        """Allocate slots for the new tokens, and upload all that the model needs."""
         encoders = [self._cross.pool.encoder_state(seq) for seq in batch]
         slots, paths = zip(*map(self.pool.extend, batch, encoders), strict=True)
         if self.pool.bytes_in_use + self._cross.pool.bytes_in_use > (self.shape.pool_bytes or math.inf):
@@ -59,8 +71,12 @@ class SlotCacheRunner(GenericRunner):
         offsets = np.maximum(real.cumsum(axis=1) - 1, 0)[:, -write.shape[1] :]
         tokens = pad_rows([seq.tokens for seq in batch], 0, "left")
         ids, reads, writes, mask, positions = upload([tokens, read, write, real, offsets], self.model.module.device)
+        access = kv_cache.SlotAccess(SlotView(reads), writes, int(read.max()) + 1)
+        return PaddedBatch(ids, mask, positions, access, slots, encoders)
 
-        cache = self._store.as_cache(self._layers, kv_cache.SlotAccess(SlotView(reads), writes, int(read.max()) + 1))
+    def run_batch(self, batch: Sequence[ForwardInput]) -> list[ForwardOutput]:
+        ids, mask, positions, access, slots, encoders = self.pad_batch(batch)
+        cache = self._store.as_cache(self._layers, access)
         encoded = source_mask = None
         if self.model.encoder_decoder:
             prepare = self._cross.encode if batch[0].source else self._cross.lookup
