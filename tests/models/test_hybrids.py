@@ -180,6 +180,6 @@ def test_a_fallback_is_never_silent(broken, drawback, monkeypatch, caplog):
     assert len(output.tokens) == 4
 
 
-@pytest.mark.parametrize("family", ["lfm2", "mamba"])
+@pytest.mark.parametrize("family", ["lfm2", "qwen3.5"])
 def test_the_contract_with_the_models_own_cache(family):
     check_contract(NativeCacheRunner(wrapped(family), one_at_a_time=False), family)

@@ -6,7 +6,7 @@ are copied out again for each row, so any sequences can share a pass.
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from transformers import DynamicCache
@@ -51,6 +51,11 @@ class _HybridLayer(LinearAttentionLayer, SlotLayer):  # type: ignore[misc]
             self.conv_kernel_size[number] = stacked.shape[-1]
 
 
+def copy_rows(stacked: torch.Tensor) -> Sequence[torch.Tensor]:
+    """Copy each row, so that a row that is cached does not keep the whole batch's tensor alive."""
+    return cast(Sequence[torch.Tensor], torch.unbind_copy(stacked))  # type: ignore[func-returns-value]
+
+
 class HybridRunner(SlotCacheRunner):
     caching = "shared cache and the model's own recurrent state"
     resumes = "at_ends"
@@ -89,8 +94,7 @@ class HybridRunner(SlotCacheRunner):
         # A model with no attention has no use for a mask of its past, and Mamba would refuse one.
         mask = None if earlier and not self.shape.token_bytes else padded.mask
         result = self.model.call(padded.ids, batch, cache=cache, mask=mask, positions=padded.positions)
-        # Each row is copied, so that a state that is cached does not keep the whole batch's tensors alive.
-        by_place = {place: torch.unbind_copy(stacked) for place, stacked in self._recurrent_tensors(cache).items()}
+        by_place = {place: copy_rows(stacked) for place, stacked in self._recurrent_tensors(cache).items()}
         row_bytes = sum(rows[0].nbytes for rows in by_place.values())
         states = []
         for row, (*before, last) in enumerate(padded.slots):
