@@ -25,6 +25,7 @@ WIDTHS = [1, 7, 8, 33, 130]
 def usual_threads_afterwards():
     yield
     kernel.native.set_threads(kernel.default_threads())
+    kernel.native.use_avx512(True)
 
 
 def noise(*shape, scale=1):
@@ -49,6 +50,19 @@ def test_linear(stored, rows):
         for weight in (stored(noise(outputs, inputs)), stored(noise(inputs, outputs)).T):
             agree(lambda ops, x=x, weight=weight: ops.linear(ops.tensor(x), ops.matrix(weight)))
             agree(lambda ops, w=weight, rest=(x, bias, residual): _affine(ops, w, *map(ops.tensor, rest)))
+
+
+@pytest.mark.parametrize("stored", [np.float32, bfloat16, np.float16])
+def test_avx512_changes_no_bit(stored):
+    if not kernel.native.use_avx512(True):
+        pytest.skip("this processor lacks AVX-512")
+    ops = KernelOps()
+    for rows, inputs, outputs in [(7, 1, 1), (8, 33, 17), (13, 64, 64), (97, 19, 100), (200, 5, 4200)]:
+        arguments = stored(noise(outputs, inputs)), noise(rows, inputs), noise(outputs), noise(rows, outputs, scale=2)
+        assert not kernel.native.use_avx512(False)
+        narrow = _affine(ops, *arguments)
+        kernel.native.use_avx512(True)
+        assert _affine(ops, *arguments).tobytes() == narrow.tobytes()
 
 
 def _affine(ops, weight, x, bias, residual):

@@ -12,6 +12,8 @@
 
 typedef enum { FLOAT32, BFLOAT16, FLOAT16 } WeightType; /* 16-bit weights are widened exactly, in registers. */
 
+static inline long panels_of(long outputs) { return (outputs + PANEL - 1) / PANEL; }
+
 typedef struct {
     const char *source; /* [outputs, inputs] with these strides, in bytes */
     long output_stride, input_stride;
@@ -45,6 +47,9 @@ typedef struct {
 
 void pack(const Pack *job);
 void linear(const Linear *job);
+void linear_part_avx512(const void *job, long part, long parts);
+/* Chooses whether `linear` uses AVX-512, which changes no bit of its results. Returns whether it now does. */
+int use_avx512(int wanted);
 void attend(const Attention *job);
 
 /* RMSNorm, or LayerNorm with a bias. x, out: [rows, groups, width]; weight: [normed, width]. Other groups are copied. */

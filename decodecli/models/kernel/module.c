@@ -51,7 +51,7 @@ static WeightType type_of(const Py_buffer *weights) {
 }
 
 static int is_packing_of(const Py_buffer *packed, long outputs, long inputs) {
-    return packed->shape[0] == (outputs + PANEL - 1) / PANEL && packed->shape[1] == inputs && packed->shape[2] == PANEL;
+    return packed->shape[0] == panels_of(outputs) && packed->shape[1] == inputs && packed->shape[2] == PANEL;
 }
 
 static PyObject *py_pack(PyObject *module, PyObject *args) {
@@ -204,12 +204,14 @@ static PyObject *py_set_threads(PyObject *module, PyObject *args) {
     return Py_NewRef(Py_None);
 }
 
+static PyObject *py_use_avx512(PyObject *module, PyObject *wanted) { return PyBool_FromLong(use_avx512(wanted == Py_True)); }
+
 static PyMethodDef methods[] = {
     {"pack", py_pack, METH_VARARGS},     {"linear", py_linear, METH_VARARGS}, {"attend", py_attend, METH_VARARGS},
     {"norm", py_norm, METH_VARARGS},     {"rotate", py_rotate, METH_VARARGS}, {"gelu", py_gelu, METH_VARARGS},
     {"swiglu", py_swiglu, METH_VARARGS}, {"moments", py_moments, METH_O},     {"set_threads", py_set_threads, METH_VARARGS},
     {"geglu", py_geglu, METH_VARARGS},   {"exact_gelu", py_exact_gelu, METH_VARARGS},
-    {"relu", py_relu, METH_VARARGS},     {"top_k", py_top_k, METH_VARARGS},
+    {"relu", py_relu, METH_VARARGS},     {"top_k", py_top_k, METH_VARARGS},   {"use_avx512", py_use_avx512, METH_O},
     {NULL},
 };
 
@@ -224,6 +226,7 @@ PyMODINIT_FUNC PyInit__native(void) {
 #else
     const char *instructions = "NEON";
 #endif
+    use_avx512(1);
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddStringConstant(module, "INSTRUCTIONS", instructions) || PyModule_AddIntMacro(module, PANEL) ||
                    PyModule_AddIntMacro(module, HEAD_STEP) || PyModule_AddIntMacro(module, MAX_HEAD))) {

@@ -1,8 +1,13 @@
-/* The few vector operations that differ between AVX2 and NEON. Plain arithmetic uses the compiler's vector types. */
+/* The few vector operations that differ between AVX2, AVX-512 and NEON. Plain arithmetic uses the compiler's vector
+ * types. A file gets AVX-512 by defining AVX512 first. */
 #include <stdint.h>
 #include <string.h>
 
-#if defined(__x86_64__)
+#if defined(AVX512)
+#include <immintrin.h>
+#define LANES 16
+#define VECTORISED __attribute__((target("avx512f,avx512bw")))
+#elif defined(__x86_64__)
 #include <immintrin.h>
 #define LANES 8
 /* Only functions with this attribute use AVX2, so the module can load on any processor and then check for it. */
@@ -21,7 +26,11 @@
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
 
-#if defined(__x86_64__)
+#if defined(AVX512)
+INLINE vec splat(float x) { return _mm512_set1_ps(x); }
+INLINE vec fmadd(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vec vec_max(vec a, vec b) { return _mm512_max_ps(a, b); }
+#elif defined(__x86_64__)
 INLINE vec splat(float x) { return _mm256_set1_ps(x); }
 INLINE vec fmadd(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vec vec_max(vec a, vec b) { return _mm256_max_ps(a, b); } /* A NaN in b is propagated. */
