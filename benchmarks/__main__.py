@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import exploring, fairness, families, growth, methods, peers, reuse, serving
-from benchmarks.workload import MODELS
+from benchmarks.workload import LARGE_MODEL, MODELS
 from decodecli.models.kernel import CPU_BACKEND, default_threads
 
 
@@ -17,8 +17,9 @@ def parts(prompts: Path | None) -> dict[str, Callable[[int], None]]:
     """The benchmarks by name. Each is a function that takes the number of rounds, and prints its tables."""
     return {
         **{name: partial(peers.decoding, model) for name, model in MODELS.items()},
-        "llama.cpp": peers.greedy_against_llama_cpp,
-        "t5": peers.translation,
+        "llama.cpp": partial(peers.against_llama_cpp, MODELS["smollm2"]),
+        "large": partial(peers.against_llama_cpp, LARGE_MODEL),
+        "t5": partial(peers.translation, prompts),
         "pythia": families.pythia,
         "torch": families.torch_scaling,
         "start-up": peers.start_up,
@@ -37,7 +38,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="how many times to repeat each measurement")
     parser.add_argument("--only", choices=parts(None), action="append", help="run only this part; may be repeated")
-    parser.add_argument("--prompts", type=Path, help="JSON Lines of texts for the draft model to continue")
+    parser.add_argument("--prompts", type=Path, help="JSON Lines of prompts to continue and references to translate")
     options = parser.parse_args()
     os.environ.update(
         OMP_NUM_THREADS=str(default_threads()), TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
-from benchmarks.workload import BEAMS, NEW_TOKENS, SAMPLES
+from benchmarks.workload import BEAMS, NEW_TOKENS, SAMPLES, TRANSLATION_TOKENS
 
 Measures = dict[str, Any]
 
@@ -45,8 +45,13 @@ class Ours:
             "step": sum(steps) / len(steps),
         }
 
+    def prefill(self, ids: list[int]) -> Measures:
+        return {"tokens": [output.token_ids for output in self.bench.generate([ids], "greedy", max_new_tokens=1)]}
+
     def translate(self, sentences: list[str]) -> Measures:
-        outputs = self.bench.generate(sentences, {"strategy": "beam", "num_beams": BEAMS, "max_new_tokens": 96})
+        outputs = self.bench.generate(
+            sentences, {"strategy": "beam", "num_beams": BEAMS, "max_new_tokens": TRANSLATION_TOKENS}
+        )
         return {"texts": [output.to_dict()["text"] for output in outputs]}
 
     def score_seconds(self, ids: list[int]) -> Measures:
@@ -110,7 +115,11 @@ class Transformers:
     def translate(self, sentences: list[str]) -> Measures:
         batch = self.tokenizer(sentences, padding=True, return_tensors="pt")
         result = self.model.generate(
-            **batch, num_beams=BEAMS, max_new_tokens=96, return_dict_in_generate=True, output_scores=True
+            **batch,
+            num_beams=BEAMS,
+            max_new_tokens=TRANSLATION_TOKENS,
+            return_dict_in_generate=True,
+            output_scores=True,
         )
         texts = self.tokenizer.batch_decode(
             result.sequences, skip_special_tokens=True, clean_up_tokenization_spaces=False
@@ -165,7 +174,9 @@ class CTranslate2:
 
     def translate(self, sentences: list[str]) -> Measures:
         sources = [self.tokenizer.encode(sentence).tokens for sentence in sentences]
-        results = self.generator.translate_batch(sources, beam_size=BEAMS, max_decoding_length=96, return_scores=True)
+        results = self.generator.translate_batch(
+            sources, beam_size=BEAMS, max_decoding_length=TRANSLATION_TOKENS, return_scores=True
+        )
         vocabulary = self.tokenizer.get_vocab()
         ids = [[vocabulary[token] for token in result.hypotheses[0]] for result in results]
         return {"texts": self.tokenizer.decode_batch(ids)}

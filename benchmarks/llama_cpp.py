@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.engines import Measures
-from benchmarks.workload import NEW_TOKENS, PROMPT_TOKENS
+from benchmarks.workload import LONG_PROMPT_TOKENS, NEW_TOKENS
 from decodecli.models.arrays import Floats
 from decodecli.models.checkpoint import Checkpoint
 from decodecli.models.fingerprint import read_header
@@ -25,7 +25,7 @@ class LlamaCpp:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.gguf")
             _convert(Checkpoint.find(model), path)
-            context = PROMPT_TOKENS + NEW_TOKENS
+            context = LONG_PROMPT_TOKENS + NEW_TOKENS
             self.llama = Llama(
                 str(path), n_ctx=context, n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False
             )
@@ -35,6 +35,10 @@ class LlamaCpp:
         assert case == "greedy"
         self.llama.reset()
         return {"tokens": [list(islice(self.llama.generate(ids, temp=0), NEW_TOKENS))]}
+
+    def prefill(self, ids: list[int]) -> Measures:
+        self.llama.reset()
+        return {"tokens": [[next(self.llama.generate(ids, temp=0))]]}
 
 
 def _convert(checkpoint: Checkpoint, path: Path) -> None:

@@ -1,5 +1,7 @@
 """Compares decode with other engines. In each round, the engines take turns on the same prompt."""
 
+from pathlib import Path
+
 from tokenizers import Tokenizer
 
 from benchmarks import workload
@@ -68,23 +70,30 @@ def decoding(model: str, rounds: int) -> None:
         worker.close()
 
 
-def greedy_against_llama_cpp(rounds: int) -> None:
-    model = MODELS["smollm2"]
+def against_llama_cpp(model: str, rounds: int) -> None:
     tokenizer = Tokenizer.from_file(str(Checkpoint.find(model).folder / "tokenizer.json"))
-    prompts = [tokenizer.encode(workload.passage(seed)).ids[: workload.PROMPT_TOKENS] for seed in range(rounds + 1)]
-    workers = [Worker(engine, model) for engine in (Ours, LlamaCpp)]
-    _warm_up, *results = ([worker.call("run", "greedy", prompt) for worker in workers] for prompt in prompts)
-    ours, theirs = zip(*results, strict=True)
-    same = sum(one["tokens"] == other["tokens"] for one, other in results)
-    print(f"### {model}, greedy\n")
-    row = [
-        f"{median_of(ours):.2f} s",
-        f"{median_of(theirs):.2f} s",
-        f"{ratio(theirs, ours):.2f}",
-        f"{same} of {rounds}",
+    ours, theirs = Worker(Ours, model), Worker(LlamaCpp, model)
+
+    def prompts(length: int) -> list[list[int]]:
+        return [tokenizer.encode(workload.passage(seed, length)).ids[:length] for seed in range(rounds)]
+
+    def row(title: str, length: int, *call: str) -> list[str]:
+        pairs = [(ours.call(*call, prompt), theirs.call(*call, prompt)) for prompt in prompts(length)]
+        own, other = zip(*pairs, strict=True)
+        same = sum(one["tokens"] == two["tokens"] for one, two in pairs)
+        return [title, f"{median_of(own):.2f} s", time_and_ratio(other, own), f"{same} of {rounds}"]
+
+    for worker in (ours, theirs):
+        worker.call("prefill", prompts(workload.PROMPT_TOKENS)[0])
+    rows = [
+        row("greedy", workload.PROMPT_TOKENS, "run", "greedy"),
+        row(f"a prefill of {workload.LONG_PROMPT_TOKENS:,} tokens", workload.LONG_PROMPT_TOKENS, "prefill"),
     ]
-    table(["decode", "llama.cpp", "speed-up", "rounds with the same tokens"], [row])
-    for worker in workers:
+    six = [ours.call("run", "six", prompt) for prompt in prompts(workload.PROMPT_TOKENS)]
+    rows.append([CASES["six"], f"{median_of(six):.2f} s", "", ""])
+    print(f"### {model}\n")
+    table(["", "decode", "llama.cpp", "rounds with the same tokens"], rows)
+    for worker in (ours, theirs):
         worker.close()
 
 
@@ -98,13 +107,13 @@ def weight_bytes(model: str) -> int:
     return sum(end - start for start, end in spans)
 
 
-def translation(rounds: int) -> None:
+def translation(prompts_file: Path | None, rounds: int) -> None:
     workers = [Worker(engine, "google-t5/t5-small") for engine in (Ours, CTranslate2, Transformers)]
     for worker in workers:
-        worker.call("translate", workload.translations(-1)[:1])
+        worker.call("translate", workload.translations(-1, prompts_file)[:1])
     rows = []
     for count in (1, 32):
-        sentences = [workload.translations(seed)[:count] for seed in range(rounds)]
+        sentences = [workload.translations(seed, prompts_file)[:count] for seed in range(rounds)]
         results = [[worker.call("translate", some) for worker in workers] for some in sentences]
         ours, ctranslate, transformers = zip(*results, strict=True)
         pairs = zip(ours, transformers, strict=True)
