@@ -42,6 +42,8 @@ class BatchExecutor:
         """When this returns, each pending request either is ready or has an `error`."""
         computed = Computed()
         while pending := [one for one in pending if one.error is None and not one.is_ready]:
+            for one in pending:
+                one.prefetch()
             by_runner: dict[Runner, list[Segment]] = {}
             for segment in next_segments(pending):
                 by_runner.setdefault(segment.target.root.runner, []).append(segment)

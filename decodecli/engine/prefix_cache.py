@@ -60,7 +60,7 @@ class Node:
     @property
     def droppable_size(self) -> int:
         """The bytes that can be freed while the node's descendants stay cached: logits, and a recurrent state."""
-        size = 0 if self.logits is None else _ARRAY_OVERHEAD + 4 * self.logits.size
+        size = 0 if self.logits is None else _ARRAY_OVERHEAD + self.logits.nbytes
         if self.state is not None and self.state_is_droppable:
             size += self.state.size
         return size

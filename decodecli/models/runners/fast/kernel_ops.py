@@ -47,17 +47,16 @@ class KernelOps:
         tokens, positions, table, logits_rows, hidden_rows, cross_table = batch
         return DeviceBatch(tokens, positions, batch.slot_mapping, logits_rows, hidden_rows, table, cross_table)
 
-    def to_host(self, tensors: Sequence[Floats]) -> list[Floats]:
-        return list(tensors)
+    def to_host(
+        self, logits: Floats, summaries: Floats, whole: Sequence[bool], others: Sequence[Floats]
+    ) -> tuple[list[Logits], list[Floats]]:
+        return split_logits(logits), list(others)
 
     def track_tokens(self, tokens: Sequence[int]) -> None:
         """All logits are on the host already, so there is nothing to track."""
 
     def summarise(self, logits: Floats) -> Floats:
         return logits[:, :0]  # The summaries are empty, because the host has the whole rows.
-
-    def split_logits(self, logits: Floats, summaries: Floats) -> list[Logits]:
-        return split_logits(logits)
 
     def concat(self, parts: Sequence[Floats], axis: int = 0) -> Floats:
         return np.concatenate(parts, axis)

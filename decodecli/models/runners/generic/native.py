@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,7 +73,7 @@ class NativeCacheRunner(GenericRunner):
         hidden = []
         for offset, token in enumerate(seq.tokens, -len(seq.tokens)):
             logits_at = (-1,) if offset in seq.logits_at else ()
-            [output] = self.run_batch([ForwardInput((token,), state, layers=seq.layers, logits_at=logits_at)])
+            [output] = self.run_batch([replace(seq, tokens=(token,), state=state, logits_at=logits_at)])
             state = output.states[0]
             logits += output.logits
             hidden.append(output.hidden)

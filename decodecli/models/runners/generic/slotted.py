@@ -66,7 +66,8 @@ class SlotCacheRunner(GenericRunner):
             prepare = self._cross.encode if batch[0].source else self._cross.lookup
             encoded, source_mask, cross_cache = prepare([encoder for encoder in encoders if encoder])
             cache = EncoderDecoderCache(cache, cross_cache)
-        result = self.model.call(ids, batch, encoded, source_mask, cache=cache, mask=mask, positions=positions)
+        padding = None if real.all() else mask  # Attention can use faster kernels without a mask.
+        result = self.model.call(ids, batch, encoded, source_mask, cache=cache, mask=padding, positions=positions)
         outputs = self.model.split_result(result, batch, slots)
         if not batch[0].source:
             return outputs
@@ -98,7 +99,7 @@ class LongRopeRunner(SlotCacheRunner):
 
         prefix = [slot.token for slot in seq.state.lineage()] if seq.state else []
         logits_at = tuple(offset for offset in seq.logits_at if offset >= -late)
-        [whole] = super().forward([ForwardInput((*prefix, *seq.tokens), layers=seq.layers, logits_at=logits_at)])
+        [whole] = super().forward([replace(seq, tokens=(*prefix, *seq.tokens), state=None, logits_at=logits_at)])
         first: Any = whole.states[-late]
         first.size *= first.length  # This state alone keeps the second copy of the prefix alive.
 
@@ -114,7 +115,7 @@ class LongRopeRunner(SlotCacheRunner):
         logits_at = tuple(offset + late for offset in seq.logits_at if offset < -late)
         if not tokens or not (logits_at or seq.layers):
             return ForwardOutput([None] * len(tokens), [], {})
-        return super().forward([ForwardInput(tokens, seq.state, layers=seq.layers, logits_at=logits_at)])[0]
+        return super().forward([replace(seq, tokens=tokens, logits_at=logits_at)])[0]
 
 
 def _past_length(seq: ForwardInput) -> int:
