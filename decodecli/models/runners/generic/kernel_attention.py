@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils._pytree import tree_map_only
 
 from decodecli.models import kernel
 from decodecli.models.arrays import Floats
 from decodecli.models.devices import dtype_name
+from decodecli.models.runners.generic.lazy_tensor import LazyTensor, passes_check
 
 # With more queries in a row, it is faster to gather the row's keys once and use torch's matrix products.
 _MAX_QUERIES = 8
@@ -19,6 +19,11 @@ _MAX_QUERIES = 8
 def cached_width(like: torch.Tensor) -> int:
     width = like.shape[-1]
     return kernel.padded_head_width(width) if _on_kernel(like) else width
+
+
+def attends_on_kernel(device: str, dtype: str) -> bool:
+    """The first call that could use the kernel checks that it works, and prints a note if it does not."""
+    return kernel.supports(device, dtype) and passes_check("attention", _trial)
 
 
 def _on_kernel(tensor: torch.Tensor) -> bool:
@@ -33,7 +38,9 @@ class SlotView:
 
     def select(self, stored: torch.Tensor, width: int) -> torch.Tensor:
         """Map [heads, slots, at least width] to [rows, heads, columns, width], without a copy if the kernel is used."""
-        return LazyKV.of(self, stored, width) if _on_kernel(stored) else self.gather(stored, width)
+        if attends_on_kernel(stored.device.type, dtype_name(stored.dtype)):
+            return LazyKV.of(self, stored, width)
+        return self.gather(stored, width)
 
     def gather(self, stored: torch.Tensor, width: int) -> torch.Tensor:
         gathered = stored.index_select(1, self.slots.flatten())[..., :width]
@@ -49,33 +56,41 @@ class SlotView:
         return (np.arange(rows, dtype=np.int32)[:, None] + np.array([0, 1], np.int32)) * np.int32(columns)
 
 
-class LazyKV(torch.Tensor):
+class LazyKV(LazyTensor):
     """Keys or values that are still in their slots. Any operation other than SDPA gathers them first."""
 
     slot_view: SlotView
     stored: torch.Tensor
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
     @staticmethod
     def of(slot_view: SlotView, stored: torch.Tensor, width: int) -> torch.Tensor:
         rows, columns = slot_view.slots.shape
-        lazy = torch.Tensor._make_wrapper_subclass(LazyKV, (rows, len(stored), columns, width), dtype=stored.dtype)
-        vars(lazy).update(slot_view=slot_view, stored=stored)
-        return lazy
+        return LazyKV.with_shape((rows, len(stored), columns, width), slot_view=slot_view, stored=stored)
 
-    @cached_property
-    def gathered(self) -> torch.Tensor:
-        # The copy must be contiguous, as this tensor claims to be, so that any view of it is valid.
+    def unpack(self) -> torch.Tensor:
         return self.slot_view.gather(self.stored, self.shape[-1]).contiguous()
 
-    @classmethod
-    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        is_attention = operation is torch.ops.aten.scaled_dot_product_attention.default
-        if is_attention and (attended := _attend(*args, **kwargs or {})) is not None:
-            return attended
-        args, kwargs = tree_map_only(LazyKV, lambda tensor: tensor.gathered, (args, kwargs or {}))
-        return operation(*args, **kwargs)
+    @staticmethod
+    def shortcut(operation: Any, args: Any, kwargs: Any) -> torch.Tensor | None:
+        return _attend(*args, **kwargs) if operation is torch.ops.aten.scaled_dot_product_attention.default else None
+
+
+@torch.inference_mode()
+def _trial() -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Attend with grouped heads and a mask, and use the keys in another way, both in their slots and gathered."""
+    width = 8
+    query = torch.randn(2, 4, 1, width, dtype=torch.float32)
+    stored = torch.zeros(2, 2, 6, cached_width(query), dtype=torch.float32)
+    stored[..., :width] = torch.randn(2, 2, 6, width)
+    view = SlotView(torch.tensor([[0, 4, 2], [5, 4, 1]]))
+    mask = (view.slots > 0)[:, None, None]
+
+    def results(keys: torch.Tensor, values: torch.Tensor) -> list[torch.Tensor]:
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return [attend(query, keys, values, mask, scale=0.3, enable_gqa=True), keys.transpose(2, 3) * 2]
+
+    found = results(*(LazyKV.of(view, one, width) for one in stored))
+    return list(zip(found, results(*(view.gather(one, width) for one in stored)), strict=True))
 
 
 def _attend(

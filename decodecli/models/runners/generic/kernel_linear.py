@@ -2,43 +2,37 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
 from decodecli.models import kernel
 from decodecli.models.devices import dtype_name
 from decodecli.models.runners.fast.kernel_ops import KernelOps, PackedMatrix
 from decodecli.models.runners.fast.weights import narrowest_copy
+from decodecli.models.runners.generic.lazy_tensor import LazyTensor, passes_check
 
 # If less of the model can be packed, as in a mixture of experts, torch has much work left and needs its threads.
 _MIN_PACKED_SHARE = 0.6
 _LONG_PASS_TOKENS = 512
 
 
-class PackedWeight(torch.Tensor):
+class PackedWeight(LazyTensor):
     """A weight in the kernel's layout. Any use other than a linear layer or an embedding lookup unpacks it."""
 
     ops: KernelOps
     packed: PackedMatrix
     transposed: bool  # Whether the weight's shape is [inputs, outputs].
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
     @staticmethod
     def of(weight: torch.Tensor, ops: KernelOps, *, transposed: bool) -> "PackedWeight":
-        made = torch.Tensor._make_wrapper_subclass(PackedWeight, weight.shape, dtype=weight.dtype, device=weight.device)
         stored = narrowest_copy(weight.detach())
-        vars(made).update(ops=ops, packed=ops.matrix(stored.T if transposed else stored), transposed=transposed)
-        assert isinstance(made, PackedWeight)
-        return made
+        packed = ops.matrix(stored.T if transposed else stored)
+        return PackedWeight.with_shape(weight.shape, ops=ops, packed=packed, transposed=transposed)
 
-    @cached_property
-    def unpacked(self) -> torch.Tensor:
+    def unpack(self) -> torch.Tensor:
         whole = self.rows(torch.arange(self.packed.outputs))
         return whole.T.contiguous() if self.transposed else whole
 
@@ -46,12 +40,10 @@ class PackedWeight(torch.Tensor):
         found = self.ops.embed(self.packed, ids.flatten().numpy())
         return torch.from_numpy(found).view(*ids.shape, -1)
 
-    @classmethod
-    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if operation is torch.ops.aten.embedding.default and not args[0].transposed:
-            return args[0].rows(args[1])
-        args, kwargs = tree_map_only(PackedWeight, lambda weight: weight.unpacked, (args, kwargs or {}))
-        return operation(*args, **kwargs)
+    @staticmethod
+    def shortcut(operation: Any, args: Any, kwargs: Any) -> torch.Tensor | None:
+        is_lookup = operation is torch.ops.aten.embedding.default and not args[0].transposed
+        return args[0].rows(args[1]) if is_lookup else None
 
 
 class _KernelLinear:
@@ -78,10 +70,17 @@ def move_to_kernel(model: Any) -> bool:
     sizes = {id(one.weight): one.weight.numel() for one in (*layers, *tables)}
     if not layers or sum(sizes.values()) < _MIN_PACKED_SHARE * sum(one.numel() for one in model.parameters()):
         return False
+    if not passes_check("matrix multiplication", _trial):
+        return False
+    _pack([*layers, *tables])
+    return True
 
+
+def _pack(modules: list[Any]) -> None:
+    """Pack the weights of linear layers, and of the embedding tables that follow them in the list and share one."""
     ops = KernelOps()
     users: dict[int, list[Any]] = {}  # Modules are grouped by weight, since the LM head may be tied.
-    for module in (*layers, *tables):
+    for module in modules:
         users.setdefault(id(module.weight), []).append(module)
     for first, *others in users.values():
         if isinstance(first, torch.nn.Embedding):
@@ -92,7 +91,23 @@ def move_to_kernel(model: Any) -> bool:
             vars(module)["weight"] = weight
             if not isinstance(module, torch.nn.Embedding):
                 module.forward = _KernelLinear(weight, module.bias)
-    return True
+
+
+def _trial() -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Use a small model's weights in every way that a real model might, after packing and before."""
+    head = torch.nn.Linear(8, 20, dtype=torch.float32)
+    table = torch.nn.Embedding(20, 8)
+    table.weight = head.weight
+    inner = Conv1D(8, 8).float()
+
+    @torch.inference_mode()
+    def results() -> list[torch.Tensor]:
+        states = inner(table(torch.tensor([[3, 19, 0]])))
+        return [head(states), states @ head.weight.T, torch.cat([head.weight, inner.weight])]
+
+    expected = results()
+    _pack([head, inner, table])
+    return list(zip(results(), expected, strict=True))
 
 
 def _is_plain(weight: Any) -> bool:
