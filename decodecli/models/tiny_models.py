@@ -12,11 +12,14 @@ from decodecli.models.quiet import quiet_transformers
 
 VOCABULARY = 2048
 _SPECIAL = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
-_LLAMA = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3, "num_attention_heads": 4}
-SIZES: dict[str, dict[str, int]] = {
-    "gpt2": {"n_embd": 128, "n_head": 4, "n_layer": 3},
-    "llama": _LLAMA | {"num_key_value_heads": 2},
-    "t5": {"d_model": 128, "d_kv": 32, "d_ff": 256, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0},
+_LLAMA = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_key_value_heads": 1}
+# A device picks its attention kernel by the width of a head, which is 64 or 128 in most real models.
+SIZES: dict[str, dict[str, Any]] = {
+    "gpt2": {"n_embd": 128, "n_head": 2, "n_layer": 2, "n_positions": 2048},
+    "llama": _LLAMA | {"num_attention_heads": 2, "head_dim": 128},
+    "mistral": _LLAMA | {"num_attention_heads": 2, "head_dim": 64, "sliding_window": 24},
+    "lfm2": _LLAMA | {"num_attention_heads": 2, "layer_types": ["conv", "full_attention"]},
+    "t5": {"d_model": 128, "d_kv": 64, "d_ff": 256, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0},
 }
 
 
@@ -24,7 +27,9 @@ class TinyModel:
     def __init__(self, family: str, folder: Path) -> None:
         ids = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
         config = transformers.AutoConfig.for_model(family, **ids, **SIZES[family])
+        self.family = family
         self.is_encoder_decoder = bool(config.is_encoder_decoder)
+        self._logprobs: dict[tuple[tuple[int, ...], ...], list[float]] = {}
         auto_model = (
             transformers.AutoModelForSeq2SeqLM if self.is_encoder_decoder else transformers.AutoModelForCausalLM
         )
@@ -39,12 +44,17 @@ class TinyModel:
 
     def logprobs(self, prompt: Sequence[int], output: Sequence[int]) -> list[float]:
         """The log-probability of each output token, from one uncached forward pass on the CPU in float32."""
-        inputs = {"input_ids": [*prompt, *output[:-1]]}
+        key = tuple(prompt), tuple(output)
+        if key not in self._logprobs:  # Most runners and dtypes choose the same tokens.
+            logits = self._logits(prompt, output)
+            self._logprobs[key] = logits.log_softmax(-1)[range(len(output)), list(output)].tolist()
+        return self._logprobs[key]
+
+    @torch.inference_mode()
+    def _logits(self, prompt: Sequence[int], output: Sequence[int]) -> Any:
         if self.is_encoder_decoder:
-            inputs = {"input_ids": list(prompt), "decoder_input_ids": [0, *output[:-1]]}
-        with torch.inference_mode():
-            logits = self._model(**{name: torch.tensor([ids]) for name, ids in inputs.items()}).logits[0]
-        return list(logits[-len(output) :].log_softmax(-1)[range(len(output)), list(output)].tolist())
+            return self._model(torch.tensor([prompt]), decoder_input_ids=torch.tensor([[0, *output[:-1]]])).logits[0]
+        return self._model(torch.tensor([[*prompt, *output[:-1]]]), logits_to_keep=len(output)).logits[0]
 
 
 def _tokenizer() -> Any:

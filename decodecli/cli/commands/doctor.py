@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 # How far a log-probability may differ from the CPU's float32 value. A wrong mask or position errs by far more.
 _TOLERANCES = {"float32": 0.005, "float16": 0.05, "bfloat16": 0.25}
 _PROMPTS = [list(range(5, 12)), list(range(40, 75))]  # The lengths differ, so that padding is tested.
+# Some attention kernels change their method beyond 1,024 keys. One strategy is enough to check that.
+_LONG_PROMPT = list(range(100, 1140))
 _TOKENS = 16
 _COLUMNS = ("model", "runner", "dtype", "back end", "largest error", "tokens/s", "result")
 
@@ -55,8 +57,8 @@ def doctor(
 def _checks(reference: "TinyModel", folder: str, device: str) -> Iterator[tuple[str, ...]]:
     for runner in ("fast", "generic"):
         for dtype, tolerance in _TOLERANCES.items():
-            if reference.is_encoder_decoder and (runner, dtype) == ("fast", "float16"):
-                continue  # T5 in float16 is left to the generic runner.
+            if runner == "fast" and (reference.family == "lfm2" or (reference.family, dtype) == ("t5", "float16")):
+                continue  # Hybrid models, and T5 in float16, are left to the generic runner.
             try:
                 bench = Workbench(folder, device=device, dtype=dtype, runner=runner, cache_size=0)
                 yield runner, dtype, bench.runtime["backend"], *_measured(bench, reference, tolerance)
@@ -70,6 +72,8 @@ def _measured(bench: Workbench, reference: "TinyModel", tolerance: float) -> tup
     started = perf_counter()
     outputs = list(bench.generate(_PROMPTS, MAIN_FILES, seed=0, min_new_tokens=_TOKENS, max_new_tokens=_TOKENS))
     speed = len(outputs) * _TOKENS / (perf_counter() - started)
+    if not reference.is_encoder_decoder:
+        outputs += bench.generate([_LONG_PROMPT], "beam", min_new_tokens=4, max_new_tokens=4)
 
     errors: dict[str, float] = {}
     for output in outputs:
