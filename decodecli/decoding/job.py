@@ -11,7 +11,8 @@ from decodecli.decoding.branch import Branch, Choice
 from decodecli.decoding.draws import Draws
 from decodecli.decoding.ending import finish_reason, scan_after
 from decodecli.decoding.lazy_options import raw_options
-from decodecli.decoding.memory_estimate import GIVEN_CHUNK, estimate_memory
+from decodecli.decoding.logits_specs import LogitsSpecs
+from decodecli.decoding.memory_estimate import estimate_memory, given_chunk
 from decodecli.decoding.method import Drafter, Method
 from decodecli.decoding.options import Options
 from decodecli.decoding.rules import Rules
@@ -19,6 +20,7 @@ from decodecli.decoding.stage import Stage
 from decodecli.decoding.trace import Fate, Staged, Trace
 from decodecli.engine.task import LogitsRequest, Prediction, Task, TaskGenerator
 from decodecli.errors import Kind, StepError, out_of_memory
+from decodecli.models.logits import WHOLE_ROW
 
 Search = Generator[Sequence[Branch], None, list[Branch]]
 
@@ -38,6 +40,7 @@ class _Strategy(Protocol):
     @property
     def hidden_layers(self) -> frozenset[int]: ...
     def rows(self, outputs: int) -> int: ...
+    def top_tokens_needed(self, rules: Rules) -> float: ...
     def search(self, job: "Job", root: Branch) -> Search: ...
 
 
@@ -53,7 +56,10 @@ class Job(Task):
     ) -> None:
         """`expected_tokens` is how the output will probably start. By default it is the given tokens or the prefix."""
         rows = strategy.rows(rules.outputs)
-        super().__init__(list(rules.prefills.values()), rows, estimate_memory(self, rules, rows))
+        is_explained = trace is not None and bool(trace.steps)  # An explanation reads the options of every stage.
+        self._specs = LogitsSpecs(rules, stages, math.inf if is_explained else strategy.top_tokens_needed(rules))
+        memory = estimate_memory(self, rules, rows, len(self._specs.exits))
+        super().__init__(list(rules.prefills.values()), rows, memory)
         self.rules = rules
         self.task = rules  # An older name for the rules, which plug-ins may use.
         self.strategy = strategy
@@ -102,7 +108,7 @@ class Job(Task):
                 for drafter in () if expected else drafters:
                     lookahead = lookahead or (yield from drafter.propose_draft(first, requests, self.spare_rows))
 
-                requests = [request for branch in branches for request in self._requests_for(branch)]
+                requests = [request for branch in branches for request in self._requests_for(branch, len(lookahead))]
                 with_lookahead = [replace(one, lookahead=lookahead) for one in requests] if lookahead else requests
                 try:
                     predictions = yield [
@@ -137,23 +143,25 @@ class Job(Task):
         retries = {step: terms[RETRIES] for step, terms in recorded if RETRIES in terms}
         return Draws(self.rules.seed, self.rules.prompt, self.sample, retries)
 
-    def _requests_for(self, branch: Branch) -> list[LogitsRequest]:
+    def _requests_for(self, branch: Branch, lookahead: int) -> list[LogitsRequest]:
         """One request for each of `rules.prefills`. Only the main model is asked for hidden states."""
         rules = self.rules
+        spec = self._specs.after(branch.length, lookahead)
         window = rules.window_at(branch.length)
         if branch.parent is not None and window == rules.window_at(branch.parent.length):
-            requests = [LogitsRequest(node, (branch.choice.token,)) for node in branch.parent.nodes]
-        else:  # The branch is the root, or the window has just slid on, so everything in the window is prefilled.
-            in_window = tuple(branch.history()[window.start :].tolist())
-            requests = [replace(rules.prefill, tokens=in_window), *self.prefills[1:]]
-        if self._layers:
-            requests[0] = replace(requests[0], layers=requests[0].layers | self._layers)
-        return requests
+            own, *others = branch.parent.nodes
+            token = (branch.choice.token,)
+            main = LogitsRequest(own, token, self._layers, spec=spec)
+            return [main, *(LogitsRequest(node, token, spec=WHOLE_ROW) for node in others)]
+        # The branch is the root, or the window has just slid on, so everything in the window is prefilled.
+        in_window = tuple(branch.history()[window.start :].tolist())
+        main = replace(rules.prefill, tokens=in_window, layers=rules.prefill.layers | self._layers, spec=spec)
+        return [main, *(replace(prefill, spec=WHOLE_ROW) for prefill in self.prefills[1:])]
 
     def _next_chunk(self, branch: Branch, expected: tuple[int, ...]) -> tuple[int, ...]:
         """The expected tokens to run in the same forward pass as `branch`, as a chunked prefill would."""
         window_end = self.rules.window_at(branch.length).stop - len(self.rules.start)
-        return expected[branch.length : min(branch.length + GIVEN_CHUNK, window_end) - 1]
+        return expected[branch.length : min(branch.length + given_chunk(len(self._specs.exits)), window_end) - 1]
 
     def _attach(self, predictions: Sequence[Prediction], branches: Sequence[Branch]) -> None:
         """Give each branch its predictions, which come in the order of the requests."""

@@ -27,7 +27,7 @@ class LazyOptions(Options):
     The summary lists some tokens. Its `ceiling` is the largest value of any unlisted token, and `of_others` holds their
     moments. Its `leaders` are the listed tokens above the ceiling, whose ranks are therefore certain.
 
-    The summary is used even after the row has been copied, so that results never depend on what other jobs did.
+    The summary is used even if the row is on the host already, so that results never depend on what other jobs did.
     """
 
     def __new__(cls, *parts: Any, **fields: Any) -> Any:

@@ -10,17 +10,22 @@ from decodecli.engine.task import LogitsRequest
 from decodecli.errors import DecodeError, Option
 from decodecli.models.runners.contract import Runner
 
-GIVEN_CHUNK = 128  # Given tokens run this many at a time, because each one produces a row of logits.
+_GIVEN_CHUNK = 128  # Given tokens run this many at a time, because each one produces a row of logits.
 
 _COPIES_OF_LOGITS = 4  # Stages work on copies of a row.
-_GROWTH_SLACK = 1.5  # A KV cache without a fixed pool grows by half at a time.
+_GROWTH_SLACK = 1.5  # A KV cache without a limit grows by half at a time.
 _PLANNED_TOKENS = 1024  # Outputs are assumed to be no longer than this, since a higher limit is seldom reached.
 
 
-def estimate_memory(job: Hashable, rules: Rules, rows: int) -> dict[Allocation, float]:
+def given_chunk(exits: int) -> int:
+    """How many given tokens run at a time, if each also has this many early exits."""
+    return max(_GIVEN_CHUNK // (1 + exits), 2)
+
+
+def estimate_memory(job: Hashable, rules: Rules, rows: int, exits: int) -> dict[Allocation, float]:
     """The bytes that a job may come to hold. A prompt's KV cache is keyed by the prompt, so that jobs can share it."""
     sizes: dict[Allocation, float] = defaultdict(float)
-    sizes[Allocation(job)] = _logit_bytes(rules, rows)
+    sizes[Allocation(job)] = _logit_bytes(rules, rows, exits)
     for prefill in (rules.prefill, *rules.contexts.values()):
         prompt = hash((prefill.root, prefill.tokens))
         pool = _fixed_pool(prefill)
@@ -82,9 +87,9 @@ def _attention_bytes(prefill: LogitsRequest) -> float:
     return _length(prefill) ** 2 * prefill.root.runner.shape.pair_bytes
 
 
-def _logit_bytes(rules: Rules, rows: int) -> float:
-    at_once = max(rows, min(len(rules.given), GIVEN_CHUNK))
-    return len(rules.prefills) * at_once * rules.vocabulary.size * 4 * _COPIES_OF_LOGITS
+def _logit_bytes(rules: Rules, rows: int, exits: int = 0) -> float:
+    at_once = max(rows, min(len(rules.given), given_chunk(exits)))
+    return (len(rules.prefills) + exits) * at_once * rules.vocabulary.size * 4 * _COPIES_OF_LOGITS
 
 
 def _output_kv_bytes(rules: Rules, prefill: LogitsRequest, rows: int, most_tokens: int) -> float:

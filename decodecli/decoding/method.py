@@ -21,7 +21,6 @@ class Method(Stage):
     movable = False
     runs_first: ClassVar[bool] = False  # The method replaces the model's prediction, so other stages start from it.
     needs_one_path: ClassVar[bool] = False  # Searches that keep several hypotheses, such as beam search, refuse it.
-    needs_lm_head: ClassVar[bool] = False  # The method calls `Runner.head` on hidden states.
     only_for: ClassVar[tuple[str, ...]] = ()  # If not empty, only the strategies with these keys take the method.
 
     @property
@@ -31,6 +30,10 @@ class Method(Stage):
 
     def hidden_layers(self, shape: ModelShape) -> frozenset[int]:
         """The layers that `branch.prediction.hidden` must hold. Raise `DecodeError` if the model is unsuitable."""
+        return frozenset()
+
+    def exit_layers(self, shape: ModelShape) -> frozenset[int]:
+        """The layers that `branch.prediction.logits.exits` must hold. This may raise, as `hidden_layers` may."""
         return frozenset()
 
     def forced_token(self, branch: Branch) -> int | None:

@@ -1,5 +1,6 @@
 """The base class of stages. A stage is what transformers and vLLM call a logits processor."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import ClassVar, TypeVar
 
@@ -55,6 +56,13 @@ class Stage(Keys):
     def apply(self, options: Options, branch: Branch) -> Options:
         """Return the options for the token after `branch`. The given options always hold at least one token."""
         raise NotImplementedError
+
+    def top_tokens_needed(self, wanted: float) -> float:
+        """How many of the likeliest tokens `apply` reads, if only the `wanted` likeliest of its result are used.
+
+        Infinity means all of them. A device sends a summary of the logits instead of the row if the answer is small.
+        """
+        return wanted if type(self).apply is Stage.apply else math.inf
 
     def notes(self, output: Branch) -> Iterable[str]:
         """Warnings for a finished output's record, such as a likely mistake in the settings."""

@@ -1,5 +1,6 @@
 """The base class of strategies. A strategy chooses tokens from what the stages leave, and decides what to extend."""
 
+import math
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -8,6 +9,7 @@ from decodecli.decoding.job import Job, Search
 from decodecli.decoding.keys import Keys
 from decodecli.decoding.method import Method
 from decodecli.decoding.options import Options
+from decodecli.decoding.rules import Rules
 from decodecli.decoding.stage import Stage
 from decodecli.models.runners.contract import ModelShape
 from decodecli.models.vocabulary import Vocabulary
@@ -44,6 +46,10 @@ class Strategy(Keys):
     def rows(self, outputs: int) -> int:
         """The most branches in one `yield`, when `num_return_sequences` is `outputs`."""
         return 1
+
+    def top_tokens_needed(self, rules: Rules) -> float:
+        """How many of the likeliest tokens the search reads, of those that the stages leave. Infinity means all."""
+        return math.inf
 
     def own_stages(self) -> list[Stage]:
         """Stages that the strategy's own keys configure. They are sorted together with the profile's stages."""

@@ -2,9 +2,12 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 
 from decodecli.engine.prefix_cache import Node
 from decodecli.engine.task import PendingLogits
+from decodecli.models.logits import SUMMARY_ONLY, LogitsSpec
 from decodecli.models.runners.contract import ForwardInput
 
 
@@ -19,10 +22,14 @@ class Segment:
 
 def next_segments(pending: Iterable[PendingLogits]) -> list[Segment]:
     """The segments that can run now. A segment that forks from the middle of another has to wait for the next pass."""
-    need_logits: dict[Node, None] = {}
+    need_logits: dict[Node, LogitsSpec] = {}
     need_hidden: dict[Node, frozenset[int]] = {}
     for one in pending:
-        need_logits.update(dict.fromkeys(one.missing_logits()))
+        for node in one.missing_logits():
+            spec = one.request.spec
+            if node.logits is not None:  # These logits will be replaced, and other requests may rely on what they have.
+                spec |= LogitsSpec(not node.logits.stays_on_device, frozenset(node.logits.exits))
+            need_logits[node] = spec | need_logits.get(node, spec)
         for node in one.missing_hidden():
             need_hidden[node] = one.layers | need_hidden.get(node, frozenset())
 
@@ -30,12 +37,14 @@ def next_segments(pending: Iterable[PendingLogits]) -> list[Segment]:
     for target, nodes in _paths_to({**need_logits, **need_hidden}).items():
         before = nodes[0].parent
         assert before is not None
+        specs = [need_logits[node] for node in nodes if node in need_logits]
         forward_input = ForwardInput(
             tokens=tuple(node.token for node in nodes),
             state=before.state,
             source=target.root.source if before.state is None else (),
             layers=frozenset().union(*(need_hidden[node] for node in nodes if node in need_hidden)),
             logits_at=tuple(offset for offset, node in enumerate(nodes, -len(nodes)) if node in need_logits),
+            spec=reduce(or_, specs) if specs else SUMMARY_ONLY,
         )
         segments.append(Segment(nodes, target, forward_input))
     return segments

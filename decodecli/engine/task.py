@@ -10,7 +10,7 @@ from decodecli.engine.budget import Allocation
 from decodecli.engine.prefix_cache import CacheRoot, Node, PrefixCache
 from decodecli.errors import StepError
 from decodecli.models.arrays import Floats
-from decodecli.models.logits import Logits
+from decodecli.models.logits import SUMMARY_ONLY, Logits, LogitsSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +22,7 @@ class LogitsRequest:
     layers: frozenset[int] = frozenset()  # The layers whose hidden states are also wanted, for each of the tokens.
     # Tokens that are expected next, such as a draft. If a forward pass is needed anyway, it caches their logits too.
     lookahead: tuple[int, ...] = ()
+    spec: LogitsSpec = SUMMARY_ONLY  # What is wanted on the host, for these logits and for those of the lookahead.
 
     @property
     def root(self) -> CacheRoot:
@@ -52,10 +53,21 @@ class PendingLogits:
 
     @property
     def is_ready(self) -> bool:
-        return not any(self.missing_logits()) and not any(self.missing_hidden())
+        return not any(self.missing_logits()) and not any(self.missing_hidden()) and not self._left_on_device()
 
     def missing_logits(self) -> Iterator[Node]:
-        return (node for node in (self.nodes[-1], *self.lookahead) if node.logits is None)
+        exits = self.request.spec.exits
+        nodes = (self.nodes[-1], *self.lookahead)
+        return (node for node in nodes if node.logits is None or not node.logits.exits.keys() >= exits)
+
+    def prefetch(self) -> None:
+        """Add the cached rows that the request needs on the host to their device's next transfer."""
+        for logits in self._left_on_device():
+            logits.prefetch()
+
+    def _left_on_device(self) -> list[Logits]:
+        nodes = (self.nodes[-1], *self.lookahead) if self.request.spec.whole_row else ()
+        return [node.logits for node in nodes if node.logits is not None and node.logits.stays_on_device]
 
     def missing_hidden(self) -> Iterator[Node]:
         nodes = (*self.nodes, *self.lookahead) if self.layers else ()
@@ -63,6 +75,8 @@ class PendingLogits:
 
     def uncomputed(self) -> list[Node]:
         """The nodes that a forward pass has to run in order to answer the request, without its lookahead."""
+        if not any(self.missing_logits()) and not any(self.missing_hidden()):  # Only a transfer is missing.
+            return self.nodes[-1:]
         without_hidden = next(self.missing_hidden(), self.nodes[-1])
         nodes = self.nodes[min(without_hidden.depth - self.nodes[0].depth, len(self.nodes) - 1) :][::-1]
         while (parent := nodes[-1].parent) and parent.parent and parent.state is None:

@@ -1,4 +1,4 @@
-"""Choosing the device and the dtype."""
+"""Choosing the device and the dtype, and what a device can hold."""
 
 import importlib.metadata
 import math
@@ -8,7 +8,7 @@ from typing import Literal
 
 import psutil
 
-from decodecli.errors import DecodeError
+from decodecli.errors import DecodeError, ModelError, Option, log
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
@@ -37,7 +37,37 @@ def choose_dtype(asked: str, device: str, stored: object) -> str:
     """Choose the dtype for arithmetic. `stored` is the dtype of the checkpoint."""
     if asked != "auto":
         return asked
-    return str(stored) if device != "cpu" and stored in ("bfloat16", "float16") else "float32"
+    if device == "cpu" or stored not in ("bfloat16", "float16"):
+        return "float32"
+    if stored == "bfloat16" and not _has_bfloat16(device):
+        # float16 has a far narrower range, in which the activations of some models, such as Gemma and T5, overflow.
+        log.warning(
+            "%s has no bfloat16 arithmetic, so the model runs in float32; dtype float16 takes half the memory, "
+            "but some models overflow in it",
+            device,
+        )
+        return "float32"
+    return str(stored)
+
+
+def _has_bfloat16(device: str) -> bool:
+    """torch's own check looks only at the current device, and by default counts a slow emulation as support."""
+    if not device.startswith("cuda"):
+        return True
+    import torch
+
+    return bool(torch.version.hip) or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def check_embedding(size: int, device: str) -> None:
+    """Refuse a table of `size` numbers if looking up its rows would give zeros, a fault that torch 2.14 fixed."""
+    if size <= 2**31 or not device.startswith("mps"):
+        return
+    import torch
+
+    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 14):
+        cause = f"an embedding table has {size:,} numbers, and on mps torch {torch.__version__} misreads more than 2^31"
+        raise ModelError(cause, "install torch 2.14 or later", Option("use {}", "device", "cpu"))
 
 
 def dtype_name(torch_dtype: object) -> str:
@@ -56,6 +86,14 @@ def available_on_device(device: str) -> float:
         return max(min(unused, psutil.virtual_memory().available), 0)
     free, _ = torch.cuda.mem_get_info(device)
     return float(free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device))
+
+
+def release_unused(device: str) -> None:
+    """Give back the memory that torch keeps from freed tensors. On mps, that is the system's memory."""
+    if device.startswith(("cuda", "mps")):
+        import torch
+
+        (torch.mps if device.startswith("mps") else torch.cuda).empty_cache()
 
 
 def _torch_is_cpu_only() -> bool:

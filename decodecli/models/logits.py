@@ -1,7 +1,7 @@
 """The logits for the next token, which are either on the host, or on a device with a summary on the host."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,8 +10,26 @@ import numpy as np
 from decodecli.models.arrays import Floats, Ints, Moments, largest, merge_moments, moments
 
 
+@dataclass(frozen=True, slots=True)
+class LogitsSpec:
+    """What a forward pass should bring to the host for a row of logits, besides the row's summary."""
+
+    whole_row: bool = False
+    exits: frozenset[int] = frozenset()  # Early exits: the layers to whose hidden states the LM head is also applied.
+
+    def __or__(self, other: "LogitsSpec") -> "LogitsSpec":
+        return self if self is other else LogitsSpec(self.whole_row or other.whole_row, self.exits | other.exits)
+
+
+SUMMARY_ONLY = LogitsSpec()
+WHOLE_ROW = LogitsSpec(whole_row=True)
+
+
 class Logits:
     """A row of logits, whose statistics are cached because several sequences may share the row."""
+
+    exits: Mapping[int, Floats] = {}  # The logits of early exits, by layer. The LM head is applied without a norm.
+    stays_on_device = False  # Whether the row is on a device, and has not been asked for.
 
     def __init__(self, values: Floats) -> None:
         self._values = values
@@ -22,6 +40,13 @@ class Logits:
     def values(self) -> Floats:
         """The whole row: [vocabulary], float32."""
         return self._values
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.size * (1 + len(self.exits))
+
+    def prefetch(self) -> None:
+        """If the row is on a device, add it to the next transfer from that device."""
 
     @cached_property
     def moments(self) -> Moments:
@@ -71,20 +96,11 @@ class Summary:
 
 
 class SummarisedLogits(Logits):
-    """Logits whose whole row stays on the device until `values` is accessed."""
+    """Logits from a device. The summary answers whatever it can, so that no result depends on where the row is."""
 
-    def __init__(self, size: int, summary: Summary, fetch: Callable[[], Floats]) -> None:
-        self.size = size
+    def __init__(self, values: Floats, summary: Summary) -> None:
+        super().__init__(values)
         self.summary = summary
-        self._fetch: Callable[[], Floats] | None = fetch
-        self._likeliest = {}
-
-    @property
-    def values(self) -> Floats:
-        if self._fetch is not None:
-            self._values = self._fetch()
-            self._fetch = None  # This frees the row on the device.
-        return self._values
 
     @cached_property
     def moments(self) -> Moments:

@@ -10,6 +10,7 @@ from decodecli.models.checkpoint import ModelFiles
 from decodecli.models.devices import available_on_device
 from decodecli.models.failures import is_out_of_memory
 from decodecli.models.runners.contract import Runner
+from decodecli.models.runners.fast.runner import FastRunner
 
 _MARGIN = 1.25  # Loading holds some weights twice, and a model needs room for its KV cache.
 _POOL_SHARE = 1 / 2  # The KV cache's share of free memory. Activations, logits and other models need the rest.
@@ -25,12 +26,14 @@ def bytes_to_load(name: str, revision: str | None, trust_remote_code: bool) -> f
 
 
 def size_kv_pool(runner: Runner, asked: int | None) -> None:
-    """Fix the KV cache's size on a GPU. On a CPU the cache grows on demand, unless a size is asked for."""
+    """Limit the KV cache, which grows on demand. A size that is asked for is reserved, and a CPU has no default."""
     if asked is None and available_on_device(runner.device) == math.inf:
         return
     size = _default_pool_size(runner) if asked is None else asked
     try:
         runner.set_pool_size(size)
+        if asked is not None and isinstance(runner, FastRunner):
+            runner.allocate_pool()
     except (MemoryError, RuntimeError, ValueError, TypeError) as error:
         if size < _ABSURD_BYTES and not is_out_of_memory(error):
             raise ModelError(f"cannot allocate the KV cache on {runner.device}: {first_line(error)}") from None

@@ -20,7 +20,6 @@ class Dola(Method):
     order = -20
     replaceable = True
     runs_first = True
-    needs_lm_head = True
     record_columns: ClassVar = {
         "dola_layer": Column("layer", "the layer that was contrasted with the last"),
     }
@@ -31,7 +30,7 @@ class Dola(Method):
         "embeddings, and low and high mean the lower and upper half.",
     )
 
-    def hidden_layers(self, shape: ModelShape) -> frozenset[int]:
+    def exit_layers(self, shape: ModelShape) -> frozenset[int]:
         count = shape.layers
         if shape.encoder_decoder:
             raise DecodeError("dola_layers is for causal models, and this is an encoder-decoder", "remove it")
@@ -48,14 +47,12 @@ class Dola(Method):
         return frozenset(range(first, min(count // 2, _WIDEST_RANGE), 2) or [first])
 
     def apply(self, options: Options, branch: Branch) -> Options:
-        prediction = branch.prediction
-        runner = branch.job.rules.runner
-        layers = sorted(self.hidden_layers(runner.shape))
-        states = np.stack([prediction.hidden[layer][-1] for layer in layers])  # [layers, width]
-        early = [Options.dense(row) for row in runner.head(states)]
+        logits = branch.prediction.logits
+        layers = sorted(self.exit_layers(branch.job.rules.runner.shape))
+        early = [Options.dense(logits.exits[layer]) for layer in layers]
         if not all(math.isfinite(one.moments.peak) for one in early):
             branch.job.fail(branch, "the model gave NaN hidden states", kind="model")
-        final = Options.of(prediction.logits).logprobs()  # [vocabulary]
+        final = Options.of(logits).logprobs()  # [vocabulary]
         candidates = [one.logprobs() for one in early]
         most_different = 0 if len(layers) == 1 else int(np.argmax(_divergences(final, np.stack(candidates))))
         plausible = options.normalised().at_least(-options.moments.log_sum + math.log(_PLAUSIBILITY))

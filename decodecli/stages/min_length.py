@@ -11,6 +11,9 @@ class MinLength(Stage):
         0, ge=0, description="Blocks EOS until the length, counted as for `max_length`, reaches this."
     )
 
+    def top_tokens_needed(self, wanted: float) -> float:
+        return wanted  # Every summary lists the EOS tokens.
+
     def apply(self, options: Options, branch: Branch) -> Options:
         rules = branch.job.rules
         if len(rules.start) + branch.length >= self.min_length:

@@ -18,7 +18,7 @@ from decodecli.decoding.method import Draft, Drafter
 from decodecli.engine.task import LogitsRequest
 from decodecli.errors import DecodeError, StepError
 from decodecli.models.arrays import resized
-from decodecli.models.logits import Logits
+from decodecli.models.logits import WHOLE_ROW, Logits
 from decodecli.plugin import Branch, Column, Context, Job, Method, Stage
 
 _MOST_DRAFTS = 64
@@ -234,5 +234,5 @@ class _DraftModel:
         while start is not None and not start.nodes:
             start = start.parent
         if start is None:
-            return replace(self._prefill, tokens=(*self._prefill.tokens, *branch.tokens()))
-        return LogitsRequest(start.nodes[0], tuple(branch.tokens(branch.length - start.length)))
+            return replace(self._prefill, tokens=(*self._prefill.tokens, *branch.tokens()), spec=WHOLE_ROW)
+        return LogitsRequest(start.nodes[0], tuple(branch.tokens(branch.length - start.length)), spec=WHOLE_ROW)

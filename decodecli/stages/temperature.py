@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 from pydantic import Field
 
@@ -17,10 +19,19 @@ class Temperature(Stage):
     def leaves_one_token(self) -> bool:
         return self.temperature == 0
 
+    def top_tokens_needed(self, wanted: float) -> float:
+        if self.temperature == 0:
+            return 1
+        return math.inf if self._is_extreme else wanted
+
+    @property
+    def _is_extreme(self) -> bool:
+        return not 1e-3 <= self.temperature <= 1e3
+
     def apply(self, options: Options, branch: Branch) -> Options:
         if self.temperature == 0:
             return options.top(1)
-        if 1e-3 <= self.temperature <= 1e3:
+        if not self._is_extreme:
             return options.divided_by(self.temperature)
         # An extreme temperature would overflow or underflow float32. It is clamped where the distribution stops
         # changing, so that applying two temperatures still fits in float64.

@@ -1,6 +1,7 @@
 """Beam search, and its diverse form: Vijayakumar et al. (2018), "Diverse Beam Search"."""
 
 import heapq
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -9,6 +10,7 @@ from typing import ClassVar, Literal, NamedTuple
 import numpy as np
 from pydantic import Field
 
+from decodecli.decoding.rules import Rules
 from decodecli.decoding.strategy import MAX_BEAMS
 from decodecli.errors import DecodeError
 from decodecli.plugin import Branch, Column, Job, Options, Search, Stage, Strategy
@@ -79,6 +81,14 @@ class Beam(Strategy):
     def rows(self, outputs: int) -> int:
         return self.num_beams
 
+    def top_tokens_needed(self, rules: Rules) -> float:
+        # Noise and the diversity penalty may change any token. Merging the beams reads one candidate ahead.
+        return math.inf if self.do_sample or self.num_beam_groups > 1 else self._candidate_count(rules) + 1
+
+    def _candidate_count(self, rules: Rules) -> int:
+        """Enough candidates to fill the beam, even if every EOS is among the best."""
+        return max(2, 1 + len(rules.vocabulary.eos_ids)) * self.width
+
     def check(self, outputs: int, stages: Sequence[Stage]) -> None:
         if outputs > self.num_beams:
             cause = f"num_return_sequences is {outputs}, above num_beams, {self.num_beams}"
@@ -142,7 +152,7 @@ class Beam(Strategy):
 
     def _candidates(self, job: Job, group: Group, extra_stages: Sequence[Stage]) -> Iterator[Candidate]:
         """Continuations of all live hypotheses, best first. They are generated lazily."""
-        count = max(2, 1 + len(job.rules.vocabulary.eos_ids)) * self.width
+        count = self._candidate_count(job.rules)
         each = [self._continuations(job, hypothesis, extra_stages, count) for hypothesis in group.live]
         drawn = heapq.merge(*each, key=lambda candidate: (-candidate.priority, candidate.token))
         best = sorted(islice(drawn, count), key=lambda candidate: (-candidate.total, candidate.token))

@@ -1,3 +1,4 @@
+from decodecli.decoding.rules import Rules
 from decodecli.plugin import Branch, Job, Options, Search, Strategy
 
 
@@ -5,6 +6,9 @@ class Greedy(Strategy):
     """Take the likeliest token at every step."""
 
     key = "greedy"
+
+    def top_tokens_needed(self, rules: Rules) -> float:
+        return 1
 
     def can_choose(self, options: Options, token: int) -> bool:
         return options.holds(token) and token == options.best()

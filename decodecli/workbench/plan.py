@@ -51,7 +51,8 @@ class Plan:
                 stage.check(vocabulary)
                 if isinstance(stage, Method):
                     own_layers = stage.hidden_layers(model.runner.shape)
-                    _check_capabilities(model.runner, key, own_layers, needs_lm_head=stage.needs_lm_head)
+                    exits = stage.exit_layers(model.runner.shape)
+                    _check_capabilities(model.runner, key, own_layers | exits, needs_lm_head=bool(exits))
                     layers |= own_layers
                     for context in stage.contexts:
                         other = auxiliary.get(context.model, context.model_key or key) if context.model else model

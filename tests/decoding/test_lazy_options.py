@@ -19,7 +19,7 @@ WATCHED = [0, 7, 299]
 def summarised(values):
     summariser = Summariser(WATCHED, torch.device("cpu"))
     rows = torch.tensor(np.atleast_2d(values))
-    return summariser.split_logits(rows, summariser.summarise(rows).numpy())
+    return summariser.to_host(rows, summariser.summarise(rows), [False] * len(rows), [])[0]
 
 
 def rows():
@@ -98,8 +98,14 @@ def test_every_shipped_profile_decodes_the_same(profile):
     chain = np.round(np.random.default_rng(1).normal(size=(SIZE, SIZE)) * 4, 2)
     plain, remote = (table(chain, eos=[7]) for _ in range(2))
     forward = remote._model.runner.forward
+
+    def on_a_device(row):
+        [moved] = summarised(row.values)
+        moved.exits = row.exits
+        return moved
+
     remote._model.runner.forward = lambda feeds: [
-        replace(reading, logits=[summarised(row.values)[0] for row in reading.logits]) for reading in forward(feeds)
+        replace(reading, logits=list(map(on_a_device, reading.logits))) for reading in forward(feeds)
     ]
     found, expected = (list(bench.generate([[3, 4]], profile, max_new_tokens=8, seed=0)) for bench in (remote, plain))
     assert [(one.token_ids, one.error) for one in found] == [(one.token_ids, one.error) for one in expected]

@@ -1,4 +1,4 @@
-"""A fixed pool, as a GPU has, tried on a CPU."""
+"""A limited pool, as a GPU has, tried on a CPU."""
 
 import logging
 from dataclasses import replace
@@ -101,6 +101,20 @@ def test_a_devices_default_pool(monkeypatch, free, window, expected):
     runner = mock.Mock(device="cuda", shape=replace(ModelShape(10, 1, window), token_bytes=1000))
     room.size_kv_pool(runner, None)
     runner.set_pool_size.assert_called_once_with(expected)
+
+
+def test_a_devices_default_pool_grows_with_the_work_up_to_its_limit(monkeypatch):
+    monkeypatch.setattr(room, "available_on_device", lambda device: 2 * 1500 * TOKEN_BYTES)
+    bench = Workbench(tiny.folder("llama"))
+    runner = bench._model.runner
+    assert (runner.shape.pool_bytes, runner._caches) == (1500 * TOKEN_BYTES, [None, None])
+    slots = []
+    prompts = [[token] * 100 for token in range(4, 44)]
+    for part in (prompts[:1], prompts):
+        found, expected = (one.generate(part, max_new_tokens=4) for one in (bench, tiny.tiny_bench("llama")))
+        assert [output.token_ids for output in found] == [output.token_ids for output in expected]
+        slots.append({cache.shape[2] for cache in runner._caches})
+    assert slots == [{512}, {1501}]  # One slot is for padding.
 
 
 @pytest.mark.parametrize("device", ["cpu", "xpu:0"])

@@ -7,6 +7,7 @@ import transformers
 from decodecli.errors import DecodeError, as_flag
 from decodecli.models import hub, kernel, loading
 from decodecli.models.loading import Loader, LoadOptions, load_model
+from decodecli.models.logits import LogitsSpec
 from decodecli.models.runners.contract import ForwardInput
 from tests.support import tiny
 from tests.support.adapters import fresh
@@ -70,16 +71,19 @@ def test_the_default_batch_size_comes_from_the_back_end(family, runner, dtype, b
 def test_the_lm_head_works_on_every_layer_exactly_when_that_is_declared(family, runner):
     loaded = tiny.tiny_model(family, runner).runner
     source = (5, 6) if loaded.shape.encoder_decoder else ()
-    [output] = loaded.forward([ForwardInput((4, 9), source=source, layers=frozenset(range(loaded.shape.layers + 1)))])
+    layers = frozenset(range(loaded.shape.layers + 1))
+    seq = ForwardInput((4, 9), source=source, layers=layers, logits_at=(-2, -1), spec=LogitsSpec(exits=layers))
     assert (loaded.capabilities.hidden_states, loaded.capabilities.lm_head) == ("all", family != "opt-projected")
     if family == "opt-projected":
         with pytest.raises((RuntimeError, ValueError)):
-            loaded.head(output.hidden[0])
+            loaded.forward([seq])
         return
+    [output] = loaded.forward([seq])
     weights = tiny.reference(family).get_output_embeddings().state_dict()
-    for states in output.hidden.values():
+    for layer, states in output.hidden.items():
         expected = states @ weights["weight"].numpy().T + np.asarray(weights.get("bias", 0))
-        np.testing.assert_allclose(loaded.head(states), expected, atol=1e-4 * np.abs(expected).max())
+        found = [row.exits[layer] for row in output.logits]
+        np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize(

@@ -90,18 +90,17 @@ class TableRunner:
         self.passes.append(list(feeds))
         return [self._read(feed) for feed in feeds]
 
-    def head(self, states):
-        return states @ self.embeddings.T
-
     def _read(self, feed):
         tokens = (*(feed.state.tokens if feed.state else ()), *feed.tokens)
         paths = [tokens[: len(tokens) + offset + 1] for offset in range(-len(feed.tokens), 0)]
         logits = np.array([self.logits_of(paths[offset]) for offset in feed.logits_at], np.float32)
         saved = {"anywhere": paths, "at_ends": paths[-1:], "never": []}[self.capabilities.resumes]
         states = [None] * (len(paths) - len(saved)) + list(map(Seen, saved))
-        return ForwardOutput(
-            states, split_logits(logits), dict.fromkeys(feed.layers, self.embeddings[list(feed.tokens)])
-        )
+        hidden = self.embeddings[list(feed.tokens)]
+        rows = split_logits(logits)
+        for row, offset in zip(rows, feed.logits_at, strict=True):
+            row.exits = dict.fromkeys(feed.spec.exits, self.embeddings @ hidden[offset] if feed.spec.exits else None)
+        return ForwardOutput(states, rows, dict.fromkeys(feed.layers, hidden))
 
 
 def table(logits, *, eos=(), window=None, resumes="anywhere", letters=None, **options):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from decodecli.models.arrays import Floats
-from decodecli.models.logits import Logits
+from decodecli.models.logits import SUMMARY_ONLY, Logits, LogitsSpec
 
 
 class KVState(Protocol):
@@ -28,6 +28,7 @@ class ForwardInput:
     source: tuple[int, ...] = ()  # The encoder's input, when an encoder-decoder starts a sequence.
     layers: frozenset[int] = frozenset()  # The hidden states to return, as indices into transformers' `hidden_states`.
     logits_at: tuple[int, ...] = (-1,)  # The logits to return, as negative, ascending indices into `tokens`.
+    spec: LogitsSpec = SUMMARY_ONLY  # What to return for each of those logits.
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +51,7 @@ class ModelShape:
     token_bytes: int = 0  # The size of one token's KV cache.
     pair_bytes: int = 0  # Attention's temporary memory for each pair of prompt tokens, if no window bounds it.
     tied: bool = False  # Whether the LM head shares its weights with the embeddings.
-    pool_bytes: int | None = None  # The fixed size of the KV cache. With None, the cache grows in host memory.
+    pool_bytes: int | None = None  # The limit on the KV cache's size. With None, only the host's memory limits it.
 
 
 # An attention model has a state after every token. A recurrent model has one only at the end of each ForwardInput.
@@ -64,7 +65,7 @@ class Capabilities:
 
     resumes: Resumes = "anywhere"
     hidden_states: HiddenStates = "all"  # The layers whose hidden states a forward pass can return.
-    lm_head: bool = True  # Whether `Runner.head` accepts each of those hidden states.
+    lm_head: bool = True  # Whether each of those layers can be an early exit.
     batch_size: int = 128  # The default number of sequences in a forward pass. A larger batch gains no speed.
 
 
@@ -79,11 +80,8 @@ class Runner(Protocol):
     def forward(self, inputs: Sequence[ForwardInput]) -> list[ForwardOutput]:
         """Return an output for each input. A call that raises leaves the runner and all earlier states usable."""
 
-    def head(self, states: Floats) -> Floats:
-        """Apply the LM head without the final norm: [rows, width] to [rows, vocabulary], float32."""
-
     def track_tokens(self, tokens: Sequence[int]) -> None:
         """Include these tokens in every summary of logits, so that masking them needs no transfer from the device."""
 
     def set_pool_size(self, size: int) -> None:
-        """Fix the size of the KV cache, in bytes. Call this before any state is stored."""
+        """Limit the size of the KV cache, in bytes. Call this before any state is stored."""

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from decodecli.models.arrays import Floats
 from decodecli.models.runners.contract import ForwardInput, ForwardOutput, Runner
 
 
@@ -28,9 +27,6 @@ class StandInRunner:
     def forward(self, inputs: Sequence[ForwardInput]) -> list[ForwardOutput]:
         known = [replace(seq, tokens=self._known(seq.tokens), source=self._known(seq.source)) for seq in inputs]
         return self._runner.forward(known)
-
-    def head(self, states: Floats) -> Floats:
-        return self._runner.head(states)
 
     def track_tokens(self, tokens: Sequence[int]) -> None:
         self._runner.track_tokens(tokens)

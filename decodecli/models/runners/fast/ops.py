@@ -49,15 +49,18 @@ class Ops(Protocol):
     def to_device(self, batch: TokenBatch) -> DeviceBatch:
         """Upload everything that a step needs from the host, in one transfer."""
 
-    def to_host(self, tensors: Sequence[Tensor]) -> list[Floats]:
-        """Download the tensors in one transfer. No other operation waits for the device."""
+    def to_host(
+        self, logits: Tensor, summaries: Tensor, whole: Sequence[bool], others: Sequence[Tensor]
+    ) -> tuple[list[Logits], list[Floats]]:
+        """Download the summaries, the rows of `logits` that are marked as `whole`, and `others`, in one transfer.
+
+        No other operation waits for the device.
+        """
 
     def track_tokens(self, tokens: Sequence[int]) -> None: ...
 
     def summarise(self, logits: Tensor) -> Tensor:
         """Reduce each row of logits to the numbers that the host should download."""
-
-    def split_logits(self, logits: Tensor, summaries: Floats) -> list[Logits]: ...
 
     def concat(self, parts: Sequence[Tensor], axis: int = 0) -> Tensor: ...
 

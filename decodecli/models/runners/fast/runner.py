@@ -1,16 +1,18 @@
 """The fast runner, which holds the KV cache and runs one of our own forward passes on flat batches of tokens."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
 from typing import NamedTuple
 
 from decodecli.errors import PoolFull
-from decodecli.models.arrays import Floats
+from decodecli.models.devices import release_unused
 from decodecli.models.runners.contract import Capabilities, ForwardInput, ForwardOutput
+from decodecli.models.runners.cudnn import without_cudnn_attention
 from decodecli.models.runners.fast.batch import TokenBatch, decoder_batches, encoder_batches
 from decodecli.models.runners.fast.model import FastModel
 from decodecli.models.runners.fast.ops import PAD_SLOT, DeviceBatch, Ops, Tensor
+from decodecli.models.runners.outputs import logits_by_input, wanted_exits, whole_rows
 from decodecli.models.runners.slots import KVSlotPool, capacity_for
 
 
@@ -18,6 +20,7 @@ class StepOutput(NamedTuple):
     logits: Tensor  # [logits rows, vocabulary]
     summaries: Tensor  # [logits rows, summary width]
     hidden: list[Tensor]  # For each wanted layer: [hidden rows, width].
+    exit_states: list[Tensor]  # For each layer with an early exit: [logits rows, width].
 
 
 class FastRunner:
@@ -44,63 +47,84 @@ class FastRunner:
         self._grow_caches(1 + max(taken))
         depth = self.shape.layers + 1
         layers = sorted({layer % depth for seq in inputs for layer in seq.layers})
+        exits = [(row, layer % depth) for row, layer in wanted_exits(inputs)]
+        exit_layers = sorted({layer for _, layer in exits})
 
-        for batch in encoder_batches(new_encoders):
-            self.model.encode(self.ops.to_device(batch), self._caches)
-        result = self._run_batches(decoder_batches(inputs, paths, encoders), layers)
-        summaries, *hidden = self.ops.to_host([result.summaries, *result.hidden])
-        logits = iter(self.ops.split_logits(result.logits, summaries))
+        with without_cudnn_attention(self.device):
+            for batch in encoder_batches(new_encoders):
+                self.model.encode(self.ops.to_device(batch), self._caches)
+            result = self._run_batches(decoder_batches(inputs, paths, encoders), layers, exit_layers)
+        others = [*result.hidden]
+        if exits:
+            exit_states = [result.exit_states[exit_layers.index(layer)][row : row + 1] for row, layer in exits]
+            others.append(self.model.head(self.ops.concat(exit_states)))
+        logits, hidden = self.ops.to_host(result.logits, result.summaries, whole_rows(inputs), others)
+        by_input = logits_by_input(inputs, logits, hidden.pop() if exits else None)
 
         outputs = []
         hidden_start = 0
-        for seq, states, encoder in zip(inputs, slots, encoders, strict=True):
+        for seq, states, seq_logits, encoder in zip(inputs, slots, by_input, encoders, strict=True):
             rows = slice(hidden_start, hidden_start + len(seq.tokens))
             seq_hidden = {layer: hidden[layers.index(layer % depth)][rows] for layer in seq.layers}
-            seq_logits = list(islice(logits, len(seq.logits_at)))
             outputs.append(ForwardOutput(states, seq_logits, seq_hidden, encoder if seq.source else None))
             if seq.layers:
                 hidden_start = rows.stop
         return outputs
 
-    def step(self, batch: DeviceBatch, layers: Sequence[int]) -> StepOutput:
+    def step(self, batch: DeviceBatch, layers: Sequence[int], exit_layers: Sequence[int]) -> StepOutput:
         """Do all of the device's work for a batch. Only tensors are used, so a step can be captured as one graph."""
         hidden = []
+        exit_states = []
         for layer, states in enumerate(self.model.hidden_states(batch, self._caches)):
             if layer in layers:
                 hidden.append(states[batch.hidden_rows])
+            if layer in exit_layers:
+                exit_states.append(states[batch.logits_rows])
         logits = self.model.logits(states[batch.logits_rows])
-        return StepOutput(logits, self.ops.summarise(logits), hidden)
-
-    def head(self, states: Floats) -> Floats:
-        return self.ops.to_host([self.model.head(self.ops.tensor(states))])[0]
+        return StepOutput(logits, self.ops.summarise(logits), hidden, exit_states)
 
     def track_tokens(self, tokens: Sequence[int]) -> None:
         self.ops.track_tokens(tokens)
 
     def set_pool_size(self, size: int) -> None:
-        """Allocate the whole KV cache now, so that its address never changes."""
-        slots = PAD_SLOT + 1 + size // self.shape.token_bytes
-        self._caches = [self._new_cache(slots) for _ in self._caches]
         self.shape = replace(self.shape, pool_bytes=size)
 
-    def _run_batches(self, batches: Iterator[TokenBatch], layers: Sequence[int]) -> StepOutput:
+    def allocate_pool(self) -> None:
+        """Allocate the whole KV cache now, so that its address never changes. Otherwise it grows on demand."""
+        self._caches = [self._new_cache(self._most_slots) for _ in self._caches]
+
+    @property
+    def _most_slots(self) -> int:
+        size = self.shape.pool_bytes
+        return sys.maxsize if size is None else PAD_SLOT + 1 + size // self.shape.token_bytes
+
+    def _run_batches(
+        self, batches: Iterator[TokenBatch], layers: Sequence[int], exit_layers: Sequence[int]
+    ) -> StepOutput:
         parts = []
         for batch in batches:
-            logits, summaries, hidden = self.step(self.ops.to_device(batch), layers)
-            real = slice(len(batch.logits_rows))  # Any further rows are padding.
-            parts.append([logits[real], summaries[real], *(states[: len(batch.hidden_rows)] for states in hidden)])
-        logits, summaries, *hidden = parts[0] if len(parts) == 1 else map(self.ops.concat, zip(*parts, strict=True))
-        return StepOutput(logits, summaries, hidden)
+            logits, summaries, hidden, exit_states = self.step(self.ops.to_device(batch), layers, exit_layers)
+            # Any further rows are padding.
+            part = [tensor[: len(batch.logits_rows)] for tensor in (logits, summaries, *exit_states)]
+            parts.append(part + [states[: len(batch.hidden_rows)] for states in hidden])
+        logits, summaries, *rest = parts[0] if len(parts) == 1 else map(self.ops.concat, zip(*parts, strict=True))
+        return StepOutput(logits, summaries, rest[len(exit_layers) :], rest[: len(exit_layers)])
 
     def _grow_caches(self, slots: int) -> None:
-        for layer, cache in enumerate(self._caches):
-            if cache is None or cache.shape[2] < slots:
-                if self.shape.pool_bytes is not None:
-                    raise PoolFull
-                grown = self._new_cache(capacity_for(slots))
-                if cache is not None:
-                    grown[:, :, : cache.shape[2]] = cache
-                self._caches[layer] = grown
+        """Layers grow one at a time, so that only one layer's cache is ever held twice."""
+        if slots > self._most_slots:
+            raise PoolFull
+        small = [layer for layer, cache in enumerate(self._caches) if cache is None or cache.shape[2] < slots]
+        for layer in small:
+            self._caches[layer] = self._grown(self._caches[layer], min(capacity_for(slots), self._most_slots))
+        if small:
+            release_unused(self.device)
+
+    def _grown(self, cache: Tensor | None, slots: int) -> Tensor:
+        grown = self._new_cache(slots)
+        if cache is not None:
+            grown[:, :, : cache.shape[2]] = cache
+        return grown
 
     def _new_cache(self, slots: int) -> Tensor:
         return self.ops.new_cache(self.model.kv_heads, slots, self.model.head_width)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from decodecli.models.arrays import Floats, Ints
+from decodecli.models.devices import check_embedding
 from decodecli.models.logits import Logits
 from decodecli.models.runners import transfer
 from decodecli.models.runners.fast.batch import SlotTable, TokenBatch
@@ -60,6 +61,7 @@ class TorchOps:
         self.track_tokens(())
 
     def matrix(self, weight: RawWeights) -> Tensor:
+        check_embedding(weight.size, self._device.type)  # No other matrix is as large as the embeddings.
         return self.tensor(weight)
 
     def tensor(self, values: RawWeights) -> Tensor:
@@ -78,17 +80,16 @@ class TorchOps:
         cross_table = DeviceSlotTable.unflatten(rest[len(own) :]) if cross else None
         return DeviceBatch(tokens, positions, slots, logits_rows, hidden_rows, table, cross_table)
 
-    def to_host(self, tensors: Sequence[Tensor]) -> list[Floats]:
-        return transfer.download(tensors)
+    def to_host(
+        self, logits: Tensor, summaries: Tensor, whole: Sequence[bool], others: Sequence[Tensor]
+    ) -> tuple[list[Logits], list[Floats]]:
+        return self._summariser.to_host(logits, summaries, whole, others)
 
     def track_tokens(self, tokens: Sequence[int]) -> None:
         self._summariser = transfer.Summariser(tokens, self._device)
 
     def summarise(self, logits: Tensor) -> Tensor:
         return self._summariser.summarise(logits)
-
-    def split_logits(self, logits: Tensor, summaries: Floats) -> list[Logits]:
-        return self._summariser.split_logits(logits, summaries)
 
     def concat(self, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
         return torch.cat(list(parts), axis)

@@ -7,13 +7,15 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
-from decodecli.models.arrays import Floats
-from decodecli.models.devices import dtype_name
+from decodecli.models.devices import check_embedding, dtype_name
 from decodecli.models.quiet import quiet_transformers
 from decodecli.models.runners.contract import Capabilities, ForwardInput, ForwardOutput, Resumes
+from decodecli.models.runners.cudnn import without_cudnn_attention
+from decodecli.models.runners.generic.kernel_attention import attends_on_kernel
 from decodecli.models.runners.generic.kernel_linear import single_torch_thread
+from decodecli.models.runners.generic.masks import masks_left_unread
 from decodecli.models.runners.generic.wrapper import ModelWrapper
-from decodecli.models.runners.transfer import Summariser, download
+from decodecli.models.runners.transfer import Summariser
 
 
 class GenericRunner:
@@ -28,20 +30,19 @@ class GenericRunner:
         self.backend = f"transformers{' on the kernel' if model.on_kernel else ''}, {self.caching}"
         self.device = str(model.module.device)
         self.dtype = dtype_name(model.module.dtype)
+        attends_on_kernel(self.device, self.dtype)  # Its check runs now, so that any note comes as the model loads.
+        for table in model.module.modules():
+            if isinstance(table, torch.nn.Embedding):
+                check_embedding(table.weight.numel(), table.weight.device.type)
 
     def forward(self, inputs: Sequence[ForwardInput]) -> list[ForwardOutput]:
         outputs: dict[ForwardInput, ForwardOutput] = {}
         threads = single_torch_thread(max(map(new_tokens, inputs))) if self.model.on_kernel else nullcontext()
-        with torch.inference_mode(), quiet_transformers(), threads:
+        masks = nullcontext() if self.device == "cpu" else masks_left_unread()
+        with torch.inference_mode(), quiet_transformers(), threads, masks, without_cudnn_attention(self.device):
             for batch in self.batches(inputs):
                 outputs.update(zip(batch, self.run_batch(batch), strict=True))
         return [outputs[seq] for seq in inputs]
-
-    def head(self, states: Floats) -> Floats:
-        module = self.model.module
-        with torch.inference_mode():
-            logits = module.get_output_embeddings()(torch.tensor(states).to(module.device, module.dtype))
-        return download([logits])[0]
 
     def track_tokens(self, tokens: Sequence[int]) -> None:
         if self.device != "cpu":
@@ -55,7 +56,7 @@ class GenericRunner:
         groups: dict[Hashable, list[ForwardInput]] = {}
         for seq in inputs:
             # A model returns hidden states for all layers and rows or for none, and a prefill's are large.
-            needs_prefill_states = bool(seq.layers) and len(seq.tokens) > 1
+            needs_prefill_states = bool(seq.layers or seq.spec.exits) and len(seq.tokens) > 1
             groups.setdefault((self.batch_key(seq), needs_prefill_states), []).append(seq)
         yield from groups.values()
 

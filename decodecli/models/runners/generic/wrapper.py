@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
@@ -14,7 +13,8 @@ from decodecli.models.arrays import Ints
 from decodecli.models.logits import split_logits
 from decodecli.models.runners.contract import ForwardInput, ForwardOutput, HiddenStates, KVState, ModelShape
 from decodecli.models.runners.fast.rope import scaled_window
-from decodecli.models.runners.transfer import Summariser, download
+from decodecli.models.runners.outputs import logits_by_input, wanted_exits, whole_rows
+from decodecli.models.runners.transfer import Summariser, download, upload
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _WINDOW_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len")
@@ -44,7 +44,7 @@ class ModelWrapper:
             self.lm_head = self._head_accepts(usable)
 
     def tensor(self, values: Any) -> torch.Tensor:
-        return torch.as_tensor(values, dtype=torch.long, device=self.module.device)
+        return upload([np.asarray(values)], self.module.device)[0]
 
     def encode(self, sources: Sequence[Sequence[int]]) -> tuple[torch.Tensor, torch.Tensor]:
         """The encoder's output [sources, longest, width] and its mask [sources, longest], padded on the right."""
@@ -78,7 +78,8 @@ class ModelWrapper:
             # Every model takes a count of final positions, so indices are passed only when a count will not do.
             columns = _logits_columns(batch)
             kwargs["logits_to_keep"] = len(columns) if columns[0] == -len(columns) else self.tensor(columns)
-        return self.module(**kwargs, output_hidden_states=any(seq.layers for seq in batch), return_dict=True)
+        needs_states = any(seq.layers or seq.spec.exits for seq in batch)
+        return self.module(**kwargs, output_hidden_states=needs_states, return_dict=True)
 
     def split_result(
         self, result: Any, batch: Sequence[ForwardInput], states: Sequence[Sequence[KVState | None]]
@@ -87,19 +88,24 @@ class ModelWrapper:
         logits = _wanted_logits(result.logits, batch)
         wanted = [(row, layer) for row, seq in enumerate(batch) for layer in seq.layers]
         tensors = [self._states_of(result)[layer][row, -len(batch[row].tokens) :] for row, layer in wanted]
+        if exits := list(wanted_exits(batch)):
+            places = [(row, offset) for row, seq in enumerate(batch) for offset in seq.logits_at]
+            exit_states = torch.stack([self._states_of(result)[layer][places[row]].to(logits) for row, layer in exits])
+            tensors.append(self.module.get_output_embeddings()(exit_states.to(self.module.device, self.module.dtype)))
         if self.summariser is None:
-            rows = iter(split_logits(*download([logits])))
+            rows = split_logits(*download([logits]))
             hidden = download(tensors) if tensors else []
         else:
-            summaries, *hidden = download([self.summariser.summarise(logits), *tensors])
-            rows = iter(self.summariser.split_logits(logits, summaries))
+            rows, hidden = self.summariser.to_host(
+                logits, self.summariser.summarise(logits), whole_rows(batch), tensors
+            )
 
+        by_input = logits_by_input(batch, rows, hidden.pop() if exits else None)
         by_row_and_layer = dict(zip(wanted, hidden, strict=True))
-        outputs = []
-        for row, seq in enumerate(batch):
-            seq_hidden = {layer: by_row_and_layer[row, layer] for layer in seq.layers}
-            outputs.append(ForwardOutput(states[row], list(islice(rows, len(seq.logits_at))), seq_hidden))
-        return outputs
+        return [
+            ForwardOutput(states[row], by_input[row], {layer: by_row_and_layer[row, layer] for layer in seq.layers})
+            for row, seq in enumerate(batch)
+        ]
 
     def cache_of(self, result: Any) -> Any:
         return next((result[name] for name in _CACHE_NAMES if name in result), None)
@@ -160,7 +166,8 @@ def _wanted_logits(logits: torch.Tensor, batch: Sequence[ForwardInput]) -> torch
         return logits.flatten(0, 1)
     index_of = {offset: index for index, offset in enumerate(columns)}
     wanted = [row * len(columns) + index_of[offset] for row, seq in enumerate(batch) for offset in seq.logits_at]
-    return logits.flatten(0, 1)[wanted]
+    # Indexing with the list itself would upload it with a blocking copy.
+    return logits.flatten(0, 1)[upload([np.array(wanted, np.int64)], logits.device)[0]]
 
 
 def _logits_columns(batch: Sequence[ForwardInput]) -> list[int]:
