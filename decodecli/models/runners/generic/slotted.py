@@ -25,7 +25,7 @@ _MAX_PADDING = 128
 
 class PaddedBatch(NamedTuple):
     ids: torch.Tensor  # [rows, new]
-    mask: torch.Tensor  # [rows, past + new]
+    mask: torch.Tensor | None  # [rows, past + new], or None if no row is padded, which allows faster attention kernels.
     positions: torch.Tensor  # [rows, new]
     access: kv_cache.SlotAccess
     slots: Sequence[list[Slot]]  # Each row's slots for its new tokens.
@@ -72,7 +72,7 @@ class SlotCacheRunner(GenericRunner):
         tokens = pad_rows([seq.tokens for seq in batch], 0, "left")
         ids, reads, writes, mask, positions = upload([tokens, read, write, real, offsets], self.model.module.device)
         access = kv_cache.SlotAccess(SlotView(reads), writes, int(read.max()) + 1)
-        return PaddedBatch(ids, mask, positions, access, slots, encoders)
+        return PaddedBatch(ids, None if real.all() else mask, positions, access, slots, encoders)
 
     def run_batch(self, batch: Sequence[ForwardInput]) -> list[ForwardOutput]:
         ids, mask, positions, access, slots, encoders = self.pad_batch(batch)
@@ -114,7 +114,7 @@ class LongRopeRunner(SlotCacheRunner):
 
         prefix = [slot.token for slot in seq.state.lineage()] if seq.state else []
         logits_at = tuple(offset for offset in seq.logits_at if offset >= -late)
-        [whole] = super().forward([ForwardInput((*prefix, *seq.tokens), layers=seq.layers, logits_at=logits_at)])
+        [whole] = super().forward([replace(seq, tokens=(*prefix, *seq.tokens), state=None, logits_at=logits_at)])
         first: Any = whole.states[-late]
         first.size *= first.length  # This state alone keeps the second copy of the prefix alive.
 
@@ -130,7 +130,7 @@ class LongRopeRunner(SlotCacheRunner):
         logits_at = tuple(offset + late for offset in seq.logits_at if offset < -late)
         if not tokens or not (logits_at or seq.layers):
             return ForwardOutput([None] * len(tokens), [], {})
-        return super().forward([ForwardInput(tokens, seq.state, layers=seq.layers, logits_at=logits_at)])[0]
+        return super().forward([replace(seq, tokens=tokens, logits_at=logits_at)])[0]
 
 
 def _past_length(seq: ForwardInput) -> int:
