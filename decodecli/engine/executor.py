@@ -70,6 +70,7 @@ class BatchExecutor:
 
     def _forward(self, runner: Runner, batch: Sequence[Segment], computed: Computed) -> StepError | None:
         """Run one forward pass. Returns its error, if it failed."""
+        passes_before = runner.pass_count
         try:
             outputs = runner.forward([segment.input for segment in batch])
             for segment, output in zip(batch, outputs, strict=True):
@@ -86,7 +87,7 @@ class BatchExecutor:
             if len(batch) == 1:
                 log.error("a forward pass raised %s: %s", type(error).__name__, first_line(error))
             return StepError(f"it raised {type(error).__name__}", "its standard error says why", kind="model")
-        self.passes += 1
+        self.passes += runner.pass_count - passes_before
         self.rows += sum(len(segment.input.logits_at) for segment in batch)
         return None
 

@@ -1,6 +1,7 @@
 """Models with recurrent or convolution layers: many rows share a pass, and few states are kept."""
 
 import logging
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -79,7 +80,7 @@ def test_the_contract_one_token_at_a_time():
 def test_sixteen_prompts_share_each_pass(family):
     bench = tiny.tiny_bench(family)
     outputs, calls = calls_of(bench, bench.generate(PROMPTS, "greedy", **FOUR))
-    assert calls == [(16, 17), (16, 1), (16, 1), (16, 1)]
+    assert (calls, bench.usage.passes) == ([(16, 17), (16, 1), (16, 1), (16, 1)], 4)
     for output in outputs:
         expected = tiny.teacher_forced(tiny.reference(family), output.prompt_ids, output.token_ids)
         assert [token.logprob for token in output.tokens] == pytest.approx(expected, abs=1e-4)
@@ -99,11 +100,18 @@ def test_a_shared_head_runs_once_and_tails_of_many_lengths_take_few_passes():
     bench = tiny.tiny_bench("lfm2")
     prompts = [f"{'w66 ' * 30}{tail}" for tail in PROMPTS]
     outputs, calls = calls_of(bench, bench.generate(prompts, "greedy", max_new_tokens=1))
-    assert [length for _, length in calls] == [30, 16, 8, 4, 2, 1]
+    assert ([length for _, length in calls], bench.usage.passes) == ([30, 16, 8, 4, 2, 1], 6)
     assert sum(rows * length for rows, length in calls) == 30 + sum(range(2, 18))
     for output in outputs:
         expected = tiny.teacher_forced(tiny.reference("lfm2"), output.prompt_ids, output.token_ids)
         assert [output.tokens[0].logprob] == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_passes_of_a_model_that_cannot_batch_are_all_counted():
+    model = tiny.tiny_model("lfm2")
+    bench = Workbench(replace(model, runner=NativeCacheRunner(model.runner.model, one_at_a_time=False)))
+    _, calls = calls_of(bench, bench.generate(PROMPTS, "greedy", **FOUR))
+    assert len(calls) == bench.usage.passes == 64
 
 
 def test_sizes_are_measured():

@@ -83,6 +83,10 @@ class TableRunner:
         self.passes = []  # The feeds of each.
 
     @property
+    def pass_count(self):
+        return len(self.passes)
+
+    @property
     def tokens_read(self):
         return sum(len(feed.tokens) for feeds in self.passes for feed in feeds)
 

@@ -78,6 +78,10 @@ class Runner(Protocol):
     shape: ModelShape
     capabilities: Capabilities
 
+    @property
+    def pass_count(self) -> int:
+        """The forward passes so far. `forward` needs several if the model cannot take its inputs in one batch."""
+
     def forward(self, inputs: Sequence[ForwardInput]) -> list[ForwardOutput]:
         """Return an output for each input. A call that raises leaves the runner and all earlier states usable."""
 

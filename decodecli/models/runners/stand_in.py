@@ -24,6 +24,10 @@ class StandInRunner:
         self.shape = runner.shape
         self.capabilities = runner.capabilities
 
+    @property
+    def pass_count(self) -> int:
+        return self._runner.pass_count
+
     def forward(self, inputs: Sequence[ForwardInput]) -> list[ForwardOutput]:
         known = [replace(seq, tokens=self._known(seq.tokens), source=self._known(seq.source)) for seq in inputs]
         return self._runner.forward(known)

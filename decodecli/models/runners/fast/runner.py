@@ -32,6 +32,7 @@ class FastRunner:
         self.backend = ops.name
         self.device = device
         self.dtype = dtype
+        self.pass_count = 0
         token_values = 2 * model.shape.layers * model.kv_heads * model.head_width
         self.shape = replace(model.shape, token_bytes=token_values * (4 if dtype == "float32" else 2))
         batch_size = ops.encoder_decoder_batch_size if self.shape.encoder_decoder else ops.causal_batch_size
@@ -61,6 +62,7 @@ class FastRunner:
         logits, hidden = self.ops.to_host(result.logits, result.summaries, whole_rows(inputs), others)
         by_input = logits_by_input(inputs, logits, hidden.pop() if exits else None)
 
+        self.pass_count += 1
         outputs = []
         hidden_start = 0
         for seq, states, seq_logits, encoder in zip(inputs, slots, by_input, encoders, strict=True):

@@ -6,7 +6,7 @@ are copied out again for each row, so any sequences can share a pass.
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from transformers import DynamicCache
@@ -51,11 +51,6 @@ class _HybridLayer(LinearAttentionLayer, SlotLayer):  # type: ignore[misc]
             self.conv_kernel_size[number] = stacked.shape[-1]
 
 
-def copy_rows(stacked: torch.Tensor) -> Sequence[torch.Tensor]:
-    """Copy each row, so that a row that is cached does not keep the whole batch's tensor alive."""
-    return cast(Sequence[torch.Tensor], torch.unbind_copy(stacked))  # type: ignore[func-returns-value]
-
-
 class HybridRunner(SlotCacheRunner):
     caching = "shared cache and the model's own recurrent state"
     resumes = "at_ends"
@@ -94,11 +89,12 @@ class HybridRunner(SlotCacheRunner):
         # A model with no attention has no use for a mask of its past, and Mamba would refuse one.
         mask = None if earlier and not self.shape.token_bytes else padded.mask
         result = self.model.call(padded.ids, batch, cache=cache, mask=mask, positions=padded.positions)
-        by_place = {place: copy_rows(stacked) for place, stacked in self._recurrent_tensors(cache).items()}
-        row_bytes = sum(rows[0].nbytes for rows in by_place.values())
+        by_place = self._recurrent_tensors(cache)
+        row_bytes = sum(stacked[0].nbytes for stacked in by_place.values())
         states = []
         for row, (*before, last) in enumerate(padded.slots):
-            tensors = {place: rows[row] for place, rows in by_place.items()}
+            # A view would keep the whole batch's tensor alive for as long as this state is cached.
+            tensors = {place: stacked[row].clone() for place, stacked in by_place.items()}
             # The earlier states of a sequence may be dropped, so each state accounts for the whole KV cache.
             size = row_bytes + last.length * self.shape.token_bytes
             states.append([*[None] * len(before), _State(last, tensors, size)])

@@ -27,6 +27,7 @@ class GenericRunner:
     def __init__(self, model: ModelWrapper) -> None:
         self.model = model
         self.shape = model.shape
+        self.pass_count = 0
         self.capabilities = Capabilities(self.resumes, model.hidden_states, model.lm_head)
         self.backend = f"transformers{' on the kernel' if model.on_kernel else ''}, {self.caching}"
         self.device = str(model.module.device)
@@ -43,6 +44,7 @@ class GenericRunner:
         with torch.inference_mode(), quiet_transformers(), threads, masks, without_cudnn_attention(self.device):
             for batch in self.batches(inputs):
                 outputs.update(zip(batch, self.run_batch(batch), strict=True))
+                self.pass_count += 1
         return [outputs[seq] for seq in inputs]
 
     def track_tokens(self, tokens: Sequence[int]) -> None:
