@@ -379,6 +379,10 @@ HOSTILE = [
         "answer ",
         "answer is ",
         "answer to ",
+        "answer to what is ",
+        "1 times ",
+        "1 plus 1 is ",
+        "1.\n2.\n",
         "#",
         "```",
         "\x1b[",
@@ -416,3 +420,91 @@ def test_a_pattern_that_would_expand_hugely_is_never_compiled(pattern, monkeypat
 def test_ordinary_repeats_are_allowed():
     pattern = r"regex:((?:\d{1,3}\.){3}\d{1,3})\s+\w+ .{0,100000}[0-9a-f]{32}(?:, \w+)+"
     assert read_rule(pattern).find("at 10.0.0.7 on " + "ab" * 16 + ", ok") == "10.0.0.7"
+
+
+TOPICS = [
+    *("to 6 times 7", "to this 2-step problem", "to how many apples 3 boys have", "to this question", "to 10 - 3"),
+    *("for the first 3 boxes", "to 2.5 times 4", 'to "What is 6 times 7?"', "to what is 15% of 80", "to question 3"),
+    *("to how many of the 5 boys are 10 years old", "to the question of which number is 3 more than 5"),
+    *("to his 3 shares", "to the best 2 of 1,200 tests", "to whether (A) is 5"),
+]
+
+
+@pytest.mark.parametrize("topic", TOPICS)
+@pytest.mark.parametrize("cue", ["The answer", "The final answer"])
+def test_the_topic_of_a_statement_is_not_its_answer(cue, topic):
+    for ending in (".", ", which is 1 more than 95.", " since 4 is wrong."):
+        stated = f"{cue} {topic} is 96{ending} That took 4 steps."
+        assert (NUMBER.extract(stated)[::2], read_formula(stated).answer) == (("96", False), "96"), stated
+    assert CHOICE.find(f"A is wrong. {cue} {topic} is B, unlike C.") == "B"
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("The answer is 6 times 7, which is 42.", "42"),
+        ("The answer is 6 times 7 equals 42", "42"),
+        ("The answer is 6 times 7 = 42.", "42"),
+        ("The answer is 6 multiplied by 7, or 42.", "42"),
+        ("The answer is 84 divided by 2, which gives us $42.", "42"),
+        ("The answer is 40 apples plus 2 apples, which makes 42 apples in 3 bags.", "42"),
+        ("The answer is 50 minus 8, which is 40 plus 2, which is 42.", "42"),
+        ("The answer is 50% of 84, which is 42.", "42"),
+        ("The answer is 2 more than 40, which is 42.", "42"),
+        ("The answer is 6 x 7, which is 42.", "42"),
+        ("The answer is **6** Times **7**, i.e. **42**.", "42"),
+        ("The answer is 6 times 7, for a total of 42.", "42"),
+        ("The answer is 50 take away 8, which is 42.", "42"),
+        ("The answer is 3 times as many as 14, which is 42.", "42"),
+        ("The answer to how many are left is 42 and the rest is 8.", "42"),
+        ("The answer is 3 plus 4 or 8.", None),
+        ("The answer is 7 squared, which is 49.", "49"),
+        ("The answer is 2 to the power of 5, which equals 32.", "32"),
+        ("The final answer to this 2-step problem: 42", "42"),
+        ("Answer: 6 times 7 is 42. Then 42 plus 1 is 43.", "43"),
+        ("The answer is 42, which is 6 times 7.", "42"),
+        ("The answer is 42 times.", "42"),
+        ("The answer is 3 times a day for 2 days.", "3"),
+        ("The answer is 96 over 4 days, which is 24 a day.", "96"),
+        ("The answer is 6 times 7.", None),
+        ("The answer is 40 apples plus 2 apples. That took 3 steps.", None),
+    ],
+)
+def test_a_calculation_in_words_gives_its_result(text, answer):
+    assert (NUMBER.extract(text)[::2], read_formula(text).answer) == ((answer, False), answer)
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "is_ambiguous"),
+    [
+        ("So 6 times 7 is 42.", "42", False),
+        ("The answer is 6 * 7, which is 42.", "42", False),
+        ("The answer is 50 - 8, which is 42.", "42", False),
+        ("The answer is minus 4.", "-4", False),
+        ("It falls to negative 4 degrees.", "-4", False),
+    ],
+)
+def test_number_reads_operators_and_signs_in_words(text, answer, is_ambiguous):
+    assert NUMBER.extract(text)[::2] == (answer, is_ambiguous)
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "is_ambiguous"),
+    [
+        ("She has 42 left.\n\n### Step 3", "42", False),
+        ("She has 42 left.\n(3)", "42", True),
+        ("1. She has 50.\n2. She has 42 left.\n\n3.", "42", False),
+        ("1) She has 42 left.\n2) She is done.\n3) Finally, she", "42", False),
+        ("**1.** She has 42 left.\n**2.", "42", False),
+        ("1. Add them.\n2. Halve", None, False),
+        ("She has 42 left.\n\n3.", "42", True),
+        ("She has 5 and eats 2.\n\n3.", "3", True),
+        ("5 - 2 = 3.\n\n3.", "3", False),
+        ("Of 5, she has this many left:\n3.", "3", False),
+        ("She has 6 bags.\n\n42.", "42", False),
+        ("3.", "3", False),
+    ],
+)
+def test_the_number_of_an_item_is_no_answer(text, answer, is_ambiguous):
+    formula = read_formula(text)
+    assert NUMBER.extract(text)[::2] == (formula.answer, formula.is_ambiguous) == (answer, is_ambiguous)

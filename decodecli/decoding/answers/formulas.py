@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from itertools import islice
 
 from decodecli.decoding.answers.boxed import one_spelling
-from decodecli.decoding.answers.numerals import NUMERAL, value_of
+from decodecli.decoding.answers.lists import beside_item_numbers
+from decodecli.decoding.answers.numerals import NUMERAL, OPERATION_IN_WORDS, RESULT_IN_WORDS, WORKED_OUT, value_of
 from decodecli.decoding.answers.rule import Found
 from decodecli.decoding.answers.statements import FILLER, SENTENCE_END, Statement, last_stated
 from decodecli.decoding.answers.text import CALCULATOR_NOTE, with_plain_characters
@@ -30,6 +31,8 @@ _PIECE = re.compile(
 _LEADS_TO_A_FORMULA = re.compile(rf"""{FILLER} (?:[\s*_`:,"€£¥~≈]|<b>|\([A-Z]\)(?=[ *]+[\d$\\]))*+""", re.VERBOSE)
 _JOINS_FORMULAS = re.compile(r" ?(?:,|(?:, ?)?(?:and|or)) ?")
 _IS_MATH = re.compile(r"[\dπ∞¼-¾=]|\\[A-Za-z]|\A\$|\A\\")
+_EQUALS = re.compile(f"=|{RESULT_IN_WORDS.pattern}")
+_BOLD_MARK = re.compile(r"(?<![\d)])\*\*|\*\*(?![\d(])")  # In 2**3, the stars are a power.
 _AFTER_A_NUMBER = re.compile(r"(?: ?[cmk]?m(?:\^[23]|[²³]))?\)?")
 _NOTATIONS = [
     (r"\*\*", "^"),
@@ -48,7 +51,8 @@ def read_formula(text: str) -> Found:
     whole = Found(_tidy(text), 0, len(text))
     if not re.search(r"\n|[.:] |\*\*\D|[^\x00-\u036f\u2200-\u22ffπ]|[A-Za-z]{2} |[A-Za-z]{4}", _outside_latex(text)):
         return whole
-    return _last(text) or (whole if len(text.split()) == 1 else Found())
+    last = beside_item_numbers(text, lambda text: _last(text) or Found())
+    return whole if last.answer is None and len(text.split()) == 1 else last
 
 
 def read_formula_reference(reference: str) -> str | None:
@@ -73,10 +77,24 @@ def _stated(statement: Statement) -> Found | None:
     start = lead.end() if (lead := _LEADS_TO_A_FORMULA.match(rest)) else 0
     pieces = _formulas(rest, islice(_PIECE.finditer(rest, start), _MAX_PIECES), is_stated=True)
     if pieces and pieces[0].start == start:
-        return None if statement.is_first_step else pieces[0]
+        return None if statement.is_first_step else _result_of(rest, pieces[0])
     if word := re.fullmatch(r"\W*([A-Za-z]+)\W*", statement.clause):  # Some answers are names, or "even".
         return Found(word[1]) if statement.kind == "label" or word[1].istitle() else None
     return _last(statement.clause) if statement.kind == "label" and not statement.opens_text else None
+
+
+def _result_of(text: str, first: Found) -> Found:
+    """A stated formula, or the result in its sentence if it only begins a calculation in words, as "6 times 7" does."""
+    after = _BOLD_MARK.sub("", SENTENCE_END.split(text[first.end :], 1)[0])
+    for _ in range(_MAX_PIECES):
+        is_product = re.search(r"\d x \d", first.answer or "") and RESULT_IN_WORDS.match(after)  # This x means "times".
+        if not (is_product or OPERATION_IN_WORDS.match(after) or WORKED_OUT.match(after)):
+            return first
+        equals = _EQUALS.search(after)
+        if not equals or not (piece := _PIECE.search(after, equals.end())):
+            break
+        first, after = Found(_tidy(piece[0])), after[piece.end() :]
+    return Found()
 
 
 def _last(text: str) -> Found | None:

@@ -3,7 +3,8 @@
 import re
 from decimal import Decimal
 
-from decodecli.decoding.answers.numerals import NUMERAL, Numeral, numerals
+from decodecli.decoding.answers.lists import beside_item_numbers
+from decodecli.decoding.answers.numerals import NUMERAL, RESULT_IN_WORDS, WORKED_OUT, Numeral, numerals
 from decodecli.decoding.answers.rule import Found
 from decodecli.decoding.answers.statements import FILLER, MAX_CANDIDATES, SENTENCE_END, Statement, last_stated
 from decodecli.decoding.answers.text import CALCULATOR_NOTE, unwrapped
@@ -23,6 +24,7 @@ _SYMBOL = re.compile(
 _NO_CANDIDATE = re.compile(rf"{CALCULATOR_NOTE}|\b[Ss]tep \d++|\b\d (?:decimal places?|significant \w+|d\.p)")
 _LAST_DIGIT = re.compile(r".*[\d¼-¾⅐-⅞]", re.DOTALL)
 _STARTS_A_LIST = re.compile(r"[ *\r]*+\n[\s*]*+1[.)][ *]+\w")
+_SIGN_IN_WORDS = re.compile(r"(?:\b[Nn]egative|(?:\A|(?<=\bis )|(?<== ))[Mm]inus) (?=\d)")
 _MAX_SENTENCES = 5  # A sentence is passed over if its only digits are in names, such as CO2.
 
 
@@ -51,6 +53,8 @@ def _stated(statement: Statement) -> Found | None:
     if statement.kind == "chosen" or _STARTS_A_LIST.match(statement.rest):
         return None
     if _LEADS_TO_A_NUMBER.match(clause, 0, found[0].start):
+        if not found[0].stands_alone or WORKED_OUT.match(clause, found[0].end):
+            clause = RESULT_IN_WORDS.sub(" = ", clause)
         return None if statement.is_first_step else _leading(clause, is_whole=statement.kind == "box")
     is_sentence = statement.kind != "verb" or clause.startswith("that ")
     return _concluding(statement.clause) if is_sentence and not statement.opens_text else None
@@ -96,6 +100,10 @@ def _listed(clause: str, found: list[Numeral]) -> list[Numeral]:
 
 
 def _closing(text: str) -> Found:
+    return beside_item_numbers(text, _last_sentence)
+
+
+def _last_sentence(text: str) -> Found:
     """The answer in the last sentence that has a number."""
     end = len(text)
     for _ in range(_MAX_SENTENCES):
@@ -131,4 +139,4 @@ def _concluding(sentence: str) -> Found | None:
 
 
 def _bare(text: str) -> str:
-    return " ".join(unwrapped(_NO_CANDIDATE.sub("", text)).split())
+    return _SIGN_IN_WORDS.sub("-", " ".join(unwrapped(_NO_CANDIDATE.sub("", text)).split()))

@@ -46,7 +46,27 @@ _FORMULA_AFTER = re.compile(
     r"|[ ]?(?:[π√]|\\?(?:pi|sqrt)(?![a-z])|\.?\\(?:[cdt]?frac|overline|dot\b|log|ln|sin|cos|tan|theta|alpha)|e\^)"
 )
 _OPERATOR = r"(?:[+*/\xd7÷·±<>≤≥]|\\(?:times|cdot|div|pm|[lg]eq?)(?![a-z]))"
-_OPERATOR_BEFORE = re.compile(rf"(?:[\w)}}%][ ]?{_OPERATOR}|(?:\b[a-zA-Z]|\d[a-z]|[)}}π]|\\pi)[ ]?-|\d[ ]?x)[ ]?\(?\Z")
+# The words between two operands, with the first one's unit, as in "5 apples plus 3".
+_IN_WORDS = (
+    r"%?(?:[ ][a-z]{1,12})?[ ](?i:times(?:[ ]as[ ](?:many|much)[ ]as)?|plus|minus|take[ ]away|mod(?:ulo)?"
+    r"|(?:divided|multiplied|increased|decreased)[ ]by|added[ ]to|subtracted[ ]from|to[ ]the[ ]power(?:[ ]of)?)"
+)
+_OPERATOR_BEFORE = re.compile(
+    rf"(?:[\w)}}%][ ]?{_OPERATOR}|(?:\b[a-zA-Z]|\d[a-z]|[)}}π]|\\pi)[ ]?-|\d(?:[ ]?x|{_IN_WORDS}))"
+    r"[ ]?\(?\Z"
+)
+# After a number, these words make it an operand.
+OPERATION_IN_WORDS = re.compile(rf"{_IN_WORDS}[ ][$(-]*+\d|[ ](?:squared|cubed|factorial)\b")
+# After a calculation, these words do the work of an equals sign.
+RESULT_IN_WORDS = re.compile(
+    r"(?:,?[ ](?:(?:which|that|and[ ]that)[ ])?(?:is(?:[ ]equal[ ]to)?|equals|gives|makes|yields|comes[ ]to"
+    r"|i\.e\.|for[ ]a[ ]total[ ]of)|,[ ](?:or|so))(?:[ ](?:us|about|exactly))?,?[ ](?=[$€£\\(-]*+\d)"
+)
+# These words often only describe a number, as in "96 over 4 days". They calculate if a result follows at once.
+WORKED_OUT = re.compile(
+    r"(?:%|[ ]percent)?[ ](?:-|of|over|by|less|(?:more|less)[ ]than)[ ]\$?\d[\d,.]{0,20}(?<=\d)"
+    rf"(?!,?[ ](?:or|so)[ ])(?:[ ]?=|{RESULT_IN_WORDS.pattern})"
+)
 _OPERATOR_AFTER = re.compile(rf"%?\)?[ ]?(?:(?!/\w){_OPERATOR}[ ]?[\w(\\]|x[ ]?\d|-[ ]?(?:[(\\]|[b-z]\b))")
 
 
@@ -67,12 +87,13 @@ def numerals(text: str, limit: int) -> list[Numeral]:
     found = []
     for match in deque(NUMERAL.finditer(text), limit):
         start, end = match.span()
-        before = text[max(start - 12, 0) : start]
+        before = text[max(start - 32, 0) : start]
         if len(match[0].lstrip("-")) == 1 and _IN_A_NAME.search(before) and not _OPERATOR_BEFORE.search(before):
             continue
         value = value_of(match)
         in_formula = value is None or _FORMULA_BEFORE.search(before) or _FORMULA_AFTER.match(text, end)
-        is_operand = _OPERATOR_BEFORE.search(before) or _OPERATOR_AFTER.match(text, end)
+        operates = _OPERATOR_AFTER.match(text, end) or OPERATION_IN_WORDS.match(text, end)
+        is_operand = operates or _OPERATOR_BEFORE.search(before)
         found.append(Numeral(value or "", start, end, bool(in_formula), bool(is_operand)))
     return found
 

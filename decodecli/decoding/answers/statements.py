@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from decodecli.decoding.answers.numerals import OPERATION_IN_WORDS
 from decodecli.decoding.answers.rule import Found
 from decodecli.decoding.answers.text import WRAPPER
 
@@ -16,10 +17,17 @@ FILLER = r"""(?i: (?: [\s:,~≈"'>-]*? (?:
     clearly|for[ ]sure|definitely|obviously|probably|(?:most[ ])?likely|equal[ ]to|going[ ]to[ ]be|
     I[ ](?:think|believe|guess)|it[ ]is|it's|either
 ) (?![a-z]) ){0,4} )"""
-SENTENCE_END = re.compile(r"\n|(?<!approx)[.!?][*_\"')]{0,4}(?=\s|\Z)|[\u3002\uff01\uff1f]")
+SENTENCE_END = re.compile(r"\n|(?<!approx)(?<!i\.e)[.!?][*_\"')]{0,4}(?=\s|\Z)|[\u3002\uff01\uff1f]")
 
 _GAP = rf"""(?: [ \t\xa0*_`$"'{{}}] | {WRAPPER} | \\[ ,;] | </?(?:b|strong)> ){{0,12}}+"""  # Spaces and markup.
 _VERB = r"(?: is | are | equals | remains | (?:would|should|must|will|has[ ]to|seems[ ]to|appears[ ]to)[ ]be )"
+# In "the answer to ... is", the topic ends at the first verb. If it is a question with verbs of its own, at the last.
+_IN_A_TOPIC = r"(?: (?![ ](?:which|because|since|so|but|and[ ](?:the|that|it))\b) [^\n.,:;] | [.,](?=\d) )"
+_TOPIC = rf"""[ ](?:to|for)
+  (?: (?: (?:[ ](?:the|this|your)[ ]\w{{1,12}}+)? (?:[ ]of)? [ ] (?: ["'\u201c] | (?:what|which|how|whether|who)\b )
+          {_IN_A_TOPIC}{{1,80}}
+        | [ ] {_IN_A_TOPIC}{{1,80}}? ) (?=[ ]{_VERB}\b)
+    | [ ] (?: [^\n.:] | \.(?=\d) ){{1,60}}? )"""
 _CUE = re.compile(
     rf"""
     (?=[\#<abcfimors\u043e答정])  # Testing the first letter speeds up the search.
@@ -34,10 +42,12 @@ _CUE = re.compile(
       | (?<![a-z]) (?P<final> final[ _] )?
         (?: answers? (?:[ ](?:choice|option|letter))? | (?:correct|right|best|my)[ ](?:option|choice|letter)s?
           | antwort | réponse | respuesta | resposta | risposta | ответ | 答案 | 答え | 정답 ) (?![a-z])
-        (?: [ ](?:finale?|correcte|correcta) | [ ](?:to|for)[ ][^\n.:]{{1,60}}?
+        (?: [ ](?:finale?|correcte|correcta) | (?P<topic>{_TOPIC})
           | ,?[ ](?:here|then|therefore|thus|however),? )?? {_GAP}
-        (?: (?P<verb> {_VERB} \b (?:{_GAP}:)? | (?:ist|est?|é|è) \b | [是为為は은=] | [-\u2013\u2014](?=[ ]) )
-          | (?P<label> [:\uff1a] ) | (?P<heading> \r?$ ) | (?(final) (?=[\d(\\-]|\w\b) | (?!) ) )
+        (?: (?P<verb> (?<![a-z]) (?: {_VERB} \b (?:{_GAP}:)? | (?:ist|est?|é|è) \b )
+              | [是为為は은=] | [-\u2013\u2014](?=[ ]) )
+          | (?P<label> [:\uff1a] ) | (?P<heading> \r?$ )
+          | (?(topic) (?!) ) (?(final) (?=[\d(\\-]|\w\b) | (?!) ) )  # "Final answer 96" needs no verb.
     )
     """,
     re.VERBOSE | re.IGNORECASE | re.MULTILINE,
@@ -69,7 +79,13 @@ class Statement(NamedTuple):
     @property
     def is_first_step(self) -> bool:
         """Whether the clause is only the first calculation of such a solution."""
-        return self.opens_text and "=" in self.clause and "=" in self.rest.partition(self.clause)[2]
+        if not self.opens_text or not _is_calculation(self.clause):
+            return False
+        return _is_calculation(self.rest.partition(self.clause)[2])
+
+
+def _is_calculation(text: str) -> bool:
+    return "=" in text or bool(OPERATION_IN_WORDS.search(text))
 
 
 def boxes(text: str) -> list[Statement]:
