@@ -10,9 +10,9 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from time import perf_counter
 
-from decodecli.engine.budget import Allocation, Budget
+from decodecli.engine.budget import Budget
 from decodecli.engine.executor import BatchExecutor, Computed
-from decodecli.engine.fairness import PrefillChunks, take_turns
+from decodecli.engine.fairness import MemoryShares, PrefillChunks, take_turns
 from decodecli.engine.prefix_cache import Node, PrefixCache
 from decodecli.engine.task import PendingLogits, Task
 
@@ -30,6 +30,7 @@ class Engine:
         self._batch_size = batch_size
         self._waiting: dict[Hashable, deque[Task]] = {}  # By owner. No queue is empty.
         self._running: list[Task] = []
+        self._memory = MemoryShares()
         self._steps = 0
         self._busy = False
         self._last_thread = 0
@@ -107,9 +108,10 @@ class Engine:
             if not task.ended and not (self._has_rows(rows, owner, task.rows) and self._make_room_for(task)):
                 candidates.remove(owner)
                 continue
-            if not task.ended and task not in self._running[-1:]:
+            # The task joins the batch before it leaves the queue, so that Ctrl-C cannot lose it in between. After such
+            # an interruption it is in both, and must not join twice.
+            if not task.ended and task not in self._running:
                 self._running.append(task)
-            # The task leaves the queue last, so that Ctrl-C cannot lose it in between.
             if len(queue) > 1:
                 queue.popleft()
             else:
@@ -132,26 +134,16 @@ class Engine:
             self._drop_ended()
 
     def _make_room_for(self, task: Task) -> bool:
-        """Whether the task fits in the memory budget, if need be by preempting owners that hold more than its own.
+        """Whether the task fits in the memory budget, if need be after preempting others.
 
         A preempted task waits at the head of its queue. Its KV cache may be evicted, and is then computed again.
         """
-        staying = list(self._running)
-        while staying and not self.budget.holds(_memory_of([task, *staying])):
-            by_owner: dict[Hashable, list[Task]] = {task.owner: [task]}
-            for other in staying:
-                by_owner.setdefault(other.owner, []).append(other)
-            own = sum(_memory_of(by_owner.pop(task.owner)).values())
-            # An owner must still hold more afterwards, or the two owners would preempt each other in turn.
-            left = {tasks[-1]: sum(_memory_of(tasks[:-1]).values()) for tasks in by_owner.values()}
-            victim = max(left, key=left.__getitem__, default=None)
-            if victim is None or left[victim] < own:
-                return False
-            staying.remove(victim)
-        for victim in reversed(self._running) if len(staying) < len(self._running) else ():
-            if victim not in staying:
-                self._waiting.setdefault(victim.owner, deque()).appendleft(victim)
-        self._running = staying
+        victims = self._memory.claim(task, self._running, self.budget, self._steps)
+        if victims is None:
+            return False
+        for victim in victims:  # An owner's newest task comes first, so its queue ends up in the original order.
+            self._waiting.setdefault(victim.owner, deque()).appendleft(victim)
+        self._running = [other for other in self._running if other not in victims]
         return True
 
     def _rows_by_owner(self) -> Counter[Hashable]:
@@ -228,10 +220,6 @@ class Engine:
     def _pinned(self) -> set[Node]:
         """The nodes that running tasks pin against eviction."""
         return {node for task in self._running for pending in task.pending for node in pending.pinned()}
-
-
-def _memory_of(tasks: Iterable[Task]) -> dict[Allocation, float]:
-    return {allocation: size for task in tasks for allocation, size in task.memory.items()}
 
 
 def _charge(parts: Mapping[Task, Sequence[PendingLogits | None]], computed: Computed, seconds: float) -> None:

@@ -83,10 +83,7 @@ def test_a_call_that_holds_all_the_memory_is_preempted_and_loses_nothing():
     def sampled(bench):
         return bench.generate("a", "sample", num_return_sequences=8, max_new_tokens=60, seed=0)
 
-    bench = table(CHAIN)
-    bench._model.runner.shape = ModelShape(7, 1, None, token_bytes=1000)
-    bench._engine.budget = Budget(0, lambda: 4 * 91_000 / 0.9)  # Four of the samples fit, and nothing beside them.
-    bench._engine.budget.note_cache_size = lambda size: None
+    bench = with_memory_for(4 * 91)  # Four of the samples fit, and nothing beside them.
     large = sampled(bench)
     for _ in range(10):
         large.poll()
@@ -95,6 +92,71 @@ def test_a_call_that_holds_all_the_memory_is_preempted_and_loses_nothing():
     _, steps = run_until(bench, bench.generate("g", max_new_tokens=4), large)
     assert steps == 4
     assert essence(run_until(bench, large)[0]) == essence(sampled(table(CHAIN)))
+
+
+@pytest.mark.parametrize("texts", [1, 2, 8])
+@pytest.mark.parametrize(("length", "most_steps"), [(4, 2), (100, 10)])
+def test_scoring_calls_take_turns(texts, length, most_steps):
+    bench = table(CHAIN, batch_size=32)
+    large = bench.score([{"prompt_ids": [at % 7, at // 7], "reference_ids": LONG} for at in range(texts)])
+    for _ in range(3):
+        large.poll()
+        bench.step()
+    _, steps = run_until(bench, bench.score({"prompt_ids": [3], "reference_ids": LONG[-length:]}), large)
+    assert steps <= most_steps
+
+
+def test_a_prompt_that_a_large_call_also_has_does_not_wait_for_it():
+    bench = table(CHAIN, batch_size=32)
+    large = bench.generate([*([first, *LONG] for first in range(6)), LONG[-20:]])
+    large.poll()
+    assert run_until(bench, bench.generate([LONG[-20:]], max_new_tokens=4), large)[1] == 4
+
+
+def with_memory_for(tokens):
+    bench = table(CHAIN)
+    bench._model.runner.shape = ModelShape(7, 1, None, token_bytes=1000)
+    bench._engine.budget = Budget(0, lambda: tokens * 1000 / 0.9)
+    bench._engine.budget.note_cache_size = lambda size: None
+    return bench
+
+
+@pytest.mark.parametrize("length", [4, 50, 200])
+def test_a_large_job_ends_beside_an_endless_stream_of_small_calls(length):
+    bench = with_memory_for(1000)
+    small, found, large = [], [], None
+    for step in range(3000):
+        if step % (length // 2) == 0 and len(small) < 3:
+            small.append(bench.generate([LONG[step : step + 4]], max_new_tokens=length))
+        small = [call for call in small if not call.poll()]
+        large = large or bench.generate("a", "sample", max_new_tokens=960, seed=0)
+        if found := large.poll():
+            break
+        bench.step()
+    assert essence(found) == essence(table(CHAIN).generate("a", "sample", max_new_tokens=960, seed=0))
+
+
+def test_a_small_call_preempts_one_job_that_fills_the_memory():
+    bench = with_memory_for(1000)
+    large = bench.generate("a", "sample", max_new_tokens=960, seed=0)
+    for _ in range(10):
+        large.poll()
+        bench.step()
+    assert run_until(bench, bench.generate("g", max_new_tokens=4), large)[1] == 4
+    assert essence(run_until(bench, large)[0]) == essence(
+        table(CHAIN).generate("a", "sample", max_new_tokens=960, seed=0)
+    )
+
+
+def test_a_small_call_overtakes_a_waiting_job_that_it_does_not_delay():
+    bench = with_memory_for(1000)
+    large = [bench.generate(prompt, max_new_tokens=600) for prompt in "ab"]
+    for _ in range(100):
+        for call in large:
+            call.poll()
+        bench.step()
+    assert run_until(bench, bench.generate("g", max_new_tokens=4), *large)[1] == 4
+    assert [next(call.partials()).length for call in large] == [104, 0]
 
 
 def test_an_owner_whose_stages_are_slow_finishes_its_step_later(monkeypatch):
