@@ -108,9 +108,10 @@ class Selection(Keys):
         return [output.logprob for output in outputs]
 
 
-def _rank(output: Output) -> tuple[bool, float, bool]:
-    """An output that never finished thinking loses a tie, because it has no answer."""
-    return "cut_short" in output.extra, -(output.score or 0), output.extra.get("thinking_finished") is False
+def _rank(output: Output) -> tuple[bool, bool, float]:
+    """A thought without an answer ranks below every answer. It is short, so its log-probability would often win."""
+    has_thought = bool(output.extra.get("thinking")) or output.extra.get("thinking_finished") is False
+    return "cut_short" in output.extra, has_thought and not output.answer.strip(), -(output.score or 0)
 
 
 class _Ballot:

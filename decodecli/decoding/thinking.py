@@ -1,17 +1,19 @@
 """How decoding treats a thought: where an output starts, which stages run inside it, and what a constraint allows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.detokenize import label, spelled_out, token_texts
 from decodecli.decoding.options import Options
+from decodecli.decoding.rules import Rules
 from decodecli.decoding.stage import Stage
 from decodecli.models.arrays import Ints, Mask
 from decodecli.models.vocabulary import Codec, Vocabulary
-from decodecli.records.thinking import ThoughtScan
+from decodecli.records.thinking import ThoughtScan, thinking_fields
 
 
 def scan_after_prompt(codec: Codec, prompt: tuple[int, ...], tags: tuple[str, ...]) -> ThoughtScan:
@@ -108,16 +110,46 @@ def _labels(vocabulary: Vocabulary) -> list[str]:
     return [label(codec, token) if codec.is_special(token) else text for token, text in texts]
 
 
-def thinking_notes(output: Branch) -> Iterator[str]:
+def split_output(output: Branch, pieces: Sequence[str]) -> dict[str, Any]:
+    """The record's thinking fields, given the text that each token has in the record."""
+    rules = output.job.rules
+    steps = output.lineage()
+    hidden = [rules.detokenizer.hidden_spelling(step.choice.token) for step in steps]
+    fields = thinking_fields(rules.first_scan, zip(pieces, hidden, strict=True), always=rules.has_thinking_budget)
+    if not (fields.get("thinking_finished", True) or output.thought.is_open):
+        # The model closed its thought, but a stop string has cut the tag from the text.
+        uncut = thinking_fields(rules.first_scan, zip((step.decoded.piece for step in steps), hidden, strict=True))
+        fields |= {"thinking_finished": True, "thinking_tokens": uncut["thinking_tokens"]}
+    return fields
+
+
+def thinking_notes(output: Branch, fields: Mapping[str, Any]) -> Iterator[str]:
+    """`fields` holds the result of `split_output`."""
     rules = output.job.rules
     if rules.is_constrained and not rules.think_first and (rules.prompt_scan.is_open or rules.has_thinking_budget):
         fix = "set think_first: true to let the model think first"
         yield f"the constraint left no room for a thought, so the whole text counts as the answer; {fix}"
-    if not output.thought.is_open or rules.given[output.length - 1 :]:
+    if output.thought.overran:
+        yield "the model went on after its thought and closed it again, so its answer follows the last closing tag"
+    is_all_given = bool(rules.given[output.length - 1 :])
+    has_thought = output.thought.tags and output.thought.has_thought and fields
+    if not has_thought or fields["after_thinking"].strip() or is_all_given or output.finish_reason is None:
         return
+    where = "right after its thought" if fields["thinking_finished"] else "inside its thought"
     if output.finish_reason == "stop":
         fix = "" if rules.think_first else "; set think_first: true to make stops wait for the answer"
-        yield f"a stop ended the output inside its thought, so it has no answer{fix}"
+        yield f"a stop ended the output {where}, so it has no answer{fix}"
     elif output.finish_reason == "length":
         fix = "raise max_new_tokens, or set a thinking_budget below it"
-        yield f"the output was cut off inside its thought, so it has no answer; {fix}"
+        yield f"the output was cut off {where}, so it has no answer; {fix}"
+    elif output.finish_reason == "context":
+        yield f"the output was cut off {where}, so it has no answer; shorten the prompt, or set a thinking_budget"
+    else:
+        yield f"the output ended {where}, so it has no answer"
+
+
+def scoring_notes(rules: Rules, fields: Mapping[str, Any]) -> Iterator[str]:
+    """A text to score is usually an answer, but the model takes it for a thought if the prompt has opened one."""
+    if rules.prompt_scan.is_open and fields.get("thinking_finished") is False:
+        fix = f"to score it as an answer, start it with {rules.prompt_scan.tags[1]}"
+        yield f"the prompt opens a thought that the text never closes, so the text was scored as a thought; {fix}"

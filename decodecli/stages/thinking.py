@@ -93,7 +93,11 @@ class ThinkingBudget(_WithTags, Method):
         return self._closing_ids(branch.job.rules.vocabulary)[spent.closing]
 
     def apply(self, options: Options, branch: Branch) -> Options:
-        """A forced token skips the stages, so this acts only on given text, to show what would have been forced."""
+        """Remove every token but the closing tag once the budget is spent.
+
+        While generating, the job takes `forced_token` and runs no stage at that step. So this matters only to `score`,
+        which runs the stages on a given text, and reports that the budget would have removed the text's token.
+        """
         token = self.forced_token(branch)
         return options if token is None else options.keep(options.ids == token)
 

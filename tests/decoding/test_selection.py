@@ -64,6 +64,15 @@ def test_answers_are_compared_and_not_thoughts(select):
     assert best_of(candidates(None, None, "Oslo"))[0].sample == 2
 
 
+@pytest.mark.parametrize("select", ["logprob", "mean_logprob"])
+@pytest.mark.parametrize("is_finished", [False, True])
+def test_a_likely_thought_without_an_answer_loses_to_an_answer(select, is_finished):
+    empty, answered = candidates("", "42")
+    fields = {"thinking": "hm" * is_finished, "after_thinking": "", "thinking_finished": is_finished}
+    empty = replace(empty, tokens=[replace(empty.tokens[0], logprob=-0.01)], extra=fields)
+    assert [output.answer for output in Selection(select=select, keep=2).best_of([empty, answered])] == ["42", ""]
+
+
 def test_the_votes_of_a_profile_share_one_time_limit(monkeypatch):
     """On this clock, each text takes a twentieth of a second, which is far below the limit for one text."""
     ticks = iter(np.arange(0, 100, 0.05))

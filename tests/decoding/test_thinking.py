@@ -1,5 +1,8 @@
 """Models that think before they answer."""
 
+import re
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -185,6 +188,97 @@ def test_a_stop_waits_for_the_answer(tags, stop):
     early = one(bench, "q<think>", **stop)
     assert (early.answer, early.extra["thinking_finished"]) == ("", False)
     assert "set think_first: true" in early.notes[0]
+
+
+@every_kind_of_tag
+def test_the_answer_follows_the_last_closing_tag(tags):
+    bench = scripted("Easy", "</think>", "36", "</think>", "\n", "Oslo", "\n", tags=tags)
+    answers = []
+    keys = {"thinking_budget": 1, "stop_strings": ["\n"], "watch": lambda found: answers.append(next(found).answer)}
+    [output] = bench.generate("q<think>", **keys)
+    assert (parts(output), output.extra["thinking_tokens"], answers[-1]) == (("Easy36", "\nOslo", True), 2, "\nOslo")
+    assert ["closed it again" in note for note in output.notes] == [True]
+
+
+@every_kind_of_tag
+@pytest.mark.parametrize(
+    ("script", "keys", "is_finished", "note"),
+    [
+        (["Easy"], {}, False, "the output ended inside its thought"),
+        (["Easy", "</think>"], {}, True, "the output ended right after its thought"),
+        (["Easy", "</think>", "Oslo"], {"stop_strings": ["</think>"]}, True, "a stop ended the output right after"),
+    ],
+)
+def test_a_thought_without_an_answer_gets_a_note(tags, script, keys, is_finished, note):
+    output = one(scripted(*script, tags=tags), "q<think>", **keys)
+    assert (parts(output), [one.startswith(note) for one in output.notes]) == (("Easy", "", is_finished), [True])
+    assert output.extra["thinking_tokens"] == (1 if is_finished else 2)  # An EOS inside the thought counts too.
+
+
+def test_a_thought_that_fills_the_window_gets_a_note():
+    bench = scripted("Easy", ".", "Easy", ".")
+    bench._model.runner.shape = replace(bench._model.runner.shape, window=4)
+    assert "cut off inside its thought, so it has no answer; shorten the prompt" in one(bench, "q<think>").notes[0]
+
+
+def test_special_tokens_count_as_thinking_tokens_as_they_do_for_the_budget():
+    assert one(thinker(special=(2, 4)), "q<think>", thinking_budget=5, max_new_tokens=7).extra["thinking_tokens"] == 5
+
+
+@every_kind_of_tag
+def test_scoring_says_when_a_text_was_taken_for_a_thought(tags):
+    def notes(prompt, text):
+        [output] = scripted(tags=tags).score({"prompt": prompt, "reference": text})
+        return [note for note in output.notes if "thought" in note]
+
+    assert [note.endswith("start it with </think>") for note in notes("q<think>", "Oslo")] == [True]
+    assert notes("q<think>", "</think>Oslo") == notes("q", "Oslo") == []
+
+
+@every_kind_of_tag
+@pytest.mark.parametrize("profile", ["greedy", "beam", "contrastive,penalty_alpha=0.1"])
+@pytest.mark.parametrize("banned", ["think", ">", "</", "EasyOslo", "y<", ">O", "k>Oslo"])
+def test_no_ban_matches_in_a_tag_or_across_it(tags, profile, banned):
+    bench = scripted("<think>", "Easy", "</think>", "Oslo", tags=tags, prompt=["q"])
+    for prompt in ("q", "q<think>"):
+        [output] = bench.generate(prompt, profile, banned_strings=[banned])
+        assert (parts(output), output.notes) == (("Easy", "Oslo", True), [])
+
+
+@pytest.mark.parametrize("profile", ["greedy", "beam"])
+@pytest.mark.parametrize(
+    "script",
+    [["think", "</think>"], ["</", "think", "a", "</think>"], ["</think>", "think"], ["</think>", "a", "<", "think"]],
+    ids="".join,
+)
+def test_a_ban_holds_in_the_thought_and_in_the_answer(profile, script):
+    [output] = scripted(*script, tags="split").generate("q<think>", profile, banned_strings=["think"], max_new_tokens=9)
+    assert "think" not in output.extra["thinking"] + "|" + output.answer
+
+
+@pytest.mark.parametrize("profile", ["sample", "beam,do_sample=true"])
+def test_random_pieces_of_tags_never_let_a_ban_through(profile):
+    pieces = ["<think>", "</", "think", ">", ">a", "a<", "/think>", "a", "<"]
+    bench = pieces_table(pieces, lambda tokens: np.zeros(len(pieces)) + 2 * (np.arange(len(pieces)) == tokens[-1] + 1))
+    closed = 0
+    for seed in range(40):
+        banned = ["think", "aa", ">a", "a<", "</"][seed % 5]
+        [output] = bench.generate("<think>", profile, banned_strings=[banned], max_new_tokens=10, seed=seed)
+        *runs, last = re.split("</?think>", output.text)
+        assert not any(banned in run for run in [*runs, re.sub("<(/?(think)?)$", "", last)]), output.text
+        closed += bool(runs)
+    assert closed > 20
+
+
+def test_a_ban_holds_in_the_token_that_completes_a_tag():
+    assert "4" not in one(scripted("</think>4", tags="split"), "q<think>", banned_strings=["4"]).text
+
+
+@pytest.mark.parametrize("tags", ["text", "split"])
+def test_a_ban_that_spells_out_a_tag_bans_it(tags):
+    bench = scripted("Easy", "</think>", "Oslo", tags=tags)
+    output = one(bench, "q<think>", banned_strings=["</think>"], min_new_tokens=6, max_new_tokens=6)
+    assert ("</think>" in output.text, "holds the closing tag" in output.notes[0]) == (False, True)
 
 
 def test_a_vote_counts_answers_and_not_thoughts():

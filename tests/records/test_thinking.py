@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from decodecli.records.thinking import ThoughtScan, saved_thinking_fields, thinking_fields
+from decodecli.records.thinking import StreamSplitter, ThoughtScan, saved_thinking_fields, thinking_fields
 
 
 def split(tokens, is_open=False):
@@ -23,6 +23,10 @@ def split(tokens, is_open=False):
         (["<think>a</think>b", "<think>", "c", "</think>", "d <"], False, ("ac", 1, "d <", True)),
         (["<think>a</think>b", "<think>", "c"], False, ("ac", 1, "", False)),
         (["a", "</", "b", "</think>"], True, ("a</b", 3, "", True)),
+        (["<think>", "hm", "</think>", "Bergen?", "</think>", "Oslo"], False, ("hmBergen?", 2, "Oslo", True)),
+        (["a", "[</think>]", "b", "</", "think", ">c", "[</think>]", "d"], True, ("abc", 2, "d", True)),
+        (["a</think>b<think>c</think>d</think>e"], True, ("acd", 1, "e", True)),
+        (["a", "[<pad>]", "b", "[</think>]", "c"], True, ("ab", 3, "c", True)),
         (["no", " thought</think>", " <thi"], False, ()),
     ],
 )
@@ -48,6 +52,8 @@ def test_the_split_does_not_depend_on_the_tokenization():
     [
         ({}, "Easy.</think>Oslo", "Oslo"),
         ({}, "<think>36 or 42", ""),
+        ({}, "<think>hmm</think>It could be Bergen.</think>Oslo", "Oslo"),
+        ({"schema": None, "settings": {}}, "Easy.</think>Oslo", "Oslo"),
         ({"prompt": "Q: Which? <think>\n"}, "36 or 42", ""),
         ({"prompt": "Use <think> tags. Which?"}, "42", None),
         ({"schema": 1, "settings": {"thinking_tags": ["", ""]}}, "a", None),
@@ -63,3 +69,17 @@ def test_the_split_does_not_depend_on_the_tokenization():
 )
 def test_a_saved_record_without_the_fields_is_split_too(record, text, answer):
     assert saved_thinking_fields(record, text).get("after_thinking") == answer
+
+
+@pytest.mark.parametrize(
+    ("batches", "expected"),
+    [
+        ([["a", "</think>", "b", "</think>", "c"]], ("ab", "c")),
+        ([["a", "</think>"], ["\n"], ["</think>"], ["c"]], ("a", "\nc")),
+        ([["a", "</think>"], ["b"], ["</", "think"], [">", "c"]], ("a", "b</think>c")),
+    ],
+)
+def test_a_stream_keeps_a_second_closing_tag_only_if_it_has_sent_the_text_before_it(batches, expected):
+    splitter = StreamSplitter(ThoughtScan(is_open=True))
+    parts = [splitter.split(zip(own, own, strict=True), is_last=own is batches[-1]) for own in batches]
+    assert tuple("".join(filter(None, texts)) for texts in zip(*parts, strict=True)) == expected
