@@ -9,11 +9,10 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 from decodecli.decoding.branch import Branch, Choice
 from decodecli.decoding.detokenize import label, spelled_out
 from decodecli.decoding.job import Job
-from decodecli.decoding.thinking import thinking_notes
+from decodecli.decoding.thinking import split_output, thinking_notes
 from decodecli.errors import DecodeError
 from decodecli.models.vocabulary import Codec
 from decodecli.records.output import OWN_FIELDS, Alternative, DeadEnd, Output, Timing, Token, with_failure
-from decodecli.records.thinking import thinking_fields
 from decodecli.workbench.request import Request
 
 
@@ -46,7 +45,7 @@ def finished_record(request: Request, job: Job, branch: Branch, index: int) -> O
         finish_reason=branch.finish_reason or "error",
         score=None if branch.score is None else float(branch.score),
         timing=_timing(job, branch),
-        notes=[*record.notes, *dict.fromkeys(_notes(request, job, branch)), *unmet],
+        notes=[*record.notes, *dict.fromkeys(_notes(request, job, branch, record.extra)), *unmet],
         extra=record.extra | ({"cut_short": True} if unmet else {}),
         dead_ends=[DeadEnd(tokens_of(dead), dead.score) for dead in dead_ends],
     )
@@ -58,8 +57,7 @@ def _record(request: Request, job: Job, branch: Branch, index: int, given_tokens
     record = _empty_record(request, index)
     extra = record.extra | ({"given_tokens": given_tokens} if job.rules.given else {})
     tokens = tokens_of(branch)
-    texts = ((token.text, job.rules.detokenizer.hidden_spelling(token.id)) for token in tokens)
-    extra |= thinking_fields(job.rules.first_scan, texts, always=job.rules.has_thinking_budget)
+    extra |= split_output(branch, [token.text for token in tokens])
     for method in job.methods:
         extra |= as_record_data(method.summary(branch), OWN_FIELDS | extra.keys(), f"the summary of {method.name}")
     is_sampled = request.plan.profile.strategy.samples and request.seed is not None
@@ -120,12 +118,12 @@ def _timing(job: Job, branch: Branch) -> Timing:
     )
 
 
-def _notes(request: Request, job: Job, branch: Branch) -> Iterator[str]:
+def _notes(request: Request, job: Job, branch: Branch, extra: Mapping[str, Any]) -> Iterator[str]:
     rules = job.rules
     profile = request.plan.profile
     for stage in job.stages:
         yield from stage.notes(branch)
-    yield from thinking_notes(branch)
+    yield from thinking_notes(branch, extra)
     if profile.strategy.ranks_outputs and 0 < len(job.results) < rules.outputs:
         yield f"only {len(job.results)} of the {rules.outputs} outputs asked for exist"
     if request.plan.model.unknown in (*rules.prefix, *rules.given):

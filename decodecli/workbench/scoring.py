@@ -11,6 +11,7 @@ from decodecli.decoding.job import Job
 from decodecli.decoding.options import ROUNDING
 from decodecli.decoding.rules import Rules
 from decodecli.decoding.teacher_forcing import TeacherForcing
+from decodecli.decoding.thinking import scoring_notes
 from decodecli.engine.budget import Budget
 from decodecli.errors import DecodeError, InputError, Option
 from decodecli.models.runners.contract import ModelShape
@@ -117,7 +118,8 @@ class ScoreRequest(Request):
             summary["possible_share"] = sum(verdicts) / len(verdicts)
         if job.rules.stride:
             summary["stride"] = job.rules.stride
-        return [replace(output, extra=output.extra | summary)]
+        notes = [*output.notes, *scoring_notes(job.rules, output.extra)]
+        return [replace(output, notes=notes, extra=output.extra | summary)]
 
 
 def check_stride(stride: int, shape: ModelShape) -> None:
