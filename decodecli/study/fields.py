@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from decodecli.errors import InputError
 from decodecli.records.output import method_numbers
 from decodecli.records.saved import Saved, listed
-from decodecli.records.thinking import saved_thinking_fields
+from decodecli.records.thinking import saved_reference, saved_thinking_fields
 from decodecli.study.words import words
 
 
@@ -96,10 +96,8 @@ class Thought(NamedTuple):
 
 
 def read_thought(saved: Saved, text: str) -> Thought | None:
-    # A table of records has null in the fields that only some of them have.
-    fields = {name: value for name, value in saved.fields.items() if value is not None}
     try:
-        found = saved_thinking_fields(fields, text)
+        found = saved_thinking_fields(saved.fields, text)
     except (TypeError, LookupError, AttributeError):
         raise InputError(f"{saved.where}: damaged record: its tokens or tags are not as decode writes them") from None
     if not found:
@@ -122,8 +120,9 @@ def method_metrics(fields: Mapping[str, Any]) -> dict[str, float]:
     return {name: value for name, value in method_numbers(fields).items() if abs(value) < 1e150}
 
 
-def references_of(given: Any) -> tuple[str, ...]:
-    """A record's `reference`, as a tuple of acceptable texts."""
+def references_of(fields: Mapping[str, Any]) -> tuple[str, ...]:
+    """A record's `reference`, as a tuple of acceptable answers."""
+    given = saved_reference(fields)
     listing = given if isinstance(given, list | tuple) else [given]
     return tuple(as_text(one) for one in listing if one is not None and one == one)  # NaN marks a missing value.
 

@@ -15,7 +15,7 @@ from decodecli.decoding.answers.rule import passage
 from decodecli.decoding.answers.text import printable
 from decodecli.errors import DecodeError, InputError, RunError, first_line, log, suggest
 from decodecli.records.saved import Saved, listed
-from decodecli.records.thinking import saved_thinking_fields
+from decodecli.records.thinking import saved_reference, saved_thinking_fields
 from decodecli.study.command import run_grader
 from decodecli.study.fields import as_text, field_names, look_up, plain_value, references_of
 from decodecli.study.words import find_phrase
@@ -116,8 +116,8 @@ class _ByAnswer(Grader):
         if self.name == "json" and isinstance(record.fields["reference"], list):
             references.append(as_text(record.fields["reference"]))  # The list may itself be the value.
         expected = tuple(filter(None, map(self._rule.expected, references)))
-        if _has_no_answer(record.fields):
-            return Grade(0.0, None, expected)
+        if reason := _why_no_answer(record.fields):
+            return Grade(0.0, None, expected, reason)
         answer, source, is_ambiguous = self._rule.extract(record.fields["after_thinking"])
         wrong = Grade(0.0, answer, expected, source, is_ambiguous)
         return wrong if answer is None else self._compared(wrong, answer, record)
@@ -169,7 +169,9 @@ class _ByContaining(Grader):
         expected = tuple(filter(None, map(plain, _references(record.fields))))
         if not expected:
             return None
-        text = "" if _has_no_answer(record.fields) else printable(record.fields["after_thinking"])
+        if reason := _why_no_answer(record.fields):
+            return Grade(0.0, None, expected, reason)
+        text = printable(record.fields["after_thinking"])
         searched = " ".join(folded(text).split())
         for phrase in expected:
             if found := find_phrase(searched, " ".join(phrase.split())):
@@ -204,10 +206,10 @@ class _ByFunction(Grader):
         fields = record.fields
         if not self._takes_record and not _references(fields):
             return None
-        if _has_no_answer(fields):
-            return Grade(0.0)
+        if reason := _why_no_answer(fields):
+            return Grade(0.0, passage=reason)
         try:
-            arguments = [fields] if self._takes_record else [fields["after_thinking"], fields["reference"]]
+            arguments = [fields] if self._takes_record else [fields["after_thinking"], saved_reference(fields)]
             value = self._function(*arguments)
         except Exception as error:
             problem = f"{type(error).__name__}: {first_line(error)}"
@@ -223,7 +225,7 @@ class _ByCommand(Grader):
         super().__init__(name)
         self._timeout = timeout
         self._file: IO[bytes] | None = None
-        self._waiting: list[tuple[str, bool]] = []  # Each record's location, and whether its output has no answer.
+        self._waiting: list[tuple[str, str]] = []  # Each record's location, and why its output has no answer, if so.
 
     def _take(self, record: Saved) -> None:
         try:
@@ -236,7 +238,7 @@ class _ByCommand(Grader):
                     self._file.close()
             cause = f"cannot keep a copy of the records for the grader: {error.strerror}"
             raise RunError(cause, "free some disk space", "set TMPDIR") from None
-        self._waiting.append((record.where, _has_no_answer(record.fields)))
+        self._waiting.append((record.where, _why_no_answer(record.fields)))
 
     def _take_grades(self) -> list[Grade | None]:
         if self._file is None:
@@ -244,8 +246,8 @@ class _ByCommand(Grader):
         waiting = self._waiting
 
         def read(index: int, line: str) -> Grade | None:
-            where, has_no_answer = waiting[index]
-            return Grade(0.0 if has_no_answer else _score(line, f"{where}: the grader printed"))
+            where, reason = waiting[index]
+            return Grade(0.0, passage=reason) if reason else Grade(_score(line, f"{where}: the grader printed"))
 
         with self._file as records:
             self._file = None
@@ -262,8 +264,11 @@ def _with_thinking_fields(record: Saved) -> Saved:
     return Saved(record.where, fields | {"after_thinking": text if answer is None else as_text(answer)})
 
 
-def _has_no_answer(fields: Mapping[str, Any]) -> bool:
-    return _failed(fields) or fields.get("thinking_finished") is False
+def _why_no_answer(fields: Mapping[str, Any]) -> str:
+    """What stands in place of the passage of an output that has nothing to grade. It is empty for any other output."""
+    if _failed(fields):
+        return "(the output failed)"
+    return "(never finished thinking)" if fields.get("thinking_finished") is False else ""
 
 
 def _failed(fields: Mapping[str, Any]) -> bool:
@@ -271,7 +276,7 @@ def _failed(fields: Mapping[str, Any]) -> bool:
 
 
 def _references(fields: Mapping[str, Any]) -> list[str]:
-    return [one for one in references_of(fields.get("reference")) if one.strip()]
+    return [one for one in references_of(fields) if one.strip()]
 
 
 def _accepts(function: Callable[..., Any], arguments: int) -> bool:

@@ -88,3 +88,25 @@ def test_a_winner_by_thinking_tokens_needs_a_direction(save):
 
 def test_damaged_tokens_are_refused(save):
     decode("report", save([plain(settings={}, tokens=[1])])).refused("r.jsonl:1", "damaged")
+
+
+@pytest.mark.parametrize("grade", ["exact", "contains", lambda text, reference: text == reference])
+@pytest.mark.parametrize("reference", ["<think>Bergen?</think>Oslo", "Bergen?</think>\n\nOslo"])
+def test_a_reference_is_compared_without_its_thought(grade, reference):
+    found = values([{"text": "Oslo", "reference": reference}], grade=grade)["outputs"]
+    assert (found["accuracy"], values([{"text": "Oslo", "reference": [reference]}])["outputs"]["chrf"]) == (100, 100)
+
+
+def test_a_reference_is_split_at_its_records_own_tags():
+    records = [
+        plain("Oslo", id=1, reference="[a]Oslo", settings={"thinking_tags": ["[", "]"]}),
+        plain("a</think>b", id=2, reference="a</think>b", settings={"thinking_tags": []}),
+    ]
+    assert [values([record], grade="exact")["outputs"]["accuracy"] for record in records] == [100, 100]
+
+
+@pytest.mark.parametrize("grade", ["exact", "contains", "command:sed s/.*/1/"])
+def test_the_list_of_wrong_outputs_says_which_never_finished_thinking(save, grade):
+    save([thought(3, "", finished=False, id=1), thought(3, "no", id=2), plain("", id=3, error="NaN logits")])
+    shown = decode("report", "r.jsonl", "--grade", grade, "--wrong", "--format", "table", columns=200).out
+    assert (shown.count("(never finished thinking)"), shown.count("(the output failed)")) == (1, 1)
