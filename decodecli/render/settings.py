@@ -81,19 +81,18 @@ def _own_lines(outputs: Mapping[K, Output], differing: Mapping[K, Settings], *, 
         for key, value in own.items():
             values.setdefault(key, set()).add(_as_typed(value))
     shown = {key: {text: text for text in texts} if full else _abridged(texts) for key, texts in values.items()}
+    names = {name: output.profile.split(",") for name, output in outputs.items()}
+    # A strategy beside only some of the names would suggest that the other profiles have none.
+    are_strategies = all(own.get("strategy") == names[name][0] for name, own in differing.items())
     return {
         name: " ".join(
             f"{key}={shown[key][_as_typed(value)]}"
             for key, value in own.items()
-            if not _is_in_name(key, value, outputs[name].profile)
+            if not (key == "strategy" and are_strategies)
+            and not (key == "model" and f"model={value}" in names[name][1:])
         )
         for name, own in differing.items()
     }
-
-
-def _is_in_name(key: str, value: Any, name: str) -> bool:
-    profile, *overrides = name.split(",")
-    return (key, value) == ("strategy", profile) or (key == "model" and f"model={value}" in overrides)
 
 
 def _abridged(texts: Collection[str]) -> dict[str, str]:

@@ -11,7 +11,10 @@ import pytest
 from decodecli import Workbench
 from tests.support.command import decode
 
-DIFFERENCES = ["top_p=0.9 temperature=1.0 min_p=0.0", "strategy=sample temperature=1.2 min_p=0.1 top_p=1.0"]
+DIFFERENCES = [
+    "strategy=top_p top_p=0.9 temperature=1.0 min_p=0.0",
+    "strategy=sample temperature=1.2 min_p=0.1 top_p=1.0",
+]
 
 
 @pytest.fixture
@@ -50,6 +53,15 @@ def test_plain_text_leaves_the_differences_to_notes(run, command):
     result = run(command, "--format", "text")
     assert ("=" in result.out, len(result.out.splitlines())) == (False, 4)
     assert result.err == f"note: top_p has {DIFFERENCES[0]}\nnote: min_p has {DIFFERENCES[1]}\n"
+
+
+def test_strategies_are_left_out_if_every_name_gives_its_own(run):
+    assert "strategy=" not in run("compare w4 -p top_p -p greedy --tree").out
+
+
+def test_a_report_gives_the_strategy_of_every_cell_or_of_none(run):
+    shown = decode("report", "r.jsonl", "--format", "table", columns=200).out
+    assert ("strategy=top_p" in shown, "strategy=sample" in shown) == (True, True)
 
 
 def test_csv_gains_a_last_column_of_settings(run):
