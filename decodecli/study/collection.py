@@ -272,7 +272,7 @@ class Collection:
             numbers = method_metrics(fields)
             sample.numbers = {name: value for name, value in numbers.items() if name not in THINKING_FIELDS}
             self.method_fields += [name for name in sample.numbers if name not in self.method_fields]
-        if not sample.is_scored and (references := references_of(record.reference)):
+        if not sample.is_scored and (references := references_of(fields)):
             self._referenced.setdefault(prompt_id, sample)
             known = self.references.setdefault(prompt_id, references)
             sample.references = known if known == references else references  # All cells share one copy.

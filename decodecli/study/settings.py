@@ -51,11 +51,15 @@ def settings_lines(cells: Sequence[Cell], *, with_model: bool = False) -> list[s
     """
     lines: list[list[str]] = [[] for _ in cells]
     every = [settings_of(cell) for cell in cells]
+    # A strategy beside only some of the names would suggest that the other cells have none.
+    are_strategies = all(
+        own.get("strategy") == split_name(cell.name)[0] for cell, own in zip(cells, every, strict=True)
+    )
     for key in differing_keys(cells):
         texts = _as_typed(settings.get(key) for settings in every)
         for cell, settings, text, line in zip(cells, every, texts, lines, strict=True):
             value = settings.get(key)
-            is_evident = key in _named_keys(cell) or (key == "strategy" and value == split_name(cell.name)[0])
+            is_evident = key in _named_keys(cell) or (key == "strategy" and are_strategies)
             is_off = value is None or (not value and value == _default(key))
             if not is_evident and not is_off and (with_model or key != "model"):
                 line.append(f"{key}={text}")

@@ -257,7 +257,7 @@ async def test_each_pane_shows_the_settings_in_which_it_differs(bench):
     async with exploring(bench, PROMPT, "top_p", "min_p", size=(120, 30), **SHORT) as app:
         panel = app.app.main.text_panel
         assert " ".join(panel.rows[1].plain.split()) == (
-            "top_p=0.9 temperature=1.0 min_p=0.0 strategy=sample temperature=1.2 min_p=0.1 top_p=1.0"
+            "strategy=top_p top_p=0.9 temperature=1.0 min_p=0.0 strategy=sample temperature=1.2 min_p=0.1 top_p=1.0"
         )
         await app.pilot.click(panel, (len(app.output.tokens[0].text) + 2, 2))
         assert app.session.current.step == 2
