@@ -85,6 +85,7 @@ def _translate(conversion: Conversion, body: Body, base: Profile, default_length
     if is_chat and "reasoning_effort" in conversion.pending:
         result.setdefault("chat_template_kwargs", base.common.chat_template_kwargs)
     request.read_fields(conversion, default_length=default_length, selects=bool(base.selection.select))
+    _fit_candidates(conversion, base)
     request.drop_unused(conversion, base.given)
 
     # vLLM's switches for building the prompt are accepted if they ask for what the server does anyway.
@@ -105,6 +106,20 @@ def _translate(conversion: Conversion, body: Body, base: Profile, default_length
         suffixes = tuple(catalog.key_schema(key).get("files", ()))
         if isinstance(value, str) and "\n" not in value and value.endswith(suffixes):
             raise DecodeError(f"{key} cannot name a file in a request", "send its content", key=key)
+
+
+def _fit_candidates(conversion: Conversion, base: Profile) -> None:
+    """With `select`, `n` is the number of outputs to return, so at least that many have to be generated."""
+    result = conversion.result
+    candidates = result.get("num_return_sequences", base.common.num_return_sequences)
+    if conversion.fields.get("keep") != "n" or type(candidates) is not int or not 0 < candidates < result["keep"]:
+        return
+    wanted = result["keep"]
+    if "num_return_sequences" in result or base.selection.select:
+        cause = f"{wanted:,} outputs cannot be returned, since select ranks only {candidates:,}"
+        raise DecodeError(cause, "lower n", "set num_return_sequences to at least n", key="keep")
+    conversion.set("n", "num_return_sequences", wanted)
+    conversion.note("select ranked the n outputs and discarded none; set num_return_sequences to choose among more")
 
 
 def _refusal(field: str, body: Body) -> APIError:

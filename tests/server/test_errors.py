@@ -39,7 +39,7 @@ def test_a_long_prompt_has_openais_code_and_no_hint_about_truncating(stream):
         ({"max_tokens": -2}, "max_tokens", "max_tokens: max_new_tokens: should be"),
         ({"stop": [3]}, "stop", "stop: stop_strings: should be"),
         ({"model": "beam", "n": 5}, "n", "n: "),
-        ({"model": "best_of_n", "n": 9}, "n", "n: keep is 9"),
+        ({"model": "best_of_n", "n": 9}, "n", "n: 9 outputs cannot be returned"),
         ({"model": "top_p", "n": 3, "best_of": 2}, "best_of", "best_of should be at least n"),
         ({"min_tokens": 5}, "min_tokens", "min_tokens: min_new_tokens is 5"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs", "structured_outputs: regex is not valid"),

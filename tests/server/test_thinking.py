@@ -45,6 +45,24 @@ def test_the_thought_and_the_answer_are_apart(script, template, special, thought
     assert completion.choices[0].text == "".join(word for word in script if WORDS.index(word) not in special)
 
 
+def test_a_second_closing_tag_ends_the_thought_or_stays_in_a_stream():
+    asked = {"model": "greedy", "messages": [{"role": "user", "content": "q"}]}
+    with serving(thinker(["Easy.", "</think>", "q", "</think>", "Oslo"], "<think>")) as served:
+        chunks = [chunk.choices[0] for chunk in served.client.chat.completions.create(**asked, stream=True)]
+        choice = served.client.chat.completions.create(**asked).choices[0]
+    assert (choice.message.reasoning_content, choice.message.content) == ("Easy.q", "Oslo")
+    assert "".join(chunk.delta.content for chunk in chunks) == "q</think>Oslo"
+    assert ["closed it again" in one.decode["notes"][0] for one in (choice, chunks[-1])] == [True, True]
+
+
+@pytest.mark.parametrize("model", ["sample", "greedy"])
+def test_n_with_select_returns_n_ranked_outputs(model):
+    with serving(thinker(["Oslo"], "")) as served:
+        reply = served.client.completions.create(model=model, prompt="q", n=3, extra_body={"select": "vote"})
+    assert [choice.text for choice in reply.choices] == ["Oslo"] * 3
+    assert "discarded none" in reply.choices[0].decode["notes"][0]
+
+
 def test_the_models_own_name_can_sample_its_thought_and_answer_greedily():
     with serving(thinker(["Easy.", "</think>", "Oslo"], "<think>")) as served:
         status, reply, _ = served.post({"prompt": "q<think>", "temperature": 0, "while_thinking": {"temperature": 0.5}})
