@@ -4,7 +4,7 @@ import copy
 import difflib
 import importlib
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, Self
 
 log = logging.getLogger("decodecli")  # For notes and warnings. Each front end adds a handler that shows them.
@@ -94,6 +94,10 @@ class RunError(DecodeError):
     kind = "run"
 
 
+class ServerGone(RunError):
+    """The server that runs the model has stopped answering. The outputs that it had finished are kept."""
+
+
 class StepError(DecodeError):
     """One job cannot continue. The error goes into that job's record, and all other jobs carry on."""
 
@@ -105,6 +109,13 @@ class PoolFull(MemoryError):
 def out_of_memory() -> StepError:
     lower = Option("lower {}", "batch_size"), Option("lower {}", "cache_size"), "lower max_new_tokens"
     return StepError("out of memory", *lower, kind="memory")
+
+
+def refuse_unused(options: Mapping[str, Any], owner: str) -> None:
+    """Refuse any of these options that is set, since only `owner` would use them."""
+    for name, value in options.items():
+        if value is not None and value is not False and value != "auto":
+            raise DecodeError(f"an option that is only for {owner} would be ignored", Option("remove {}", name))
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -10,10 +10,12 @@ from decodecli import DecodeError, Output
 from decodecli.cli import signals
 from decodecli.cli.destination import Destination
 from decodecli.cli.options.inputs import InputOptions, Prompts, stdin_holds_input
-from decodecli.cli.options.model import LoadingOptions
+from decodecli.cli.options.model import ModelOptions, ModelsOptions
 from decodecli.cli.options.output import JobOptions, OutputOptions
+from decodecli.cli.options.server import ServerOptions
 from decodecli.cli.terminal import say
 from decodecli.cli.writer import PageMaker, Writer
+from decodecli.errors import ServerGone, refuse_unused
 from decodecli.jobs.cluster import Cluster, cluster
 from decodecli.jobs.model_pool import ModelPool
 from decodecli.jobs.resume import Progress, digest, whole_records
@@ -84,7 +86,8 @@ class BatchRun(ExitStack):
 
     def start(
         self,
-        model: LoadingOptions,
+        model: ModelOptions | ModelsOptions,
+        server: ServerOptions,
         view: Callable[..., Sink] | None = None,
         *,
         page: PageMaker = PageSink,
@@ -97,8 +100,15 @@ class BatchRun(ExitStack):
         """
         self._isolate = isolate
         self._models: ModelPool | Cluster
+        servers = server.for_each([model.model] if isinstance(model.model, str) else model.model or ())
+        if not servers:
+            refuse_unused(vars(server), "a server")
+        if all(cell.about.model in servers for cell in self._cells):
+            refuse_unused(model.arguments(), "a local model")
         if self._job.ray is None:
-            self._models = ModelPool(model.arguments(), warm_up=isolate)
+            self._models = ModelPool(model.arguments(), warm_up=isolate, servers=servers)
+        elif servers:
+            raise DecodeError("--ray spreads local models, not a server", "remove it, and set --concurrency")
         else:
             with signals.kept_handlers():
                 self._models = self.enter_context(cluster(self._job.ray, model.arguments(), self._job.workers))
@@ -156,7 +166,9 @@ class BatchRun(ExitStack):
             progress.check_prompts([self._prompts] if isinstance(self._prompts, Prompt) else self._prompts.preview())
             say(f"resuming after {counted(progress.records, 'record')}, of which {progress.failures} failed")
 
-    def _finish(self, failure: object, *_: object) -> None:
+    def _finish(self, _: object, failure: object, __: object) -> None:
+        if isinstance(failure, ServerGone) and self._stamp:
+            failure.fixes += ("run this command again with --resume once it is back; finished outputs are saved",)
         if failure:
             return
         if self._progress and self._progress.records:

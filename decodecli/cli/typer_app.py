@@ -17,6 +17,8 @@ from typer.core import TyperCommand, TyperGroup
 from decodecli.cli import guard
 from decodecli.cli.terminal import be_quiet, make_console, say
 from decodecli.profiles.catalog import load_plugin
+from decodecli.records.identity import is_url
+from decodecli.remote.address import Address
 
 _EXAMPLES = re.compile(r"\n\nExamples:\s+")
 _MODEL_OPTIONS = ("model", "adapter", "judge")
@@ -29,6 +31,7 @@ _PANELS = (
     "Report",
     "Output",
     "Model",
+    "A server as the model",
     "Record",
     "Long jobs",
     "Other",
@@ -95,12 +98,18 @@ class _Command(TyperCommand):
         if ctx.resilient_parsing:  # The shell is asking for completions.
             return rest
         be_quiet(ctx.params["quiet"])
+        for url in filter(is_url, self._values_of("model", ctx)):
+            Address.parse(url)  # A URL that holds a secret is refused before any message can quote it.
         for note in self._repeated_flags(ctx, typed):
             say(note)
         for name in _MODEL_OPTIONS:
-            given = ctx.params.get(name) or ()
-            guard.protect_models([given] if isinstance(given, str) else given)
+            guard.protect_models(self._values_of(name, ctx))
         return rest
+
+    @staticmethod
+    def _values_of(name: str, context: Any) -> list[str]:
+        given = context.params.get(name) or ()
+        return [given] if isinstance(given, str) else list(given)
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
         ranks = {panel: rank for rank, panel in enumerate(_PANELS)}

@@ -10,7 +10,7 @@ from decodecli import Output, Partial
 from decodecli.cli import live
 from decodecli.cli.destination import Destination
 from decodecli.cli.terminal import is_quiet, make_console, say
-from decodecli.errors import as_flag
+from decodecli.errors import ServerGone, as_flag
 from decodecli.prompts.sources import PromptSource
 from decodecli.records.output import with_failure
 from decodecli.render import sinks
@@ -83,7 +83,7 @@ class Writer:
         try:
             with self._choose_display(view is not None, screen, total) as self._display:
                 yield
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, ServerGone):
             self._close()
             raise
         if self._sinks and isinstance(self._sinks[0], sinks.AlignedTextSink):

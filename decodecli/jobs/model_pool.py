@@ -4,6 +4,7 @@ import secrets
 from bisect import insort
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import filterfalse
 from typing import Any
 
 from decodecli.errors import DecodeError, log
@@ -12,6 +13,7 @@ from decodecli.jobs.kl import Baseline
 from decodecli.models.memory import bytes_to_load, release_memory
 from decodecli.profiles.profile import Profile
 from decodecli.prompts.prompt import Prompt
+from decodecli.records.identity import is_url
 from decodecli.records.output import Output, Usage
 from decodecli.workbench.workbench import Call, Workbench
 
@@ -30,11 +32,18 @@ _ByModel = dict[str, list[Profile]]
 class ModelPool:
     """Used like a `Workbench`, but runs each profile on the model that the profile's key `model` names."""
 
-    def __init__(self, arguments: Mapping[str, Any], *, warm_up: bool = False) -> None:
-        """`arguments` go to each `Workbench`. `warm_up` runs each model's slow first pass before anything is timed."""
+    def __init__(
+        self, arguments: Mapping[str, Any], *, warm_up: bool = False, servers: Mapping[str, Mapping[str, Any]] = {}
+    ) -> None:
+        """`arguments` go to each local `Workbench`. `warm_up` runs its slow first pass before anything is timed.
+
+        `servers` has the arguments for each URL that the user gave. No other URL is contacted, whatever names it.
+        """
         self.runtimes: dict[str, dict[str, Any]] = {}
         self._arguments = arguments
         self._warm_up = warm_up
+        self._servers = servers
+        self._connected: dict[str, Workbench] = {}  # Servers take no memory here, so they are never dropped.
         self._loaded: dict[str, Workbench] = {}
         self._uncounted: dict[str, Usage] = {}  # The usage of each model's warm-up.
         self._of_dropped = Usage()
@@ -43,12 +52,13 @@ class ModelPool:
     @property
     def usage(self) -> Usage:
         loaded = (bench.usage.since(self._uncounted[model]) for model, bench in self._loaded.items())
-        return sum(loaded, self._of_dropped)
+        return sum((*loaded, *(bench.usage for bench in self._connected.values())), self._of_dropped)
 
     def check(self, profiles: Sequence[Profile]) -> None:
         """Load each model and check its profiles, so that an error is found before any work is done."""
         by_model = _by_model(profiles)
-        for model in reversed(by_model):  # The first model is needed first, so it is loaded last.
+        # Servers come first, since they answer at once. The first local model is needed first, so it is loaded last.
+        for model in [*filter(is_url, by_model), *filterfalse(is_url, reversed(by_model))]:
             self._bench(model)  # An error in loading names the model already.
             try:
                 self._bench(model).check(by_model[model])
@@ -96,6 +106,8 @@ class ModelPool:
             yield baseline.compare(self._bench(model), self._bench(model).score(chunk, by_model[model], **options))
 
     def _bench(self, model: str) -> Workbench:
+        if is_url(model):
+            return self._server(model)
         if model not in self._loaded:
             if self._loaded and not self._has_room_for(model):
                 self._drop_all()
@@ -106,6 +118,14 @@ class ModelPool:
             self._uncounted[model] = bench.usage
             self.runtimes[model] = bench.runtime
         return self._loaded[model]
+
+    def _server(self, url: str) -> Workbench:
+        if url not in self._servers:
+            raise url_outside_flag()
+        if url not in self._connected:
+            self._connected[url] = Workbench(url, **self._servers[url])
+            self.runtimes[url] = self._connected[url].runtime
+        return self._connected[url]
 
     def _has_room_for(self, model: str) -> bool:
         if self._takes_turns:
@@ -120,6 +140,11 @@ class ModelPool:
         self._of_dropped = replace(self.usage, cache_bytes=0)
         self._loaded.clear()
         release_memory()
+
+
+def url_outside_flag() -> DecodeError:
+    cause = "a profile or a grid cannot name a server, so that no file can send your prompts elsewhere"
+    return DecodeError(cause, "give the URL with --model", key="model")
 
 
 def _by_model(profiles: Sequence[Profile]) -> _ByModel:

@@ -17,7 +17,7 @@ from decodecli.profiles import catalog
 from decodecli.profiles.profile import Profile
 from decodecli.prompts.prompt import Prompt
 from decodecli.records import saved
-from decodecli.records.identity import Runtime, is_folder, is_named, model_changes, model_key, model_label
+from decodecli.records.identity import Runtime, is_folder, is_named, is_url, model_changes, model_key, model_label
 from decodecli.records.output import Output, strict_json
 from decodecli.records.saved import Saved
 
@@ -78,7 +78,7 @@ class Progress:
     def check_model_names(self) -> None:
         """Refuse a different Hub model before it is downloaded. `check_models` checks a folder once it is loaded."""
         for (name, _), before in self._runtimes.items():
-            if not is_folder(name) and not is_named(before, name.partition("@")[0]):
+            if not is_folder(name) and not is_named(before, name if is_url(name) else name.partition("@")[0]):
                 self._refuse(f"the model was {model_label(before)}, and is now {name}")
 
     def check_models(self, loaded: Mapping[str, Runtime]) -> None:

@@ -12,6 +12,7 @@ from decodecli.errors import DecodeError, Option, suggest
 from decodecli.files.text import read_small_file
 from decodecli.profiles import values
 from decodecli.profiles.catalog import key_schema, known_keys
+from decodecli.records.identity import is_url
 
 MAX_BYTES = 1 << 18
 MAIN_SIX = ("greedy", "top_k", "top_p", "beam", "contrastive", "stratified")
@@ -63,6 +64,9 @@ def check_key(key: object, origin: str) -> None:
 
 def setting(key: str, value: Any, origin: str, folder: Path = Path()) -> Setting:
     """Replace the name of a schema or grammar file with the file's text, so that records are self-contained."""
+    if key != "model" and is_url(value) and key_schema(key).get("model"):
+        cause = f"{key} cannot be a server, because it needs the model's whole distribution"
+        raise DecodeError(cause, "name a local model", key=key).at(origin)
     endings = tuple(key_schema(key).get("files", ()))
     if isinstance(value, str) and "\n" not in value and value.endswith(endings):
         try:

@@ -1,5 +1,6 @@
-"""Identifying the model in a record's `runtime`: a local model by its files, and a Hub model by its name."""
+"""Identifying the model in a record's `runtime`: a local model by its files, and any other by its name."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,26 @@ from decodecli.errors import ModelError
 
 Runtime = Mapping[str, Any]
 
+REMOTE = "remote"  # The `runner` of a record that a server made.
+
 # For the base model and its adapter, these are the runtime key that holds the name, and the prefix of the other keys.
 _PARTS = (("model", ""), ("adapter", "adapter_"))
 _IN_MEMORY = "the record's model was in memory"
 _IN_MEMORY_FIXES = "save it and give its folder with --model", "use Workbench in Python"
+
+
+def is_url(name: object) -> bool:
+    """Whether a model's name stands for a server."""
+    return isinstance(name, str) and re.match(r"https?://", name, re.IGNORECASE) is not None
+
+
+def is_remote(runtime: Runtime) -> bool:
+    return runtime.get("runner") == REMOTE
+
+
+def needs_local_model(what: str) -> ModelError:
+    cause = f"{what} needs the model's whole distribution at each step, which a server does not give"
+    return ModelError(cause, "use the model's own folder or GGUF file; a server can run, compare, sweep and tune")
 
 
 def model_key(runtime: Runtime) -> tuple[str, ...]:

@@ -5,9 +5,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from functools import singledispatch
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from decodecli.errors import DecodeError, OptionStyle, as_argument
+from decodecli.records.identity import is_remote
 from decodecli.records.thinking import ThoughtScan
 
 SCHEMA = 1
@@ -18,6 +19,13 @@ EXPLAINED_ALTERNATIVES = 8
 MAX_ALTERNATIVES = 1000
 
 FinishReason = Literal["eos", "stop", "length", "context", "loop", "error"]
+
+# A field of the type `X | Unreported` is None only in a server's record. As with typeshed's `MaybeNone`, type checkers
+# do not make the code that handles only local models test for that.
+if TYPE_CHECKING:
+    Unreported = Any
+else:
+    Unreported = None
 
 
 @singledispatch
@@ -33,41 +41,61 @@ class Shown:
 
 @dataclass(frozen=True)
 class Alternative:
-    id: int
+    id: int | Unreported
     text: str
     logprob: float
 
 
 @dataclass(frozen=True)
 class Token:
-    id: int
+    id: int | Unreported
     text: str
     label: str
-    logprob: float
-    final_logprob: float
-    rank: int
-    entropy: float
-    kept: int
+    logprob: float | Unreported
+    final_logprob: float | Unreported
+    rank: int | Unreported
+    entropy: float | Unreported
+    kept: int | Unreported
     forced: bool
     alternatives: list[Alternative]
     terms: dict[str, Any]
+
+    @property
+    def is_listed(self) -> bool:
+        """False for a stretch of text, of any number of tokens, for which a server listed none."""
+        return self.id is not None or self.logprob is not None or bool(self.alternatives)
 
     def to_dict(self) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if name != "terms"}
         return {**own, "alternatives": [vars(other) for other in self.alternatives], **self.terms}
 
 
+def unlisted_token(text: str) -> Token:
+    """The entry in `Output.tokens` for text whose tokens a server did not list."""
+    unknown: dict[str, Any] = dict.fromkeys(("id", "logprob", "final_logprob", "rank", "entropy", "kept"))
+    return Token(text=text, label=text, forced=False, alternatives=[], terms={}, **unknown)
+
+
 @dataclass(frozen=True)
 class Timing:
-    prefill_seconds: float = 0.0
+    prefill_seconds: float | Unreported = 0.0
     first_token_seconds: float | None = None
-    decode_seconds: float = 0.0
+    decode_seconds: float | Unreported = 0.0
     tokens_per_second: float | None = None
-    rows: float = 0.0
+    rows: float | Unreported = 0.0
     cached_tokens: int | None = None  # Prompt tokens that came from the prefix cache. Older records lack this.
+    request_seconds: float | None = None  # How long a server's reply took to come, with any retries.
+
+    @property
+    def seconds(self) -> float:
+        """The time that the model took, or if a server does not say that, the time that its reply took."""
+        if self.prefill_seconds is None or self.decode_seconds is None:
+            return self.request_seconds or 0.0
+        return self.prefill_seconds + self.decode_seconds
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None or name != "cached_tokens"}
+        optional = ("cached_tokens", "request_seconds")
+        return {name: value for name, value in vars(self).items() if value is not None or name not in optional}
 
 
 @dataclass(frozen=True)
@@ -103,7 +131,7 @@ class Output(Shown):
     index: int
     sample: int | None
     prompt: str | list[dict[str, Any]] | None
-    prompt_ids: list[int]
+    prompt_ids: list[int] | Unreported
     reference: str | list[str] | None
     finish_reason: FinishReason
     score: float | None
@@ -138,12 +166,21 @@ class Output(Shown):
         return str(self.extra.get("after_thinking", self.text))
 
     @property
-    def token_ids(self) -> list[int]:
-        return [token.id for token in self.tokens]
+    def length(self) -> int | None:
+        """The number of new tokens. A server may count more of them than it lists, or not count them."""
+        if not is_remote(self.runtime):
+            return len(self.tokens)
+        return reported_length(self.extra)
 
     @property
-    def logprob(self) -> float:
-        return math.fsum(token.logprob for token in self.tokens)
+    def token_ids(self) -> list[int] | Unreported:
+        ids = [token.id for token in self.tokens]
+        return None if None in ids or len(ids) != self.length else ids
+
+    @property
+    def logprob(self) -> float | Unreported:
+        values = [token.logprob for token in self.tokens]
+        return None if None in values or (not values and is_remote(self.runtime)) else math.fsum(values)
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -159,7 +196,8 @@ class Output(Shown):
 
     def to_dict(self) -> dict[str, Any]:
         """The record, ready for strict JSON."""
-        tokens = [token.to_dict() for token in self.tokens]
+        is_unlisted = is_remote(self.runtime) and not any(token.is_listed for token in self.tokens)
+        tokens = None if is_unlisted else [token.to_dict() for token in self.tokens]
         derived = {"schema": SCHEMA, "tokens": tokens, "timing": self.timing.to_dict()}
         own = {name: derived[name] if name in derived else getattr(self, name) for name in _FIELDS}
         return dict(strict_json(own | self.extra))
@@ -195,10 +233,23 @@ def method_numbers(fields: Mapping[str, Any]) -> dict[str, float]:
     return {name: value for name, value in fields.items() if name not in OWN_FIELDS and type(value) in (int, float)}
 
 
+def reported_length(fields: Mapping[str, Any]) -> int | None:
+    """The number of new tokens that a server counted, given a record's JSON or an output's `extra`."""
+    match fields.get("usage"):
+        case {"completion_tokens": int(count)} if 0 <= count < 2**53:
+            return count
+    return None
+
+
 def unflatten(record: dict[str, Any]) -> dict[str, Any]:
     """The inverse of `Output.to_dict`: a saved record as the arguments of `Output`."""
+    from_server = is_remote(record["runtime"]) if isinstance(record.get("runtime"), dict) else False
+    if from_server and record["tokens"] is None:
+        record = record | {"tokens": [unlisted_token(record["text"]).to_dict()] if record["text"] else []}
 
     def scored(fields: dict[str, Any]) -> dict[str, Any]:
+        if from_server:
+            return fields
         return {name: -math.inf if value is None and "logprob" in name else value for name, value in fields.items()}
 
     tokens = [

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from decodecli.errors import DecodeError, InputError
 from decodecli.files.rows import MAX_JSON, Row, item_rows, json_line_rows, lines, read_json
 from decodecli.files.text import STDIN, is_file, name_of, open_text
+from decodecli.records.identity import is_remote
 from decodecli.records.output import SCHEMA, Output, unflatten
 
 _MAX_LISTED = 12
@@ -88,12 +89,22 @@ def to_output(saved: Saved) -> Output:
         given = output.extra.get("given_tokens", 0)
         if type(given) is not int or given < 0 or not isinstance(output.runtime.get("model"), str):
             raise TypeError
+        if not is_remote(output.runtime) and None in _unreported_fields(output):
+            raise TypeError
     except ValidationError as failure:
         error = failure.errors()[0]
         raise InputError(f"damaged record: {'.'.join(map(str, error['loc']))}: {error['msg']}").at(where) from None
     except (TypeError, AttributeError, KeyError):
         raise InputError("damaged record: its tokens or runtime are not as decode writes them").at(where) from None
     return output
+
+
+def _unreported_fields(output: Output) -> Iterator[object]:
+    """The values that may be null only in a server's record."""
+    timing = output.timing
+    yield from (output.prompt_ids, timing.prefill_seconds, timing.decode_seconds, timing.rows)
+    for token in output.tokens:
+        yield from (token.id, token.rank, token.entropy, token.kept, *(other.id for other in token.alternatives))
 
 
 class RecordFilter:

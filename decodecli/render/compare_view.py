@@ -9,11 +9,12 @@ from rich.rule import Rule
 from rich.table import Table
 from rich.text import Text
 
+from decodecli.records.identity import is_remote
 from decodecli.records.output import Output, Usage
 from decodecli.render import parts
 from decodecli.render.safe import inline
 from decodecli.render.summary import Summary
-from decodecli.render.tables import TableColumn
+from decodecli.render.tables import TableColumn, non_empty
 from decodecli.render.thought import thought_of
 from decodecli.render.tree_view import tree
 from decodecli.render.view import View
@@ -93,8 +94,8 @@ class CompareView(BranchView):
         if self.prompts > 1:  # The settings under the first prompt are far above by now.
             self.show_differences()
         remarks = [f"total {parts.seconds(seconds)}", f"load {parts.seconds(usage.load_seconds)}"]
-        if self.full:
-            batch_size = usage.rows / (usage.passes or 1)
+        if self.full and usage.passes:
+            batch_size = usage.rows / usage.passes
             remarks.append(f"{parts.counted(usage.passes, 'forward pass')} with a mean batch of {batch_size:.1f} rows")
         if self._isolated:
             remarks.append("each profile ran alone")
@@ -106,14 +107,17 @@ class CompareView(BranchView):
     def _cost_columns(self) -> list[TableColumn]:
         totals = self.summary.totals.values()
         if self._isolated:
-            speeds = [parts.number(one.tokens / one.seconds, 1) if one.seconds else "" for one in totals]
+            speeds = [
+                parts.number(one.tokens / one.seconds, 1) if one.seconds and one.tokens is not None else ""
+                for one in totals
+            ]
             return [
                 TableColumn("time", [parts.seconds(one.seconds) for one in totals]),
                 TableColumn("tokens/s", speeds),
             ]
-        all_rows = sum(one.rows for one in totals) or 1
-        shares = [f"{one.rows / all_rows:.0%}" for one in totals]
-        return [TableColumn("share of rows", shares, "its part of the batches")] if self.full else []
+        all_rows = sum(one.rows or 0 for one in totals) or 1
+        shares = ["" if one.rows is None else f"{one.rows / all_rows:.0%}" for one in totals]
+        return non_empty([TableColumn("share of rows", shares, "its part of the batches")]) if self.full else []
 
 
 def side_by_side(outputs: list[Output], width: int, about: Mapping[str, list[str]], *, full: bool) -> Iterator[Table]:
@@ -139,11 +143,12 @@ def side_by_side(outputs: list[Output], width: int, about: Mapping[str, list[str
 
 def _titles(outputs: list[Output], about: Mapping[str, list[str]]) -> Iterator[Text]:
     """The title of each output, which names any earlier output that has the same tokens."""
-    first_with: dict[tuple[int, ...], str] = {}
+    first_with: dict[object, str] = {}
+    by_text = any(is_remote(output.runtime) for output in outputs)
     remaining = dict(about)
     for output, name in zip(outputs, parts.output_names(outputs), strict=True):
         title = Text.assemble((inline(name), "bold"))
-        first = first_with.setdefault(tuple(output.token_ids), name)
+        first = first_with.setdefault(output.text if by_text else tuple(output.token_ids), name)
         if first != name and output.tokens:
             title.append(f" = {inline(first)}", "dim")
         for line in remaining.pop(output.profile, ()):

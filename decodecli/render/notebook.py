@@ -36,7 +36,7 @@ def _output(output: Output) -> str:
         console.print(parts.facts(settings_line(output, full=False)))
         for note in output.notes:
             console.print(parts.facts(f"note: {note}"))
-        if output.tokens:
+        if parts.has_scores(output):
             console.print()
             print_tokens(TablePrinter(console), output, console.width, full=False)
 

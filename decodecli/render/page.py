@@ -19,7 +19,7 @@ from decodecli.render.sinks import GroupSink, Write
 from decodecli.render.summary import Summary
 from decodecli.render.tables import legend_of, non_empty, text_column
 from decodecli.render.thought import thought_of
-from decodecli.render.token_table import terms_line, token_columns
+from decodecli.render.token_table import is_chosen, terms_line, token_columns
 from decodecli.render.view import runtime_line
 from decodecli.study.collection import Sample
 from decodecli.study.report import Report, Row
@@ -57,8 +57,8 @@ class PageSink(GroupSink):
         self._summary.add(outputs)
         self._scores.add(outputs)
         tokens = [token for output in outputs for token in output.tokens]
-        max_surprise = max([1.0, *(-token.logprob for token in tokens if token.logprob > -math.inf)])
-        max_kept = max([2, *(token.kept for token in tokens)])
+        max_surprise = max([1.0, *(-token.logprob for token in tokens if token.logprob not in (None, -math.inf))])
+        max_kept = max([2, *(token.kept or 0 for token in tokens)])
         shared = [note for note in outputs[0].notes if all(note in output.notes for output in outputs)]
         described = describe_profiles(outputs, full=False)
         cards = []
@@ -92,21 +92,24 @@ def _card(output: Output, name: str, divergence: int | None, max_surprise: float
         "error": output.error,
         "divergence": divergence,
         "tokens": [_token(step, token) for step, token in enumerate(tokens, 1)],
-        "surprise": [min(-token.logprob / max_surprise, 1) for token in output.tokens],
-        "kept": [math.log(max(token.kept, 1)) / math.log(max_kept) for token in output.tokens],
+        "has_chart": parts.has_scores(output),
+        "surprise": [None if one.logprob is None else min(-one.logprob / max_surprise, 1) for one in output.tokens],
+        "kept": [math.log(max(one.kept, 1)) / math.log(max_kept) for one in output.tokens if one.kept is not None],
     }
 
 
 def _token(step: int, token: Token) -> dict[str, Any]:
-    kept = "forced" if token.forced else f"{token.kept:,} kept"
+    scores = {"rank {:,}": token.rank, "entropy {:.2f}": token.entropy}
+    scores |= {"forced": True} if token.forced else {"{:,} kept": token.kept}
+    known = [form.format(value) for form, value in scores.items() if value is not None]
     return {
         "text": token.text,
         "label": token_label(token.label),
-        "bands": [scale.band_of(token) for scale in parts.SCALES.values()],
+        "bands": ["" if (band := scale.band_of(token)) is None else band for scale in parts.SCALES.values()],
         "bold": bool(parts.bold_terms(token)),
         "removed": token.terms.get("possible") is False,
         "tip": {
-            "title": f"step {step} · rank {token.rank:,} · entropy {token.entropy:.2f} · {kept}",
+            "title": " · ".join([f"step {step}" if token.is_listed else "the server gave no scores", *known]),
             "rows": _alternatives(token),
             "terms": terms_line(token.terms),
         },
@@ -114,12 +117,11 @@ def _token(step: int, token: Token) -> dict[str, Any]:
 
 
 def _alternatives(token: Token) -> Sequence[tuple[str, str, float, bool]]:
-    found = {other.id: (other.text, other.logprob) for other in token.alternatives}
-    found[token.id] = token.label, token.logprob
-    return [
-        (token_label(text), parts.percent(logprob), round(math.exp(logprob), 3), one == token.id)
-        for one, (text, logprob) in found.items()
-    ]
+    own = token.label, token.logprob, True
+    rows = [own if is_chosen(other, token) else (other.text, other.logprob, False) for other in token.alternatives]
+    if own not in rows and token.logprob is not None:
+        rows.append(own)
+    return [(token_label(text), parts.percent(value), round(math.exp(value), 3), mine) for text, value, mine in rows]
 
 
 class SweepPage(PageSink):

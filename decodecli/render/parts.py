@@ -4,15 +4,19 @@ Untrusted text is always printed as `Text`, since rich reads a `str` as markup.
 """
 
 import math
+import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from itertools import dropwhile
+from typing import NamedTuple, TypeVar
 
 from rich.console import Console
 from rich.text import Text
 
+from decodecli.records.identity import is_remote
 from decodecli.records.output import Output, Token, common_prefix_length
 from decodecli.records.thinking import THINKING_FIELDS
 from decodecli.render.safe import inline, visible
@@ -20,6 +24,9 @@ from decodecli.render.tables import TableColumn, non_empty
 from decodecli.render.thought import Thought, thought_of
 from decodecli.study.fields import method_metrics
 from decodecli.study.metrics.catalog import declared_column, format_fixed, format_unknown_scale
+from decodecli.study.names import short_names
+
+N = TypeVar("N", int, float)
 
 REMOVED = "color(202)"
 # The colours run from blue to orange, which colour-blind readers can tell apart. The underline survives NO_COLOR.
@@ -37,8 +44,10 @@ _KEPT_BEFORE_MARK = 8
 _KEPT_FROM_MARK = 24
 
 
-def percent(logprob: float) -> str:
-    """The probability as a percentage, which never reads as zero."""
+def percent(logprob: float | None) -> str:
+    """The probability as a percentage, which never reads as zero. It is empty if a server did not report it."""
+    if logprob is None:
+        return ""
     value = 100 * math.exp(logprob)
     if value >= 0.095:
         return f"{value:.1f}%"
@@ -55,7 +64,19 @@ def number(value: float | None, digits: int = 2) -> str:
     return format_fixed(value, digits)
 
 
-def seconds(value: float) -> str:
+def add_known(total: N | None, value: N | None) -> N | None:
+    """A running total, which is unknown once any of its values is."""
+    return None if total is None or value is None else total + value
+
+
+def length_of(output: Output) -> int | None:
+    """An output's number of tokens, for a total. A request that failed counts as none."""
+    return 0 if output.error and not output.tokens else output.length
+
+
+def seconds(value: float | None) -> str:
+    if value is None:
+        return ""
     if value < 1:
         return f"{value * 1000:.0f} ms"
     return f"{value:.2f} s"
@@ -83,7 +104,12 @@ def named_facts(name: str, *items: str | None) -> Text:
 
 class Scale(NamedTuple):
     band_names: list[str]
-    band_of: Callable[[Token], int]  # Band 0 is the least surprising.
+    field: str  # The field of `Token` that is coloured.
+    band_of_value: Callable[[float], int]  # Band 0 is the least surprising.
+
+    def band_of(self, token: Token) -> int | None:
+        value = getattr(token, self.field)
+        return None if value is None else self.band_of_value(value)
 
 
 def band(logprob: float) -> int:
@@ -94,25 +120,29 @@ def band(logprob: float) -> int:
 SCALES = {
     "probability": Scale(
         [*(f"≥{floor:.0%}" for floor in _PROBABILITIES), f"<{_PROBABILITIES[-1]:.0%}"],
-        lambda token: band(token.logprob),
+        "logprob",
+        band,
     ),
     "rank": Scale(
         [*(f"≤{ceiling}" for ceiling in _RANKS), f">{_RANKS[-1]}"],
-        lambda token: bisect_left(_RANKS, token.rank),
+        "rank",
+        partial(bisect_left, _RANKS),
     ),
     "entropy": Scale(
         [*(f"≤{ceiling:g}" for ceiling in _ENTROPIES), f">{_ENTROPIES[-1]:g} nats"],
-        lambda token: bisect_left(_ENTROPIES, token.entropy),
+        "entropy",
+        partial(bisect_left, _ENTROPIES),
     ),
 }
 
 
-def probability_style(logprob: float) -> str:
-    return _STYLES[band(logprob)]
+def probability_style(logprob: float | None) -> str:
+    return "default" if logprob is None else _STYLES[band(logprob)]
 
 
 def token_style(token: Token, scale: str = "probability", *, in_thought: bool = False) -> str:
-    style = _STYLES[SCALES[scale].band_of(token)] + (" dim" if in_thought else "")
+    own_band = SCALES[scale].band_of(token)
+    style = ("default" if own_band is None else _STYLES[own_band]) + (" dim" if in_thought else "")
     if token.forced:
         return f"{style} italic"
     return f"{style} bold" if bold_terms(token) else style
@@ -220,8 +250,13 @@ def _message_as_text(message: object) -> str:
     return str(message)
 
 
+def has_scores(output: Output) -> bool:
+    """Whether there is anything to put in a table of tokens. A server may give the text alone."""
+    return any(token.is_listed for token in output.tokens)
+
+
 def prompt_of(output: Output) -> str:
-    return " ".join(map(str, output.prompt_ids)) if output.prompt is None else prompt_as_text(output.prompt)
+    return " ".join(map(str, output.prompt_ids or ())) if output.prompt is None else prompt_as_text(output.prompt)
 
 
 def by_profile(outputs: Iterable[Output]) -> dict[str, list[Output]]:
@@ -234,7 +269,15 @@ def by_profile(outputs: Iterable[Output]) -> dict[str, list[Output]]:
 def output_names(outputs: Sequence[Output]) -> list[str]:
     """Each output's profile, followed by its index if that profile has several outputs."""
     numbered = {output.profile for output in outputs if output.index}
-    return [f"{one.profile} [{one.index}]" if one.profile in numbered else one.profile for one in outputs]
+    names = shown_names(output.profile for output in outputs)
+    return [names[one.profile] + (f" [{one.index}]" if one.profile in numbered else "") for one in outputs]
+
+
+def shown_names(profiles: Iterable[str]) -> dict[str, str]:
+    """The profiles' names in titles and tables. If any holds a path or a URL, each model is shortened."""
+    names = {name: name for name in profiles}
+    has_location = any(re.search(r",model=[^,]*(/[^,]*/|\.gguf)", name) for name in names)
+    return short_names(names) if has_location else names
 
 
 class MethodTotals:
@@ -277,8 +320,10 @@ def method_columns(rows: Sequence[MethodTotals]) -> list[TableColumn]:
 
 
 def output_facts(output: Output) -> list[str]:
-    found = [counted(len(output.tokens), "token"), f"finish: {output.finish_reason}"]
-    found.append(f"logprob {number(output.logprob)}")
+    found = [] if output.length is None else [counted(output.length, "token")]
+    found.append(f"finish: {output.finish_reason}")
+    if output.logprob is not None:
+        found.append(f"logprob {number(output.logprob)}")
     if output.score is not None:
         found.append(f"score {number(output.score, 3)}")
     totals = MethodTotals([output])
@@ -294,6 +339,22 @@ def seed_fact(outputs: Iterable[Output]) -> str | None:
 
 def divergence(output: Output, outputs: Sequence[Output]) -> int | None:
     """The first position at which an output has diverged from all the others. Identical outputs are ignored."""
-    ids = output.token_ids
-    others = [other.token_ids for other in outputs if other.tokens and other.token_ids != ids]
-    return max((common_prefix_length(ids, other) for other in others), default=None)
+    listed = [other for other in outputs if other.tokens and other.tokens[0].is_listed]
+    if output.tokens and not output.tokens[0].is_listed:
+        return None
+    keys = token_keys(outputs)
+    own = keys(output)
+    return max((common_prefix_length(own, theirs) for theirs in map(keys, listed) if theirs != own), default=None)
+
+
+def token_keys(outputs: Sequence[Output]) -> Callable[[Output], tuple[int | str, ...]]:
+    """A function that gives an output's tokens in a form in which these outputs can be compared.
+
+    A server may give no ids, and may leave out the EOS. Its outputs are compared by their tokens' texts.
+    """
+
+    def texts(output: Output) -> tuple[str, ...]:
+        backwards = dropwhile(lambda token: not token.text, reversed(output.tokens))
+        return tuple(token.text for token in backwards)[::-1]
+
+    return texts if any(is_remote(output.runtime) for output in outputs) else lambda output: tuple(output.token_ids)

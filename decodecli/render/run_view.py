@@ -7,9 +7,10 @@ from time import perf_counter
 from rich.console import Console
 from rich.padding import Padding
 
+from decodecli.records.identity import is_remote
 from decodecli.records.output import Output, Timing, Usage
 from decodecli.render import parts
-from decodecli.render.tables import TableColumn, text_column
+from decodecli.render.tables import TableColumn, non_empty, text_column
 from decodecli.render.token_table import print_tokens
 from decodecli.render.view import View
 from decodecli.study.metrics.catalog import describe
@@ -22,13 +23,14 @@ class RunView(View):
         super().__init__(console, expected, many=many, full=full)
         self._usage = usage
         self._started = perf_counter()
-        self._tokens = 0
+        self._tokens: int | None = 0
         self._first_timing = Timing()
 
     def show(self, outputs: list[Output]) -> None:
         if self.prompts == 1:
             self._first_timing = outputs[0].timing
-        self._tokens += sum(len(output.tokens) for output in outputs)
+        for output in outputs:
+            self._tokens = parts.add_known(self._tokens, parts.length_of(output))
         ranked = sorted(outputs, key=_sort_key, reverse=True)
         best = ranked[0]
         if len(ranked) == 1:
@@ -40,7 +42,7 @@ class RunView(View):
         self.console.print(parts.named_facts(best.profile, *details, parts.seed_fact(outputs)))
         if settings := self.new_description(outputs).shared:
             self.console.print(parts.facts(settings))
-        if best.tokens and (self.full or not self.many):
+        if parts.has_scores(best) and (self.full or not self.many):
             if len(ranked) > 1:
                 self.console.print(parts.facts(f"tokens of output {best.index}, ranked first"))
             if parts.has_colour(self.console):
@@ -52,15 +54,17 @@ class RunView(View):
     def summarise(self) -> None:
         seconds = perf_counter() - self._started
         timing = self._first_timing
+        tokens = self._tokens
+        is_local = timing.rows is not None  # A server has loaded its model already, and does not time its first token.
         columns = [
-            TableColumn("load", [parts.seconds(self._usage().load_seconds)], "loading the model"),
+            TableColumn("load", [parts.seconds(self._usage().load_seconds) if is_local else ""], "loading the model"),
             TableColumn("prefill", [parts.seconds(timing.prefill_seconds)], "processing the prompt"),
-            TableColumn("first token", [parts.seconds(timing.first_token_seconds or 0)]),
+            TableColumn("first token", [parts.seconds(timing.first_token_seconds or 0) if is_local else ""]),
             TableColumn("total", [parts.seconds(seconds)], "all but load"),
-            TableColumn("tokens", [f"{self._tokens:,}"]),
-            TableColumn("tokens/s", [parts.number(self._tokens / seconds, 1)]),
+            TableColumn("tokens", ["" if tokens is None else f"{tokens:,}"]),
+            TableColumn("tokens/s", [parts.number(None if tokens is None else tokens / seconds, 1)]),
         ]
-        self.tables.print(columns)
+        self.tables.print(non_empty(columns))
 
     def _show_ranking(self, ranked: list[Output]) -> None:
         shown = ranked if self.full else ranked[:_MAX_OUTPUTS]
@@ -75,10 +79,12 @@ class RunView(View):
             TableColumn("index", [str(output.index) for output in shown], "its number in the records"),
             TableColumn(title, [parts.number(value, 3) for value in values], meaning),
             *parts.method_columns([parts.MethodTotals([output]) for output in shown]),
-            TableColumn("tokens", [str(len(output.tokens)) for output in shown]),
+            TableColumn("tokens", [parts.number(output.length) for output in shown]),
             text_column("finish", [output.finish_reason for output in shown], "why it ended"),
             text_column("output", [parts.output_text(one, full=self.full, fold_thought=True) for one in shown]),
         ]
+        if all(value is None for value in values) and is_remote(ranked[0].runtime):  # Nothing ranks these outputs.
+            columns = non_empty(columns[1:])
         hidden = len(ranked) - len(shown)
         self.console.print()
         self.tables.print(columns, f"{hidden} more outputs; --full shows them" if hidden else "")
@@ -86,7 +92,7 @@ class RunView(View):
 
 
 def _mean_logprob(output: Output) -> float | None:
-    return output.logprob / len(output.tokens) if output.tokens else None
+    return output.logprob / len(output.tokens) if output.tokens and output.logprob is not None else None
 
 
 def _sort_key(output: Output) -> float:

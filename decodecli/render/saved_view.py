@@ -39,7 +39,7 @@ class SavedView(View):
         for output, name in zip(outputs, parts.output_names(outputs), strict=True):
             self._show_text(output, name, parts.divergence(output, outputs), own.pop(output.profile, []))
             has_room = len(outputs) == 1 and not self.many
-            if output.tokens and (self.full or has_room):
+            if parts.has_scores(output) and (self.full or has_room):
                 removals = removal_columns([output])
                 print_tokens(self.tables, output, self.console.width, full=self.full, removals=removals)
                 self.console.print()
@@ -68,9 +68,10 @@ class SavedView(View):
         if about:
             self.console.print(parts.facts(*about))
 
+        has_steps = parts.has_scores(output)
         margin = len(str(len(output.tokens))) + 2
         for row in filter(None, rows_of(output.tokens, self.console.width - margin - 1, marked, thought.steps)):
-            line = Text.assemble((f"{row[0].step:>{margin}} ", "dim"), no_wrap=True)
+            line = Text.assemble((f"{row[0].step if has_steps else '':>{margin}} ", "dim"), no_wrap=True)
             for step, text, is_text in row:
                 style = parts.token_style(output.tokens[step - 1], in_thought=step <= thought.steps)
                 line.append(text, style if is_text else "dim")

@@ -31,6 +31,7 @@ class Description(NamedTuple):
 def used(output: Output) -> Settings:
     """The settings that had an effect, with the model and the template. The seed is a field of its own."""
     context = {"model": model_label(output.runtime), "dtype": output.runtime.get("dtype")}
+    context["left_out"] = output.runtime.get("left_out")  # These are the settings that a server ran without.
     context["template"] = output.extra.get("template")
     return _resolved(output)[0] | {key: value for key, value in context.items() if value is not None}
 

@@ -116,7 +116,7 @@ class CsvSink(Sink):
         for name in sorted((method_numbers(output.extra) | thinking).keys() - self._columns - self._left_out):
             self._left_out.add(name)
             log.warning("the CSV has no column for %s, which its first records lack; JSON Lines would keep it", name)
-        own = {"length": len(output.tokens), "notes": "; ".join(output.notes)}
+        own = {"length": output.length, "notes": "; ".join(output.notes)}
         own["settings"] = json_line(strict_json(used(output)))
         return csv_line(map((output.to_dict() | thinking | own).get, self._columns))
 

@@ -13,34 +13,41 @@ from decodecli.study.words import count_repeats
 
 @dataclass
 class Totals:
+    """A count becomes None if a server leaves it unreported for any output."""
+
     finishes: Counter[str] = field(default_factory=Counter)
-    tokens: int = 0
-    thinking_tokens: int = 0
+    tokens: int | None = 0
+    thinking_tokens: int | None = 0
     unfinished: int = 0  # The number of outputs that ended inside a thought.
     logprob: float = 0.0
+    scored_tokens: int = 0  # The number of tokens that `logprob` covers.
     repeated: int = 0
     trigrams: int = 0
-    rows: float = 0.0
+    rows: float | None = 0.0
     seconds: float = 0.0
     methods: parts.MethodTotals = field(default_factory=parts.MethodTotals)
 
     def add(self, outputs: list[Output]) -> None:
         """Add one prompt's outputs, which ran at the same time."""
-        self.seconds += max(output.timing.prefill_seconds + output.timing.decode_seconds for output in outputs)
+        self.seconds += max(output.timing.seconds for output in outputs)
         self.methods.add(outputs)
         for output in outputs:
             repeated, trigrams = count_repeats(thinking_of(output).get("after_thinking", output.text), 3)
             self.finishes[output.finish_reason] += 1
-            self.tokens += len(output.tokens)
+            self.tokens = parts.add_known(self.tokens, parts.length_of(output))
             thought = thought_of(output)
-            self.thinking_tokens += thought.tokens
+            self.thinking_tokens = parts.add_known(self.thinking_tokens, thought.tokens)
             self.unfinished += not thought.finished
-            self.logprob += output.logprob
+            if output.logprob is not None:
+                self.logprob += output.logprob
+                self.scored_tokens += len(output.tokens)
             self.repeated += repeated
             self.trigrams += trigrams
-            self.rows += output.timing.rows
+            self.rows = parts.add_known(self.rows, output.timing.rows)
 
-    def mean_cell(self, total: int) -> str:
+    def mean_cell(self, total: int | None) -> str:
+        if total is None:
+            return ""
         outputs = self.finishes.total()
         return parts.number(total / outputs, 1) if outputs > 1 else str(total)
 
@@ -62,11 +69,11 @@ class Summary:
 
     def columns(self) -> list[TableColumn]:
         totals = list(self.totals.values())
-        logprobs = [parts.number(one.logprob / one.tokens) if one.tokens else "" for one in totals]
+        logprobs = [parts.number(one.logprob / one.scored_tokens) if one.scored_tokens else "" for one in totals]
         repeats = [f"{one.repeated / one.trigrams:.0%}" if one.trigrams else "" for one in totals]
         thinkers = totals if any(one.thinking_tokens for one in totals) else []
         columns = [
-            text_column("profile", list(self.totals)),
+            text_column("profile", list(parts.shown_names(self.totals).values())),
             TableColumn("tokens", [one.mean_cell(one.tokens) for one in totals]),
             TableColumn("thinking", [one.mean_cell(one.thinking_tokens) for one in thinkers], "tokens in the thought"),
             TableColumn("unfinished", [one.unfinished_cell() for one in totals], f"outputs that {UNFINISHED}"),

@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from decodecli.records.identity import is_remote
 from decodecli.records.output import Output
-from decodecli.records.thinking import THINKING_FIELDS, saved_tags, saved_thinking_fields
+from decodecli.records.thinking import DEFAULT_TAGS, THINKING_FIELDS, saved_tags, saved_thinking_fields
 
 UNFINISHED = "never finished thinking"
 
@@ -13,7 +14,7 @@ class Thought(NamedTuple):
 
     steps: int = 0  # The number of tokens before the answer, including those of the tags.
     spill: str = ""  # The end of the closing tag, if the answer's first token starts with it.
-    tokens: int = 0  # The number of tokens inside the tags.
+    tokens: int | None = 0  # The number of tokens inside the tags, unless a server has not counted them.
     finished: bool = True
 
     def __bool__(self) -> bool:
@@ -21,6 +22,8 @@ class Thought(NamedTuple):
 
     @property
     def label(self) -> str:
+        if self.tokens is None:
+            return "thought" if self.finished else UNFINISHED
         count = f"{self.tokens:,} token{'' if self.tokens == 1 else 's'}"
         return f"thought for {count}" if self.finished else f"{UNFINISHED} in {count}"
 
@@ -33,7 +36,7 @@ def thought_of(output: Output) -> Thought:
     if not fields["thinking_finished"]:
         return Thought(len(output.tokens), "", count, finished=False)
 
-    closing = saved_tags(output.settings)[1]
+    closing = (saved_tags(output.settings) or DEFAULT_TAGS)[1]
     left = len(output.text) - len(fields["after_thinking"])
     steps = 0
     for step, token in enumerate(output.tokens, 1):
@@ -48,6 +51,10 @@ def thought_of(output: Output) -> Thought:
 
 def thinking_of(output: Output) -> dict[str, Any]:
     """The record's thinking fields, which an earlier release may not have saved. They are empty without a thought."""
+    if is_remote(output.runtime):  # The server may have split the text by tags of its own, which the text lacks.
+        fields = {name: output.extra.get(name) for name in THINKING_FIELDS}
+        count = fields["thinking_tokens"]
+        return fields if _are_valid(fields | {"thinking_tokens": 0 if count is None else count}, output.text) else {}
     # A scored text was given, and all of it is of interest.
     if "perplexity" in output.extra or not saved_tags(output.settings):
         return {}

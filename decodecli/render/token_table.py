@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from rich.text import Text
 
 from decodecli.plugin import Column
-from decodecli.records.output import Output, Token
+from decodecli.records.output import Alternative, Output, Token
 from decodecli.render import parts
 from decodecli.render.safe import inline, token_label
-from decodecli.render.tables import TableColumn, TablePrinter, text_column, width_of
+from decodecli.render.tables import TableColumn, TablePrinter, non_empty, text_column, width_of
 from decodecli.render.thought import thought_of
 from decodecli.study.metrics.catalog import declared_column
 
@@ -29,14 +29,15 @@ _REMOVAL_TERMS = ("possible", "removed_by")  # The token table shows these terms
 def token_columns(tokens: Sequence[Token], steps: Sequence[int]) -> list[TableColumn]:
     """The columns that every token has."""
     styled = [(token, parts.probability_style(token.logprob)) for token in tokens]
+    kept = ["forced" if token.forced else parts.number(token.kept) for token in tokens]
     return [
         TableColumn("#", [str(step) for step in steps]),
         text_column("token", [Text(token_label(token.label), style) for token, style in styled]),
         TableColumn("prob", [Text(parts.percent(token.logprob), style) for token, style in styled]),
         TableColumn("logprob", [parts.number(token.logprob, 3) for token in tokens], "ln(prob), before the stages"),
-        TableColumn("rank", [str(token.rank) for token in tokens], "1 is likeliest"),
+        TableColumn("rank", [parts.number(token.rank) for token in tokens], "1 is likeliest"),
         TableColumn("entropy", [parts.number(token.entropy) for token in tokens], "uncertainty, in nats"),
-        TableColumn("kept", ["forced" if one.forced else str(one.kept) for one in tokens], "tokens left by the stages"),
+        TableColumn("kept", kept, "tokens left by the stages"),
     ]
 
 
@@ -49,7 +50,8 @@ def print_tokens(
     has_answer = any(token.text for token in tokens[thought.steps :])
     positions = _shown_positions(tokens, removals, thought.steps if has_answer else 0, full=full)
     shown = [tokens[at] for at in positions]
-    columns = token_columns(shown, [at + 1 for at in positions])
+    steps, labels, *scores = token_columns(shown, [at + 1 for at in positions])
+    columns = [steps, labels, *non_empty(scores)]  # A server reports only some of the scores.
     names = dict.fromkeys(name for token in tokens for name in token.terms if name not in _REMOVAL_TERMS)
     columns += term_columns(list(names), [token.terms for token in shown])
     columns += [text_column(one.title, [one.cells[at] for at in positions], one.meaning) for one in removals]
@@ -77,7 +79,7 @@ def _shown_positions(
     if full or len(tokens) <= _FOLD_ABOVE:
         return range(len(tokens))
     every = range(start, len(tokens))
-    surprising = sorted(every, key=lambda at: tokens[at].logprob)[:_KEPT_WHEN_FOLDED]
+    surprising = sorted(every, key=lambda at: tokens[at].logprob or 0)[:_KEPT_WHEN_FOLDED]
     removed = [at for at in every if any(column.cells[at] for column in removals)]
     with_lists = [at for at in every if any(isinstance(term, list) and term for term in tokens[at].terms.values())]
     return sorted({*surprising, *removed, *with_lists, every[-1]})
@@ -112,9 +114,16 @@ def _term_cell(value: object) -> str:
     return str(value)
 
 
+def is_chosen(other: Alternative, token: Token) -> bool:
+    """Whether an alternative is the token itself. A server may give no ids."""
+    if other.id is None or token.id is None:
+        return (other.text, other.logprob) == (token.label, token.logprob)
+    return other.id == token.id
+
+
 def _alternatives(token: Token, room: float) -> Text:
     """As many alternatives as fit on one line, and always the likeliest."""
-    others = [other for other in token.alternatives if other.id != token.id]
+    others = [other for other in token.alternatives if not is_chosen(other, token)]
     entries = [f"{token_label(other.text)} {parts.percent(other.logprob)}" for other in others]
     line = "".join(entries[:1])
     for entry in entries[1:]:

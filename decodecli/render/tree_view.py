@@ -7,6 +7,7 @@ from typing import NamedTuple
 from rich.console import Console
 from rich.text import Text
 
+from decodecli.records.identity import is_remote
 from decodecli.records.output import DeadEnd, Output, Token
 from decodecli.render import parts
 from decodecli.render.safe import inline
@@ -41,16 +42,16 @@ class Run(NamedTuple):
 class _Node:
     token: Token | None = None
     step: int = 0
-    children: dict[int, "_Node"] = field(default_factory=dict)
+    children: dict[int | str, "_Node"] = field(default_factory=dict)
     ends: list[End] = field(default_factory=list)
     leads_to_output: bool = False
     longest: int = 0  # The length of the longest path through this node.
     thought_steps: int = 0  # The length of the thought, in the first output through this node.
 
-    def add(self, tokens: Sequence[Token], end: End, thought_steps: int = 0) -> None:
+    def add(self, tokens: Sequence[Token], end: End, thought_steps: int = 0, *, by_text: bool = False) -> None:
         node = self
         for step, token in enumerate(tokens, 1):
-            node = node.children.setdefault(token.id, _Node(token, step))
+            node = node.children.setdefault(token.text if by_text else token.id, _Node(token, step))
             if not node.leads_to_output:
                 node.thought_steps = thought_steps
             node.leads_to_output |= end.dead is None
@@ -61,10 +62,11 @@ class _Node:
 def runs(outputs: Sequence[Output]) -> Iterator[Run]:
     """The runs of the outputs' prefix tree, in the order in which they are drawn."""
     root = _Node()
+    by_text = any(is_remote(output.runtime) for output in outputs)  # A server may give no ids.
     for place, output in enumerate(outputs):
-        root.add(output.tokens, End(place), thought_of(output).steps)
+        root.add(output.tokens, End(place), thought_of(output).steps, by_text=by_text)
         for dead in output.dead_ends:
-            root.add(dead.tokens, End(place, dead))
+            root.add(dead.tokens, End(place, dead), by_text=by_text)
 
     # Each entry holds a node, the guide before its first line, and the guide before everything under it.
     pending = [(root, "", "")]
@@ -79,7 +81,7 @@ def runs(outputs: Sequence[Output]) -> Iterator[Run]:
 
 
 def _children(node: _Node, guides: str) -> Iterator[tuple[_Node, str, str]]:
-    children = sorted(node.children.values(), key=lambda child: -child.token.logprob if child.token else 0)
+    children = sorted(node.children.values(), key=lambda child: -(child.token.logprob or 0) if child.token else 0)
     trunk = _trunk(children)
     sides = [child for child in children if child is not trunk]
     for child in sides:
@@ -137,7 +139,8 @@ def run_text(run: Run, *, full: bool, numbered: bool) -> Text:
         return text
     if numbered:
         text.append(f"@{run.step} ", "dim")
-    text.append(parts.percent(run.tokens[0].logprob) + " ", "bold" if run.leads_to_output else "dim")
+    if chance := parts.percent(run.tokens[0].logprob):
+        text.append(f"{chance} ", "bold" if run.leads_to_output else "dim")
     folded = folded_thought = range(0)
     if len(run.tokens) - run.thought_steps > _FOLD_ABOVE and not full:
         folded = range(run.thought_steps + _KEPT_AT_START, len(run.tokens) - _KEPT_AT_END)

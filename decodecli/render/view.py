@@ -4,7 +4,7 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-from decodecli.records.identity import model_key, model_label
+from decodecli.records.identity import is_remote, model_key, model_label
 from decodecli.records.output import Output
 from decodecli.render import parts
 from decodecli.render.safe import inline, visible
@@ -48,9 +48,10 @@ class View(GroupSink):
 
     def show_description(self, description: Description) -> None:
         """List the settings, for a view that has no title to put them under."""
+        names = parts.shown_names(description.own)
         for name, lines in description.own.items():
             if lines:
-                self.console.print(parts.named_facts(name, *lines))
+                self.console.print(parts.named_facts(names[name], *lines))
         if description.shared:
             self.console.print(parts.facts(description.shared))
 
@@ -69,7 +70,7 @@ class View(GroupSink):
                 sharing.setdefault(str(rendered), []).append(output)
         for rendered, own in sharing.items():
             profiles = ", ".join(parts.by_profile(own)) if len(own) < len(outputs) else None
-            length = parts.counted(len(own[0].prompt_ids), "token")
+            length = None if own[0].prompt_ids is None else parts.counted(len(own[0].prompt_ids), "token")
             self.console.print(parts.facts("as the model saw it", length, profiles))
             lines = visible(rendered).replace("\n", "\\n\n").removesuffix("\n")
             self.console.print(Padding(Text(lines, overflow="fold"), (0, 2), expand=False))
@@ -77,6 +78,9 @@ class View(GroupSink):
 
 def runtime_line(output: Output, *, full: bool = False) -> Text:
     runtime = output.runtime
+    if is_remote(runtime):
+        served = runtime.get("served_model"), runtime.get("quantization"), f"{runtime.get('backend')} server"
+        return parts.facts(model_label(runtime).partition("#")[0], *(str(fact) for fact in served if fact))
     where = str(runtime.get("device")), str(runtime.get("dtype"))
     runner = f"{runtime.get('runner')} runner"
     if reason := runtime.get("runner_reason"):

@@ -13,8 +13,8 @@ from decodecli.decoding.history import ends_in_a_loop
 from decodecli.errors import InputError, log
 from decodecli.profiles import catalog
 from decodecli.records import saved
-from decodecli.records.identity import is_named, model_key
-from decodecli.records.output import SCHEMA
+from decodecli.records.identity import is_named, is_remote, model_key
+from decodecli.records.output import SCHEMA, reported_length
 from decodecli.records.saved import Saved
 from decodecli.records.thinking import THINKING_FIELDS
 from decodecli.study.fields import (
@@ -51,6 +51,7 @@ class Sample:
     given: str = ""  # The start of the text that a prefix or a branch supplied.
     is_scored: bool = False  # The record comes from `decode score`, so its text is its reference.
     tokens: int | None = None
+    scored_tokens: int | None = None  # The tokens that `logprob` covers. A server may leave out some, such as EOS.
     spent_tokens: float | None = None  # This includes a share of the candidates that `select` discarded.
     loops: bool | None = None
     rows: float | None = None
@@ -276,11 +277,14 @@ class Collection:
             self._referenced.setdefault(prompt_id, sample)
             known = self.references.setdefault(prompt_id, references)
             sample.references = known if known == references else references  # All cells share one copy.
-        if record.logprob is None and "schema" in fields and "logprob" in fields:
+        from_server = is_remote(record.runtime)
+        if record.logprob is None and "schema" in fields and "logprob" in fields and not from_server:
             sample.logprob = -math.inf  # decode's own records write an impossible score as null.
         if record.token_ids is not None:
-            sample.tokens = len(record.token_ids)
+            sample.tokens = sample.scored_tokens = len(record.token_ids)
             sample.loops = record.finish_reason == "loop" or ends_in_a_loop(record.token_ids, _COPIES_IN_A_LOOP)
+        if from_server:
+            _read_server_tokens(sample, fields)
         # The cost of a selected output is unknown if its record lacks `spent_tokens`.
         sample.spent_tokens = record.spent_tokens if record.settings.get("select") else sample.tokens
         if record.timing:
@@ -292,6 +296,17 @@ class Collection:
                 value = {"model": record.model_name, **record.every_setting}.get(self.by)
             sample.group = None if value is None else as_text(value)
         return sample
+
+
+def _read_server_tokens(sample: Sample, fields: dict[str, Any]) -> None:
+    """A server may count its tokens without listing them, or list them without ids. Their texts then show a loop."""
+    sample.tokens = reported_length(fields)
+    tokens = fields.get("tokens")
+    if sample.logprob is not None and isinstance(tokens, list) and all(isinstance(one, dict) for one in tokens):
+        numbers: dict[str, int] = {}
+        as_ids = [numbers.setdefault(as_text(token.get("label")), len(numbers)) for token in tokens]
+        sample.scored_tokens = len(tokens)
+        sample.loops = sample.finish_reason in ("length", "context") and ends_in_a_loop(as_ids, _COPIES_IN_A_LOOP)
 
 
 def _has_answered(sample: Sample) -> bool:

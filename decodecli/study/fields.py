@@ -19,12 +19,13 @@ class _Timing(BaseModel):
 
     prefill_seconds: float | None = None
     decode_seconds: float | None = None
+    request_seconds: float | None = None
     rows: float | None = None
 
     @property
     def seconds(self) -> float | None:
         if self.prefill_seconds is None and self.decode_seconds is None:
-            return None
+            return self.request_seconds
         return (self.prefill_seconds or 0.0) + (self.decode_seconds or 0.0)
 
 

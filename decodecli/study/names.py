@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 
 from decodecli.errors import DecodeError, suggest
+from decodecli.records.identity import is_url
 from decodecli.records.saved import listed
 
 _OVERRIDE = re.compile(r",\s*([\w-]+)=")
@@ -17,8 +18,17 @@ def split_name(name: str) -> tuple[str, dict[str, str]]:
 
 def short_names(names: Iterable[str]) -> dict[str, str]:
     """Map each name to one without its model's owner or folder, unless two names would then be the same."""
-    short = {name: re.sub(r",model=[^,]*/(?=[^,/])", ",model=", name) for name in names}
+    short = {name: re.sub(r"(?<=,model=)[^,]*", lambda found: short_model(found[0]), name) for name in names}
     return short if len(set(short.values())) == len(short) else {name: name for name in short}
+
+
+def short_model(model: str) -> str:
+    """The last part of a Hub name or a path. A server keeps its host and port, and the last part of its model."""
+    if is_url(model):
+        location, mark, served = model.partition("#")
+        return location.split("/")[2] + mark + short_model(served)
+    quote = '"' if model.startswith('"') else ""  # A name with a space is in quotes.
+    return re.sub(r".*/(?=[^/])", quote, model)
 
 
 def without_model(name: str) -> str:
@@ -28,7 +38,12 @@ def without_model(name: str) -> str:
 
 def distinguishing_parts(models: Iterable[str]) -> dict[str, str]:
     """Strip the prefix and suffix that all the names share, which leaves `135M` and `360M` of two sizes of a model."""
-    pieces = {model: re.findall(r"[^-/]+|[-/]", model) for model in models}
+    short = {model: short_model(model) for model in models}
+    if len(set(short.values())) < len(short):
+        short = {model: model for model in short}
+    if any(map(is_url, short)):  # A part of a host's name would not be recognised.
+        return short
+    pieces = {model: re.findall(r"\.gguf$|[^-/]+?(?=[-/]|\.gguf$|$)|[-/]", name) for model, name in short.items()}
     for end in (0, -1):
         while all(len(own) > 1 for own in pieces.values()) and len({own[end] for own in pieces.values()}) == 1:
             for own in pieces.values():

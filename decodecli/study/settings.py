@@ -25,7 +25,7 @@ _DEFINE_A_STRATEGY = ("num_beams", "penalty_alpha", "mirostat_tau")  # These key
 def settings_of(cell: Cell) -> dict[str, Any]:
     """A cell's settings, model and runtime. If another tool's records hold no settings, its name supplies them."""
     settings = cell.settings | dict.fromkeys(cell.varied, VARIES) or split_name(cell.name)[1]
-    runtime = {key: cell.runtime.get(key) for key in ("dtype", "device", *_MODEL_VERSION)}
+    runtime = {key: cell.runtime.get(key) for key in ("dtype", "device", "left_out", *_MODEL_VERSION)}
     base_model = cell.runtime.get("model") if cell.runtime.get("adapter") else None
     about = {"model": cell.model, "base_model": base_model, **runtime}
     return settings | {key: value for key, value in about.items() if value}

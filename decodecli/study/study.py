@@ -7,6 +7,7 @@ from typing import Any
 
 from decodecli.errors import DecodeError, InputError, Option, RunError
 from decodecli.prompts.prompt import Prompt
+from decodecli.records.identity import is_remote, is_url, needs_local_model
 from decodecli.records.output import Output
 from decodecli.records.saved import Saved
 from decodecli.study.caveats import refuse_given_texts
@@ -66,6 +67,8 @@ class Study:
     def report(
         self, judge: str | Workbench | None = None, device: str = "auto", progress: Progress | None = None
     ) -> Report:
+        if is_url(judge) or (isinstance(judge, Workbench) and is_remote(judge.runtime)):
+            raise needs_local_model("a judge")
         collection = self.collection
         if collection.grader and not collection.grader.name.startswith("field:"):  # That rule does not read the text.
             refuse_given_texts(collection, f"--grade {collection.grader.name}")

@@ -7,6 +7,7 @@ from pathlib import Path
 from decodecli.errors import InputError
 from decodecli.profiles.resolve import resolve
 from decodecli.profiles.schema import to_yaml
+from decodecli.records.identity import is_url
 from decodecli.study.caveats import constant_answer
 from decodecli.study.collection import Cell
 from decodecli.study.report import Report
@@ -36,7 +37,9 @@ def as_profile(cell: Cell, report: Report) -> str:
     if "strategy" not in cell.settings:
         raise InputError(f"{name} cannot be saved as a profile: its records are not decode's, and hold no settings")
     [profile] = resolve(cell.settings | {"seed": None})
-    about = {"description": f"{_DESCRIPTION}: {name}", "model": cell.model}
+    about: dict[str, str | None] = {"description": f"{_DESCRIPTION}: {name}"}
+    if not is_url(cell.model):  # A profile cannot name a server.
+        about["model"] = cell.model
     if "template" in cell.settings:
         about["template"] = cell.settings["template"]
     text = to_yaml(about | profile.effective_settings)
@@ -61,6 +64,10 @@ def depended_on(cell: Cell) -> Iterator[str]:
         if key != "seed":
             yield f"the {key} of each prompt, from the prompt file"
     runtime = cell.runtime
+    if is_url(cell.model):
+        yield f"the server, which --model names: {cell.model!r}"
+    if runtime.get("left_out"):
+        yield f"the server running without these settings: {runtime['left_out']!r}"
     if runtime.get("model", cell.model) != cell.model:
         yield f"the base model {runtime['model']!r}"
     if runtime.get("dtype") not in (None, "float32"):

@@ -4,13 +4,13 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, cast, get_args
 
 from decodecli.decoding.detokenize import Piece, label, split
 from decodecli.decoding.teacher_forcing import Distributions
 from decodecli.engine.budget import Budget, available_on_host
 from decodecli.engine.engine import Engine
-from decodecli.errors import DecodeError, InputError, log
+from decodecli.errors import DecodeError, InputError, log, refuse_unused
 from decodecli.models.arrays import Floats
 from decodecli.models.devices import available_on_device
 from decodecli.models.loading import LoadOptions, load_model
@@ -19,6 +19,7 @@ from decodecli.models.vocabulary import token_bytes
 from decodecli.profiles import catalog
 from decodecli.profiles.common import DEFAULT_MODEL, FIXED_IN_A_BRANCH, NEUTRAL, PROMPT_KEYS, Common
 from decodecli.profiles.files import Setting, Settings
+from decodecli.profiles.profile import Profile
 from decodecli.profiles.resolve import ProfileSpec, from_mapping, resolve
 from decodecli.prompts.layout import Layout
 from decodecli.prompts.prompt import (
@@ -32,7 +33,9 @@ from decodecli.prompts.prompt import (
     with_last_message,
 )
 from decodecli.records.explanation import Explanation
+from decodecli.records.identity import is_remote, is_url, needs_local_model
 from decodecli.records.output import DEFAULT_ALTERNATIVES, EXPLAINED_ALTERNATIVES, MAX_ALTERNATIVES, Output, Usage
+from decodecli.remote.server import Server
 from decodecli.workbench.auxiliary_models import AuxiliaryModels
 from decodecli.workbench.branching import Force, branch_start, run_branch
 from decodecli.workbench.call import Call as Call
@@ -57,7 +60,9 @@ _COUNTED_CHARACTERS = 8192  # Tokenizing a piece of text this long takes millise
 
 
 class Workbench:
-    """A loaded model with its prefix cache. Use it from one thread at a time."""
+    """A loaded model with its prefix cache, or a model on a server. Use it from one thread at a time."""
+
+    _server: Server | None = None  # With a server there is no model or engine, and only generating is possible.
 
     def __init__(
         self,
@@ -73,14 +78,31 @@ class Workbench:
         pool_size: int | None = None,
         revision: str | None = None,
         trust_remote_code: bool = False,
+        engine: str | None = None,
+        concurrency: int | None = None,
+        lossy: bool = False,
+        request_timeout: float | None = None,
+        api_key: str | None = None,
     ) -> None:
-        """`model` is a Hub name, a folder, or a transformers or peft model, which needs its `tokenizer`.
+        """`model` is whatever `--model` takes, or a transformers or peft model, which needs its `tokenizer`.
 
         A name or folder may be a PEFT adapter's, or may be given an `adapter`. A model in memory is never modified.
         `cache_size` is the prefix cache's limit in bytes. The default is 1 GiB, or less if memory is short.
         `pool_size` fixes the size in bytes of the whole KV cache. On a GPU it is always fixed, and by default takes up
         to half of the free memory.
+        The arguments from `engine` on are for a server's URL, and the earlier ones for any other model.
         """
+        of_server: dict[str, Any] = {"engine": engine, "concurrency": concurrency, "lossy": lossy}
+        of_server |= {"request_timeout": request_timeout, "api_key": api_key}
+        if is_url(model):
+            of_local = {"adapter": adapter, "tokenizer": tokenizer, "device": device, "dtype": dtype, "runner": runner}
+            of_local |= {"batch_size": batch_size, "cache_size": cache_size, "pool_size": pool_size}
+            refuse_unused(of_local | {"revision": revision, "trust_remote_code": trust_remote_code}, "a local model")
+            if concurrency is not None:
+                _check_count("concurrency", concurrency, 1)
+            self._server = Server(str(model), **of_server)
+            return
+        refuse_unused(of_server, "a server")
         if batch_size is not None:
             _check_count("batch_size", batch_size, 1)
         if cache_size is not None:
@@ -109,15 +131,17 @@ class Workbench:
     @property
     def runtime(self) -> dict[str, Any]:
         """The model, device, runner and versions, as its records give them."""
-        return self._model.runtime
+        return (self._server or self._model).runtime
 
     @property
     def is_encoder_decoder(self) -> bool:
-        return self._model.runner.shape.encoder_decoder
+        return not self._server and self._model.runner.shape.encoder_decoder
 
     @property
     def usage(self) -> Usage:
         """The work done since the workbench was created, and the size of its prefix cache now."""
+        if self._server:
+            return Usage(self._server.connect_seconds)
         executor = self._engine.executor
         seconds = sum(model.load_seconds for model in (self._model, *self._auxiliary.loaded.values()))
         return Usage(seconds, executor.passes, executor.rows, self._engine.cache.size)
@@ -125,16 +149,22 @@ class Workbench:
     @property
     def free_memory(self) -> float:
         """The bytes that could still be allocated, on the host or on the model's device, whichever has less."""
+        if self._server:
+            return available_on_host()
         return min(available_on_host(), available_on_device(self._model.runner.device))
 
     @property
     def vocabulary(self) -> tuple[str | None, ...]:
         """Each token's entry in the tokenizer's table, by id. Models with equal tables can be compared by token."""
+        self._require_local("vocabulary")
         return self._model.spellings
 
     def check(self, profiles: Profiles, **overrides: Any) -> None:
         """Raise `DecodeError` unless the profiles suit this model. This loads any other model that they name."""
-        self._plans(profiles, overrides, DEFAULT_ALTERNATIVES)
+        if self._server:
+            self._server.plans(resolve(profiles, _as_flags(overrides)))
+        else:
+            self._plans(profiles, overrides, DEFAULT_ALTERNATIVES)
 
     def generate(
         self,
@@ -156,10 +186,18 @@ class Workbench:
         yields an output whose `error` says why. `isolate` runs each profile alone and reuses nothing, for timing.
         `watch` is called with the unfinished outputs at the start and after each step. If it raises, the call ends.
         `dead_ends` keeps the hypotheses that searches drop.
+        For a server the result is a plain generator, which cannot be polled, and `watch` gets no unfinished outputs.
         """
         _check_choice("truncate", truncate, Truncation)
+        if server := self._server:
+            _check_count("alternatives", alternatives, 0, MAX_ALTERNATIVES)
+            resolved = resolve(profiles, _as_flags(overrides))
+            parsed, has_next = _read_prompts(prompts, resolved, last_message, scoring=False)
+            options: dict[str, Any] = {"alternatives": alternatives, "isolate": isolate, "truncate": bool(truncate)}
+            options["watch"] = lambda: watch(iter(())) if watch else None
+            return cast(Call[Output], server.generate(parsed, has_next, server.plans(resolved), **options))
         plans = self._plans(profiles, overrides, alternatives)
-        parsed, has_next = _read_prompts(prompts, plans, last_message, scoring=False)
+        parsed, has_next = _read_prompts(prompts, [plan.profile for plan in plans], last_message, scoring=False)
         groups = generation_groups(parsed, plans, self._engine.budget, truncate, isolate=isolate, dead_ends=dead_ends)
         return Call(self._engine, groups, (lambda: False) if isolate else has_next, watch)
 
@@ -182,6 +220,7 @@ class Workbench:
         `eos` scores an EOS after the text.
         With a `stride`, a text may be longer than the model's window, which moves on by that many tokens at a time.
         """
+        self._require_local("score")
         _check_choice("truncate", truncate, Truncation)
         if stride is not None:
             _check_count("stride", stride, 1)
@@ -189,7 +228,7 @@ class Workbench:
         plans = self._plans(NEUTRAL if profiles is None else profiles, overrides, alternatives)
         if judge is None:
             judge = profiles is not None or bool(overrides.keys() - PROMPT_KEYS)
-        parsed, has_next = _read_prompts(prompts, plans, last_message, scoring=True)
+        parsed, has_next = _read_prompts(prompts, [plan.profile for plan in plans], last_message, scoring=True)
         budget = self._engine.budget
         groups = (
             [ScoreRequest(plan, prompt, truncate, eos, stride).submission(budget, judge=judge) for plan in plans]
@@ -202,20 +241,24 @@ class Workbench:
 
         A step prefills only a chunk of a long prompt, so that a new call does not wait for all of it.
         """
+        self._require_local("step")
         self._engine.step(expects_more=True)
 
     def tokenize(self, prompt: str | Sequence[int]) -> list[Piece]:
         """The tokens of a plain prompt, as they would go into the model."""
+        self._require_local("tokenize")
         encoded = encode(self._model, to_prompt(prompt, 1), Common.model_validate({"chat": False}))
         return split(self._model.tokenizer, encoded.ids)
 
     def token_bytes(self, token: int) -> bytes:
         """A token's own bytes, which may be only part of a UTF-8 character. A special token is written out."""
+        self._require_local("token_bytes")
         return token_bytes(self._model.tokenizer, token, label(self._model.tokenizer, token))
 
     @property
     def window(self) -> int | None:
         """The most tokens that a prompt may have, or None for no limit. A causal model's output counts too."""
+        self._require_local("window")
         shape = self._model.runner.shape
         return shape.source_window if shape.encoder_decoder else shape.window
 
@@ -225,6 +268,7 @@ class Workbench:
         The text is tokenized in pieces, and each piece may add a few tokens too many. `overrides` are the keys that
         build the prompt, such as `chat` and `system`.
         """
+        self._require_local("estimate_tokens")
         [profile] = resolve(NEUTRAL, _as_flags(overrides))
         parsed = to_prompt(prompt, 1, profile.about.template)
         parsed.check()
@@ -340,9 +384,15 @@ class Workbench:
                 while rows:
                     yield rows.popleft()
 
+    def _require_local(self, method: str) -> None:
+        if self._server:
+            raise needs_local_model(f"Workbench.{method}")
+
     def _replay(
         self, output: Output, overrides: Mapping[str, Any] | None = None, alternatives: int | None = None
     ) -> Replay:
+        if self._server:
+            raise needs_local_model("replaying an output")
         if alternatives is None:
             alternatives = max((len(token.alternatives) for token in output.tokens), default=DEFAULT_ALTERNATIVES)
         if unknown := sorted(output.settings.keys() - catalog.known_keys()):
@@ -361,12 +411,12 @@ class Workbench:
 
 
 def _read_prompts(
-    prompts: Prompts, plans: Sequence[Plan], last_message: LastMessage | None, *, scoring: bool
+    prompts: Prompts, profiles: Sequence[Profile], last_message: LastMessage | None, *, scoring: bool
 ) -> tuple[Iterator[Prompt], Callable[[], bool]]:
     """The prompts, parsed lazily, and a function that says whether the next one is available without blocking."""
     _check_choice("last_message", last_message, LastMessage)
     source = iter_specs(prompts)
-    layouts = Layout.for_each((plan.profile.about.template for plan in plans), key_fields=catalog.per_prompt_keys())
+    layouts = Layout.for_each((profile.about.template for profile in profiles), key_fields=catalog.per_prompt_keys())
     parsed = (with_last_message(prompt, last_message, scoring=scoring) for prompt in read_specs(source, layouts))
     return parsed, getattr(source, "ready", lambda: True)
 
@@ -374,6 +424,8 @@ def _read_prompts(
 def _checked(output: object) -> Output:
     if not isinstance(output, Output):
         raise InputError(f"expected an Output, from generate, score or decodecli.load, not {output!r:.40}")
+    if is_remote(output.runtime):
+        raise needs_local_model("replaying a server's record")
     return output
 
 

@@ -7,6 +7,7 @@ from decodecli.cli.options.inputs import InputOptions, read_prompts
 from decodecli.cli.options.model import ModelsOptions
 from decodecli.cli.options.output import JobOptions, OutputOptions, TreeOption
 from decodecli.cli.options.profiles import KeyOptions, profile_option
+from decodecli.cli.options.server import ServerOptions
 from decodecli.cli.typer_app import option
 from decodecli.profiles.files import MAIN_FILES
 from decodecli.render.compare_view import CompareView
@@ -18,6 +19,7 @@ def compare(
     keys: KeyOptions,
     output: OutputOptions,
     job: JobOptions,
+    server: ServerOptions,
     profile: Annotated[
         list[str] | None, profile_option("A profile to compare; repeat it for each. Default: the main six.")
     ] = None,
@@ -34,7 +36,7 @@ def compare(
     cells = read_cells(profile or MAIN_FILES, keys.settings(), model, inputs)
     prompts = read_prompts(inputs, cells, job.shard)
     with BatchRun(cells, prompts, inputs, output, job).open("table", tree=tree) as batch:
-        batch.start(model, partial(CompareView, isolated=isolate, tree=tree), isolate=isolate)
+        batch.start(model, server, partial(CompareView, isolated=isolate, tree=tree), isolate=isolate)
         for record in batch.generate(batch.prompts_left(), cells):
             batch.write(record)
     return batch.status

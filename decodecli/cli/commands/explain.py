@@ -5,7 +5,7 @@ import typer
 
 from decodecli import DecodeError, Explanation
 from decodecli.cli.destination import Destination
-from decodecli.cli.options.model import ModelOptions, load_as_recorded
+from decodecli.cli.options.model import ModelOptions, load_as_recorded, refuse_replay
 from decodecli.cli.options.output import FileOptions
 from decodecli.cli.options.record import RecordOptions, token_text
 from decodecli.cli.terminal import say
@@ -39,6 +39,7 @@ def explain(
         decode explain run.jsonl --step 12 --token " however"
     """
     record = saved.pick(records, which.prompt_id, profile, which.index)
+    refuse_replay(model, record, "explain")
     step = which.required_step(record)
     with Destination(file.out, overwrite=file.overwrite) as destination:
         chosen = destination.choose_format(output_format, "table")

@@ -12,7 +12,14 @@ from decodecli import DecodeError, Output, load
 from decodecli.cli.destination import Destination
 from decodecli.cli.options.cells import read_cells
 from decodecli.cli.options.inputs import InputOptions, read_prompts
-from decodecli.cli.options.model import ModelOptions, ModelsOptions, load_as_recorded, load_workbench
+from decodecli.cli.options.model import (
+    ModelOptions,
+    ModelsOptions,
+    load_as_recorded,
+    load_workbench,
+    refuse_replay,
+    refuse_servers,
+)
 from decodecli.cli.options.profiles import KeyOptions, default_profile, profile_option
 from decodecli.cli.options.record import RecordOptions
 from decodecli.cli.terminal import say
@@ -56,6 +63,7 @@ def explore(
         decode explore "Name a bird." -p top_p -o branches.jsonl
         decode explore --from run.jsonl --step 12
     """
+    refuse_servers([model.model], "explore")
     if not all(stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr)) or os.environ.get("TERM") == "dumb":
         raise DecodeError("explore needs a terminal", "in a pipe or a script, use decode run, explain or show")
     from decodecli.explorer.session import Session
@@ -68,6 +76,7 @@ def explore(
             cause = "--from takes the prompt and settings from the records"
             raise DecodeError(cause, "change them inside the explorer, with the keys e and t")
         outputs, first = _read_records(records, which, profile[0] if profile else None)
+        refuse_replay(model, first, "explore")
         _check_out(out, overwrite=overwrite)
         seed = new_seed() if first.seed is None else first.seed
         session = Session(load_as_recorded(model, first), seed, alternatives=alternatives, truncate=truncate)

@@ -154,17 +154,24 @@ def export_profile(
     dialect: Annotated[Dialect, typer.Option("--to", help="The engine to write for.")],
     file: FileOptions,
     lossy: Lossy = False,
+    request: Annotated[
+        bool, typer.Option("--request", help="For Ollama, write a request and not a Modelfile. So does -o FILE.json.")
+    ] = False,
 ) -> int:
     """Convert a profile to another engine's settings.
 
     Examples:
         decode profile export min_p --to llama.cpp
+        decode profile export top_k,model=llama3.2 --to ollama --request
     """
+    if request and dialect in ("transformers", "textgen"):
+        raise DecodeError(f"an export to {dialect} is not a request", "remove --request")
+    as_request = request or (file.out is not None and file.out.suffix.lower() == ".json")
     [resolved] = resolve(profile)
-    conversion = translate.from_profile(resolved, dialect)
+    conversion = translate.from_profile(resolved, dialect, as_request=as_request)
     _report(conversion, lossy)
     with Destination(file.out, overwrite=file.overwrite) as destination:
-        destination.write(translate.render(conversion.result, dialect))
+        destination.write(translate.render(conversion.result, dialect, as_request=as_request))
     return 0
 
 

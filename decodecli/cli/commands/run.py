@@ -8,10 +8,11 @@ from decodecli.cli.batch_run import BatchRun
 from decodecli.cli.destination import Destination
 from decodecli.cli.options.cells import read_cell
 from decodecli.cli.options.inputs import InputOptions, read_prompts
-from decodecli.cli.options.model import ModelOptions, load_as_recorded
+from decodecli.cli.options.model import ModelOptions, load_as_recorded, refuse_replay
 from decodecli.cli.options.output import JobOptions, OutputOptions, TreeOption
 from decodecli.cli.options.profiles import KeyOptions, default_profile, profile_option
 from decodecli.cli.options.record import RecordOptions, token_text
+from decodecli.cli.options.server import ServerOptions
 from decodecli.cli.signals import uninterrupted
 from decodecli.cli.typer_app import option
 from decodecli.cli.writer import Writer
@@ -27,6 +28,7 @@ def run(
     keys: KeyOptions,
     output: OutputOptions,
     job: JobOptions,
+    server: ServerOptions,
     which: RecordOptions,
     profile: Annotated[
         list[str] | None, profile_option("How to decode: top_p, beam, my.yaml and so on. Default: greedy.")
@@ -54,11 +56,12 @@ def run(
         raise DecodeError("run takes one profile", "for several, use decode compare")
     flags = keys.settings()
     if records is not None:
-        if inputs != InputOptions() or job != JobOptions():
+        if inputs != InputOptions() or job != JobOptions() or server != ServerOptions():
             raise DecodeError(
-                "--from takes its prompt from the record", "remove other inputs and options for long jobs"
+                "--from takes its prompt from the record", "remove other inputs, and options for long jobs or servers"
             )
         record = saved.pick(records, which.prompt_id, profile[0] if profile else None, which.index)
+        refuse_replay(model, record, "run --from")
         return _branch(record, which.required_step(record), force or (), flags, model, output, tree)
     if force is not None or which != RecordOptions():
         raise DecodeError("--step, --force, --id and --index need --from RECORDS", "to start an output, use --prefix")
@@ -66,7 +69,7 @@ def run(
     cells = [read_cell(profile[0] if profile else default_profile(flags), flags, model, inputs)]
     prompts = read_prompts(inputs, cells, job.shard)
     with BatchRun(cells, prompts, inputs, output, job).open("text", tree=tree) as batch:
-        batch.start(model, partial(CompareView, isolated=False, tree=True) if tree else RunView)
+        batch.start(model, server, partial(CompareView, isolated=False, tree=True) if tree else RunView)
         for record in batch.generate(batch.prompts_left(), cells):
             batch.write(record)
     return batch.status

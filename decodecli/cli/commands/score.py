@@ -6,7 +6,7 @@ from decodecli import DecodeError
 from decodecli.cli.destination import Destination
 from decodecli.cli.options.cells import read_cells
 from decodecli.cli.options.inputs import InputOptions, read_prompts
-from decodecli.cli.options.model import ModelsOptions
+from decodecli.cli.options.model import ModelsOptions, refuse_servers
 from decodecli.cli.options.output import OutputOptions
 from decodecli.cli.options.profiles import KeyOptions, profile_option
 from decodecli.cli.signals import uninterrupted
@@ -47,6 +47,7 @@ def score(
         decode score "The old man" --text " kept a zeppelin." --no-chat -p top_p
         decode score "The old man" --text " kept a zeppelin." -m gpt2 -m distilgpt2
     """
+    refuse_servers(model.model or (), "score")
     _check_text(text, inputs, eos=eos, stride=stride)
     flags = keys.settings()
     if ignored := flags.keys() & IGNORED_IN_SCORING.keys():

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from decodecli import DecodeError, EngineThread, Output
 from decodecli.cli.destination import Destination
-from decodecli.cli.options.model import ModelOptions, load_workbench
+from decodecli.cli.options.model import ModelOptions, load_workbench, refuse_servers
 from decodecli.cli.options.profiles import profile_option
 from decodecli.cli.terminal import say
 from decodecli.cli.typer_app import option
@@ -56,6 +56,7 @@ def serve(
     profiles = resolve(profile) if profile else []
     name = model.model or agreed(profiles, "model", "choose one with --model") or model.adapter
     name = name or DEFAULT_MODEL
+    refuse_servers([name], "serve")
 
     with ExitStack() as stack:
         listener = stack.enter_context(listening.bind(host, port))

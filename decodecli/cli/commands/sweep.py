@@ -8,6 +8,7 @@ from decodecli.cli.options.model import ModelsOptions
 from decodecli.cli.options.output import JobOptions, OutputOptions
 from decodecli.cli.options.profiles import KeyOptions
 from decodecli.cli.options.report import ReportOptions
+from decodecli.cli.options.server import ServerOptions
 from decodecli.cli.terminal import say
 from decodecli.prompts.prompt import Prompt
 from decodecli.records.saved import Saved
@@ -23,6 +24,7 @@ def sweep(
     keys: KeyOptions,
     output: OutputOptions,
     job: JobOptions,
+    server: ServerOptions,
     reporting: ReportOptions,
 ) -> int:
     """Decode many prompts under a grid of settings, and report.
@@ -48,7 +50,7 @@ def sweep(
     with BatchRun(cells, prompts, inputs, output, job).open("jsonl", picked_seed=picked_seed) as batch:
         for saved in batch.saved_records():
             study.add(saved)
-        batch.start(model, page=partial(SweepPage, report))
+        batch.start(model, server, page=partial(SweepPage, report))
         for record in batch.generate(batch.prompts_left(), cells):
             study.add(Saved(f"prompt {record.id}", batch.write(record).to_dict()))
     if study.collection.cells:

@@ -14,6 +14,7 @@ from decodecli.cli.options.model import ModelsOptions
 from decodecli.cli.options.output import JobOptions, OutputOptions
 from decodecli.cli.options.profiles import KeyOptions
 from decodecli.cli.options.report import ReportOptions
+from decodecli.cli.options.server import ServerOptions
 from decodecli.cli.terminal import say
 from decodecli.cli.typer_app import option
 from decodecli.prompts.prompt import Prompt
@@ -34,6 +35,7 @@ def tune(
     keys: KeyOptions,
     output: OutputOptions,
     job: JobOptions,
+    server: ServerOptions,
     reporting: ReportOptions,
     metric: Annotated[
         str | None, option("Tuning", "The metric to optimise. With --grade, the default is accuracy.", metavar="NAME")
@@ -71,7 +73,7 @@ def tune(
                 )
             for saved in batch.saved_records():
                 study.add(saved)
-            batch.start(model, page=partial(SweepPage, report), all_run=False)
+            batch.start(model, server, page=partial(SweepPage, report), all_run=False)
             for round_prompts, names in _rounds(tuning, list(batch.prompts_left())):
                 for record in batch.generate(round_prompts, [cell for cell in cells if cell.name in names]):
                     study.add(Saved(f"prompt {record.id}", batch.write(record).to_dict()))

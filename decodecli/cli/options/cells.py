@@ -9,12 +9,13 @@ from decodecli.cli import guard
 from decodecli.cli.options.inputs import InputOptions
 from decodecli.cli.options.model import ModelOptions, ModelsOptions
 from decodecli.cli.terminal import say
+from decodecli.jobs.model_pool import url_outside_flag
 from decodecli.profiles.common import DEFAULT_MODEL
 from decodecli.profiles.files import Setting, Settings
 from decodecli.profiles.grid import axis, read_grid
 from decodecli.profiles.profile import Profile
 from decodecli.profiles.resolve import ProfileSpec, from_mapping, resolve
-from decodecli.records.identity import is_folder
+from decodecli.records.identity import is_folder, is_url
 
 Specs = ProfileSpec | Iterable[ProfileSpec]
 
@@ -31,7 +32,7 @@ def read_cells(
             flags = flags | from_mapping({key: values[0]}, f"--{key}")
         elif values:
             axes[key] = axis(key, [_normalised(value) for value in values] if key == "model" else values, f"--{key}")
-    return _with_models(resolve(specs, flags, axes), models.adapter or DEFAULT_MODEL)
+    return _with_models(resolve(specs, flags, axes), models.adapter or DEFAULT_MODEL, models.model or [])
 
 
 def read_cell(spec: ProfileSpec, flags: Settings, model: ModelOptions, inputs: InputOptions) -> Profile:
@@ -49,9 +50,16 @@ def _normalised(model: str) -> str:
     return os.path.normpath(model) if is_folder(model) else model
 
 
-def _with_models(profiles: Sequence[Profile], default: str) -> list[Profile]:
-    """Give every profile a model. If there are several models, each profile's name gets its model appended."""
+def _with_models(profiles: Sequence[Profile], default: str, typed: Sequence[str]) -> list[Profile]:
+    """Give every profile a model. If there are several models, each profile's name gets its model appended.
+
+    `typed` are the values of `--model`, which is the only place that may name a server.
+    """
     named = list(dict.fromkeys(profile.about.model for profile in profiles if profile.about.model))
+    if any(is_url(model) and model not in typed for model in named):
+        raise url_outside_flag()
+    if is_url(default):
+        raise DecodeError("--adapter takes a Hub name or a folder, not a URL")
     guard.protect_models(named)
     if len(named) == 1:
         default = named[0]

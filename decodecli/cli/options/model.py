@@ -1,6 +1,7 @@
 """Options that choose the model and how it runs, and the loading of the model that they or a record name."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Annotated, Any
@@ -14,9 +15,25 @@ from decodecli.errors import as_flag
 from decodecli.models.devices import Dtype
 from decodecli.models.loading import RunnerChoice
 from decodecli.profiles.common import DEFAULT_MODEL
-from decodecli.records.identity import Runtime, is_named, recorded_adapter, recorded_model
+from decodecli.records.identity import (
+    Runtime,
+    is_named,
+    is_remote,
+    is_url,
+    needs_local_model,
+    recorded_adapter,
+    recorded_model,
+)
 
-_MODEL_HELP = f"A Hub name or a folder. It may be a PEFT adapter. Default: the profile's, or {DEFAULT_MODEL}."
+_MODEL_HELP = (
+    "A Hub name, folder, GGUF file or server's URL. A name or folder may be a PEFT adapter. A GGUF model is FILE.gguf, "
+    "OWNER/REPO:Q4_K_M or ollama:NAME. A server, for run, compare, sweep and tune, is http://HOST:PORT/v1, with #MODEL "
+    f"after it if it has several. Default: the profile's, or {DEFAULT_MODEL}."
+)
+_RUNNER_HELP = (
+    "auto, fast, generic or llama.cpp. auto is fast where it can, and llama.cpp for a GGUF file if that is installed. "
+    "fast and generic dequantise a GGUF file."
+)
 
 
 def byte_size(flag: str, text: str) -> int:
@@ -52,9 +69,7 @@ class LoadingOptions:
             "Model", "auto (float32 on a CPU, else the checkpoint's), float32, bfloat16 or float16.", metavar="TYPE"
         ),
     ] = "auto"
-    runner: Annotated[RunnerChoice, option("Model", "auto (fast where it can), fast or generic.", metavar="NAME")] = (
-        "auto"
-    )
+    runner: Annotated[RunnerChoice, option("Model", _RUNNER_HELP, metavar="NAME")] = "auto"
     batch_size: Annotated[
         int | None,
         option(
@@ -110,7 +125,21 @@ class ModelsOptions(LoadingOptions, _SeveralModels):
     pass
 
 
+def refuse_servers(models: Iterable[str | None], command: str) -> None:
+    if any(map(is_url, models)):
+        raise needs_local_model(command)
+
+
+def refuse_replay(options: ModelOptions, record: Output, command: str) -> None:
+    """A server's record cannot be replayed, and no record can be replayed on a server."""
+    if is_remote(record.runtime):
+        raise needs_local_model(f"the record is from a server, but {command}")
+    refuse_servers([options.model or record.runtime["model"]], command)
+
+
 def load_workbench(options: ModelOptions) -> Workbench:
+    """Load a local model. The name may have come from a profile or a record, so it is never taken for a server."""
+    refuse_servers([options.model or options.adapter], "this command")
     return Workbench(options.model or options.adapter or DEFAULT_MODEL, **options.arguments())
 
 

@@ -87,8 +87,11 @@ def write_messages(conversion: Conversion, profile: Profile) -> None:
     if profile.about.prompt is None:
         conversion.note("the user's message is empty; put your prompt there")
     if tools := conversion.take("tools"):
-        # Chat templates also accept a bare function as a tool, but servers refuse one.
-        wrapped = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-        conversion.result["tools"] = wrapped
-        if wrapped != tools:
+        conversion.result["tools"] = as_function_tools(tools)
+        if conversion.result["tools"] != tools:
             conversion.note('each tool is wrapped in {"type": "function"}, which the model may see in its prompt')
+
+
+def as_function_tools(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Chat templates also accept a bare function as a tool, but servers refuse one."""
+    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]

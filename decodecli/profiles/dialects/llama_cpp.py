@@ -221,6 +221,12 @@ def from_profile(conversion: Conversion, profile: Profile) -> None:
     conversion.lose_if_set(skip_special_tokens="in llama.cpp it is the server's flag --special")
 
 
+def write_fields(conversion: Conversion, profile: Profile) -> None:
+    """Write all of a request but its prompt, and also turn off what only the server's own flags could turn on."""
+    from_profile(conversion, profile)
+    conversion.result.setdefault("ignore_eos", False)
+
+
 def _write_samplers(conversion: Conversion, profile: Profile) -> None:
     shared.write_penalties_as_llama_cpp(conversion)
     _write_dry(conversion)

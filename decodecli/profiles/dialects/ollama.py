@@ -1,11 +1,15 @@
-"""Ollama's settings: a Modelfile, or for an import also a request or its options. Its samplers are llama.cpp's."""
+"""Ollama's settings: a Modelfile or a request, or for an import also its options. Its samplers are llama.cpp's."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from decodecli.profiles.dialects import chat, modelfile, request, shared
 from decodecli.profiles.dialects.conversion import Conversion
 from decodecli.profiles.dialects.shared import NO_LIMIT, check_order
 from decodecli.profiles.profile import Profile
+
+THINKING_VARIABLES = {"enable_thinking", "reasoning_effort"}  # The template variables for which `think` stands.
 
 _FILTERS = {"top_k": 40, "typical_p": 1.0, "top_p": 0.9, "min_p": 0.0, "temperature": 0.8}  # In Ollama's order.
 _ORDER = [*shared.PENALTY_WINDOWS, *_FILTERS]
@@ -83,7 +87,7 @@ def _read_prompt(conversion: Conversion) -> None:
 
 
 def from_profile(conversion: Conversion, profile: Profile) -> None:
-    """Neutral values are written too, or Ollama's defaults and the base model's would fill them in."""
+    """Write a Modelfile."""
     result = conversion.result
     result["FROM"] = "./model.gguf"
     if profile.about.model is not None:
@@ -93,24 +97,79 @@ def from_profile(conversion: Conversion, profile: Profile) -> None:
     if "system" in conversion.pending:
         _write_text(conversion, "SYSTEM", conversion.take("system"), key="system")
 
-    strategy = shared.take_strategy(conversion)
-    conversion.copy(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)
-    if strategy == "greedy":
-        result["temperature"] = 0.0
+    _write_options(conversion, profile)
     if (result["temperature"], result["top_p"]) != (1, 1):
         conversion.note(
             "Ollama's /v1 routes reset temperature and top_p to 1 when a request omits them; "
             f"send temperature {result['temperature']:g} and top_p {result['top_p']:g} there, or use /api/chat"
         )
+    if stops := [stop for stop in conversion.take("stop_strings", []) if _can_hold(conversion, "stop_strings", stop)]:
+        result["stop"] = stops
+        conversion.note("these stops replace the base model's own; add any that it needs")
+
+
+def _write_options(conversion: Conversion, profile: Profile) -> None:
+    """Neutral values are written too, or Ollama's defaults and the base model's would fill them in."""
+    result = conversion.result
+    strategy = shared.take_strategy(conversion)
+    conversion.copy(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)
+    if strategy == "greedy":
+        result["temperature"] = 0.0
     shared.write_penalties_as_llama_cpp(conversion)
     if result["repeat_last_n"]:
         conversion.note("older releases of Ollama run some models on their own sampler, which ignores the penalties")
     result["num_predict"] = shared.take_length(conversion, unlimited=-1)
     shared.write_seed(conversion, 2**31)
-    if stops := [stop for stop in conversion.take("stop_strings", []) if _can_hold(conversion, "stop_strings", stop)]:
-        result["stop"] = stops
-        conversion.note("these stops replace the base model's own; add any that it needs")
     check_order(conversion, profile, _ORDER)
+
+
+def write_fields(conversion: Conversion, profile: Profile) -> None:
+    """Write all of a request but its model and its prompt."""
+    rest, conversion.result = conversion.result, {}
+    _write_options(conversion, profile)
+    conversion.result = rest | {"options": conversion.result | {"stop": conversion.take("stop_strings", [])}}
+    if "json_schema" in conversion.pending:
+        conversion.result["format"] = shared.take_schema(conversion)
+
+
+def request_from_profile(conversion: Conversion, profile: Profile) -> None:
+    """Write a request to `/api/chat`, or for raw text to `/api/generate`."""
+    result = conversion.result
+    if profile.about.model is None:
+        conversion.note("the profile names no model; add one, as in top_p,model=NAME")
+    else:
+        result["model"] = profile.about.model.removeprefix("ollama:")
+    chat.check_prefix(conversion, profile)
+    if profile.common.chat is False:
+        conversion.drop(["chat"])
+        result.update(prompt=(profile.about.prompt or "") + conversion.take("prefix", ""), raw=True)
+        if profile.about.prompt is None:
+            conversion.note("put your own text at the start of prompt")
+    else:
+        if "prefix" in conversion.pending:
+            conversion.note("the prefix is the last message; some of Ollama's templates start a new turn after it")
+        chat.write_messages(conversion, profile)
+    variables = conversion.take("chat_template_kwargs", {})
+    if (think := think_field(variables)) is not None:
+        result["think"] = think
+    if unknown := variables.keys() - THINKING_VARIABLES:
+        conversion.lose("chat_template_kwargs", f"Ollama's templates do not take {min(unknown)}")
+    result["stream"] = False
+    write_fields(conversion, profile)
+    options = conversion.result["options"]
+    if options["stop"]:
+        conversion.note("these stops replace the model's own; add any that it needs")
+    elif "messages" in result:
+        del options["stop"]  # An empty list would remove the stops with which the model's template ends a turn.
+    conversion.note(f"send the request to /api/{'chat' if 'messages' in result else 'generate'}, not to a /v1 route")
+
+
+def think_field(variables: Mapping[str, Any]) -> bool | str | None:
+    """A request's `think`, which is a switch or a level of effort, for these variables of a chat template."""
+    effort = variables.get("reasoning_effort")
+    if variables.get("enable_thinking") is False or effort == "none":
+        return False
+    return effort or variables.get("enable_thinking")
 
 
 def _can_hold(conversion: Conversion, key: str, text: str) -> bool:

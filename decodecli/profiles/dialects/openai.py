@@ -39,7 +39,12 @@ def from_profile(conversion: Conversion, profile: Profile) -> None:
     chat.write_messages(conversion, profile)
     if conversion.result["messages"][-1]["role"] == "assistant":
         conversion.note("the prefix is the last message; some servers continue it, but others begin a new turn")
+    write_fields(conversion, profile)
+    conversion.note("this format cannot turn off a server's own filters, such as top_k; use --to llama.cpp or vllm")
 
+
+def write_fields(conversion: Conversion, profile: Profile) -> None:
+    """Write all of a request but its model and its prompt."""
     write_sampling(conversion)
     _apply_limits(conversion)
     write_biases(conversion)
@@ -49,7 +54,6 @@ def from_profile(conversion: Conversion, profile: Profile) -> None:
         conversion.result["response_format"] = {"type": "json_schema", "json_schema": envelope}
         conversion.note("a strict schema at OpenAI needs every property required, and additionalProperties false")
     check_order(conversion, profile, _ORDER)
-    conversion.note("this format cannot turn off a server's own filters, such as top_k; use --to llama.cpp or vllm")
 
 
 def write_sampling(conversion: Conversion) -> None:

@@ -2,14 +2,16 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from decodecli.decoding.selection import Selection
 from decodecli.decoding.stage import Stage
 from decodecli.errors import DecodeError
 from decodecli.files.rows import parse_json
 from decodecli.profiles import catalog, files, values
-from decodecli.profiles.common import Common
+from decodecli.profiles.common import About, Common
 from decodecli.profiles.dialects import idle, llama_cpp, modelfile, ollama, openai, request, textgen, transformers, vllm
 from decodecli.profiles.dialects.conversion import Conversion
 from decodecli.profiles.profile import Profile, build, build_strategy, stage_keys, validate
@@ -36,6 +38,11 @@ _ENGINES: dict[Dialect, _Engine] = {
     "openai": _Engine("OpenAI", openai.from_profile, openai.to_profile),
     "ollama": _Engine("Ollama", ollama.from_profile, ollama.to_profile, render=modelfile.render),
 }
+_OLLAMA_REQUEST = _Engine("Ollama", ollama.request_from_profile, ollama.to_profile)
+# These write a request without its model and its prompt. The other engines' exports do that as they are.
+_WRITE_FIELDS = {"openai": openai.write_fields, "ollama": ollama.write_fields, "llama.cpp": llama_cpp.write_fields}
+# The keys that a client applies itself, by building each prompt and by making one request for each sample.
+_APPLIED_BY_CLIENT = ("chat", "system", "tools", "chat_template_kwargs", "prefix", "seed", "num_return_sequences")
 _SPECULATION = ("draft_model", "num_draft_tokens", "prompt_lookup_num_tokens")
 _CAN_REMOVE_TOP_TOKEN = {"typical_p", "xtc_probability"}
 
@@ -111,9 +118,27 @@ def _is_greedy(stated: Mapping[str, Any], stages: list[Stage], listed: list[str]
     return penalties_come_first and not _CAN_REMOVE_TOP_TOKEN & set(order)
 
 
-def from_profile(profile: Profile, target: Dialect) -> Conversion:
+def from_profile(profile: Profile, target: Dialect, *, as_request: bool = False) -> Conversion:
+    """Export a profile. Ollama has two formats, and `as_request` chooses its request in place of a Modelfile."""
+    return _export(profile, _engine(target, as_request), profile.changed)
+
+
+def to_request_fields(profile: Profile, target: Dialect) -> Conversion:
+    """The fields for one sample from the engine's server, without the model, the prompt and the seed."""
+    defaults = {key: Common.model_fields[key].default for key in _APPLIED_BY_CLIENT}
+    sampling = replace(profile, about=About(), common=profile.common.model_copy(update=defaults), selection=Selection())
+    settings = {key: value for key, value in sampling.changed.items() if key not in ("thinking_tags", "think_first")}
     engine = _ENGINES[target]
-    conversion = Conversion(profile.changed, profile.name, engine.name)
+    conversion = _export(
+        sampling, engine._replace(from_profile=_WRITE_FIELDS.get(target, engine.from_profile)), settings
+    )
+    if profile.think_first and settings.keys() & {"stop_strings", *request.CONSTRAINTS.values()}:
+        conversion.lose("think_first", "the server decides whether stops and constraints act inside a thought")
+    return conversion
+
+
+def _export(profile: Profile, engine: _Engine, settings: Mapping[str, Any]) -> Conversion:
+    conversion = Conversion(settings, profile.name, engine.name)
     engine.from_profile(conversion, profile)
     if profile.common.seed is not None and profile.strategy.samples:
         conversion.note(f"the same seed gives different samples in decode and in {engine.name}")
@@ -129,5 +154,9 @@ def from_profile(profile: Profile, target: Dialect) -> Conversion:
     return conversion
 
 
-def render(settings: Mapping[str, Any], target: Dialect) -> str:
-    return _ENGINES[target].render(settings)
+def render(settings: Mapping[str, Any], target: Dialect, *, as_request: bool = False) -> str:
+    return _engine(target, as_request).render(settings)
+
+
+def _engine(target: Dialect, as_request: bool) -> _Engine:
+    return _OLLAMA_REQUEST if as_request and target == "ollama" else _ENGINES[target]

@@ -28,7 +28,7 @@ function show(token) {
   tip.style.top = `${scrollY + (fitsBelow ? box.bottom + 6 : box.top - tip.offsetHeight - 6)}px`;
   const card = token.closest("article");
   marked = card.querySelectorAll("rect")[[...card.querySelectorAll(".token")].indexOf(token)];
-  marked.classList.add("marked");
+  marked?.classList.add("marked");
 }
 
 for (const kind of ["mouseover", "focusin"]) {

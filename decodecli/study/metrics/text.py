@@ -28,7 +28,7 @@ _SIZES = (2, 3, 4)
 
 
 def text_metrics(finish_reasons: Iterable[str], split: Split) -> list[Metric]:
-    logprob = pooled(lambda sample: sample.logprob, lambda sample: sample.tokens)
+    logprob = pooled(lambda sample: sample.logprob, lambda sample: sample.scored_tokens)
     seconds = pooled(lambda sample: sample.seconds, lambda sample: sample.tokens)
     tokens = per_prompt(lambda samples: sum(sample.spent_tokens for sample in samples))
     rows = per_prompt(lambda samples: sum(sample.rows for sample in samples))
@@ -37,7 +37,7 @@ def text_metrics(finish_reasons: Iterable[str], split: Split) -> list[Metric]:
     percentage = partial(Metric, bounds=PERCENT)
     likelihood = partial(Metric, value=ratio(), better="higher", bounds=(-math.inf, 0))
     cost = partial(Metric, value=ratio(), better="lower", with_failures=True, samples_needed=None)
-    has_logprob = having("logprob", "tokens")
+    has_logprob = having("logprob", "scored_tokens")
     return [
         Metric("length", per_output(lambda sample: sample.tokens), ratio(), None, having("tokens")),
         Metric("words", per_output(lambda sample: len(split(sample.answer))), ratio()),
