@@ -42,7 +42,9 @@ def protect(*locations: str | Path) -> None:
 
 
 def protect_models(names: Iterable[str]) -> None:
-    for folder in filter(os.path.isdir, map(os.path.expanduser, names)):
+    paths = list(map(os.path.expanduser, names))
+    protect(*filter(os.path.isfile, paths))  # A GGUF file is a whole model.
+    for folder in filter(os.path.isdir, paths):
         for pattern in _MODEL_FILES:
             protect(*Path(folder).glob(pattern))
 

@@ -96,7 +96,7 @@ class MainScreen(Layout):
         scale = parts.SCALES[self.text_panel.scale]
         steps = range(self._branch.step + direction, len(tokens) + 1 if direction > 0 else 0, direction)
         for step in steps:
-            if scale.band_of(tokens[step - 1]) >= _SURPRISING:
+            if (scale.band_of(tokens[step - 1]) or 0) >= _SURPRISING:
                 self.action_to_step(step)
                 return
         bands = " or ".join(scale.band_names[_SURPRISING:])

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
 from decodecli.profiles.dialects.conversion import Loss
 from decodecli.records.output import FinishReason
@@ -12,6 +12,7 @@ from decodecli.remote.client import Client, invalid_reply
 
 Engine = Literal["llama.cpp", "vllm", "ollama", "openai"]
 Json = dict[str, Any]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,18 @@ class Shape(BaseModel):
     """Part of a server's JSON. Fields that are not declared are ignored."""
 
     model_config = ConfigDict(defer_build=True)
+
+
+def _none_if_invalid(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return validate(value)
+    except ValidationError:
+        return None
+
+
+# A part of a reply that an output can do without. In an unknown form it counts as not reported.
+Extra = Annotated[T | None, WrapValidator(_none_if_invalid)]
+Count = Extra[Annotated[int, Field(ge=0, lt=2**53)]]
 
 
 class Candidate(Shape):

@@ -3,16 +3,15 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from itertools import accumulate
 from typing import Any
-
-from pydantic import Field
 
 from decodecli.errors import InputError, ModelError
 from decodecli.models.chat import joined_text
 from decodecli.profiles.dialects.chat import as_function_tools
 from decodecli.profiles.dialects.conversion import Loss
 from decodecli.profiles.dialects.ollama import THINKING_VARIABLES, think_field
-from decodecli.remote.api import Api, Json, Listed, Query, Rendered, Reply, Shape, parse
+from decodecli.remote.api import Api, Count, Extra, Json, Listed, Query, Rendered, Reply, Shape, parse
 from decodecli.remote.client import invalid_reply
 
 _NANOSECONDS = 1e9
@@ -46,11 +45,11 @@ class _Completion(Shape):
     response: str = ""
     thinking: str = ""
     done_reason: str | None = None
-    logprobs: list[Listed] | None = None
-    prompt_eval_count: int | None = Field(None, ge=0, lt=2**53)
-    eval_count: int | None = Field(None, ge=0, lt=2**53)
-    prompt_eval_duration: int | None = Field(None, ge=0, lt=2**63)
-    eval_duration: int | None = Field(None, ge=0, lt=2**63)
+    logprobs: Extra[list[Listed]] = None
+    prompt_eval_count: Count = None
+    eval_count: Count = None
+    prompt_eval_duration: Count = None
+    eval_duration: Count = None
 
 
 class Ollama(Api):
@@ -68,6 +67,7 @@ class Ollama(Api):
         self.quantization = model.details.quantization_level if model.details else None
         self._capabilities = model.capabilities
         self._stops = _stops_in(model.parameters)
+        self._sets_typical_p = bool(re.search(r"^typical_p ", model.parameters, re.MULTILINE))
         # The Modelfile names the weights and any adapter by their digests. Its parameters come in no fixed order.
         digests = re.findall(r"sha256-\w+", model.modelfile)
         self.identity = [digests, model.template, model.system, model.messages, self._stops]
@@ -118,7 +118,7 @@ class Ollama(Api):
             text=message.content,
             thought=message.thinking or None,
             finish_reason="length" if completion.done_reason == "length" else "stop" if has_stops else "eos",
-            tokens=completion.logprobs or [],
+            tokens=_with_true_bytes(completion.logprobs or [], message.content),
             tool_calls=message.tool_calls or None,
             prompt_tokens=completion.prompt_eval_count,
             completion_tokens=completion.eval_count,
@@ -133,6 +133,8 @@ class Ollama(Api):
         # By default, Ollama silently cuts a long prompt, and drops the oldest tokens when the window is full.
         body: Json = {"model": self.model, "stream": False, "truncate": False, "shift": False, **fields}
         options = body["options"] = dict(body.get("options", {}))
+        if self._sets_typical_p and "top_p" in options:  # The translator turns off every other filter.
+            options.setdefault("typical_p", 1.0)
         if "stop" in options and query.is_chat:
             # A request's stops replace the Modelfile's, which Ollama's templates need in order to end a turn.
             options["stop"] = list(dict.fromkeys([*options["stop"], *self._stops]))
@@ -146,6 +148,17 @@ class Ollama(Api):
         if (think := think_field(query.chat_template_kwargs or {})) is not None:
             body["think"] = think
         return body
+
+
+def _with_true_bytes(tokens: list[Listed], text: str) -> list[Listed]:
+    """Ollama lists each byte of a part of a character as U+FFFD. The text shows which bytes they were."""
+    sizes = [len(token.token.replace("\ufffd", "?").encode(errors="replace")) for token in tokens]
+    data = text.encode(errors="replace")
+    pieces = [data[end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True)]
+    return [
+        token.model_copy(update={"bytes": list(piece)}) if "\ufffd" in token.token and not piece.isascii() else token
+        for token, piece in zip(tokens, pieces, strict=True)
+    ]
 
 
 def _stops_in(parameters: str) -> list[str]:

@@ -8,10 +8,24 @@ from pydantic import Field
 from decodecli.profiles.dialects.chat import as_function_tools
 from decodecli.profiles.dialects.conversion import Loss
 from decodecli.records.output import FinishReason
-from decodecli.remote.api import Api, Candidate, Json, Listed, Query, Rendered, Reply, Shape, parse
+from decodecli.remote.api import (
+    Api,
+    Candidate,
+    Count,
+    Engine,
+    Extra,
+    Json,
+    Listed,
+    Query,
+    Rendered,
+    Reply,
+    Shape,
+    parse,
+)
 from decodecli.remote.client import RequestError, invalid_reply
 
 _CHATML = "<|im_start|>"
+_NEVER_WRITTEN = "\uffff\uffff"  # Unicode reserves this character for a program's own use, so no text has it.
 
 
 class _Logprobs(Shape):
@@ -54,21 +68,21 @@ class _Choice(Shape):
     message: _Message | None = None
     text: str | None = None
     finish_reason: str | None = None
-    logprobs: _Logprobs | None = None
+    logprobs: Extra[_Logprobs] = None
     # vLLM adds the next three fields.
     stop_reason: str | int | None = None
-    token_ids: list[int] | None = None
-    prompt_token_ids: list[int] | None = None
+    token_ids: Extra[list[int]] = None
+    prompt_token_ids: Extra[list[int]] = None
 
 
 class _Details(Shape):
-    cached_tokens: int | None = Field(None, ge=0, lt=2**53)
-    reasoning_tokens: int | None = Field(None, ge=0, lt=2**53)
+    cached_tokens: Count = None
+    reasoning_tokens: Count = None
 
 
 class _Usage(Shape):
-    prompt_tokens: int | None = Field(None, ge=0, lt=2**53)
-    completion_tokens: int | None = Field(None, ge=0, lt=2**53)
+    prompt_tokens: Count = None
+    completion_tokens: Count = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
 
@@ -80,16 +94,15 @@ class _Timings(Shape):
 
 class _Completion(Shape):
     choices: list[_Choice] = Field(min_length=1)
-    usage: _Usage | None = None
-    timings: _Timings | None = None  # llama.cpp adds this.
-    prompt_token_ids: list[int] | None = None  # vLLM adds this to a chat's reply.
+    usage: Extra[_Usage] = None
+    timings: Extra[_Timings] = None  # llama.cpp adds this.
+    prompt_token_ids: Extra[list[int]] = None  # vLLM adds this to a chat's reply.
 
 
 class OpenAI(Api):
-    engine = "openai"
+    engine: ClassVar[Engine] = "openai"
     title = "an OpenAI-compatible server"
 
-    _delivery: ClassVar[Json] = {"stream": False}  # These fields say how to reply, and change no token.
     _gives_logprobs = True  # This holds until the server refuses to.
 
     async def inspect(self, card: Mapping[str, Any]) -> None:
@@ -106,7 +119,7 @@ class OpenAI(Api):
     async def complete(
         self, query: Query, fields: Mapping[str, Any], alternatives: int | None, *, retries: bool = True
     ) -> Reply:
-        body = {"model": self.model, **self._prompt_fields(query), **self._delivery, **fields}
+        body = self._body(query, fields)
         asks_logprobs = alternatives is not None and self._gives_logprobs
         if asks_logprobs:
             count = max(alternatives or 0, 1)  # llama.cpp lists no token unless it lists an alternative.
@@ -120,6 +133,9 @@ class OpenAI(Api):
             self._gives_logprobs = False
             return await self.complete(query, fields, None, retries=retries)
         return self._reply(completion, query, fields)
+
+    def _body(self, query: Query, fields: Mapping[str, Any]) -> Json:
+        return {"model": self.model, **self._prompt_fields(query), "stream": False, **fields}
 
     def _prompt_fields(self, query: Query) -> Json:
         if query.messages is None:
@@ -178,8 +194,6 @@ class Vllm(OpenAI):
     engine = "vllm"
     title = "vLLM"
 
-    _delivery: ClassVar[Json] = {"stream": False, "return_token_ids": True}
-
     async def inspect(self, card: Mapping[str, Any]) -> None:
         self.identity = [card.get("root")]
         self.version = (await self.client.optional(f"{self.client.address.root}/version")).get("version")
@@ -187,9 +201,11 @@ class Vllm(OpenAI):
     def losses(self, query: Query, fields: Mapping[str, Any]) -> Iterator[Loss]:
         return iter(())
 
-    def _prompt_fields(self, query: Query) -> Json:
+    def _body(self, query: Query, fields: Mapping[str, Any]) -> Json:
         # As in decode, the tools only go to the chat template, and a call stays in the text.
-        return super()._prompt_fields(query) | ({"tool_choice": "none"} if query.tools else {})
+        return (
+            {"return_token_ids": True} | ({"tool_choice": "none"} if query.tools else {}) | super()._body(query, fields)
+        )
 
     def _ended_with_eos(self, choice: _Choice, tokens: list[Listed]) -> bool:
         return "stop_reason" in choice.model_fields_set and choice.stop_reason is None
@@ -200,8 +216,8 @@ class LlamaCpp(OpenAI):
     title = "llama.cpp"
     max_alternatives = 1000
 
-    _delivery: ClassVar[Json] = {"stream": False, "post_sampling_probs": False}
     _has_own_routes = False  # A gateway in front of the server may pass on only OpenAI's routes.
+    _has_own_grammar = False
 
     async def inspect(self, card: Mapping[str, Any]) -> None:
         properties = await self.client.optional(f"{self.client.address.root}/props")
@@ -214,10 +230,16 @@ class LlamaCpp(OpenAI):
             # For a model without a template the server falls back on ChatML, whose marker is then no single token.
             is_fallback = _CHATML in template and len(await self.tokenize(_CHATML, add_special=False) or ()) > 1
             self.has_chat_template = bool(template) and not is_fallback
+            # A grammar from the server's own flags cannot be turned off, and only a reply's settings show it.
+            match await self.client.optional(f"{self.client.address.root}/completion", {"prompt": "a", "n_predict": 0}):
+                case {"generation_settings": {"grammar": str(grammar)}}:
+                    self._has_own_grammar = bool(grammar)
 
     def losses(self, query: Query, fields: Mapping[str, Any]) -> Iterator[Loss]:
         if not query.is_chat and "thinking_budget_tokens" in fields:
             yield Loss("thinking_budget", "llama.cpp applies it only in a chat")
+        if self._has_own_grammar and not fields.keys() & {"grammar", "json_schema"}:
+            yield Loss("free text", "the server was started with a grammar or a schema, which no request turns off")
 
     async def tokenize(self, text: str, *, add_special: bool = True) -> list[int] | None:
         body = {"content": text, "add_special": add_special}
@@ -232,6 +254,12 @@ class LlamaCpp(OpenAI):
             fields = await self.client.optional(f"{self.client.address.root}/apply-template", fields)
         text = fields.get("prompt")
         return Rendered(text, await self.tokenize(text)) if isinstance(text, str) else Rendered()
+
+    def _body(self, query: Query, fields: Mapping[str, Any]) -> Json:
+        body = {"post_sampling_probs": False} | super()._body(query, fields)
+        if body.get("stop") == [] and self._has_own_routes:
+            body["stop"] = [_NEVER_WRITTEN]  # With an empty list, the server would use the stops of its own flags.
+        return body
 
     def _reply(self, completion: _Completion, query: Query, fields: Mapping[str, Any]) -> Reply:
         reply = super()._reply(completion, query, fields)

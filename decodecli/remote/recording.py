@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 from decodecli.errors import RunError
@@ -112,16 +113,17 @@ def _with_thought(
     reply: Reply, thought: str, answer: str, tags: Sequence[str], alternatives: int
 ) -> tuple[list[Token], dict[str, Any]]:
     """The tokens and thinking fields of an output whose thought the server has split off. Its text holds both."""
-    is_finished = bool(answer) or reply.finish_reason == "eos"
-    joined = "".join(pieces_of(reply.tokens))
-    before, found, after = joined.partition(thought.strip() or thought)
+    pieces = pieces_of(reply.tokens)
+    before, found, after = "".join(pieces).partition(thought.strip() or thought)
+    is_finished = bool(answer) or tags[1] in after
     start = after.rfind(answer.strip()) if found else -1
     count = reply.thinking_tokens
     if start >= 0:  # The listed tokens cover the thought too, with the model's own tags.
         answer = answer.strip()
         tokens = aligned(before + found + after[:start] + answer, reply.tokens, alternatives)
-        if count is None and tags[0] in before:
-            count = thinking_fields(ThoughtScan(tuple(tags)), ((one.text, "") for one in tokens)).get("thinking_tokens")
+        if count is None:
+            spans = pairwise(accumulate(map(len, pieces), initial=0))
+            count = sum(end > len(before) and begin < len(before + found) for begin, end in spans)
     else:
         tagged = tags[0] + thought + (tags[1] if is_finished else "")
         tokens = [unlisted_token(tagged), *aligned(answer, [] if found else reply.tokens, alternatives)]

@@ -1,6 +1,7 @@
 """Imports from OpenAI and Ollama, and the fields that any engine's settings may hold."""
 
 import json
+from pathlib import Path
 from typing import get_args
 
 import numpy as np
@@ -217,3 +218,23 @@ def test_check_names_the_profile_that_it_was_given(write):
     assert decode("profile", "check", child).refused().startswith("error: child.yaml: parent.yaml:2: strategy greedy")
     own = write("own.yaml", "extends: parent.yaml\ntop_k: -3")
     assert decode("profile", "check", own).refused().startswith("error: own.yaml:2: top_k")
+
+
+def test_an_ollama_request_is_exported_and_imports_as_the_same_profile(write, imported):
+    profile = "top_k,model=ollama:tiny,system=Arr,seed=3,stop_strings=x,chat_template_kwargs={enable_thinking: false}"
+    profile += f",json_schema={json.dumps(SCHEMA)}"
+    request = exported(profile, "ollama", "--request")
+    has(request, model="tiny", stream=False, think=False, format=SCHEMA)
+    has(request["options"], temperature=1, top_p=1, min_p=0, repeat_penalty=1, num_predict=64, seed=3, stop=["x"])
+    [ours] = resolve(profile)
+    theirs = imported(request, "ollama")
+    assert [key for key, value in ours.changed.items() if theirs[key] != value] == ["strategy"]
+    export(profile, "ollama", "-o", "request.json")
+    assert json.loads(Path("request.json").read_text()) == request
+
+
+def test_an_ollama_request_keeps_a_chats_stops_and_sends_raw_text_raw():
+    assert "stop" not in exported("greedy", "ollama", "--request")["options"]
+    has(exported("greedy,chat=false,prompt=a,prefix=b", "ollama", "--request"), prompt="ab", raw=True, messages=None)
+    decode("profile", "export", "greedy,chat_template_kwargs={x: 1}", "--to", "ollama", "--request").refused("take x")
+    decode("profile", "export", "greedy", "--to", "textgen", "--request").refused("--request")

@@ -126,7 +126,8 @@ def from_profile(profile: Profile, target: Dialect, *, as_request: bool = False)
 def to_request_fields(profile: Profile, target: Dialect) -> Conversion:
     """The fields for one sample from the engine's server, without the model, the prompt and the seed."""
     defaults = {key: Common.model_fields[key].default for key in _APPLIED_BY_CLIENT}
-    sampling = replace(profile, about=About(), common=profile.common.model_copy(update=defaults), selection=Selection())
+    common = profile.common.model_copy(update=defaults)
+    sampling = replace(profile, about=validate(About, {}), common=common, selection=validate(Selection, {}))
     settings = {key: value for key, value in sampling.changed.items() if key not in ("thinking_tags", "think_first")}
     engine = _ENGINES[target]
     conversion = _export(
