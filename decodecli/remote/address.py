@@ -1,13 +1,17 @@
-"""A server's URL, and the API key that belongs to it."""
+"""How a server is named: its URL, its engine and its API key. Every command imports this, so it imports little."""
 
 import ipaddress
 import os
 import re
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from decodecli.errors import DecodeError, ModelError
 
+Engine = Literal["llama.cpp", "vllm", "ollama", "openai"]
+
+DEFAULT_CONCURRENCY = 4
+DEFAULT_TIMEOUT = 600.0
 API_KEY = "DECODE_REMOTE_API_KEY"
 API_KEY_HOST = "DECODE_REMOTE_API_KEY_HOST"
 

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
 from decodecli.profiles.dialects.conversion import Loss
 from decodecli.records.output import FinishReason
+from decodecli.remote.address import Engine
 from decodecli.remote.client import Client, invalid_reply
 
-Engine = Literal["llama.cpp", "vllm", "ollama", "openai"]
 Json = dict[str, Any]
 T = TypeVar("T")
 

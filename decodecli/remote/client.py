@@ -21,7 +21,6 @@ from decodecli.version import VERSION
 
 T = TypeVar("T")
 
-DEFAULT_TIMEOUT = 600.0
 CONNECT_SECONDS = 10.0
 MAX_REPLY_BYTES = 64 << 20
 BACK_OFF_SECONDS = (0.5, 1.0, 2.0, 4.0, 8.0)  # The wait before each retry.

@@ -4,7 +4,8 @@ from typing import Any
 
 from decodecli.errors import ModelError, Option, suggest
 from decodecli.records.saved import listed
-from decodecli.remote.api import Api, Engine, Json
+from decodecli.remote.address import Engine
+from decodecli.remote.api import Api, Json
 from decodecli.remote.client import Client, RequestError
 from decodecli.remote.ollama import Ollama
 from decodecli.remote.openai import LlamaCpp, OpenAI, Vllm
@@ -61,6 +62,12 @@ async def _detect(client: Client, card: Json) -> Engine:
     if engine := _BY_OWNER.get(str(card.get("owned_by"))):
         return engine
     root = client.address.root
-    if "version" not in await client.optional(f"{root}/api/version"):
+    try:
+        version = await client.send(f"{root}/api/version", retries=False)
+    except RequestError as error:
+        if error.status is None:
+            raise
+        return "openai"  # A gateway may answer an unknown route with any status.
+    if not isinstance(version, dict) or "version" not in version:
         return "openai"
     return "ollama" if "modelfile" in await client.optional(f"{root}/api/show", {"model": card["id"]}) else "openai"

@@ -8,11 +8,11 @@ from pydantic import Field
 from decodecli.profiles.dialects.chat import as_function_tools
 from decodecli.profiles.dialects.conversion import Loss
 from decodecli.records.output import FinishReason
+from decodecli.remote.address import Engine
 from decodecli.remote.api import (
     Api,
     Candidate,
     Count,
-    Engine,
     Extra,
     Json,
     Listed,

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -70,17 +70,21 @@ class Plan:
         dropped = {_FIELDS_OF.get(key) for key in keys}
         return Request(query, {name: value for name, value in self.fields.items() if name not in dropped}, lost)
 
+    def needs_chat(self, prompt: Prompt) -> bool:
+        """Whether the prompt or the profile has anything that only a chat can hold."""
+        common = self.profile.common
+        return prompt.messages is not None or bool(common.chat_keys) or any(common.chat_settings(prompt).values())
+
     def _query(self, prompt: Prompt) -> Query:
         common = self.profile.common
         continued = continued_text(prompt.messages)
         prefix = common.prefix_for(prompt, continued) or ""
         if prompt.token_ids is not None:
             return Query(raw=prompt.token_ids, prefix=prefix)
-        settings = common.chat_settings(prompt)
-        needs_chat = prompt.messages is not None or any(settings.values())
+        needs_chat = self.needs_chat(prompt)
         if common.chat is False and needs_chat:
             raise InputError("messages and tools need a chat template, but chat is false", "give a plain prompt")
-        if common.chat is False or not (needs_chat or common.chat_keys or self.api.has_chat_template):
+        if common.chat is False or not (needs_chat or self.api.has_chat_template):
             if not (prompt.text or prefix):  # llama.cpp and Ollama would return an empty text and no error.
                 raise InputError("the prompt is empty, which a server cannot continue", "give some text")
             return Query(raw=prompt.text or "", prefix=prefix)
@@ -90,7 +94,7 @@ class Plan:
             if messages[0]["role"] == "system":
                 raise DecodeError("the messages have a system message, and system is set too", "keep one", key="system")
             messages = [{"role": "system", "content": common.system}, *messages]
-        return Query(messages if continued is None else messages[:-1], prefix=prefix, **settings)
+        return Query(messages if continued is None else messages[:-1], prefix=prefix, **common.chat_settings(prompt))
 
     def _prefix_losses(self, query: Query) -> Iterator[Loss]:
         if not query.prefix:
@@ -112,7 +116,3 @@ class Plan:
         own = {"seed": int.from_bytes(digest) % _SEED_LIMIT}
         fields = request.fields
         return request._replace(fields=fields | ({"options": fields["options"] | own} if "options" in fields else own))
-
-
-def lost_keys(losses: Iterable[Loss]) -> list[str]:
-    return sorted({loss.key for loss in losses})

@@ -11,7 +11,7 @@ from decodecli.prompts.prompt import Prompt
 from decodecli.records.output import Output, Timing, Token, unlisted_token, with_failure
 from decodecli.records.thinking import DEFAULT_TAGS, ThoughtScan, thinking_fields
 from decodecli.remote.api import Json, Rendered, Reply
-from decodecli.remote.plan import Plan, Request, lost_keys
+from decodecli.remote.plan import Plan, Request
 from decodecli.remote.tokens import aligned, pieces_of
 
 
@@ -53,7 +53,7 @@ def with_request(record: Output, plan: Plan, request: Request) -> Output:
     return replace(
         record,
         settings=record.settings | {"chat": query.is_chat} | ({"prefix": query.prefix} if query.prefix else {}),
-        runtime=record.runtime | ({"left_out": lost_keys(request.lost)} if request.lost else {}),
+        runtime=record.runtime | ({"left_out": [loss.key for loss in request.lost]} if request.lost else {}),
         notes=notes,
         extra=record.extra | {"request": request.fields},
     )

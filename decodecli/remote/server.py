@@ -7,6 +7,7 @@ import secrets
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
 from functools import cache
 from time import perf_counter
 from typing import NamedTuple
@@ -20,14 +21,12 @@ from decodecli.prompts.prompt import Prompt
 from decodecli.records.identity import REMOTE
 from decodecli.records.output import Output, with_failure
 from decodecli.remote import client, recording
-from decodecli.remote.address import Address, api_key_for
+from decodecli.remote.address import DEFAULT_CONCURRENCY, DEFAULT_TIMEOUT, Address, api_key_for
 from decodecli.remote.api import Json, Query, Rendered, Reply
-from decodecli.remote.client import DEFAULT_TIMEOUT, Client, RequestError
+from decodecli.remote.client import Client, RequestError
 from decodecli.remote.connect import APIS, connect
 from decodecli.remote.plan import Plan, Request
 from decodecli.version import VERSION
-
-DEFAULT_CONCURRENCY = 4
 
 _MAX_BACKLOG = 1024  # The most submissions whose results may wait behind a slow one.
 _WATCH_SECONDS = 0.1
@@ -117,11 +116,11 @@ class Server:
 
         After Ctrl-C, or if the server is gone, the outputs that have finished are yielded before the error is raised.
         """
+        notes = ["prompts are not truncated for a server, so one that is too long for it fails"] if truncate else []
         if alternatives > self.api.max_alternatives:
-            log.warning("%s lists at most %d alternatives", self.api.title, self.api.max_alternatives)
             alternatives = self.api.max_alternatives
-        if truncate:
-            log.warning("prompts are not truncated for a server, so one that is too long for it fails")
+            notes.append(f"{self.api.title} lists at most {alternatives} alternatives")
+        plans = [replace(plan, notes=plan.notes + notes) for plan in plans]
         limit = 1 if isolate else self._concurrency
         submitted: deque[_Submission] = deque()
         running: set[Future[Output]] = set()
@@ -180,22 +179,20 @@ class Server:
 
     async def _output(self, plan: Plan, prompt: Prompt, seed: int | None, sample: int, alternatives: int) -> Output:
         """A failure goes into the record, unless the server is gone."""
-        empty = record = recording.empty_record(plan, prompt, seed, sample, self.runtime)
+        record = recording.empty_record(plan, prompt, seed, sample, self.runtime)
         try:
             request = plan.request(prompt)
             if seed is not None and plan.profile.strategy.samples:
                 request = plan.with_seed(request, prompt, seed, sample)
-            record = recording.with_request(empty, plan, request)
+            record = recording.with_request(record, plan, request)
             async with self._slots:
                 rendered, reply, seconds = await self._ask(request, alternatives)
         except ServerGone:
             raise
         except DecodeError as error:
-            if not _lacks_chat_template(error, record, plan):
+            if plan.needs_chat(prompt) or not record.settings["chat"] or not _is_about_chat_template(error):
                 return with_failure(record, error)
-            self.api.has_chat_template = False
-            if plan.request(prompt).query.is_chat:  # The prompt needs the template.
-                return with_failure(record, error)
+            self.api.has_chat_template = False  # With `chat: auto`, plain prompts now go as raw text.
             return await self._output(plan, prompt, seed, sample, alternatives)
         return recording.with_reply(record, plan, request, rendered, reply, seconds, alternatives)
 
@@ -231,10 +228,9 @@ class Server:
                 raise ServerGone(f"{base} has stopped answering requests: {error.cause}", *error.fixes) from None
 
 
-def _lacks_chat_template(error: DecodeError, record: Output, plan: Plan) -> bool:
+def _is_about_chat_template(error: DecodeError) -> bool:
     """vLLM and decode's server say that a model has no chat template only by refusing a chat."""
-    is_refusal = isinstance(error, RequestError) and error.status == 400 and "chat template" in error.cause
-    return is_refusal and record.settings["chat"] is True and plan.profile.common.chat == "auto"
+    return isinstance(error, RequestError) and error.status == 400 and "chat template" in error.cause
 
 
 def _cancel(futures: set[Future[Output]]) -> None:

@@ -35,7 +35,6 @@ from decodecli.prompts.prompt import (
 from decodecli.records.explanation import Explanation
 from decodecli.records.identity import is_remote, is_url, needs_local_model
 from decodecli.records.output import DEFAULT_ALTERNATIVES, EXPLAINED_ALTERNATIVES, MAX_ALTERNATIVES, Output, Usage
-from decodecli.remote.server import Server
 from decodecli.workbench.auxiliary_models import AuxiliaryModels
 from decodecli.workbench.branching import Force, branch_start, run_branch
 from decodecli.workbench.call import Call as Call
@@ -52,6 +51,8 @@ from decodecli.workbench.scoring import ScoreRequest, check_stride
 if TYPE_CHECKING:
     import torch
 
+    from decodecli.remote.server import Server
+
 
 Prompts = PromptSpec | Iterable[PromptSpec]
 Profiles = ProfileSpec | Iterable[ProfileSpec]
@@ -62,7 +63,7 @@ _COUNTED_CHARACTERS = 8192  # Tokenizing a piece of text this long takes millise
 class Workbench:
     """A loaded model with its prefix cache, or a model on a server. Use it from one thread at a time."""
 
-    _server: Server | None = None  # With a server there is no model or engine, and only generating is possible.
+    _server: "Server | None" = None  # With a server there is no model or engine, and only generating is possible.
 
     def __init__(
         self,
@@ -100,6 +101,8 @@ class Workbench:
             refuse_unused(of_local | {"revision": revision, "trust_remote_code": trust_remote_code}, "a local model")
             if concurrency is not None:
                 _check_count("concurrency", concurrency, 1)
+            from decodecli.remote.server import Server  # A local model should not wait for asyncio to be imported.
+
             self._server = Server(str(model), **of_server)
             return
         refuse_unused(of_server, "a server")

@@ -277,6 +277,14 @@ def test_an_option_for_the_other_kind_of_model_is_refused(serve, model):
             Workbench(url, **arguments)
 
 
+def test_a_chat_that_the_template_refuses_does_not_turn_later_prompts_into_raw_text(serve):
+    mock = serve("vllm")
+    refusal = Raw(400, {"message": "the chat template needs roles that alternate"})
+    mock.intercept = lambda body, _: len(body.get("messages", ())) > 1 and refusal
+    refused, plain = Workbench(mock.url, concurrency=1).generate([[USER, USER], "Hi"])
+    assert ("alternate" in refused.error, plain.settings["chat"]) == (True, True)
+
+
 def test_our_own_server_gives_the_local_text_and_logprobs():
     bench = tiny.tiny_bench("gpt2")
     [local] = bench.generate("w4 w5", max_new_tokens=6)

@@ -22,7 +22,7 @@ def models(serve, model):
     bare.intercept = answer({"content": "A heron", "reasoning_content": "Hmm"})
     ollama = serve("ollama")
     ollama.intercept = lambda body, _: prompt_in(body) == "w6" and Raw(400, "no")
-    return {"local": model, "ids": serve().url, "scores": ollama.url, "bare": bare.url}
+    return {"local": str(model), "ids": serve().url, "scores": ollama.url, "bare": bare.url}
 
 
 def flags(models):

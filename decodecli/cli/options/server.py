@@ -6,10 +6,7 @@ from typing import Annotated, Any
 
 from decodecli.cli.typer_app import option
 from decodecli.records.identity import is_url
-from decodecli.remote.address import Address, check_key_has_one_owner
-from decodecli.remote.api import Engine
-from decodecli.remote.client import DEFAULT_TIMEOUT
-from decodecli.remote.server import DEFAULT_CONCURRENCY
+from decodecli.remote.address import DEFAULT_CONCURRENCY, DEFAULT_TIMEOUT, Address, Engine, check_key_has_one_owner
 
 _PANEL = "A server as the model"
 
