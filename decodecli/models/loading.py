@@ -149,10 +149,11 @@ def _checkpoint_runner(files: ModelFiles, options: LoadOptions) -> ChosenRunner:
 def _adapter_runner(files: ModelFiles, options: LoadOptions) -> ChosenRunner:
     assert files.adapter is not None
     with quiet_transformers():
-        from decodecli.models.adapters import attach
+        from decodecli.models.adapters import attach, is_for_wrapper
         from decodecli.models.runners.generic.pretrained import load_pretrained
 
-        module = attach(load_pretrained(files.base, options.device, options.dtype), files.adapter)
+        base = load_pretrained(files.base, options.device, options.dtype, wrapper=is_for_wrapper(files.adapter))
+        module = attach(base, files.adapter)
     return _module_runner(files.base.name, module, options)
 
 

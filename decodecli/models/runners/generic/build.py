@@ -13,8 +13,9 @@ from decodecli.models.checkpoint import Checkpoint
 from decodecli.models.failures import is_out_of_memory
 from decodecli.models.runners.contract import ForwardInput
 from decodecli.models.runners.generic.kernel_linear import move_to_kernel
+from decodecli.models.runners.generic.model_classes import check_generates_text
 from decodecli.models.runners.generic.native import NativeCacheRunner
-from decodecli.models.runners.generic.pretrained import check_generates_text, load_pretrained
+from decodecli.models.runners.generic.pretrained import load_pretrained
 from decodecli.models.runners.generic.runner import GenericRunner, UncachedRunner
 from decodecli.models.runners.generic.slotted import LongRopeRunner, SlotCacheRunner, longrope_threshold
 from decodecli.models.runners.generic.wrapper import ModelWrapper
