@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROMPT ?= Why is the sky blue?
 
-.PHONY: demo test quick lint bench docs study check-kernel
+.PHONY: demo test quick families lint bench docs study check-kernel
 
 demo: .venv/installed
 	$(BIN)/decode compare "$(PROMPT)"
@@ -17,6 +17,10 @@ test: lint
 # The core's tests, in under a minute.
 quick: lint
 	$(PYTEST) -m "not real and not slow" tests/engine tests/decoding
+
+# Every model family that transformers knows, tiny and random. The empty -m selects the rare ones too.
+families: .venv/installed-dev
+	HF_HUB_OFFLINE=1 $(PYTEST) -m "" tests/models/test_every_family.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
