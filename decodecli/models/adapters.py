@@ -14,10 +14,16 @@ from decodecli.models.checkpoint import Checkpoint
 from decodecli.models.devices import dtype_name
 from decodecli.models.failures import is_out_of_memory
 from decodecli.models.in_memory import logits_match, probe_logits, probe_tokens
+from decodecli.models.multimodal import towers
 from decodecli.models.weight_checks import check_scales
 
 # torch and peft use these words for shapes and names that differ between an adapter and its base.
 _OTHER_BASE = re.compile("size mismatch|not found in the base model|No modules were targeted")
+
+
+def is_for_wrapper(adapter: Checkpoint) -> bool:
+    """Whether the adapter was trained on a whole multimodal model, and not on its family's class for text alone."""
+    return any(".language_model." in name for name in _read_weights(adapter))
 
 
 def attach(base: Any, adapter: Checkpoint) -> Any:
@@ -30,9 +36,14 @@ def attach(base: Any, adapter: Checkpoint) -> Any:
         cause = f"peft {peft.__version__} refuses the config of the adapter {adapter.name} ({first_line(error)})"
         raise ModelError(cause, "correct adapter_config.json", "upgrade peft") from None
     _check_kind(config)
-    with adapter.reading(hub.complete_weights(adapter.folder, hub.ADAPTER_WEIGHTS)[0]):
-        saved = peft.load_peft_weights(folder, device="cpu")
+    saved = _read_weights(adapter)
     check_scales(adapter, {name: dtype_name(tensor.dtype) for name, tensor in saved.items()})
+    in_towers = tuple(f"base_model.model.{name}." for name in towers(base))
+    if saved and all(name.startswith(in_towers) for name in saved):
+        cause = (
+            f"the adapter {adapter.name} changes only how the model reads images or sound, so its text is the base's"
+        )
+        raise ModelError(cause, "use the base model")
     try:
         # peft first initialises its layers at random, which must not advance the caller's random state.
         with torch.random.fork_rng(devices=[]):
@@ -53,7 +64,7 @@ def attach(base: Any, adapter: Checkpoint) -> Any:
     loaded = model.state_dict()
     for key in report.unexpected_keys:
         twins = f"{key}.default", key.replace(".modules_to_save.", ".modules_to_save.default.")
-        if loaded.keys().isdisjoint(twins) and not key.startswith("v_head."):
+        if loaded.keys().isdisjoint(twins) and not key.startswith(("v_head.", *in_towers)):
             raise _unused(adapter, model, key)
     return model
 
@@ -88,6 +99,11 @@ def merge(model: Any, dtype: str) -> tuple[Any, str | None]:
     if not logits_match(probe_logits(base, tokens), expected, dtype):
         raise ModelError("this adapter gives different logits outside peft's wrapper", "merge it and give the result")
     return base.eval(), reason
+
+
+def _read_weights(adapter: Checkpoint) -> dict[str, torch.Tensor]:
+    with adapter.reading(hub.complete_weights(adapter.folder, hub.ADAPTER_WEIGHTS)[0]):
+        return dict(peft.load_peft_weights(str(adapter.folder), device="cpu"))
 
 
 def _mismatch(adapter: Checkpoint, cause: str) -> ModelError:

@@ -2,17 +2,25 @@
 
 import errno
 import json
-from collections.abc import Iterator
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
+
 from decodecli.errors import DecodeError, ModelError, Option, first_line, log, needs_extra
 from decodecli.models import hub
+from decodecli.models.devices import dtype_name
 from decodecli.models.failures import is_out_of_memory
-from decodecli.models.fingerprint import file_samples, fingerprint
+from decodecli.models.fingerprint import file_samples, fingerprint, read_header
+
+_FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_BEFORE_MLX = "use the checkpoint that it was converted from, which its model card names"
 
 
 @dataclass(frozen=True)
@@ -29,15 +37,43 @@ class Checkpoint:
         folder, commit = hub.locate(name, revision)
         if not (folder / hub.MODEL_CONFIG).is_file() and not (folder / hub.ADAPTER_CONFIG).is_file():
             raise ModelError(f"{name} has no config.json", "give a folder written by transformers' save_pretrained")
-        return Checkpoint(name, folder.resolve(), commit, trust_remote_code)
+        checkpoint = Checkpoint(name, folder.resolve(), commit, trust_remote_code)
+        quantisation = checkpoint.config.get("quantization")
+        if isinstance(quantisation, dict) and {"bits", "group_size"} <= quantisation.keys():
+            raise ModelError(f"{name} is quantised for Apple's MLX, whose format only MLX reads", _BEFORE_MLX)
+        return checkpoint
 
     @cached_property
     def config(self) -> dict[str, Any]:
         return self.read_json(hub.MODEL_CONFIG)
 
-    @property
+    @cached_property
     def dtype(self) -> object:
-        return self.config.get("dtype") or self.config.get("torch_dtype")
+        """The type that the config states, or else the type of most of the weights."""
+        stated = (config.get(key) for config in self._configs for key in ("dtype", "torch_dtype"))
+        return next(filter(None, stated), None) or self._stored_dtype()
+
+    @property
+    def is_quantised(self) -> bool:
+        return any(config.get("quantization_config") for config in self._configs)
+
+    @property
+    def _configs(self) -> list[dict[str, Any]]:
+        """The config, and then those of the language model that a multimodal model nests in it."""
+        configs = [self.config]
+        for key in ("thinker_config", "text_config"):
+            if isinstance(nested := configs[-1].get(key), dict):
+                configs.append(nested)
+        return configs
+
+    def _stored_dtype(self) -> str | None:
+        numbers: Counter[str] = Counter()
+        for path in hub.complete_weights(self.folder, hub.MODEL_WEIGHTS):
+            with self.reading(path):
+                for dtype, shape in _stored_tensors(path):
+                    if dtype in _FLOAT_TYPES.values():
+                        numbers[dtype] += math.prod(shape)
+        return max(numbers, key=numbers.__getitem__, default=None)
 
     @property
     def has_adapter(self) -> bool:
@@ -94,8 +130,17 @@ class Checkpoint:
         return ModelError(f"{self.name} is damaged: cannot read {what}", fix)
 
     def missing_weights(self, tensors: list[str]) -> ModelError:
+        if self._is_saved_by_mlx():
+            cause = f"{self.name} was converted for Apple's MLX, which has its own layout for {some_of(tensors)}"
+            return ModelError(cause, _BEFORE_MLX)
         cause = f"{self.name} lacks the weights {some_of(tensors)}, which would be random"
         return ModelError(cause, "use a complete checkpoint")
+
+    def _is_saved_by_mlx(self) -> bool:
+        for path in hub.weight_files(self.folder, "model.safetensors")[:1]:
+            with self.reading(path), safe_open(path, "numpy") as file:
+                return (file.metadata() or {}).get("format") == "mlx"
+        return False
 
 
 @dataclass(frozen=True)
@@ -137,6 +182,16 @@ class ModelFiles:
         return fields
 
 
+def _stored_tensors(path: Path) -> list[tuple[str | None, Sequence[int]]]:
+    """The type and shape of each tensor in a file of weights."""
+    if path.suffix == ".safetensors":
+        return [(_FLOAT_TYPES.get(entry["dtype"]), entry["shape"]) for entry in read_header(path)[1].values()]
+    import torch
+
+    stored = torch.load(path, map_location="meta", weights_only=True)
+    return [(dtype_name(tensor.dtype), tensor.shape) for tensor in stored.values() if torch.is_tensor(tensor)]
+
+
 def _find_adapter(name: str, trust_remote_code: bool, revision: str | None = None) -> Checkpoint:
     if "@" in name and not Path(name).exists():
         name, _, revision = name.rpartition("@")
@@ -150,6 +205,9 @@ def _check_adapter(adapter: Checkpoint) -> Checkpoint:
     if not adapter.has_adapter:
         raise ModelError(f"{adapter.name} has no adapter_config.json", "give a folder that peft has saved")
     if not hub.complete_weights(adapter.folder, hub.ADAPTER_WEIGHTS):
+        if "lora_parameters" in adapter.read_json(hub.ADAPTER_CONFIG):
+            cause = f"{adapter.name} is an adapter for Apple's MLX, whose format peft does not read"
+            raise ModelError(cause, "merge it into an unquantised base with mlx_lm.fuse, and give the result")
         raise adapter.damaged(hub.ADAPTER_WEIGHTS[0])
     needs_extra("peft", "peft")  # A missing extra should be reported before the base model is downloaded.
     return adapter

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from decodecli.errors import ModelError, first_line, log
 from decodecli.models.arrays import Floats
 from decodecli.models.failures import is_out_of_memory
 from decodecli.models.fingerprint import fingerprint
+from decodecli.models.multimodal import AbsentTower, text_side, towers
 
 _SAMPLES_PER_TENSOR = 1024
 
@@ -39,14 +41,12 @@ class WeightChangeDetector:
 
 def check_model(model: Any) -> Any:
     """Check that the model can generate, and return it without any wrapper from `torch.compile`."""
-    from transformers import PreTrainedModel
-
     model = getattr(model, "_orig_mod", model)
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     if not isinstance(base, PreTrainedModel):
         kind = type(model).__name__
         raise ModelError(f"model should be a Hub name, a folder, or a transformers or peft model, not {kind}")
-    if not base.can_generate():
+    if not text_side(base).can_generate():
         fix = "load it with AutoModelForCausalLM or AutoModelForSeq2SeqLM"
         raise ModelError(f"a {type(base).__name__} cannot generate", fix)
     if any(parameter.is_meta for parameter in model.parameters()):
@@ -57,11 +57,16 @@ def check_model(model: Any) -> Any:
 def shallow_copy(model: Any, device: str | None, dtype: str) -> Any:
     """Copy the model, in evaluation mode, sharing each tensor that needs no change of device or dtype.
 
-    The copy has new modules, config and parameters, so only a write into a tensor could affect the original.
+    The copy has new modules, config and parameters, so only a write into a tensor could affect the original. It
+    has none of a multimodal model's towers.
     """
     converts = model.dtype != getattr(torch, dtype)
-    replacements: dict[int, Any] = {}
-    for parameter in model.parameters():
+    left_out = towers(model)
+    prefixes = tuple(f"{name}." for name in left_out)
+    replacements: dict[int, Any] = {id(tower): AbsentTower() for tower in left_out.values()}
+    for name, parameter in model.named_parameters():
+        if name.startswith(prefixes):
+            continue
         if type(parameter) is not torch.nn.Parameter:  # Only its own library can convert a quantised weight.
             replacements[id(parameter)] = parameter
             continue
@@ -110,6 +115,7 @@ def probe_tokens(model: Any) -> tuple[int, ...]:
 
 def probe_logits(model: Any, tokens: tuple[int, ...]) -> Floats:
     """The logits [tokens, vocabulary] of one uncached forward pass."""
+    model = text_side(model)
     ids = torch.tensor([tokens], device=model.device)
     decoder = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
     with torch.no_grad():

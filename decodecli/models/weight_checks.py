@@ -69,7 +69,7 @@ def check_scales(checkpoint: Checkpoint, dtypes: Mapping[str, str]) -> None:
         if leaf != "weight" or module in scaled or re.fullmatch(r"b?float(16|32|64)", dtype):
             continue
         cause = f"{checkpoint.name} stores {name} as {dtype}, with no scale"
-        if not dtype.startswith("float8") or _declares_quantisation(checkpoint):
+        if not dtype.startswith("float8") or checkpoint.is_quantised:
             raise ModelError(cause, "use a complete checkpoint", _UNQUANTISED)
         # A checkpoint may simply have been cast to FP8.
         log.warning(f"{cause}, so such weights are used as they are; if they were scaled, outputs will be wrong")
@@ -84,11 +84,6 @@ def warn_of_borrowed_head(checkpoint: Checkpoint, stored: Collection[str]) -> No
             f"the config of {checkpoint.name} says that its LM head is not tied, but the weights hold none, so the "
             "embeddings are used; if lm_head.weight was lost, outputs will be wrong"
         )
-
-
-def _declares_quantisation(checkpoint: Checkpoint) -> bool:
-    configs = (checkpoint.config, checkpoint.config.get("text_config"))
-    return any(isinstance(config, Mapping) and config.get("quantization_config") for config in configs)
 
 
 def _would_be_ignored(checkpoint: Checkpoint, tensors: list[str]) -> ModelError:

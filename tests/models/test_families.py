@@ -29,7 +29,8 @@ needs_kernel = pytest.mark.skipif(not kernel.native, reason=kernel.CPU_BACKEND)
         ("phi3", {"rope_theta": 50.0, "partial_rotary_factor": 0.5, "attention_bias": False}, "fast"),
         ("smollm3", {"no_rope_layers": [0, 1], "pretraining_tp": 2}, "fast"),
         ("olmo2", {"rope_theta": 50.0}, "fast"),
-        ("granite", {"something_new": 1}, "generic"),
+        ("granite", {"init_method": "mup"}, "fast"),
+        ("granite", {"is_causal": True}, "generic"),
     ],
 )
 def test_an_older_config_means_what_it_does_to_transformers(tmp_path, family, older, runner):

@@ -146,7 +146,7 @@ def test_the_window_comes_from_the_config(runner):
 
 @pytest.mark.parametrize(
     ("change", "reason"),
-    [({"hidden_act": "gelu"}, "hidden_act"), ({"new_idea": 1}, "unrecognised key new_idea")],
+    [({"hidden_act": "gelu"}, "hidden_act"), ({"is_causal": True}, "unrecognised key is_causal")],
 )
 def test_an_unrecognised_config_goes_to_the_generic_runner(tmp_path, change, reason):
     folder = tiny.copy_of("llama", tmp_path)

@@ -84,8 +84,8 @@ FAST = [
     *("gemma2", "gemma2-capped", "gemma3", "gpt_neox", "gpt_neox-serial", "t5", "t5-gated"),
 ]
 
-_ROOT = Path(tempfile.mkdtemp(prefix="tiny-models-"))
-atexit.register(shutil.rmtree, _ROOT)
+ROOT = Path(tempfile.mkdtemp(prefix="tiny-models-"))
+atexit.register(shutil.rmtree, ROOT)
 transformers.logging.disable_progress_bar()
 
 
@@ -104,7 +104,7 @@ def reference(family):
 
 @cache
 def folder(family):
-    path = _ROOT / family
+    path = ROOT / family
     reference(family).save_pretrained(path)
     save_tokenizer(path)
     return path

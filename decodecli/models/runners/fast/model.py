@@ -4,13 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from decodecli.models.runners.contract import ModelShape
+from decodecli.models.runners.fast.idle_keys import is_idle
 from decodecli.models.runners.fast.ops import DeviceBatch, Tensor
 from decodecli.models.runners.fast.weights import Linear, Unsupported
 
 Config = Mapping[str, Any]
 Allowed = dict[str, list[Any]]  # The values that we implement, for each config key that has others too.
 
-# These config keys have no effect on the forward pass at inference.
+# transformers reads these config keys, but they have no effect on the forward pass at inference.
 _UNUSED = {
     *("architectures", "model_type", "dtype", "torch_dtype", "transformers_version", "transformers.js_config"),
     *("initializer_range", "use_cache", "task_specific_params", "id2label", "label2id", "gradient_checkpointing"),
@@ -44,7 +45,8 @@ def check_config(config: Config, known: Sequence[str], allowed: Allowed) -> None
         is_text = key in known and isinstance(value, str)  # The string "false" would count as true.
         if is_text or (key in allowed and value not in allowed[key]):
             raise Unsupported(f"its config has {key} = {value!r:.40}")
-        if key not in allowed and key not in known and not unused and value is not None:
+        is_handled = key in allowed or key in known or unused or value is None
+        if not is_handled and not is_idle(config["model_type"], key):
             raise Unsupported(f"its config has the unrecognised key {key}")
 
 

@@ -1,28 +1,38 @@
 """Loading a checkpoint with transformers, and refusing one that would not decode as published."""
 
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import AutoConfig
 from transformers.modeling_utils import load_state_dict
-from transformers.models.auto import modeling_auto as auto
 
 from decodecli.errors import DecodeError, ModelError, Option, first_line
 from decodecli.models import hub
 from decodecli.models.checkpoint import Checkpoint
 from decodecli.models.devices import dtype_name
 from decodecli.models.failures import is_out_of_memory
+from decodecli.models.multimodal import drop_towers, skip_timm_towers
+from decodecli.models.runners.generic.model_classes import model_class
 from decodecli.models.weight_checks import check_scales, check_unused, is_offset, unwrapped, warn_of_borrowed_head
 
+# transformers computes in these formats only with kernels from the Hub, so their weights are dequantised instead.
+_DEQUANTISED = ("fp8", "mxfp4")
+_KERNEL_FETCHERS = ("kernels", "transformers.integrations.hub_kernels")
 
-def load_pretrained(checkpoint: Checkpoint, device: str, dtype: str) -> Any:
-    """Load a transformers model, and refuse any checkpoint that would not decode as published."""
+
+def load_pretrained(checkpoint: Checkpoint, device: str, dtype: str, *, wrapper: bool = False) -> Any:
+    """Load a transformers model, and refuse any checkpoint that would not decode as published.
+
+    A multimodal model loses its towers. With `wrapper`, its other modules keep the names that they have in the whole.
+    """
     try:
-        return _load(checkpoint, device, dtype)
+        return _load(checkpoint, device, dtype, wrapper)
     except Exception as error:  # Each file format and model family raises its own errors.
         if isinstance(error, DecodeError) or is_out_of_memory(error):
             raise
@@ -39,34 +49,69 @@ def _load_error(checkpoint: Checkpoint, error: Exception) -> ModelError:
     return ModelError(f"cannot load {name}: {first_line(error)}")
 
 
-def _load(checkpoint: Checkpoint, device: str, dtype: str) -> Any:
-    config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=checkpoint.trust_remote_code)
-    check_generates_text(checkpoint.name, config)
-    if getattr(config, "num_hidden_layers", 1) < 1:
+def _load(checkpoint: Checkpoint, device: str, dtype: str, wrapper: bool) -> Any:
+    config = _read_config(checkpoint)
+    loader = model_class(checkpoint.name, config, wrapper=wrapper)
+    text_config = config.get_text_config(decoder=True)
+    if getattr(text_config, "num_hidden_layers", 1) < 1:
         raise ModelError(f"the config of {checkpoint.name} names no layers", "correct config.json")
     dtypes, zeros = _survey(checkpoint)
     check_scales(checkpoint, dtypes)
-    # SDPA silently skips the soft cap on attention scores.
-    attention = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
-    auto_model = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    with _without_adapter(checkpoint) as folder:
-        module, report = auto_model.from_pretrained(
+    # Some other formats, such as EETQ, cannot be loaded without a kernel from the Hub.
+    stays_quantised = not _dequantise(config) and checkpoint.is_quantised
+    with _without_adapter(checkpoint) as folder, nullcontext() if stays_quantised else _without_hub_kernels():
+        module, report = loader.from_pretrained(
             folder,
+            config=config,
             dtype=getattr(torch, dtype),
             device_map=device,  # Each tensor goes straight to the device, so the host need not hold the whole model.
             trust_remote_code=checkpoint.trust_remote_code,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # This makes the report name the mismatched tensors.
-            **attention,
+            use_kernels=False,  # On a GPU, transformers would otherwise download code from the Hub and run it.
+            # SDPA silently skips the soft cap on attention scores. None overrides a config that asks for a kernel.
+            attn_implementation="eager" if getattr(text_config, "attn_logit_softcapping", None) else None,
         )
+    towers = drop_towers(module)
     # The model computes some of its buffers, whatever the checkpoint holds for them.
-    unused = set(report["unexpected_keys"]) - dict(module.named_buffers()).keys()
+    buffers = dict(module.named_buffers())
+    unused = [name for name in report["unexpected_keys"] if name not in buffers and not name.startswith(towers)]
     check_unused(checkpoint, module.state_dict(), unused, lambda name: unwrapped(name) in zeros)
     mismatched = [f"{name} (wrong shape)" for name, *_ in report["mismatched_keys"]]
-    if missing := sorted([*report["missing_keys"], *mismatched]):
+    if missing := sorted(name for name in (*report["missing_keys"], *mismatched) if not name.startswith(towers)):
         raise checkpoint.missing_weights(missing)
     warn_of_borrowed_head(checkpoint, dtypes)
     return module
+
+
+def _read_config(checkpoint: Checkpoint) -> Any:
+    config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=checkpoint.trust_remote_code)
+    if thinker := getattr(config, "thinker_config", None):  # The rest of a Qwen Omni model only speaks this one's text.
+        if hasattr(config, "quantization_config"):
+            thinker.quantization_config = config.quantization_config
+        config = thinker
+    skip_timm_towers(config)
+    return config
+
+
+def _dequantise(config: Any) -> bool:
+    """Change the config to dequantise the weights if their format is one of _DEQUANTISED, and return whether it is."""
+    for part in (config, config.get_text_config(decoder=True)):
+        quantisation = getattr(part, "quantization_config", None)
+        if isinstance(quantisation, dict) and quantisation.get("quant_method") in _DEQUANTISED:
+            quantisation["dequantize"] = True
+            return True
+    return False
+
+
+@contextmanager
+def _without_hub_kernels() -> Iterator[None]:
+    """GPT-Neo and RWKV ask the Hub for a kernel whatever `use_kernels` says, and do without it if that fails."""
+    with ExitStack() as patches:
+        for name in _KERNEL_FETCHERS:
+            if hasattr(sys.modules.get(name), "get_kernel"):
+                patches.enter_context(patch(f"{name}.get_kernel", side_effect=OSError("kernels are not downloaded")))
+        yield
 
 
 def _survey(checkpoint: Checkpoint) -> tuple[dict[str, str], set[str]]:
@@ -96,22 +141,3 @@ def _without_adapter(checkpoint: Checkpoint) -> Iterator[Path]:
             if path.name != hub.ADAPTER_CONFIG:
                 Path(links, path.name).symlink_to(path)
         yield Path(links)
-
-
-def check_generates_text(name: str, config: Any) -> None:
-    if not _generates_text(config):
-        raise ModelError(
-            f"{name} is an encoder-only or non-text model ({config.model_type}), which cannot generate",
-            "choose a causal or encoder-decoder one, such as openai-community/gpt2",
-        )
-
-
-def _generates_text(config: Any) -> bool:
-    if hasattr(config, "auto_map") and config.model_type not in auto.MODEL_MAPPING_NAMES:
-        return True
-    if config.is_encoder_decoder:
-        return config.model_type in auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
-    # Models such as BERT have a causal class too, but its attention is bidirectional unless `is_decoder` is set.
-    is_masked = config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-    is_bidirectional = is_masked and not getattr(config, "is_decoder", False)
-    return config.model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not is_bidirectional

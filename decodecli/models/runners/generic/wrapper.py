@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from transformers.modeling_outputs import BaseModelOutput, MoEModelOutput
 
+from decodecli.errors import ModelError
 from decodecli.models.arrays import Ints
 from decodecli.models.logits import split_logits
+from decodecli.models.multimodal import text_side
 from decodecli.models.runners.contract import ForwardInput, ForwardOutput, HiddenStates, KVState, ModelShape
 from decodecli.models.runners.fast.rope import scaled_window
 from decodecli.models.runners.transfer import Summariser, download
@@ -24,13 +26,17 @@ _NO_WINDOW = ("t5", "mt5", "umt5", "longt5", "switch_transformers", "rwkv", "xln
 
 class ModelWrapper:
     def __init__(self, module: Any, *, on_kernel: bool) -> None:
-        self.module = module.eval()
+        self.module = module = text_side(module).eval()
         self.on_kernel = on_kernel  # Whether the module's linear layers have been moved to the CPU kernel.
         self.config = module.config.get_text_config(decoder=True)
         self.encoder_decoder = bool(module.config.is_encoder_decoder)
         # A forward method silently accepts unknown keywords, so only its signature shows what it supports.
         self.parameters = set(inspect.signature(module.forward).parameters)
         self.cache_name = next((name for name in _CACHE_NAMES if name in self.parameters), None)
+        # FSMT masks later tokens only if it gets `input_ids` and uses no cache.
+        self._is_fsmt = self.config.model_type == "fsmt"
+        if self._is_fsmt:
+            self.cache_name = None
         self.takes_positions = self._decoder_name("position_ids") in self.parameters
         self.summariser: Summariser | None = None  # A CPU has none, since it has no transfer to save.
 
@@ -42,6 +48,7 @@ class ModelWrapper:
             self.shape = self._measure_shape(result.logits, states)
             self.hidden_states, usable = _usable_states(states)
             self.lm_head = self._head_accepts(usable)
+            self._check_causal(source)
 
     def tensor(self, values: Any) -> torch.Tensor:
         return torch.as_tensor(values, dtype=torch.long, device=self.module.device)
@@ -68,6 +75,8 @@ class ModelWrapper:
         if encoded is not None:
             output_type = MoEModelOutput if hasattr(self.config, "num_experts") else BaseModelOutput
             kwargs.update(encoder_outputs=output_type(last_hidden_state=encoded), attention_mask=source_mask)
+        if self._is_fsmt:
+            kwargs["input_ids"] = ids  # Their values are not used.
         if cache is not None:
             kwargs[str(self.cache_name)] = cache
         if mask is not None:
@@ -117,14 +126,27 @@ class ModelWrapper:
         first, *later = states or [logits[..., :0]]
         tied = bool(getattr(self.module.config, "tie_word_embeddings", False))
         shape = ModelShape(logits.shape[-1], len(later), window, self.encoder_decoder, stated, tied=tied)
-        heads = getattr(self.config, "num_attention_heads", 0)
-        if type(heads) is not int or not heads:
+        configs = [self.config] * shape.layers
+        if getattr(self.config, "is_heterogeneous", False):  # Gemma 4 has wider heads in its global layers.
+            configs = list(self.config.per_layer_config)
+        heads = [getattr(config, "num_attention_heads", 0) for config in configs]
+        if not heads or not all(type(count) is int and count for count in heads):
             return shape
-        kv_heads = getattr(self.config, "num_key_value_heads", None) or heads
-        head_width = getattr(self.config, "head_dim", None) or first.shape[-1] // heads
-        token_bytes = 2 * shape.layers * kv_heads * head_width * first.element_size()
+        # The last layers of Gemma 3n and Gemma 4 read the keys and values of earlier layers.
+        caching = configs[: len(configs) - (getattr(self.config, "num_kv_shared_layers", None) or 0)]
+        token_bytes = 2 * sum(_key_width(config, first.shape[-1]) for config in caching) * first.element_size()
         # For each head, a pair of tokens has three floats: a score, its bias and its softmax.
-        return replace(shape, token_bytes=token_bytes, pair_bytes=12 * heads if window is None else 0)
+        return replace(shape, token_bytes=token_bytes, pair_bytes=12 * max(heads) if window is None else 0)
+
+    def _check_causal(self, source: Sequence[torch.Tensor]) -> None:
+        """Refuse a model that looks ahead, since it would give wrong logits for a cached prefix or a scored text."""
+        rows = [[token % self.shape.vocabulary for token in row] for row in ((11, 12, 13, 14), (11, 12, 15, 16))]
+        batch = [ForwardInput(tuple(row), logits_at=(-4, -3, -2, -1)) for row in rows]
+        result = self.call(self.tensor(rows), batch, *(torch.cat([one, one]) for one in source))
+        logits, other = result.logits[:, -4:-2].float()
+        tolerance = 1e-3 if self.module.dtype == torch.float32 else 0.05
+        if (logits - other).abs().max() > tolerance * logits.abs().max():
+            raise ModelError("its attention is bidirectional, so its logits for a token depend on the tokens after it")
 
     def _head_accepts(self, states: Sequence[torch.Tensor]) -> bool:
         """Some models, such as OPT-350m, project their hidden states to another width before the LM head."""
@@ -141,6 +163,13 @@ def pad_rows(rows: Sequence[Any], filler: int, side: Literal["left", "right"]) -
     for target, row in zip(padded, rows, strict=True):
         target[slice(-len(row), None) if side == "left" else slice(len(row))] = row
     return padded
+
+
+def _key_width(config: Any, width: int) -> int:
+    """The number of values in one token's keys, in a layer of the given width."""
+    heads = config.num_attention_heads
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    return int(kv_heads * (getattr(config, "head_dim", None) or width // heads))
 
 
 def _usable_states(states: Sequence[torch.Tensor]) -> tuple[HiddenStates, Sequence[torch.Tensor]]:
