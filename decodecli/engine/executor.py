@@ -42,6 +42,8 @@ class BatchExecutor:
         """When this returns, each pending request either is ready or has an `error`."""
         computed = Computed()
         while pending := [one for one in pending if one.error is None and not one.is_ready]:
+            for one in pending:
+                one.prefetch()
             by_runner: dict[Runner, list[Segment]] = {}
             for segment in next_segments(pending):
                 by_runner.setdefault(segment.target.root.runner, []).append(segment)
@@ -68,6 +70,7 @@ class BatchExecutor:
 
     def _forward(self, runner: Runner, batch: Sequence[Segment], computed: Computed) -> StepError | None:
         """Run one forward pass. Returns its error, if it failed."""
+        passes_before = runner.pass_count
         try:
             outputs = runner.forward([segment.input for segment in batch])
             for segment, output in zip(batch, outputs, strict=True):
@@ -84,7 +87,7 @@ class BatchExecutor:
             if len(batch) == 1:
                 log.error("a forward pass raised %s: %s", type(error).__name__, first_line(error))
             return StepError(f"it raised {type(error).__name__}", "its standard error says why", kind="model")
-        self.passes += 1
+        self.passes += runner.pass_count - passes_before
         self.rows += sum(len(segment.input.logits_at) for segment in batch)
         return None
 
@@ -93,6 +96,8 @@ class BatchExecutor:
         if segment.input.source and top_node is not None:
             self._cache.store(top_node, output.encoded, None, {})
             computed.tokens[top_node] += 1
+        if segment.input.state is not None and len(segment.nodes) == 1 and segment.nodes[0].state is None:
+            self._cache.mark_transient(segment.nodes[0])  # This is a decoding step, rather than a prefill.
         with_logits = [segment.nodes[offset] for offset in segment.input.logits_at]
         logits = dict(zip(with_logits, output.logits, strict=True))
         for position, node in enumerate(segment.nodes):
