@@ -101,7 +101,7 @@ class FileTokenizer:
         declared = (config.get("tokenizer_class") or implied).removesuffix("Fast")
         if declared not in _PLAIN_CLASSES or any(map(config.get, _BEHAVIOUR_KEYS)):
             return None
-        template = _template_file(files) or config.get("chat_template") or None
+        template = _template_file(files) or config.get("chat_template") or _processor_template(files)
         if not _is_plain_template(template) or (files.folder / hub.NAMED_TEMPLATES).is_dir():
             return None
         backend = _read_backend(files)
@@ -177,6 +177,7 @@ class TransformersTokenizer:
                 if not hub.vocabulary_files(files.folder) and not files.read_json("tokenizer_config.json"):
                     raise no_files from None
                 raise _load_error(error).at(f"cannot load the tokenizer of {files.name}") from None
+        inner.chat_template = inner.chat_template or _processor_template(files)
         if type(inner).__name__ in _BYTE_LEVEL_CLASSES:
             _restore_pre_tokenizer(inner, files)
         tokenizer = TransformersTokenizer(inner)
@@ -272,6 +273,11 @@ def _template_file(files: Checkpoint) -> str | None:
         return path.read_text("utf-8") if path.is_file() else None
     except (OSError, UnicodeError) as error:
         raise files.unreadable(path.name, error) from None
+
+
+def _processor_template(files: Checkpoint) -> Any:
+    """Some multimodal models have a chat template only in their processor's file, which no tokenizer reads."""
+    return files.read_json("chat_template.json").get("chat_template") or None
 
 
 def _is_plain_template(template: object) -> bool:
