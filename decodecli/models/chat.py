@@ -81,6 +81,10 @@ class ChatTemplate:
             text = self._try_render(given, variables)
             if text and text.strip():
                 return Rendered(text, lost_as_given)
+        if lost != []:  # The templates of some multimodal models, such as SmolVLM's, read only lists of parts.
+            lost_as_parts = left_out(_with_parts(marked.messages))
+            if lost_as_parts is not None and len(lost_as_parts) < max(len(lost or ()), 1):
+                return Rendered(self._render_or_refuse(_with_parts(given), variables), lost_as_parts)
         return Rendered(self._render_or_refuse(plain, variables), lost or [])
 
     def _render_or_refuse(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
@@ -133,6 +137,10 @@ def continued_text(messages: Sequence[Message] | None) -> str | None:
 
 def _with_joined_text(messages: Sequence[Message]) -> list[Message]:
     return [message | {"content": joined_text(message)} for message in messages]
+
+
+def _with_parts(messages: Sequence[Message]) -> list[Message]:
+    return [message | {"content": [{"type": "text", "text": joined_text(message)}]} for message in messages]
 
 
 def _normalise(message: Message) -> Message:
