@@ -18,9 +18,9 @@ test: lint
 quick: lint
 	$(PYTEST) -m "not real and not slow" tests/engine tests/decoding
 
-# Every model family that transformers knows, tiny and random. The empty -m selects the rare ones too.
+# Every model family that transformers knows, tiny and random. `make test` has only the common ones.
 families: .venv/installed-dev
-	HF_HUB_OFFLINE=1 $(PYTEST) -m "" tests/models/test_every_family.py
+	ALL_FAMILIES=1 HF_HUB_OFFLINE=1 $(PYTEST) tests/models/test_every_family.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
