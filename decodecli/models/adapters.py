@@ -19,11 +19,12 @@ from decodecli.models.weight_checks import check_scales
 
 # torch and peft use these words for shapes and names that differ between an adapter and its base.
 _OTHER_BASE = re.compile("size mismatch|not found in the base model|No modules were targeted")
+_WRAPPER_PARTS = re.compile(r"\.(language_model|visual|vision_\w+|audio_\w+)\.")
 
 
 def is_for_wrapper(adapter: Checkpoint) -> bool:
     """Whether the adapter was trained on a whole multimodal model, and not on its family's class for text alone."""
-    return any(".language_model." in name for name in _read_weights(adapter))
+    return any(map(_WRAPPER_PARTS.search, _read_weights(adapter)))
 
 
 def attach(base: Any, adapter: Checkpoint) -> Any:
@@ -40,9 +41,7 @@ def attach(base: Any, adapter: Checkpoint) -> Any:
     check_scales(adapter, {name: dtype_name(tensor.dtype) for name, tensor in saved.items()})
     in_towers = tuple(f"base_model.model.{name}." for name in towers(base))
     if saved and all(name.startswith(in_towers) for name in saved):
-        cause = (
-            f"the adapter {adapter.name} changes only how the model reads images or sound, so its text is the base's"
-        )
+        cause = f"the adapter {adapter.name} changes only how the model reads images or sound, and prompts are text"
         raise ModelError(cause, "use the base model")
     try:
         # peft first initialises its layers at random, which must not advance the caller's random state.

@@ -182,10 +182,10 @@ class ModelFiles:
         return fields
 
 
-def _stored_tensors(path: Path) -> list[tuple[str | None, Sequence[int]]]:
+def _stored_tensors(path: Path) -> list[tuple[str, Sequence[int]]]:
     """The type and shape of each tensor in a file of weights."""
     if path.suffix == ".safetensors":
-        return [(_FLOAT_TYPES.get(entry["dtype"]), entry["shape"]) for entry in read_header(path)[1].values()]
+        return [(_FLOAT_TYPES.get(entry["dtype"], "other"), entry["shape"]) for entry in read_header(path)[1].values()]
     import torch
 
     stored = torch.load(path, map_location="meta", weights_only=True)

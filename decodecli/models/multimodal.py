@@ -60,7 +60,8 @@ def skip_timm_towers(config: Any) -> None:
     for name in config.sub_configs:
         nested = getattr(config, name, None)
         if nested is not None and auto.MODEL_MAPPING_NAMES.get(nested.model_type) == "TimmWrapperModel":
-            nested.__class__ = _absent_config_class(type(nested))
+            config_class: type = type(nested)
+            nested.__class__ = _absent_config_class(config_class)
 
 
 @cache

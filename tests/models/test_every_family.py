@@ -1,7 +1,9 @@
 """Every family that the installed transformers can write text with: it runs exactly, or is refused with its reason.
 
-`make test` runs the common families, and `make families` runs them all.
+`make test` runs the common families, and `make families` runs them all, by setting ALL_FAMILIES=1.
 """
+
+import os
 
 import pytest
 import torch
@@ -43,9 +45,8 @@ BEAMS = 3
 
 
 def families(names):
-    known = [name for name in shrunk.FAMILIES if name in names]
-    cases = [pytest.param(name, marks=() if name in COMMON else pytest.mark.rare_family) for name in known]
-    return pytest.mark.parametrize("family", cases)
+    selected = shrunk.FAMILIES if os.environ.get("ALL_FAMILIES") else COMMON
+    return pytest.mark.parametrize("family", [name for name in shrunk.FAMILIES if name in names and name in selected])
 
 
 def next_logprobs(model, prompt, outputs):
@@ -94,7 +95,8 @@ def test_greedy_a_beam_search_and_a_batch_match_an_uncached_pass(tmp_path, recor
     assert_matches(beam, plain_search(model, PROMPTS[1], BEAMS), tolerance)
     for output, expected in zip(Workbench(loaded).generate(PROMPTS, max_new_tokens=NEW_TOKENS), greedy, strict=True):
         assert_matches(output, expected, tolerance)
-    record_property("outcome", f"{loaded.runtime['runner']} runner, {loaded.runtime['backend']}")
+    _, _, caching = loaded.runtime["backend"].partition(", ")
+    record_property("outcome", "fast runner" if loaded.runtime["runner"] == "fast" else f"generic runner, {caching}")
 
 
 @families(REFUSED)

@@ -136,10 +136,11 @@ def test_an_adapter_for_a_wrappers_text_class_applies_too(tmp_path):
     assert_greedy_matches(Workbench(folder, adapter=saved(model, tmp_path)), model)
 
 
-def test_an_adapter_for_the_tower_alone_is_refused(tmp_path):
-    model = lora(copy.deepcopy(published.reference("qwen3-vl")), ["qkv"])
+@pytest.mark.parametrize("name", ["qwen3-vl", "qwen3.5"])
+def test_an_adapter_for_the_tower_alone_is_refused(tmp_path, name):
+    model = lora(copy.deepcopy(published.reference(name)), ["qkv"])
     with pytest.raises(DecodeError, match="changes only how the model reads images or sound"):
-        Workbench(published.folder("qwen3-vl"), adapter=saved(model, tmp_path))
+        Workbench(published.folder(name), adapter=saved(model, tmp_path))
 
 
 @pytest.mark.parametrize("name", ["gpt-oss", "ministral3", "qwen3-vl"])

@@ -57,7 +57,8 @@ _INDEXER = {
     "indexer_compress_ratio": 4,
 }
 _TEXT_WIDTH = object()
-# Settings that replace the result of the general rule. A dot reaches into a nested config.
+# These settings replace the result of the general rule, mostly where a default config is incomplete, or where a check
+# ties two sizes together. A dot reaches into a nested config.
 _EXCEPTIONS = {
     **{family: {"head_dim": 16} for family in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
     **{family: {"text_config.rope_parameters.partial_rotary_factor": 0.5} for family in ("glm46v", "glm4v", "glmga")},
@@ -81,7 +82,7 @@ _EXCEPTIONS = {
         "text_config.num_experts_per_tok": 2,
     },
     "deepseek_v2": {"num_experts_per_tok": 2},
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2},
+    "dory": {"initializer_range": 0.5, "n_input_layers": 1, "n_recurrent_layers": 2},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "dots3_note": {"vision_config.adapter_out_dim": _TEXT_WIDTH, "audio_config.adapter_out_dim": _TEXT_WIDTH},
     "falcon_h1": {"mamba_d_head": "auto", "mamba_d_ssm": 64},
@@ -104,15 +105,15 @@ _EXCEPTIONS = {
         "word_timestamp_config.blank_token_id": 66,
         "audio_config.asr_config.blank_token_id": 66,
     },
-    "perception_lm": {"vision_config.model_args": {"embed_dim": 32}},
-    "reformer": {"axial_pos_embds_dim": [64, 64], "attn_layers": ["local", "local"]},
-    "xlm": {"causal": True},
     "nemotron": {"num_key_value_heads": 1},
+    "perception_lm": {"vision_config.model_args": {"embed_dim": 32}},
     "qwen3_omni_moe": {"enable_audio_output": False},
     "qwen2_5_omni": {"enable_audio_output": False},
     "qwen4_exp": {f"text_config.{key}": value for key, value in _INDEXER.items()},
     "qwen4_exp_text": _INDEXER,
+    "reformer": {"axial_pos_embds_dim": [64, 64], "attn_layers": ["local", "local"]},
     "step3p7": {"text_config.sliding_window": WINDOW},
+    "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
     "youtu": {"pad_token_id": None},  # Loading would set this token's embedding to zero.
     "zamba": {
@@ -192,6 +193,8 @@ def tiny_config(family):
         for key in ("out_hidden_size", "text_hidden_size")
         if isinstance(nested, dict) and key in nested and "text_config" in settings
     }
+    if "attention_multiplier" in settings:  # Granite's default of 1 makes attention so sharp that rounding shows.
+        changes["attention_multiplier"] = 0.1
     if "is_decoder" in settings and not default.is_encoder_decoder:  # BERT and its kin can be trained as decoders.
         changes["is_decoder"] = True
     for path, value in (changes | _EXCEPTIONS.get(family, {})).items():
