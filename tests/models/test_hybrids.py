@@ -17,7 +17,7 @@ from decodecli.models.runners.generic.runner import UncachedRunner
 from decodecli.models.runners.generic.slotted import SlotCacheRunner
 from decodecli.models.runners.generic.trial import Trial
 from tests.models.test_runners import check_contract
-from tests.support import tiny
+from tests.support import shrunk, tiny
 from tests.support.table import EVERY_STRATEGY, essence, markov, table
 
 _ATTENTION = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -170,6 +170,17 @@ def test_the_trial_allows_for_a_deep_models_rounding_but_not_for_wrong_positions
 
     monkeypatch.setattr(runner.model, "call", all_at_position_zero)
     assert trial.passing(lambda: runner) is None
+
+
+@pytest.mark.parametrize("family", ["mamba", "jamba", "zamba", "dory", "qwen3_5_text", "led"])
+def test_an_error_below_the_rounding_of_bfloat16_is_still_found(family):
+    def way_of_caching(module):
+        runner = build.generic_from_module(family, module)
+        return type(runner), getattr(runner, "_one_at_a_time", None)
+
+    module = shrunk.build(shrunk.tiny_config(family))
+    exact = way_of_caching(module)
+    assert way_of_caching(module.to(torch.bfloat16)) == exact
 
 
 @pytest.mark.parametrize(

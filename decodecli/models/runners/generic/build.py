@@ -73,7 +73,7 @@ def _cached_runners(model: ModelWrapper) -> Iterator[Callable[[], GenericRunner]
     if threshold := longrope_threshold(model.config):
         yield partial(LongRopeRunner, model, threshold)
         return
-    layers = _cache_layers(model.module)
+    layers = _cache_layers(model)
     if layers and layers <= _ATTENTION_LAYERS and not getattr(model.module, "_is_stateful", False):
         chunked = getattr(model.config, "attention_chunk_size", None)
         if (model.takes_positions or model.config.model_type in _RELATIVE) and not chunked:
@@ -86,14 +86,18 @@ def _cached_runners(model: ModelWrapper) -> Iterator[Callable[[], GenericRunner]
         yield partial(NativeCacheRunner, model, one_at_a_time=one_at_a_time)
 
 
-def _cache_layers(module: Any) -> set[str]:
-    """The classes of the layers in the model's cache, or none if the model does not use transformers' own cache."""
-    if _is_remote_code(module):
+def _cache_layers(model: ModelWrapper) -> set[str]:
+    """The classes of the layers in the model's cache, or none unless that cache is the one that its config implies."""
+    if _is_remote_code(model.module):
         return set()
     try:
-        return {type(layer).__name__ for layer in DynamicCache(config=module.config).layers}
-    except (AttributeError, KeyError, TypeError, ValueError):
+        implied = [type(layer).__name__ for layer in DynamicCache(config=model.module.config).layers]
+        own = None if model.encoder_decoder else model.new_cache()
+    except (AttributeError, KeyError, TypeError, ValueError, IndexError):
         return set()
+    # A model that adds layers to its cache, as Dory does, would err by too little for a 16-bit trial to notice.
+    is_implied = own is None or (type(own) is DynamicCache and len(own.layers) == len(implied))
+    return set(implied) if is_implied else set()
 
 
 def _is_remote_code(module: Any) -> bool:

@@ -67,6 +67,7 @@ class HybridRunner(SlotCacheRunner):
         self.shape = replace(self.shape, token_bytes=0)
         state: Any = self.forward([ForwardInput((0,))])[0].states[0]
         self.shape = replace(self.shape, token_bytes=self._store.token_bytes, state_bytes=state.size)
+        self._one_at_a_time = one_at_a_time or self._drops_state(state)
         self.pool = KVSlotPool(self.shape.token_bytes, RESERVED_SLOTS)
 
     def forward(self, inputs: Sequence[ForwardInput]) -> list[ForwardOutput]:
@@ -99,6 +100,19 @@ class HybridRunner(SlotCacheRunner):
             size = row_bytes + last.length * self.shape.token_bytes
             states.append([*[None] * len(before), _State(last, tensors, size)])
         return self.model.split_result(result, batch, states)
+
+    def _drops_state(self, state: _State) -> bool:
+        """Whether the model restarts its recurrence when it is given several tokens, as Mamba and Jamba do.
+
+        That error can be smaller than the rounding of a 16-bit dtype, so this looks for it exactly: the first layer's
+        new state is then the same whatever its old state was.
+        """
+        place = next((place for place in state.tensors if place.kind == "recurrent"), None)
+        if place is None:
+            return False
+        altered = state._replace(tensors=state.tensors | {place: state.tensors[place] + 1})
+        ends: list[Any] = [self.forward([ForwardInput((0, 0), one)])[0].states[-1] for one in (state, altered)]
+        return torch.equal(ends[0].tensors[place], ends[1].tensors[place])
 
     def _recurrent_tensors(self, cache: Any) -> dict[_Place, torch.Tensor]:
         return {

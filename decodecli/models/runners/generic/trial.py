@@ -1,6 +1,7 @@
 """The trial at loading, which compares a way of caching with the model's own uncached forward passes."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -41,7 +42,10 @@ class Trial:
         """
         module = self._uncached.model.module
         factor = 1 + torch.finfo(module.dtype).eps
-        with module.get_input_embeddings().register_forward_hook(lambda _, __, embedded: embedded * factor):
+        with ExitStack() as hooks:
+            for table in module.modules():
+                if isinstance(table, torch.nn.Embedding):
+                    hooks.enter_context(table.register_forward_hook(lambda _, __, embedded: embedded * factor))
             nudged = _trial_logits(self._uncached)
         return float(np.abs(nudged - self._expected).max())
 

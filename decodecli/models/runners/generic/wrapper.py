@@ -116,6 +116,11 @@ class ModelWrapper:
             for row, seq in enumerate(batch)
         ]
 
+    def new_cache(self) -> Any:
+        """The cache that a causal model builds for itself, after one token."""
+        with torch.inference_mode():
+            return self.cache_of(self.call(self.tensor([[0]]), [ForwardInput((0,))], use_cache=True))
+
     def cache_of(self, result: Any) -> Any:
         return next((result[name] for name in _CACHE_NAMES if name in result), None)
 
