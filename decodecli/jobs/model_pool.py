@@ -9,7 +9,8 @@ from typing import Any
 from decodecli.errors import DecodeError, log
 from decodecli.jobs.chunks import next_chunk, sequences_per_prompt
 from decodecli.jobs.kl import Baseline
-from decodecli.models.memory import bytes_to_load, release_memory
+from decodecli.models.load_size import bytes_to_load
+from decodecli.models.memory import release_memory
 from decodecli.profiles.profile import Profile
 from decodecli.prompts.prompt import Prompt
 from decodecli.records.output import Output, Usage

@@ -31,7 +31,7 @@ class Rendered(NamedTuple):
 class ChatTemplate:
     def __init__(self, source: str, render: Render) -> None:
         self.source = source
-        self._render = render
+        self.run = render  # The template alone, with none of the checks below.
 
     @staticmethod
     def from_source(source: str, special_tokens: Mapping[str, str]) -> "ChatTemplate":
@@ -88,7 +88,7 @@ class ChatTemplate:
 
         no_chat = Option("use {}", "chat", False)
         try:
-            text = str(self._render(messages, **variables))
+            text = str(self.run(messages, **variables))
         except TemplateSyntaxError as error:
             cause = f"the model's chat template is not valid Jinja: {first_line(error)}"
             raise ModelError(cause, f"correct its line {error.lineno}", no_chat) from None
@@ -100,7 +100,7 @@ class ChatTemplate:
 
     def _try_render(self, messages: list[Message], variables: Mapping[str, Any]) -> str | None:
         try:
-            return str(self._render(messages, **variables))
+            return str(self.run(messages, **variables))
         except Exception:  # A template is untrusted code, and may raise anything.
             return None
 

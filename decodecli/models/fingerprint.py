@@ -26,10 +26,13 @@ def file_samples(paths: Iterable[Path]) -> Iterator[bytes]:
     for path in paths:
         size = path.stat().st_size
         yield f"{path.name} {size}".encode()
-        with path.open("rb", buffering=0) as file:
-            for start, length in _sample_ranges(path, size):
-                file.seek(start)
-                yield file.read(length)
+        yield from _read_ranges(path, _sample_ranges(path, size))
+
+
+def tensor_samples(path: Path, header_bytes: int, tensors: Iterable[tuple[int, int]]) -> Iterator[bytes]:
+    """Yield a small file whole, and otherwise its header and samples of each tensor, given as an offset and a size."""
+    size = path.stat().st_size
+    return _read_ranges(path, [(0, size)] if size <= _SMALL_FILE_BYTES else _tensor_ranges(header_bytes, tensors))
 
 
 def read_header(path: Path) -> tuple[int, dict[str, dict[str, Any]]]:
@@ -53,9 +56,21 @@ def _sample_ranges(path: Path, size: int) -> Iterator[tuple[int, int]]:
     except SafetensorError:
         yield from _evenly_spaced(0, size, _SAMPLES_PER_FILE)
         return
-    yield 0, data
-    for start, end in sorted(entry["data_offsets"] for entry in entries.values()):
-        yield from _evenly_spaced(data + start, end - start, _SAMPLES_PER_TENSOR)
+    offsets = (entry["data_offsets"] for entry in entries.values())
+    yield from _tensor_ranges(data, [(data + start, end - start) for start, end in offsets])
+
+
+def _tensor_ranges(header_bytes: int, tensors: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    yield 0, header_bytes
+    for start, length in sorted(tensors):
+        yield from _evenly_spaced(start, length, _SAMPLES_PER_TENSOR)
+
+
+def _read_ranges(path: Path, ranges: Iterable[tuple[int, int]]) -> Iterator[bytes]:
+    with path.open("rb", buffering=0) as file:
+        for start, length in ranges:
+            file.seek(start)
+            yield file.read(length)
 
 
 def _evenly_spaced(start: int, length: int, count: int) -> list[tuple[int, int]]:

@@ -1,9 +1,12 @@
 """Finding a model's folder, locally or on the Hugging Face Hub. A cached model needs no network."""
 
 import errno
+import glob
 import json
 import re
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 from decodecli.errors import DecodeError, ModelError, Option, first_line, log
@@ -23,7 +26,10 @@ OPTIONAL_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
 )
+SPLIT_GGUF = re.compile(r"(?P<stem>.*)-(?P<part>\d{5})-of-(?P<count>\d{5})\.gguf")
 
+_GGUF_COMPANIONS = re.compile("mmproj|imatrix|(^|-)(mtp|eagle3|dflash)-", re.IGNORECASE)  # These files are not models.
+_QUANTIZATION = re.compile(r"(?<![^-./])(UD-)?([IT]?Q\d\w*|B?F(16|32)|FP16|[A-Z]{2}FP4\w*)(?![^-.])", re.IGNORECASE)
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.codes", "*.py"]
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _CANNOT_WRITE = (*_DISK_FULL, errno.EACCES, errno.EROFS)
@@ -34,12 +40,30 @@ def locate(model: str, revision: str | None) -> tuple[Path, str | None]:
     if folder := _local_folder(model):
         if revision:
             raise DecodeError(f"{model} is a folder, which has no revisions", Option("remove {}", "revision"))
+        if not (folder / MODEL_CONFIG).is_file() and (files := _gguf_models(one.name for one in folder.glob("*.gguf"))):
+            raise ModelError(f"{model} is a folder of GGUF files", f"give one of them, such as {folder / files[0]}")
         return folder, None
     if folder := _cached_folder(model, revision):
         _fetch_optional_files(model, folder)
     else:
         folder = _download(model, revision)
     return folder, folder.name
+
+
+def locate_gguf(repository: str, quantization: str, revision: str | None) -> tuple[Path, str]:
+    """The path of a repository's GGUF file, or of its first part, and the commit. Only that file is downloaded."""
+    folder = _cached_snapshot(repository, revision)
+    listed = (_repo_files(repository, folder) or _files_in(folder)) if folder else []
+    parts = _gguf_parts(listed, quantization)
+    if not folder or not parts or not all((folder / part).is_file() for part in parts):
+        with _explaining_download(repository, revision):
+            folder = _fetch(repository, revision, [])  # This fetches only the list of files.
+            listed = _repo_files(repository, folder) or []
+            parts = _gguf_parts(listed, quantization)
+            if not parts:
+                raise ModelError(f"{repository} has no GGUF file for {quantization}", _gguf_choices(repository, listed))
+            _fetch(repository, folder.name, list(map(glob.escape, parts)))
+    return folder / parts[0], folder.name
 
 
 def small_file(model: str, name: str) -> Path:
@@ -95,6 +119,49 @@ def complete_weights(folder: Path, names: tuple[str, ...]) -> list[Path]:
 
 def vocabulary_files(folder: Path) -> list[Path]:
     return [path for pattern in VOCABULARIES for path in sorted(folder.glob(pattern))]
+
+
+def _gguf_models(names: Iterable[str]) -> list[str]:
+    """The GGUF files that are models. A split file is listed by its first part."""
+    files = sorted(name for name in names if name.endswith(".gguf") and not _GGUF_COMPANIONS.search(Path(name).name))
+    return [name for name in files if not (split := SPLIT_GGUF.fullmatch(name)) or int(split["part"]) == 1]
+
+
+def _gguf_parts(names: Iterable[str], quantization: str) -> list[str]:
+    """As with llama.cpp's `-hf`, this picks the first file whose name has `quantization` as a whole word."""
+    word = re.compile(rf"(^|[-./]){re.escape(quantization.removesuffix('.gguf'))}[.-]", re.IGNORECASE)
+    matches = [name for name in _gguf_models(names) if word.search(name)]
+    # An exact name comes first, so that each of the listed choices, such as Q4_K_M beside UD-Q4_K_M, can be chosen.
+    matches.sort(key=lambda name: _quantization_of(name).lower() != quantization.lower())
+    if split := matches and SPLIT_GGUF.fullmatch(matches[0]):
+        return [f"{split['stem']}-{part:05}-of-{split['count']}.gguf" for part in range(1, int(split["count"]) + 1)]
+    return matches[:1]
+
+
+def _quantization_of(name: str) -> str:
+    *_, found = [Path(name).stem, *(match[0] for match in _QUANTIZATION.finditer(name))]
+    return found
+
+
+def _gguf_choices(repository: str, names: Iterable[str]) -> str:
+    choices = list(dict.fromkeys(map(_quantization_of, _gguf_models(names))))
+    if not choices:
+        return "it has no GGUF models at all, so remove the suffix"
+    return f"choose from {', '.join(choices)}, as in {repository}:{'Q4_K_M' if 'Q4_K_M' in choices else choices[0]}"
+
+
+def _cached_snapshot(repository: str, revision: str | None) -> Path | None:
+    """The repository's folder in the Hub's cache, however few files it has."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(str(snapshot_download(repository, revision=revision, local_files_only=True, allow_patterns=[])))
+    except (OSError, ValueError):
+        return None
+
+
+def _files_in(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
 
 
 def _local_folder(model: str) -> Path | None:
@@ -166,9 +233,7 @@ def _repo_files(model: str, folder: Path) -> list[str] | None:
 
 
 def _download(model: str, revision: str | None) -> Path:
-    from huggingface_hub import errors
-
-    try:
+    with _explaining_download(model, revision):
         # Weights are fetched last, so a folder that has them is complete, even after an interrupted download.
         folder = _fetch_small_files(model, revision)
         listed = _repo_files(model, folder) or []
@@ -178,6 +243,18 @@ def _download(model: str, revision: str | None) -> Path:
                 _fetch(model, folder.name, [file.name for file in weight_files(folder, offered[0])] or offered[:1])
                 if complete_weights(folder, formats):
                     return folder
+    if _gguf_models(listed):
+        raise ModelError(f"{model} holds GGUF files, so it needs a quantization", _gguf_choices(model, listed))
+    cause = f"{model} has no config.json with PyTorch weights, or they could not be fetched"
+    raise ModelError(cause, "check the network")
+
+
+@contextmanager
+def _explaining_download(model: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
     except DecodeError:
         raise
     except errors.GatedRepoError:
@@ -186,8 +263,6 @@ def _download(model: str, revision: str | None) -> Path:
         raise ModelError(f"{model} has no revision {revision!r}", Option("check {}", "revision")) from None
     except Exception as error:
         raise _download_error(model, error) from None
-    cause = f"{model} has no config.json with PyTorch weights, or they could not be fetched"
-    raise ModelError(cause, "check the network")
 
 
 def _fetch_small_files(model: str, revision: str | None) -> Path:

@@ -1,27 +1,17 @@
-"""Memory for models: how much loading one needs, and how much its KV cache gets."""
+"""Memory for models: how much a KV cache gets, and releasing what a dropped model held."""
 
 import gc
 import math
 import sys
 
 from decodecli.errors import DecodeError, ModelError, Option, first_line
-from decodecli.models import hub
-from decodecli.models.checkpoint import ModelFiles
 from decodecli.models.devices import available_on_device
 from decodecli.models.failures import is_out_of_memory
 from decodecli.models.runners.contract import Runner
 
-_MARGIN = 1.25  # Loading holds some weights twice, and a model needs room for its KV cache.
 _POOL_SHARE = 1 / 2  # The KV cache's share of free memory. Activations, logits and other models need the rest.
 _AMPLE_TOKENS = 1 << 17  # A default pool needs no more than a full batch of 1,024-token sequences.
 _ABSURD_BYTES = 1 << 60  # A size beyond this overflows in several ways before any memory is asked for.
-
-
-def bytes_to_load(name: str, revision: str | None, trust_remote_code: bool) -> float:
-    """An upper estimate of a model's memory, which assumes that 16-bit weights are converted to float32."""
-    base = ModelFiles.find(name, None, revision, trust_remote_code).base
-    stored = sum(path.stat().st_size for path in hub.complete_weights(base.folder, hub.MODEL_WEIGHTS))
-    return _MARGIN * stored * (2 if base.dtype in ("bfloat16", "float16") else 1)
 
 
 def size_kv_pool(runner: Runner, asked: int | None) -> None:

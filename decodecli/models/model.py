@@ -15,7 +15,7 @@ from decodecli.version import VERSION
 SpecialIds = Mapping[str, tuple[int, ...]]  # The token ids for each of _ROLES.
 
 _ROLES = ("eos", "bos", "decoder_start", "forced_bos")
-_LIBRARIES = ("torch", "transformers", "tokenizers", "numpy")
+LIBRARIES = ("torch", "transformers", "tokenizers", "numpy")  # A record gives the versions of these.
 # Rendering this short chat shows which special tokens a template puts around a turn.
 _QUESTION = {"role": "user", "content": "a"}
 _ANSWER = {"role": "assistant", "content": "\ue000"}
@@ -34,9 +34,18 @@ class Model:
     unknown: int | None = None  # The id of the tokenizer's <unk> token.
     languages: Languages | None = None
     check_unchanged: Callable[[], None] | None = None  # Detects further training of a model in memory.
+    # How far a log-probability may move when the runner computes it in another batch, if that is more than float
+    # arithmetic's rounding.
+    batch_tolerance: float = 0.0
+    adds_turn_ends: bool = True  # A GGUF file stops only where it says, since that is what its users get.
+
+    @property
+    def turn_ends(self) -> tuple[int, ...]:
+        """The tokens that end an output in a chat, besides EOS."""
+        return self.unlisted_turn_ends if self.adds_turn_ends else ()
 
     @cached_property
-    def turn_ends(self) -> tuple[int, ...]:
+    def unlisted_turn_ends(self) -> tuple[int, ...]:
         """The tokens that end a chat turn but that the model's config does not list as EOS."""
         ends = dict.fromkeys([_end_of_turn_token(self.tokenizer), self.tokenizer.eos])
         known = [token for token in ends if token is not None and token < self.vocabulary.size]
@@ -82,7 +91,12 @@ def special_token_ids(name: str, generation_config: Mapping[str, Any], config: M
 
 
 def build_model(
-    runner: Runner, runner_reason: str | None, tokenizer: Tokenizer, ids: SpecialIds, runtime: dict[str, Any]
+    runner: Runner,
+    runner_reason: str | None,
+    tokenizer: Tokenizer,
+    ids: SpecialIds,
+    runtime: dict[str, Any],
+    libraries: Sequence[str] = LIBRARIES,
 ) -> Model:
     """`runtime` names the model, its device and its dtype. The runner and the library versions are added to it."""
     size = runner.shape.vocabulary
@@ -102,7 +116,7 @@ def build_model(
         first_tokens.append(decoder_start)
     vocabulary.check(f"{name}'s generation config", first_tokens, ModelError)
 
-    libraries = (*_LIBRARIES, "peft") if "adapter" in runtime else _LIBRARIES
+    libraries = (*libraries, "peft") if "adapter" in runtime else libraries
     versions = {"decodecli": VERSION} | {library: importlib.metadata.version(library) for library in libraries}
     how = {"runner": runner.name, "backend": runner.backend, "runner_reason": runner_reason, "versions": versions}
     return Model(

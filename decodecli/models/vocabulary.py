@@ -49,8 +49,14 @@ def token_bytes(codec: Codec, token: int, label: str) -> bytes:
     """The bytes for which a token stands. `label` is its decoded text, from which any part of a character is lost."""
     spelling = codec.spelling(token)
     if spelling and (not label or "\ufffd" in label):
-        if byte := re.fullmatch("<0x([0-9A-F]{2})>", spelling):  # SentencePiece's byte fallback has this form.
-            return bytes.fromhex(byte[1])
-        if all(character in _BYTE_OF for character in spelling):
-            return bytes(_BYTE_OF[character] for character in spelling)
+        return spelled_bytes(spelling) or label.encode()
     return label.encode()
+
+
+def spelled_bytes(spelling: str) -> bytes | None:
+    """The bytes of a byte-level BPE's token, or of a byte token of SentencePiece. None for any other spelling."""
+    if byte := re.fullmatch("<0x([0-9A-F]{2})>", spelling):
+        return bytes.fromhex(byte[1])
+    if all(character in _BYTE_OF for character in spelling):
+        return bytes(_BYTE_OF[character] for character in spelling)
+    return None

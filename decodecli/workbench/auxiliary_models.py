@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from decodecli.errors import DecodeError
-from decodecli.models.loading import LoadOptions, load_model
+from decodecli.models.gguf.finding import names_gguf
+from decodecli.models.loading import LoadOptions, load_model, runs_in_libllama
 from decodecli.models.model import Model
 from decodecli.models.runners.stand_in import StandInRunner
 from decodecli.models.shared_tokens import added_tokens, conflict
@@ -14,13 +15,7 @@ class AuxiliaryModels:
     def __init__(self, main: Model, runner: str, trust_remote_code: bool, pool_size: int | None) -> None:
         self.loaded: dict[str, Model] = {}
         self._main = main
-        self._options = LoadOptions(
-            device=main.runner.device,
-            dtype=main.runner.dtype,
-            runner="generic" if runner == "generic" else "auto",
-            trust_remote_code=trust_remote_code,
-            pool_size=pool_size,
-        )
+        self._options = LoadOptions(runner=runner, trust_remote_code=trust_remote_code, pool_size=pool_size)
 
     def get(self, name: str, key: str) -> Model:
         """Load a model on the main model's device, and check that it can share its ids. `key` named it."""
@@ -30,10 +25,21 @@ class AuxiliaryModels:
             return main
         if name not in self.loaded:
             try:
-                self.loaded[name] = self._checked(name, load_model(name, self._options))
+                self.loaded[name] = self._checked(name, load_model(name, self._options_for(name)))
             except DecodeError as error:
                 raise error.at(key, key=key) from None
         return self.loaded[name]
+
+    def _options_for(self, name: str) -> LoadOptions:
+        """The main model's device and dtype apply, unless only one of the two models runs in libllama."""
+        main = self._main.runner
+        asked = self._options.runner
+        runner = asked if asked == "generic" or (asked == "fast" and names_gguf(name)) else "auto"
+        options = replace(self._options, runner=runner, device=main.device)
+        in_libllama = runs_in_libllama(name, runner)
+        if in_libllama != (main.name == "llama.cpp"):  # torch and libllama may not have the same GPUs.
+            return replace(options, device="cpu" if main.device == "cpu" else "auto")
+        return options if in_libllama else replace(options, dtype=main.dtype)
 
     def _checked(self, name: str, model: Model) -> Model:
         main = self._main

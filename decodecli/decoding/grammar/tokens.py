@@ -5,7 +5,7 @@ from typing import Any
 
 from decodecli.decoding.detokenize import label
 from decodecli.errors import needs_extra
-from decodecli.models.vocabulary import Vocabulary
+from decodecli.models.vocabulary import Codec, Vocabulary, spelled_bytes
 
 _LONGEST_TOKEN = 64  # In bytes.
 _MAX_ALTERNATIVES = 20_000  # Of one rule in a grammar. llguidance's default, 2,000, is too few for a list of names.
@@ -80,6 +80,12 @@ def token_bytes(vocabulary: Vocabulary) -> list[bytes]:
     ]
 
 
+def _own_bytes(codec: Codec, token: int) -> bytes:
+    """A token's text as bytes. The label has lost any part of a character, which the spelling still shows."""
+    text = label(codec, token)
+    return ("\ufffd" in text and spelled_bytes(codec.spelling(token) or "")) or text.encode()
+
+
 class _Spellings:
     bos_token_id = None
 
@@ -88,7 +94,7 @@ class _Spellings:
         ids = range(vocabulary.size)
         self.eos_token_id = vocabulary.eos_ids[0]
         self.special_token_ids = [*filter(codec.is_special, ids), *vocabulary.unknown_ids]
-        self.tokens = [label(codec, token).encode() for token in ids]
+        self.tokens = [_own_bytes(codec, token) for token in ids]
         self._ids = {text: token for token, text in enumerate(self.tokens) if not codec.is_special(token)}
 
     def __call__(self, text: bytes) -> list[int]:

@@ -31,7 +31,7 @@ def fast_from_checkpoint(checkpoint: Checkpoint, device: str, dtype: str) -> Fas
     if not hub.weight_files(checkpoint.folder, "model.safetensors"):
         raise Unsupported("its weights are not in safetensors")
     tensors = FileTensors(checkpoint)
-    runner = _build(checkpoint.config, tensors, device, dtype)
+    runner = fast_from_tensors(checkpoint.config, tensors, device, dtype)
     tensors.check_unread()
     return runner
 
@@ -49,7 +49,7 @@ def fast_from_module(module: Any, device: str, dtype: str) -> FastRunner:
     if len({parameter.device for parameter in module.parameters()}) > 1:
         raise Unsupported("it is spread over several devices")
     try:
-        runner = _build(config, ModuleTensors(module), device, dtype)
+        runner = fast_from_tensors(config, ModuleTensors(module), device, dtype)
     except (MemoryError, RuntimeError) as error:
         failure = "does not fit" if is_out_of_memory(error) else "cannot be made"
         raise Unsupported(f"a second copy of its weights {failure} ({first_line(error)})") from None
@@ -66,7 +66,7 @@ def _check_model_type(config: Config) -> None:
         raise Unsupported(f"it has no forward pass for the type {config.get('model_type')}")
 
 
-def _build(config: Config, tensors: Tensors, device: str, dtype: str) -> FastRunner:
+def fast_from_tensors(config: Config, tensors: Tensors, device: str, dtype: str) -> FastRunner:
     if (config["model_type"], dtype) == ("t5", "float16"):
         raise Unsupported("T5 overflows in float16, unless a part of it is kept in float32")
     ops = _choose_ops(device, dtype)

@@ -1,0 +1,1 @@
+"""GGUF files: finding them, reading them, and building a tokenizer and a runner from what they hold."""
