@@ -14,7 +14,7 @@ from decodecli.models.failures import explaining_failures
 from decodecli.models.gguf import build as gguf
 from decodecli.models.gguf.file import GgufFile
 from decodecli.models.gguf.finding import names_gguf
-from decodecli.models.gguf.tokenizer import GgufTokenizer, LibllamaTokenizer, RebuiltTokenizer
+from decodecli.models.gguf.tokenizer import GgufTokenizer
 from decodecli.models.gguf.vocabulary import GgufVocabulary
 from decodecli.models.memory import size_kv_pool
 from decodecli.models.model import LIBRARIES, Model, build_model, special_token_ids
@@ -165,15 +165,14 @@ def _gguf_in_libllama(file: GgufFile, options: LoadOptions) -> Model:
     if options.dtype not in ("auto", file.quantization):  # A record gives the file's type as its dtype.
         cause = f"the llama.cpp runner cannot use the dtype {options.dtype}, since the file decides its arithmetic"
         raise DecodeError(cause, Option("remove {}", "dtype"), Option("dequantize it with {}", "runner", "fast"))
-    vocabulary = GgufVocabulary(file)
+    tokenizer = gguf.libllama_tokenizer(GgufVocabulary(file))
     runner = gguf.libllama_runner(file, choose_gpus(options.device))
-    tokenizer = LibllamaTokenizer(vocabulary, runner.context.model)
     model = _gguf_model(file, (runner, None), tokenizer, ("llama-cpp-python", "numpy"))
     return replace(model, batch_tolerance=gguf.batch_tolerance(file))
 
 
 def _gguf_dequantized(file: GgufFile, options: LoadOptions) -> Model:
-    tokenizer = RebuiltTokenizer(GgufVocabulary(file))
+    tokenizer = gguf.tokenizer_for_floats(GgufVocabulary(file))
     device = choose_device(options.device)
     dtype = choose_dtype(options.dtype, device, {"F16": "float16", "BF16": "bfloat16"}.get(file.quantization))
     fast, generic = (partial(build, file, device, dtype) for build in (gguf.fast_runner, gguf.generic_runner))

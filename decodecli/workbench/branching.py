@@ -8,7 +8,7 @@ from decodecli.decoding.detokenize import Detokenizer
 from decodecli.decoding.job import Job
 from decodecli.decoding.rules import Rollback
 from decodecli.errors import DecodeError
-from decodecli.records.output import Output, common_prefix_length
+from decodecli.records.output import Output, common_prefix_length, with_note
 from decodecli.workbench.encoding import join_notes
 from decodecli.workbench.recording import finished_record
 from decodecli.workbench.replay import Replay
@@ -47,7 +47,12 @@ def run_branch(replay: Replay, step: int, force: Force, start: tuple[int, ...]) 
     kept = common_prefix_length(start, replay.tokens)
 
     def results(job: Job, branch: Branch, index: int) -> list[Output]:
-        return [replace(finished_record(replay, job, branch, index), profile=f"{record.profile}@{step}")]
+        output = replace(finished_record(replay, job, branch, index), profile=f"{record.profile}@{step}")
+        changes_nothing = kept == len(start) and output.settings == record.settings and not replay.is_scored
+        strays = changes_nothing and output.token_ids[: len(record.tokens)] != record.token_ids
+        if rounding := replay.batch_rounding(branch, kept - replay.offset, chose_otherwise=strays):
+            output = with_note(output, f"the branch may differ for another reason too: {rounding}")
+        return [output]
 
     if force is not None and kept == len(start) and ranks_outputs and not replay.is_scored:
         # Forcing the record's own token should change nothing. A beam search that started from those tokens would

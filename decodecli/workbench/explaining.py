@@ -12,14 +12,13 @@ from decodecli.decoding.job import Job
 from decodecli.decoding.strategy import Strategy
 from decodecli.decoding.teacher_forcing import TeacherForcing
 from decodecli.decoding.trace import Fate, Staged, Trace, removed_by
+from decodecli.errors import log
 from decodecli.profiles import catalog
 from decodecli.records.explanation import Candidate, Explanation, StageResult, TokenChance, TokenFate
 from decodecli.records.identity import model_changes
 from decodecli.records.output import Token
 from decodecli.workbench.recording import as_record_data, tokens_of
 from decodecli.workbench.replay import Replay
-
-TOLERANCE = 1e-3  # A replayed log-probability may differ from the record's by this much.
 
 
 def run_explain(
@@ -40,7 +39,10 @@ def run_explain(
         [branch] = yield from replay.teacher_force(TeacherForcing(), trace)
     else:
         _, branch = yield from replay.search_again(trace)
-    mismatch = _mismatch(record.tokens, branch, replay.offset)
+    mismatch = _mismatch(replay, branch)
+    rounding = replay.batch_rounding(branch, len(record.tokens), chose_otherwise=mismatch is not None)
+    if rounding and mismatch is None and len(steps) == 1:
+        log.warning("the replay has the record's tokens, but %s", rounding)
     if tuple(branch.tokens()[: lengths[-1]]) != replay.tokens[: lengths[-1]]:
         # The search chose other tokens this time, so the record's own tokens are forced in order to explain them.
         trace = Trace(replay.tokens, lengths, keep_table)
@@ -60,7 +62,7 @@ def run_explain(
             step=step,
             token=_with_recorded_terms(token, record.token_at(step)),
             reproduced=mismatch is None,
-            differences=[mismatch, *changes] if mismatch else changes,
+            differences=[*filter(None, [mismatch, rounding]), *changes],
             stages=tables[chosen][0],
             tokens=tables[chosen][1],
             candidates=list(_candidates(fates[chosen.length], chosen, replay.plan.profile.strategy)),
@@ -79,13 +81,14 @@ def runtime_differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> lis
     return model_changes(saved, now) + [f"{key} was {before.get(key)}, now {after[key]}" for key in changed]
 
 
-def _mismatch(recorded: Sequence[Token], replayed: Branch, offset: int) -> str | None:
+def _mismatch(replay: Replay, replayed: Branch) -> str | None:
     """The first place where the replayed output differs from the record, in words."""
-    choices = replayed.choices()[offset:]
+    recorded = replay.record.tokens
+    choices = replayed.choices()[replay.offset :]
     for step, (saved, now) in enumerate(zip(recorded, choices, strict=False), 1):
         if saved.id != now.token:
             return f"step {step} chose token {now.token}, where the record has {saved.id}"
-        if abs(saved.logprob - now.logprob) > TOLERANCE:
+        if abs(saved.logprob - now.logprob) > replay.tolerance:
             return f"step {step} has log-probability {now.logprob:.4f}, where the record has {saved.logprob:.4f}"
     if len(choices) != len(recorded):
         return f"it has {len(choices)} tokens, where the record has {len(recorded)}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Hashable
 from dataclasses import replace
+from itertools import takewhile
 
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.detokenize import label
@@ -18,6 +19,8 @@ from decodecli.workbench.encoding import Encoded
 from decodecli.workbench.plan import Plan
 from decodecli.workbench.request import Request
 from decodecli.workbench.scoring import with_given_tokens
+
+TOLERANCE = 1e-3  # Under float arithmetic, a replayed log-probability may differ from the record's by this much.
 
 
 class Replay(Request):
@@ -96,6 +99,23 @@ class Replay(Request):
         if isinstance(job.error, DecodeError):
             raise RunError(f"the replay failed: {job.error}", kind=job.error.kind)
         return job.results
+
+    @property
+    def tolerance(self) -> float:
+        """How far a replayed log-probability may be from the record's, if the record is to count as reproduced."""
+        return max(TOLERANCE, self.plan.model.batch_tolerance)
+
+    def batch_rounding(self, replayed: Branch, count: int, *, chose_otherwise: bool) -> str | None:
+        """Say how the runner's rounding shows in the first `count` tokens of a replay, if it depends on the batch."""
+        model = self.plan.model
+        pairs = zip(self.record.tokens[:count], replayed.choices()[self.offset :], strict=False)
+        shared = takewhile(lambda pair: pair[0].id == pair[1].token, pairs)
+        moved = max((abs(saved.logprob - now.logprob) for saved, now in shared), default=0.0)
+        if not model.batch_tolerance or moved > self.tolerance or (moved <= TOLERANCE and not chose_otherwise):
+            return None
+        effects = [f"moved log-probabilities by up to {moved:.3f} from the record's"] if moved > TOLERANCE else []
+        effects += ["can change a close choice"] if chose_otherwise else []
+        return f"{model.runner.name}'s rounding depends on the batch, which {' and '.join(effects)}"
 
     def tokens_before(self, step: int) -> tuple[int, ...]:
         """The job's tokens before a step of the record. Steps count from 1."""

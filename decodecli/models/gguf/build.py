@@ -1,29 +1,35 @@
-"""The runners for a GGUF file: libllama on the file as it is, or float arithmetic on its dequantized weights."""
+"""A GGUF file's runner and tokenizer: libllama on the file as it is, or float arithmetic on dequantized weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 
 from decodecli.errors import ModelError, Option
 from decodecli.models import kernel
 from decodecli.models.devices import available_on_device
+from decodecli.models.gguf import tokenizer_json
 from decodecli.models.gguf.config import FAMILIES
 from decodecli.models.gguf.file import GgufFile
 from decodecli.models.gguf.tensors import GgufTensors, dequantized_bytes
+from decodecli.models.gguf.tokenizer import GgufTokenizer, LibllamaTokenizer, RebuiltTokenizer
+from decodecli.models.gguf.vocabulary import GgufVocabulary
 from decodecli.models.quiet import quiet_transformers
 from decodecli.models.runners.contract import Runner
 from decodecli.models.runners.fast.build import fast_from_tensors
 from decodecli.models.runners.fast.weights import Unsupported
 from decodecli.models.runners.libllama.library import LlamaModel, is_installed
 from decodecli.models.runners.libllama.runner import LlamaRunner
-from decodecli.models.runners.libllama.trial import CacheSizes, try_in_child
+from decodecli.models.runners.libllama.trial import Findings, try_in_child
 
 INSTALL_LIBLLAMA = "run pip install 'decodecli[llama]'"
 
 # How far a token's log-probability may move when libllama runs it in another batch. With quantized weights, libllama
 # rounds the activations to 8 bits, which magnifies any small difference.
 _FLOAT_TOLERANCE = 0.05
-_QUANTIZED_TOLERANCE = 0.5
+_QUANTIZED_TOLERANCE = 1.0
 
-_tried: dict[str, CacheSizes] = {}  # By fingerprint, for the files that this process has loaded before.
+_tried: dict[str, Findings] = {}  # By fingerprint, for the files that this process has loaded before.
 
 
 def uses_libllama(runner: str) -> bool:
@@ -36,22 +42,47 @@ def batch_tolerance(file: GgufFile) -> float:
 
 
 def libllama_runner(file: GgufFile, gpus: list[str]) -> LlamaRunner:
-    paths = list(file.parts)
+    with _explaining_libllama(file, gpus):
+        findings = _trial(file)
+        return LlamaRunner(LlamaModel(list(file.parts), gpus), findings, file.quantization, _min_cells(file))
+
+
+def libllama_tokenizer(vocabulary: GgufVocabulary) -> GgufTokenizer:
+    with _explaining_libllama(vocabulary.file, []):
+        _trial(vocabulary.file)
+        return LibllamaTokenizer(vocabulary)
+
+
+def tokenizer_for_floats(vocabulary: GgufVocabulary) -> GgufTokenizer:
+    """libllama is used only for a tokenizer that cannot be rebuilt without it."""
+    if tokenizer_json.is_known(vocabulary):
+        return RebuiltTokenizer(vocabulary)
+    if is_installed():
+        return libllama_tokenizer(vocabulary)
+    kind = f"{vocabulary.kind}, {tokenizer_json.pre_tokenizer_name(vocabulary)}"
+    raise ModelError(f"only libllama knows the tokenizer of {vocabulary.file.name} ({kind})", INSTALL_LIBLLAMA)
+
+
+def _trial(file: GgufFile) -> Findings:
+    if file.fingerprint not in _tried:
+        _tried[file.fingerprint] = try_in_child(list(file.parts))
+    return _tried[file.fingerprint]
+
+
+@contextmanager
+def _explaining_libllama(file: GgufFile, gpus: list[str]) -> Iterator[None]:
     try:
-        if file.fingerprint not in _tried:
-            _tried[file.fingerprint] = try_in_child(paths)
-        return LlamaRunner(LlamaModel(paths, gpus), _tried[file.fingerprint], file.quantization, _min_cells(file))
+        yield
     except (RuntimeError, MemoryError) as error:
         reason = str(error)
-    if "allocate" in reason:
-        on_cpu = [Option("try {}", "device", "cpu")] if gpus else []
-        cause = f"{file.name} does not fit on {','.join(gpus) or 'cpu'} ({reason})"
-        raise ModelError(cause, *on_cpu, "try a smaller quantization", kind="memory")
-    if file.location.ollama:  # Some of Ollama's files load only in Ollama.
-        fix = file.location.ollama.use_its_server
-    else:
+        if "allocate" in reason:
+            on_cpu = [Option("try {}", "device", "cpu")] if gpus else []
+            cause = f"{file.name} does not fit on {','.join(gpus) or 'cpu'} ({reason})"
+            raise ModelError(cause, *on_cpu, "try a smaller quantization", kind="memory") from None
         fix = "upgrade llama-cpp-python if the model is newer" if "unknown" in reason else file.location.remedy
-    raise ModelError(f"llama.cpp cannot run {file.name}: {reason}", fix)
+        if file.location.ollama:  # Some of Ollama's files load only in Ollama.
+            fix = file.location.ollama.use_its_server
+        raise ModelError(f"llama.cpp cannot run {file.name}: {reason}", fix) from None
 
 
 def _min_cells(file: GgufFile) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from decodecli.errors import InputError, ModelError, Option
+from decodecli.errors import InputError
 from decodecli.models.chat import ChatTemplate
 from decodecli.models.gguf import tokenizer_json
 from decodecli.models.gguf.vocabulary import BYTE, NORMAL, UNUSED, GgufVocabulary
@@ -116,11 +116,12 @@ class GgufTokenizer(ABC):
 
 
 class LibllamaTokenizer(GgufTokenizer):
-    """llama.cpp's own tokenizer."""
+    """llama.cpp's own tokenizer. The file must have passed its trial run."""
 
-    def __init__(self, vocabulary: GgufVocabulary, model: LlamaModel) -> None:
+    def __init__(self, vocabulary: GgufVocabulary) -> None:
         api = self._api = llama()
-        self._model = model
+        # Caches of token texts keep a tokenizer alive, so it must not hold on to the model's weights.
+        model = self._model = LlamaModel(list(vocabulary.file.parts), vocab_only=True)
         tokens = range(model.vocabulary_size)
         hidden = api.LLAMA_TOKEN_ATTR_CONTROL | api.LLAMA_TOKEN_ATTR_UNKNOWN
         special = {token for token in tokens if api.llama_vocab_get_attr(model.vocab, token) & hidden}
@@ -166,15 +167,12 @@ class LibllamaTokenizer(GgufTokenizer):
 
 
 class RebuiltTokenizer(GgufTokenizer):
-    """The file's vocabulary in the tokenizers library, which needs no libllama."""
+    """The file's vocabulary in the tokenizers library, which needs no libllama. See `tokenizer_json.is_known`."""
 
     def __init__(self, vocabulary: GgufVocabulary) -> None:
         special, stops = vocabulary.special_tokens(), vocabulary.stop_tokens()
         super().__init__(vocabulary, special, stops, vocabulary.id_of("bos"), vocabulary.id_of("eos"))
-        if self._backend is None:
-            kind = f"{vocabulary.kind}, {tokenizer_json.pre_tokenizer_name(vocabulary)}"
-            cause = f"only libllama knows the tokenizer of {vocabulary.file.name} ({kind})"
-            raise ModelError(cause, Option("use {}", "runner", "llama.cpp"))
+        assert self._backend is not None  # Building it now makes a corrupt vocabulary an error of loading.
 
     @cached_property
     def adds_bos(self) -> bool:

@@ -47,6 +47,11 @@ def pre_tokenizer_name(vocabulary: GgufVocabulary) -> str:
     return vocabulary.file.get("tokenizer.ggml.pre", "") or "default"
 
 
+def is_known(vocabulary: GgufVocabulary) -> bool:
+    """Whether this kind of tokenizer can be rebuilt. Only libllama knows the others."""
+    return vocabulary.kind in ("llama", "gemma4") or _pre_tokenizer(vocabulary) is not None
+
+
 def adds_bos(vocabulary: GgufVocabulary) -> bool:
     rule = _pre_tokenizer(vocabulary)
     default = vocabulary.kind == "llama" or bool(rule and rule.whole_words)

@@ -84,7 +84,9 @@ def choose_gpus(asked: str) -> list[str]:
 class LlamaModel:
     """A model's weights and vocabulary in libllama, which are freed with this object."""
 
-    def __init__(self, paths: Sequence[Path], offload_to: Sequence[str] = (), *, repack: bool = True) -> None:
+    def __init__(
+        self, paths: Sequence[Path], offload_to: Sequence[str] = (), *, repack: bool = True, vocab_only: bool = False
+    ) -> None:
         """`repack` lets libllama copy the weights into the layout that is fastest on this processor."""
         api = llama()
         handles = [gpus()[name] for name in offload_to]
@@ -93,6 +95,7 @@ class LlamaModel:
         parameters.devices = ctypes.cast(self._devices, ctypes.c_void_p)
         parameters.n_gpu_layers = -1 if handles else 0
         parameters.use_extra_bufts = repack
+        parameters.vocab_only = vocab_only
         clear_log()
         names = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
         self.handle = api.llama_model_load_from_splits(names, len(paths), parameters)
@@ -103,6 +106,8 @@ class LlamaModel:
         self.device = ",".join(offload_to) or "cpu"
         self.vocab = api.llama_model_get_vocab(self.handle)
         self.vocabulary_size: int = api.llama_vocab_n_tokens(self.vocab)
+        if vocab_only:
+            return
         self.hidden_width: int = api.llama_model_n_embd_out(self.handle)
         self.layers: int = api.llama_model_n_layer(self.handle)
         self.window: int = api.llama_model_n_ctx_train(self.handle)

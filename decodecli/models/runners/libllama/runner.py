@@ -13,7 +13,7 @@ from decodecli.models.runners.contract import Capabilities, ForwardInput, Forwar
 from decodecli.models.runners.libllama.context import MAX_SEQUENCES, Context
 from decodecli.models.runners.libllama.library import LlamaModel
 from decodecli.models.runners.libllama.sequences import Position, SequencePool, State
-from decodecli.models.runners.libllama.trial import CacheSizes
+from decodecli.models.runners.libllama.trial import Findings
 from decodecli.models.runners.slots import capacity_for
 
 FIRST_CELLS = 2048
@@ -28,12 +28,12 @@ class LlamaRunner:
     name = "llama.cpp"
     backend = "libllama"
 
-    def __init__(self, model: LlamaModel, sizes: CacheSizes, quantization: str, min_cells: int = 0) -> None:
+    def __init__(self, model: LlamaModel, findings: Findings, quantization: str, min_cells: int = 0) -> None:
         self.device = model.device
         self.dtype = quantization  # The file's type decides the arithmetic.
-        self.shape = ModelShape(model.vocabulary_size, model.layers, model.window, token_bytes=sizes.token_bytes)
+        self.shape = ModelShape(model.vocabulary_size, model.layers, model.window, token_bytes=findings.token_bytes)
         self._model = model
-        self._sizes = sizes
+        self._findings = findings
         self._min_cells = min_cells
         self._open(FIRST_CELLS, self._sequences_within(min(_RECURRENT_BYTES, psutil.virtual_memory().available // 4)))
 
@@ -61,7 +61,7 @@ class LlamaRunner:
         """libllama copies all logits to the host, so there is nothing to track."""
 
     def set_pool_size(self, size: int) -> None:
-        token_bytes, state_bytes = self._sizes
+        token_bytes, state_bytes, _ = self._findings
         sequences = self._sequences_within(size // 2 if token_bytes else size)
         cells = max(size - sequences * state_bytes, 0) // token_bytes if token_bytes else FIRST_CELLS
         # libllama writes to the whole cache at once, so the system would kill the process rather than refuse.
@@ -83,7 +83,7 @@ class LlamaRunner:
         )
 
     def _sequences_within(self, size: int) -> int:
-        return min(max(size // max(self._sizes.state_bytes, 1), _MIN_SEQUENCES), MAX_SEQUENCES)
+        return min(max(size // max(self._findings.state_bytes, 1), _MIN_SEQUENCES), MAX_SEQUENCES)
 
     def _check(self, seq: ForwardInput) -> None:
         """Refuse what would fail one of libllama's assertions."""
@@ -96,6 +96,14 @@ class LlamaRunner:
             raise IndexError("llama.cpp gives the hidden states of the last layer only")
 
     def _forward(self, inputs: Sequence[ForwardInput]) -> list[ForwardOutput]:
+        if not self._findings.hidden_excludes_logits or not any(seq.layers for seq in inputs):
+            return self._extend(inputs)
+        hidden = [output.hidden for output in self._extend([replace(seq, logits_at=()) for seq in inputs])]
+        self.pool.release_dropped()
+        outputs = self._extend([replace(seq, layers=frozenset()) for seq in inputs])
+        return [replace(output, hidden=states) for output, states in zip(outputs, hidden, strict=True)]
+
+    def _extend(self, inputs: Sequence[ForwardInput]) -> list[ForwardOutput]:
         # Every fork is made before the pass, while each sequence still ends where its state does.
         sequences = [self.pool.lease(seq.state and seq.state.position, self._recompute) for seq in inputs]
         paths = [_new_positions(seq) for seq in inputs]
@@ -116,7 +124,7 @@ class LlamaRunner:
         return outputs
 
     def _states(self, path: list[Position]) -> list[State | None]:
-        token_bytes, state_bytes = self._sizes
+        token_bytes, state_bytes, _ = self._findings
         if self._model.is_recurrent:
             return [*[None] * (len(path) - 1), State(path[-1], state_bytes + token_bytes * len(path))]
         return [State(position, token_bytes) for position in path]
@@ -139,7 +147,7 @@ class LlamaRunner:
             outputs = [at for at, position in enumerate(chunk) if with_hidden or position in with_logits]
             while not context.decode(tokens, places, sequences[start : start + size], outputs, hidden=with_hidden):
                 self._make_room(len(positions) - start)
-            if outputs:
+            if outputs and with_logits:
                 rows = zip(outputs, context.logits(len(outputs)), strict=True)
                 logits |= {chunk[at]: Logits(row.copy()) for at, row in rows if chunk[at] in with_logits}
             if with_hidden:
@@ -150,7 +158,7 @@ class LlamaRunner:
         """Grow the KV cache if its size is not fixed and there is memory. Otherwise evict."""
         is_fixed = self.shape.pool_bytes is not None
         cells = capacity_for(self.context.cells + tokens)
-        if not is_fixed and self._sizes.token_bytes and self._has_memory_for(cells * self._sizes.token_bytes):
+        if not is_fixed and self._findings.token_bytes and self._has_memory_for(cells * self._findings.token_bytes):
             self.context.grow(cells)
         elif not self.pool.evict():
             raise PoolFull if is_fixed else MemoryError

@@ -17,12 +17,13 @@ from decodecli.models.runners.libllama.context import Context
 from decodecli.models.runners.libllama.library import LlamaModel, llama
 
 
-class CacheSizes(NamedTuple):
+class Findings(NamedTuple):
     token_bytes: int  # The keys and values of one token.
     state_bytes: int  # The recurrent state of one sequence.
+    hidden_excludes_logits: bool  # Whether a pass that returns hidden states has no logits, as with LFM2.
 
 
-def try_in_child(paths: Sequence[Path]) -> CacheSizes:
+def try_in_child(paths: Sequence[Path]) -> Findings:
     """Raises RuntimeError with libllama's reason if it cannot run the file."""
     command = [sys.executable, "-P", "-m", __name__, *map(str, paths)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "GGML_NO_BACKTRACE": "1"}
@@ -34,12 +35,12 @@ def try_in_child(paths: Sequence[Path]) -> CacheSizes:
         finally:
             child.kill()
     if child.returncode == 0:
-        return CacheSizes(*json.loads(output.splitlines()[-1]))
+        return Findings(*json.loads(output.splitlines()[-1]))
     *_, reason = [f"it ended with signal {-child.returncode}", *errors.decode(errors="replace").strip().splitlines()]
     raise RuntimeError(re.sub(r"^\S+:\d+: |^\s*what\(\):\s*", "", reason))  # An assertion starts with its source line.
 
 
-def _measure(paths: Sequence[Path]) -> CacheSizes:
+def _measure(paths: Sequence[Path]) -> Findings:
     api = llama()
     model = LlamaModel(paths, repack=False)
     context = Context(model, cells=0, sequences=2)
@@ -50,7 +51,9 @@ def _measure(paths: Sequence[Path]) -> CacheSizes:
     context.logits(1)
     one_token, two_tokens = map(context.sequence_bytes, (0, 1))
     token_bytes = two_tokens - one_token
-    return CacheSizes(token_bytes, one_token - token_bytes if model.is_recurrent else 0)
+    state_bytes = one_token - token_bytes if model.is_recurrent else 0
+    context.decode([0], [1], [0], [0], hidden=True)
+    return Findings(token_bytes, state_bytes, hidden_excludes_logits=not api.llama_get_logits(context.handle))
 
 
 if __name__ == "__main__":
