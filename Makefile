@@ -51,7 +51,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 SOURCES := pyproject.toml constraints.txt setup.py $(wildcard decodecli/models/kernel/*.[ch])
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+# The extra `llama` compiles llama.cpp. These flags leave out its libraries for images and for command-line tools.
+LIBLLAMA_ONLY := -DLLAVA_BUILD=OFF '-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/scripts/libllama_only.cmake'
+INSTALL := CMAKE_ARGS="$(LIBLLAMA_ONLY) $(CMAKE_ARGS)" $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
 .venv/installed: $(SOURCES) | $(BIN)/python
 	$(INSTALL) .

@@ -62,7 +62,7 @@ def on_gguf_files(rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         original = Path(folder, "F16.gguf")
         _convert(checkpoint, original)
-        table(header, ([kind, *_measure(_quantized(original, kind), prompts)] for kind in QUANTIZATIONS))
+        table(header, ([kind, *_measure(quantized(original, kind), prompts)] for kind in QUANTIZATIONS))
 
 
 def _measure(path: Path, prompts: list[list[int]]) -> list[str]:
@@ -80,7 +80,7 @@ def _measure(path: Path, prompts: list[list[int]]) -> list[str]:
     return [*seconds[:2], f"{ratio(alone, greedy):.2f}", *seconds[2:], f"{ratio(together, in_turn):.2f}"]
 
 
-def _quantized(original: Path, kind: str) -> Path:
+def quantized(original: Path, kind: str) -> Path:
     from decodecli.models.runners.libllama.library import llama, logged_error
 
     path = original.with_stem(kind)

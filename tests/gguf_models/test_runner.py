@@ -35,7 +35,7 @@ class Unshared:
         self.context.clear()
         every = list(range(len(tokens)))
         assert self.context.decode(tokens, every, [0] * len(tokens), every, hidden=hidden)
-        return (self.context.hidden_states if hidden else self.context.logits)(len(tokens))
+        return (self.context.hidden_states if hidden else self.context.logits)(len(tokens)).copy()
 
 
 def count_calls(monkeypatch, counts, owner, name, counted=lambda result: True):
@@ -85,13 +85,12 @@ def fork_at_random(runner, forks, seed, checked_share=1.0, failures=()):
 
 @each_kind
 def test_the_contract_holds_while_the_cache_grows(architecture, monkeypatch):
-    counts = Counter()
-    count_calls(monkeypatch, counts, Context, "grow")
     monkeypatch.setattr(runner_module, "FIRST_CELLS", 256)
+    monkeypatch.setattr(runner_module, "FIRST_SEQUENCES", 18)
     runner = load(tiny_file(architecture)).runner
     assert runner.capabilities.resumes == ("at_ends" if architecture == "lfm2" else "anywhere")
     fork_at_random(runner, 400, seed=0)
-    assert counts["grow"] > 0
+    assert (runner.context.cells > 256, runner.context.sequences) == (True, 256)
     runner.pool.release_dropped()
     assert runner.pool.paths == {}
 

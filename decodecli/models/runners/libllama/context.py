@@ -3,6 +3,7 @@
 import ctypes
 import weakref
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -88,12 +89,13 @@ class Context:
     def sequence_bytes(self, sequence: int) -> int:
         return int(self._api.llama_state_seq_get_size(self.handle, sequence))
 
-    def grow(self, cells: int) -> None:
+    def grow(self, cells: int, sequences: int) -> None:
         """A KV cache cannot be resized, so its content moves to a new context through the host's memory."""
         size = self._api.llama_state_get_size(self.handle)
         saved = (ctypes.c_uint8 * size)()
         size = self._api.llama_state_get_data(self.handle, saved, size)
         self._close()
+        self.sequences = sequences
         self._open(cells)
         if not size or self._api.llama_state_set_data(self.handle, saved, size) != size:
             raise MemoryError(f"llama.cpp: {logged_error()}")
@@ -132,5 +134,11 @@ def _free(handle: int, model: LlamaModel) -> None:
 def _view(pointer: Any, rows: int, width: int) -> Floats:
     if not pointer:
         raise RuntimeError("llama.cpp does not give these outputs for this model")
-    values = (ctypes.c_float * (rows * width)).from_address(ctypes.addressof(pointer.contents))
+    return _floats_at(ctypes.addressof(pointer.contents), rows, width)
+
+
+@lru_cache(16)
+def _floats_at(address: int, rows: int, width: int) -> Floats:
+    """libllama reuses its buffer, so each step of decoding can reuse the view."""
+    values = (ctypes.c_float * (rows * width)).from_address(address)
     return np.frombuffer(values, np.float32).reshape(rows, width)

@@ -17,6 +17,8 @@ from decodecli.models.runners.libllama.trial import Findings
 from decodecli.models.runners.slots import capacity_for
 
 FIRST_CELLS = 2048
+# Each pass takes libllama a time that grows with the square of its number of sequences, used or not.
+FIRST_SEQUENCES = 64
 _MAX_CELLS = 1 << 30  # libllama counts cells in 32 bits.
 _BATCH_SIZE = 64
 _MIN_SEQUENCES = 4
@@ -47,6 +49,7 @@ class LlamaRunner:
         self._is_consistent = False
         self.pool.release_dropped()
         self.pool.touch(seq.state.position for seq in inputs if seq.state)
+        self._add_sequences_for(len(inputs))
         outputs = []
         at_once = self.context.sequences // 2  # The other half is for the sequences that the inputs fork from.
         for start in range(0, len(inputs), at_once):
@@ -71,15 +74,16 @@ class LlamaRunner:
         self._open(cells, sequences)
         self.shape = replace(self.shape, pool_bytes=size)
 
-    def _open(self, cells: int, sequences: int) -> None:
-        self.context = Context(self._model, max(cells, self._min_cells), sequences)
+    def _open(self, cells: int, max_sequences: int) -> None:
+        self._max_sequences = max_sequences
+        self.context = Context(self._model, max(cells, self._min_cells), min(FIRST_SEQUENCES, max_sequences))
         self.pool = SequencePool(self.context)
         self._is_consistent = True
         self.capabilities = Capabilities(
             "at_ends" if self._model.is_recurrent else "anywhere",
             hidden_states="last",
             lm_head=False,
-            batch_size=min(_BATCH_SIZE, sequences // 2),
+            batch_size=min(_BATCH_SIZE, max_sequences // 2),
         )
 
     def _sequences_within(self, size: int) -> int:
@@ -154,12 +158,17 @@ class LlamaRunner:
                 hidden.append(context.hidden_states(len(chunk)).copy())
         return logits, np.concatenate(hidden) if hidden else None
 
+    def _add_sequences_for(self, inputs: int) -> None:
+        context = self.context
+        if context.sequences < self._max_sequences and (self.pool.has_run_short or 2 * inputs > context.sequences):
+            context.grow(context.cells, self._max_sequences)
+
     def _make_room(self, tokens: int) -> None:
         """Grow the KV cache if its size is not fixed and there is memory. Otherwise evict."""
         is_fixed = self.shape.pool_bytes is not None
         cells = capacity_for(self.context.cells + tokens)
         if not is_fixed and self._findings.token_bytes and self._has_memory_for(cells * self._findings.token_bytes):
-            self.context.grow(cells)
+            self.context.grow(cells, self.context.sequences)
         elif not self.pool.evict():
             raise PoolFull if is_fixed else MemoryError
 

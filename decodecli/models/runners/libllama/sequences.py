@@ -51,7 +51,7 @@ class SequencePool:
         self._context = context
         self._is_recurrent = context.model.is_recurrent
         self.paths: dict[int, list[Position]] = {}  # By sequence id. The least recently used comes first.
-        self._free = list(reversed(range(context.sequences)))
+        self.has_run_short = False  # Whether a state had to be computed again while every sequence was in use.
         self._leased: set[int] = set()
 
     def release_dropped(self) -> None:
@@ -85,6 +85,7 @@ class SequencePool:
             return source
         sequence = self._fork(source, length)
         if (held := len(self.paths[sequence])) < end.length:
+            self.has_run_short |= len(self.paths) == self._context.sequences
             missing = end.lineage()[held:]
             compute(sequence, missing)
             self.extend(sequence, missing)
@@ -128,9 +129,9 @@ class SequencePool:
 
     def _fork(self, source: int | None, length: int) -> int:
         """Lease a sequence with the first `length` tokens of `source`, or with none if libllama has lost some."""
-        if not self._free:
+        if len(self.paths) == self._context.sequences:
             self._release(next(one for one in self.paths if one not in self._leased and one != source))
-        sequence = self._free.pop()
+        sequence = next(one for one in range(self._context.sequences) if one not in self.paths)
         self._leased.add(sequence)
         self.paths[sequence] = []
         if source is not None:
@@ -150,4 +151,3 @@ class SequencePool:
     def _release(self, sequence: int) -> None:
         self._truncate(sequence, 0)
         del self.paths[sequence]
-        self._free.append(sequence)
