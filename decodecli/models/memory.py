@@ -8,6 +8,7 @@ from decodecli.errors import DecodeError, ModelError, Option, first_line
 from decodecli.models.devices import available_on_device
 from decodecli.models.failures import is_out_of_memory
 from decodecli.models.runners.contract import Runner
+from decodecli.models.runners.fast.runner import FastRunner
 
 _POOL_SHARE = 1 / 2  # The KV cache's share of free memory. Activations, logits and other models need the rest.
 _AMPLE_TOKENS = 1 << 17  # A default pool needs no more than a full batch of 1,024-token sequences.
@@ -15,12 +16,14 @@ _ABSURD_BYTES = 1 << 60  # A size beyond this overflows in several ways before a
 
 
 def size_kv_pool(runner: Runner, asked: int | None) -> None:
-    """Fix the KV cache's size on a GPU. On a CPU the cache grows on demand, unless a size is asked for."""
+    """Limit the KV cache, which grows on demand. A size that is asked for is reserved, and a CPU has no default."""
     if asked is None and available_on_device(runner.device) == math.inf:
         return
     size = _default_pool_size(runner) if asked is None else asked
     try:
         runner.set_pool_size(size)
+        if asked is not None and isinstance(runner, FastRunner):
+            runner.allocate_pool()
     except (MemoryError, RuntimeError, ValueError, TypeError) as error:
         if size < _ABSURD_BYTES and not is_out_of_memory(error):
             raise ModelError(f"cannot allocate the KV cache on {runner.device}: {first_line(error)}") from None
