@@ -244,7 +244,7 @@ def _download(model: str, revision: str | None) -> Path:
                 if complete_weights(folder, formats):
                     return folder
     if _gguf_models(listed):
-        raise ModelError(f"{model} holds GGUF files, so it needs a quantization", _gguf_choices(model, listed))
+        raise ModelError(f"{model} holds GGUF files, so it needs a quantisation", _gguf_choices(model, listed))
     cause = f"{model} has no config.json with PyTorch weights, or they could not be fetched"
     raise ModelError(cause, "check the network")
 

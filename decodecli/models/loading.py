@@ -164,7 +164,7 @@ def _load_gguf(source: ModelSource) -> Model:
 def _gguf_in_libllama(file: GgufFile, options: LoadOptions) -> Model:
     if options.dtype not in ("auto", file.quantization):  # A record gives the file's type as its dtype.
         cause = f"the llama.cpp runner cannot use the dtype {options.dtype}, since the file decides its arithmetic"
-        raise DecodeError(cause, Option("remove {}", "dtype"), Option("dequantize it with {}", "runner", "fast"))
+        raise DecodeError(cause, Option("remove {}", "dtype"), Option("dequantise it with {}", "runner", "fast"))
     tokenizer = gguf.libllama_tokenizer(GgufVocabulary(file))
     runner = gguf.libllama_runner(file, choose_gpus(options.device))
     model = _gguf_model(file, (runner, None), tokenizer, ("llama-cpp-python", "numpy"))
@@ -180,7 +180,7 @@ def _gguf_dequantized(file: GgufFile, options: LoadOptions) -> Model:
         chosen = _choose_runner(file.name, options.runner, fast, generic, otherwise="generic")
     if options.runner == "auto":
         log.warning(
-            f"libllama is not installed, so {file.name} is dequantized and runs with float arithmetic; "
+            f"libllama is not installed, so {file.name} is dequantised and runs with float arithmetic; "
             f"for llama.cpp's own results, {gguf.INSTALL_LIBLLAMA}"
         )
     return _gguf_model(file, chosen, tokenizer, (*LIBRARIES, "gguf"))

@@ -209,6 +209,11 @@ def test_a_file_that_libllama_refuses_or_aborts_on(changes, message, tmp_path, c
     assert capfd.readouterr() == ("", "")
 
 
+def test_weights_that_are_not_numbers_fail_the_prompt(tmp_path):
+    (tmp_path / "a.gguf").write_bytes(tiny_file("llama", "Q8_0").read_bytes()[:-4000] + b"\xff" * 4000)
+    assert "NaN" in next(bench(tmp_path / "a.gguf").generate("the")).error
+
+
 def test_an_unknown_architecture_under_float_arithmetic(tmp_path):
     with pytest.raises(DecodeError, match=r"\(newer\) cannot run under float arithmetic"):
         load(write(tmp_path / "a.gguf", "newer"), "generic")

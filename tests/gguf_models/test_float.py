@@ -59,8 +59,9 @@ def test_yarn_needs_the_generic_runner(tmp_path):
         load(path, "fast")
 
 
-def test_transformers_loads_the_other_families():
-    assert_matches_llama_cpp(tiny_file("lfm2"), ["generic"])
+@pytest.mark.parametrize("architecture", ["lfm2", "mamba"])
+def test_transformers_loads_the_other_families(architecture):
+    assert_matches_llama_cpp(tiny_file(architecture), ["generic"])
 
 
 def test_a_tensor_or_key_that_would_be_ignored_is_named(tmp_path, caplog):
@@ -76,7 +77,7 @@ def test_a_tensor_or_key_that_would_be_ignored_is_named(tmp_path, caplog):
 def test_the_memory_is_checked_first(runner, monkeypatch):
     path = tiny_file("llama", "Q4_0")
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2 * path.stat().st_size))
-    with pytest.raises(DecodeError, match="once it is dequantized.*runner='llama.cpp'") as caught:
+    with pytest.raises(DecodeError, match="once it is dequantised.*runner='llama.cpp'") as caught:
         load(path, runner)
     assert caught.value.kind == "memory"
 

@@ -72,7 +72,8 @@ def test_greedy_alone_gives_llama_cpps_tokens(q8_0):
 
 
 def test_scoring_beside_the_original_gives_kl(q8_0):
-    done = decode("score", PROMPTS[1], "--text", "Air scatters blue light.", "-m", SMOL, "-m", q8_0, "--format", "json")
+    text = [PROMPTS[1], "--text", " Air scatters blue light.", "--no-chat"]  # This converter marks no special tokens.
+    done = decode("score", *text, "-m", SMOL, "-m", q8_0, "--format", "json")
     original, converted = json.loads(done.out)
     assert converted["prompt_ids"] == original["prompt_ids"]
     assert 0 < converted["mean_kl"] < 0.05

@@ -88,9 +88,9 @@ def test_the_contract_holds_while_the_cache_grows(architecture, monkeypatch):
     monkeypatch.setattr(runner_module, "FIRST_CELLS", 256)
     monkeypatch.setattr(runner_module, "FIRST_SEQUENCES", 18)
     runner = load(tiny_file(architecture)).runner
-    assert runner.capabilities.resumes == ("at_ends" if architecture == "lfm2" else "anywhere")
+    assert runner.capabilities.resumes == ("at_ends" if architecture in ("lfm2", "mamba") else "anywhere")
     fork_at_random(runner, 400, seed=0)
-    assert (runner.context.cells > 256, runner.context.sequences) == (True, 256)
+    assert (runner.context.cells > 256, runner.context.sequences) == (architecture != "mamba", 256)
     runner.pool.release_dropped()
     assert runner.pool.paths == {}
 
@@ -103,7 +103,7 @@ def test_ten_thousand_forks_with_evictions_and_interruptions(architecture, monke
     count_calls(monkeypatch, counts, runner_module.LlamaRunner, "_recompute")
     monkeypatch.setattr(runner_module, "MAX_SEQUENCES", 24)
     runner = load(tiny_file(architecture)).runner
-    runner.set_pool_size(256 * runner.shape.token_bytes)
+    runner.set_pool_size(256 * runner.shape.token_bytes + 24 * runner.shape.state_bytes)
     chance = random.Random(1)
 
     def interrupted(*arguments, **named):
@@ -115,7 +115,8 @@ def test_ten_thousand_forks_with_evictions_and_interruptions(architecture, monke
 
     runner.context.decode = interrupted
     fork_at_random(runner, 10_000, seed=2, checked_share=0.05, failures=(KeyboardInterrupt, PoolFull))
-    assert min(counts[name] for name in ("evict", "_recompute", "interrupted")) > 10
+    assert min(counts["_recompute"], counts["interrupted"]) > 10
+    assert counts["evict"] > 10 or not runner.shape.token_bytes  # A model with no attention has no cells to fill.
 
 
 def test_a_fork_far_back_is_right_after_libllama_has_reused_the_cells_of_its_window(monkeypatch):

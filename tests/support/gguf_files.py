@@ -23,7 +23,7 @@ TEMPLATE = (
     "{% for m in messages %}<turn>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<turn>assistant:{% endif %}"
 )
-KINDS = {"dense": "llama", "sliding": "gemma3", "hybrid": "lfm2"}
+KINDS = {"dense": "llama", "sliding": "gemma3", "hybrid": "lfm2", "recurrent": "mamba"}
 
 _ROOT = Path(tempfile.mkdtemp(prefix="tiny-gguf-"))
 atexit.register(shutil.rmtree, _ROOT)
@@ -34,6 +34,7 @@ _MORE_KEYS = {
     "granite": {"embedding_scale": 3.0, "attention.scale": 0.2, "residual_scale": 0.6, "logit_scale": 2.0},
     "gptneox": {"use_parallel_residual": True, "rope.dimension_count": 8},
     "lfm2": {"shortconv.l_cache": 3, "attention.head_count_kv": [0, 2]},
+    "mamba": {"ssm.conv_kernel": 4, "ssm.inner_size": 2 * WIDTH, "ssm.state_size": 16, "ssm.time_step_rank": 8},
     "phi3": {"rope.dimension_count": 8},
 }
 _LAYERS = {"gemma3": 6, "smollm3": 4}  # Only the last of these layers differs from the others.
@@ -44,6 +45,10 @@ def _layer_shapes(architecture, layer):
         matrices = {"attn_qkv": (3 * WIDTH, WIDTH), "attn_output": (WIDTH, WIDTH)}
         matrices |= {"ffn_up": (INNER, WIDTH), "ffn_down": (WIDTH, INNER), "attn_norm": (WIDTH,), "ffn_norm": (WIDTH,)}
         return matrices, list(matrices)
+    if architecture == "mamba":
+        inner = 2 * WIDTH
+        shapes = {"attn_norm": (WIDTH,), "ssm_in": (2 * inner, WIDTH), "ssm_conv1d": (inner, 4), "ssm_x": (40, inner)}
+        return shapes | {"ssm_dt": (inner, 8), "ssm_out": (WIDTH, inner)}, ["ssm_conv1d", "ssm_dt"]
     kv = 2 * HEAD_WIDTH
     attention = {"attn_q": (WIDTH, WIDTH), "attn_k": (kv, WIDTH), "attn_v": (kv, WIDTH)}
     mlp = {"ffn_gate": (INNER, WIDTH), "ffn_up": (INNER, WIDTH)}
@@ -79,7 +84,9 @@ def _weights(architecture, layers, vocabulary, seed):
         shapes |= {f"blk.{layer}.{name}.weight": shape for name, shape in weights.items()}
         shapes |= {f"blk.{layer}.{name}.bias": weights[name][:1] for name in biased}
     chance = np.random.default_rng(seed)
-    return {
+    fixed = {"ssm_a": np.full((2 * WIDTH, 16), -0.3, np.float32), "ssm_d": np.ones(2 * WIDTH, np.float32)}
+    states = {f"blk.{layer}.{name}": one for layer in range(layers) for name, one in fixed.items()}
+    return (states if architecture == "mamba" else {}) | {
         name: (name.endswith("norm.weight") + chance.normal(0, shape[-1] ** -0.5, shape)).astype(np.float32)
         for name, shape in shapes.items()
     }

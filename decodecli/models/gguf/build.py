@@ -1,4 +1,4 @@
-"""A GGUF file's runner and tokenizer: libllama on the file as it is, or float arithmetic on dequantized weights."""
+"""A GGUF file's runner and tokenizer: libllama on the file as it is, or float arithmetic on dequantised weights."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ from decodecli.models.runners.libllama.trial import Findings, try_in_child
 
 INSTALL_LIBLLAMA = "run pip install 'decodecli[llama]'"
 
-# How far a token's log-probability may move when libllama runs it in another batch. With quantized weights, libllama
+# How far a token's log-probability may move when libllama runs it in another batch. With quantised weights, libllama
 # rounds the activations to 8 bits, which magnifies any small difference.
 _FLOAT_TOLERANCE = 0.05
 _QUANTIZED_TOLERANCE = 1.0
@@ -78,7 +78,7 @@ def _explaining_libllama(file: GgufFile, gpus: list[str]) -> Iterator[None]:
         if "allocate" in reason:
             on_cpu = [Option("try {}", "device", "cpu")] if gpus else []
             cause = f"{file.name} does not fit on {','.join(gpus) or 'cpu'} ({reason})"
-            raise ModelError(cause, *on_cpu, "try a smaller quantization", kind="memory") from None
+            raise ModelError(cause, *on_cpu, "try a smaller quantisation", kind="memory") from None
         fix = "upgrade llama-cpp-python if the model is newer" if "unknown" in reason else file.location.remedy
         if file.location.ollama:  # Some of Ollama's files load only in Ollama.
             fix = file.location.ollama.use_its_server
@@ -128,5 +128,5 @@ def _check_memory(file: GgufFile, device: str, dtype: str, *, keeps_16_bits: boo
     free = psutil.virtual_memory().available if device == "cpu" else available_on_device(device)
     if needed > free:
         narrower = [Option("try {}", "dtype", "bfloat16")] if dtype == "float32" else []
-        amounts = f"{needed / 1e9:,.1f} GB on {device} once it is dequantized, and {free / 1e9:,.1f} GB is free"
+        amounts = f"{needed / 1e9:,.1f} GB on {device} once it is dequantised, and {free / 1e9:,.1f} GB is free"
         raise ModelError(f"{file.name} needs {amounts}", use_libllama(), *narrower, kind="memory")

@@ -1,4 +1,4 @@
-"""A GGUF file as a transformers model with dequantized weights, for the generic runner."""
+"""A GGUF file as a transformers model with dequantised weights, for the generic runner."""
 
 import tempfile
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A GGUF file's weights as transformers names and arranges them. The gguf library dequantizes each when it is read."""
+"""A GGUF file's weights as transformers names and arranges them. The gguf library dequantises each when it is read."""
 
 import math
 
@@ -72,7 +72,7 @@ class GgufTensors:
             rows = data.reshape(*tensor.shape[:-1], -1)
             values: RawWeights = gguf.dequantize(rows, gguf.GGMLQuantizationType(tensor.ggml_type))
         except (NotImplementedError, ValueError):
-            cause = f"the gguf library cannot dequantize {name} of {self._file.name}, of type {tensor.ggml_type}"
+            cause = f"the gguf library cannot dequantise {name} of {self._file.name}, of type {tensor.ggml_type}"
             raise ModelError(cause, "upgrade gguf", "run it with llama.cpp") from None
         return values
 

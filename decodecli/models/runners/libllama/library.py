@@ -106,8 +106,6 @@ class LlamaModel:
         self.device = ",".join(offload_to) or "cpu"
         self.vocab = api.llama_model_get_vocab(self.handle)
         self.vocabulary_size: int = api.llama_vocab_n_tokens(self.vocab)
-        if vocab_only:
-            return
         self.hidden_width: int = api.llama_model_n_embd_out(self.handle)
         self.layers: int = api.llama_model_n_layer(self.handle)
         self.window: int = api.llama_model_n_ctx_train(self.handle)

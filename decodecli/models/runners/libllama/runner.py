@@ -33,7 +33,9 @@ class LlamaRunner:
     def __init__(self, model: LlamaModel, findings: Findings, quantization: str, min_cells: int = 0) -> None:
         self.device = model.device
         self.dtype = quantization  # The file's type decides the arithmetic.
-        self.shape = ModelShape(model.vocabulary_size, model.layers, model.window, token_bytes=findings.token_bytes)
+        sizes = model.vocabulary_size, model.layers, model.window
+        self.shape = ModelShape(*sizes, token_bytes=findings.token_bytes, state_bytes=findings.state_bytes)
+        self.pass_count = 0
         self._model = model
         self._findings = findings
         self._min_cells = min_cells
@@ -56,9 +58,6 @@ class LlamaRunner:
             outputs += self._forward(inputs[start : start + at_once])
         self._is_consistent = True
         return outputs
-
-    def head(self, states: Floats) -> Floats:
-        raise NotImplementedError("libllama cannot apply the LM head alone")
 
     def track_tokens(self, tokens: Sequence[int]) -> None:
         """libllama copies all logits to the host, so there is nothing to track."""
@@ -151,6 +150,7 @@ class LlamaRunner:
             outputs = [at for at, position in enumerate(chunk) if with_hidden or position in with_logits]
             while not context.decode(tokens, places, sequences[start : start + size], outputs, hidden=with_hidden):
                 self._make_room(len(positions) - start)
+            self.pass_count += 1
             if outputs and with_logits:
                 rows = zip(outputs, context.logits(len(outputs)), strict=True)
                 logits |= {chunk[at]: Logits(row.copy()) for at, row in rows if chunk[at] in with_logits}
