@@ -30,7 +30,8 @@ class OnLibllama:
     def run(self, case: str, ids: list[int]) -> Measures:
         from decodecli.profiles.files import MAIN_SIX
 
-        calls = {"greedy": [["greedy"]], "together": [MAIN_SIX], "in turn": [[profile] for profile in MAIN_SIX]}[case]
+        six = list(MAIN_SIX)
+        calls = {"greedy": [["greedy"]], "together": [six], "in turn": [[profile] for profile in six]}[case]
         lengths: dict[str, Any] = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
         outputs = (one for profiles in calls for one in self.bench.generate([ids], profiles, seed=0, **lengths))
         return {"tokens": [output.to_dict()["token_ids"] for output in outputs]}

@@ -41,9 +41,9 @@ def test_a_split_file_is_the_same_model(runner, tmp_path):
 def test_a_file_is_known_by_its_content_and_a_folder_names_its_files(tmp_path):
     assert greedy(shutil.copy(tiny_file(), tmp_path / "no suffix é")) == greedy(tiny_file())
     shutil.copy(tiny_file(), tmp_path / "a.gguf")
-    with pytest.raises(DecodeError, match="is a folder of GGUF files; give one of them, such as .*a.gguf"):
+    with pytest.raises(DecodeError, match=r"is a folder of GGUF files; give one of them, such as .*a.gguf"):
         load(tmp_path)
-    with pytest.raises(DecodeError, match="cannot read absent.gguf: No such file"):
+    with pytest.raises(DecodeError, match=r"cannot read absent.gguf: No such file"):
         load("absent.gguf")
 
 
@@ -148,7 +148,7 @@ def test_what_ollamas_store_cannot_give(ollama_create, tmp_path):
     for name, message in {
         "new": "has no model 'new'; choose from new:1b",
         "../x": "has no model '../x'",
-        "new:1b": "unknown model architecture: 'newer'; give http://localhost:11434/v1#new:1b",
+        "new:1b": "unknown model architecture: 'newer'; use Ollama's server, with http://localhost:11434/v1#new:1b",
         "cloud": "has no GGUF file for cloud",
         "broken": "is damaged",
     }.items():

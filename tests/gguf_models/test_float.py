@@ -55,8 +55,16 @@ def test_yarn_needs_the_generic_runner(tmp_path):
     scaling = {"type": "yarn", "factor": 4.0, "original_context_length": 32}
     path = write(tmp_path / "a.gguf", "qwen3", keys={f"qwen3.rope.scaling.{key}": one for key, one in scaling.items()})
     assert_matches_llama_cpp(path, ["generic"])
-    with pytest.raises(DecodeError, match="yarn.*runner='generic'"):
+    with pytest.raises(DecodeError, match=r"yarn.*runner='generic'"):
         load(path, "fast")
+
+
+def test_longrope_keeps_its_factors_as_libllamas_cache_grows(tmp_path):
+    factors = {f"rope_factors_{one}.weight": np.arange(1, 5, dtype=np.float32) for one in ("long", "short")}
+    keys = {"context_length": 8192, "rope.scaling.original_context_length": 4096, "rope.scaling.attn_factor": 1.2}
+    path = write(tmp_path / "a.gguf", "phi3", keys={f"phi3.{key}": one for key, one in keys.items()}, tensors=factors)
+    assert_matches_llama_cpp(path, ["generic"])
+    assert load(path).runner.context.cells > 4096
 
 
 @pytest.mark.parametrize("architecture", ["lfm2", "mamba"])
@@ -67,7 +75,7 @@ def test_transformers_loads_the_other_families(architecture):
 def test_a_tensor_or_key_that_would_be_ignored_is_named(tmp_path, caplog):
     path = write(tmp_path / "a.gguf", tensors={"blk.0.attn_sinks.weight": np.ones(4, np.float32)})
     for runner in ("fast", "generic"):
-        with pytest.raises(DecodeError, match="unrecognised tensors blk.0.attn_sinks.weight"):
+        with pytest.raises(DecodeError, match=r"unrecognised tensors blk.0.attn_sinks.weight"):
             load(path, runner)
     load(write(tmp_path / "b.gguf", keys={"llama.attention.scale": 0.1}), "fast")
     assert "sets attention.scale, which only llama.cpp applies" in caplog.text
@@ -77,7 +85,7 @@ def test_a_tensor_or_key_that_would_be_ignored_is_named(tmp_path, caplog):
 def test_the_memory_is_checked_first(runner, monkeypatch):
     path = tiny_file("llama", "Q4_0")
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2 * path.stat().st_size))
-    with pytest.raises(DecodeError, match="once it is dequantised.*runner='llama.cpp'") as caught:
+    with pytest.raises(DecodeError, match=r"once it is dequantised.*runner='llama.cpp'") as caught:
         load(path, runner)
     assert caught.value.kind == "memory"
 

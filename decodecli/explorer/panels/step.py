@@ -122,6 +122,8 @@ class StepPanel(ListPanel):
             notes.append(Text("the stages appear once the output is finished", "dim italic"))
         elif not found.reproduced:
             notes.append(Text(inline(f"the replay differs: {'; '.join(found.differences)}"), parts.REMOVED))
+        elif found.differences and abs(found.token.logprob - token.logprob) >= 0.01:  # The table shows the replay.
+            notes.append(Text(inline(found.differences[0]), "dim italic"))
         return [row for note in notes for row in note.wrap(self.app.console, width)[:2]]
 
     def _candidate_rows(self, explanation: Explanation, width: int) -> list[Text]:

@@ -43,7 +43,8 @@ def find(name: str, revision: str | None) -> Location:
     is_file = os.path.lexists(path)
     if not is_file and (named := _ON_HUB.fullmatch(name)):
         first, commit = hub.locate_gguf(named["repository"], named["quantization"], revision)
-        return Location(name, first, f"run `hf download {named['repository']} {first.name} --force-download`", commit)
+        inside = first.as_posix().rpartition(f"/{commit}/")[2]
+        return Location(name, first, f"run `hf download {named['repository']} {inside} --force-download`", commit)
     if revision:
         raise DecodeError(f"{name} is a local file, which has no revisions", Option("remove {}", "revision"))
     if not is_file and name.startswith(_OLLAMA):

@@ -46,7 +46,7 @@ class OllamaModel:
 
     @property
     def use_its_server(self) -> str:
-        return f"give http://localhost:11434/v1#{self.name} as the model, to use Ollama's server"
+        return f"use Ollama's server, with http://localhost:11434/v1#{self.name} as the model"
 
     def note(self) -> str | None:
         """What Ollama would apply besides the file, if anything."""
@@ -56,8 +56,8 @@ class OllamaModel:
         if not applied:
             return None
         return (
-            f"Ollama would run {self.name} with {', '.join(applied)}; only the file's own template and stop tokens "
-            f"and your profile apply here, so to compare, {self.use_its_server}"
+            f"Ollama would run {self.name} with {', '.join(applied)}; only the file's own template and your profile "
+            f"apply here; for Ollama's results, {self.use_its_server}"
         )
 
 

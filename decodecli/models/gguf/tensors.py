@@ -16,11 +16,12 @@ _OTHER_TOWERS = ("v.", "a.", "mm.")  # Ollama keeps vision and audio weights in 
 
 
 def dequantized_bytes(file: GgufFile, *, keeps_16_bits: bool, value_bytes: int = 4) -> int:
-    """The memory of the weights once they are loaded. The kernel keeps 16-bit weights as they are."""
-    return sum(
+    """The memory that loading takes, with one tensor held twice. The kernel keeps 16-bit weights as they are."""
+    sizes = [
         one.size if keeps_16_bits and one.ggml_type in _PLAIN_TYPES else value_bytes * math.prod(one.shape)
         for one in file.tensors.values()
-    )
+    ]
+    return sum(sizes) + max(sizes, default=0)
 
 
 class GgufTensors:

@@ -29,10 +29,11 @@ class Context:
         # libllama takes a list of sequence ids for each token. Each of our lists has one entry, in `_ids`.
         self._id_counts = np.ones(BATCH_TOKENS, np.int32)
         self._id_lists = self._ids.ctypes.data + self._ids.itemsize * np.arange(BATCH_TOKENS, dtype=np.uintp)
-        arrays = {"token": self._tokens, "pos": self._positions, "logits": self._is_output}
+        arrays: dict[str, Any] = {"token": self._tokens, "pos": self._positions, "logits": self._is_output}
         arrays |= {"n_seq_id": self._id_counts, "seq_id": self._id_lists}
         types = dict(self._api.llama_batch._fields_)
         self._batch = self._api.llama_batch(**{name: one.ctypes.data_as(types[name]) for name, one in arrays.items()})
+        self._gives_hidden = False
         self._open(cells)
 
     def decode(
@@ -141,4 +142,4 @@ def _view(pointer: Any, rows: int, width: int) -> Floats:
 def _floats_at(address: int, rows: int, width: int) -> Floats:
     """libllama reuses its buffer, so each step of decoding can reuse the view."""
     values = (ctypes.c_float * (rows * width)).from_address(address)
-    return np.frombuffer(values, np.float32).reshape(rows, width)
+    return np.frombuffer(memoryview(values), np.float32).reshape(rows, width)

@@ -39,6 +39,7 @@ class LlamaRunner:
         self._model = model
         self._findings = findings
         self._min_cells = min_cells
+        self._is_consistent = True  # Whether the last call of `forward` ran to its end.
         self._open(FIRST_CELLS, self._sequences_within(min(_RECURRENT_BYTES, psutil.virtual_memory().available // 4)))
 
     def forward(self, inputs: Sequence[ForwardInput]) -> list[ForwardOutput]:
@@ -77,7 +78,6 @@ class LlamaRunner:
         self._max_sequences = max_sequences
         self.context = Context(self._model, max(cells, self._min_cells), min(FIRST_SEQUENCES, max_sequences))
         self.pool = SequencePool(self.context)
-        self._is_consistent = True
         self.capabilities = Capabilities(
             "at_ends" if self._model.is_recurrent else "anywhere",
             hidden_states="last",
@@ -140,7 +140,7 @@ class LlamaRunner:
     ) -> tuple[dict[Position, Logits], Floats | None]:
         """Run a flat batch in as many passes as it needs. The hidden states are those of all positions."""
         context = self.context
-        logits = {}
+        logits: dict[Position, Logits] = {}
         hidden = []
         size = _HIDDEN_TOKENS if with_hidden else context.batch_tokens
         for start in range(0, len(positions), size):
