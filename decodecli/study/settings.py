@@ -25,7 +25,7 @@ _DEFINE_A_STRATEGY = ("num_beams", "penalty_alpha", "mirostat_tau")  # These key
 def settings_of(cell: Cell) -> dict[str, Any]:
     """A cell's settings, model and runtime. If another tool's records hold no settings, its name supplies them."""
     settings = cell.settings | dict.fromkeys(cell.varied, VARIES) or split_name(cell.name)[1]
-    runtime = {key: cell.runtime.get(key) for key in ("dtype", "device", *_MODEL_VERSION)}
+    runtime = {key: cell.runtime.get(key) for key in ("dtype", "device", "left_out", *_MODEL_VERSION)}
     base_model = cell.runtime.get("model") if cell.runtime.get("adapter") else None
     about = {"model": cell.model, "base_model": base_model, **runtime}
     return settings | {key: value for key, value in about.items() if value}
@@ -51,11 +51,15 @@ def settings_lines(cells: Sequence[Cell], *, with_model: bool = False) -> list[s
     """
     lines: list[list[str]] = [[] for _ in cells]
     every = [settings_of(cell) for cell in cells]
+    # A strategy beside only some of the names would suggest that the other cells have none.
+    are_strategies = all(
+        own.get("strategy") == split_name(cell.name)[0] for cell, own in zip(cells, every, strict=True)
+    )
     for key in differing_keys(cells):
         texts = _as_typed(settings.get(key) for settings in every)
         for cell, settings, text, line in zip(cells, every, texts, lines, strict=True):
             value = settings.get(key)
-            is_evident = key in _named_keys(cell) or (key == "strategy" and value == split_name(cell.name)[0])
+            is_evident = key in _named_keys(cell) or (key == "strategy" and are_strategies)
             is_off = value is None or (not value and value == _default(key))
             if not is_evident and not is_off and (with_model or key != "model"):
                 line.append(f"{key}={text}")
