@@ -131,7 +131,8 @@ class ModelPool:
     def _has_room_for(self, model: str) -> bool:
         if self._takes_turns:
             return False
-        needed = bytes_to_load(model, self._arguments["revision"], self._arguments["trust_remote_code"])
+        given = self._arguments
+        needed = bytes_to_load(model, given["revision"], given["trust_remote_code"], given.get("runner", "auto"))
         return all(needed <= bench.free_memory for bench in self._loaded.values())
 
     def _drop_all(self) -> None:
