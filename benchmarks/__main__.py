@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmarks import exploring, fairness, families, growth, methods, peers, reuse, serving
+from benchmarks import exploring, fairness, families, gguf, growth, methods, peers, reuse, serving
 from benchmarks.workload import LARGE_MODEL, MODELS
 from decodecli.models.kernel import CPU_BACKEND, default_threads
 
@@ -19,6 +19,7 @@ def parts(prompts: Path | None) -> dict[str, Callable[[int], None]]:
         **{name: partial(peers.decoding, model) for name, model in MODELS.items()},
         "llama.cpp": partial(peers.against_llama_cpp, MODELS["smollm2"]),
         "large": partial(peers.against_llama_cpp, LARGE_MODEL),
+        "gguf": gguf.on_gguf_files,
         "t5": partial(peers.translation, prompts),
         "pythia": families.pythia,
         "torch": families.torch_scaling,

@@ -1,9 +1,6 @@
 """decode on GGUF files against llama.cpp itself, and six strategies in one batch against running them in turn."""
 
-import ctypes
-import os
 import tempfile
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +8,7 @@ from tokenizers import Tokenizer
 
 from benchmarks import workload
 from benchmarks.engines import Measures
-from benchmarks.llama_cpp import _convert
+from benchmarks.llama_cpp import LlamaCpp, convert, quantized
 from benchmarks.tables import median_of, ratio, table
 from benchmarks.worker import Worker
 from benchmarks.workload import MODELS, NEW_TOKENS, PROMPT_TOKENS
@@ -37,23 +34,6 @@ class OnLibllama:
         return {"tokens": [output.to_dict()["token_ids"] for output in outputs]}
 
 
-class LlamaCppAlone:
-    def __init__(self, path: str) -> None:
-        from llama_cpp import Llama
-
-        threads = int(os.environ["OMP_NUM_THREADS"])
-        context = PROMPT_TOKENS + NEW_TOKENS
-        self.llama = Llama(
-            path, n_ctx=context, n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False
-        )
-
-    def run(self, case: str, ids: list[int]) -> Measures:
-        """Decode greedily, without stopping at EOS. llama.cpp computes no per-token scores here."""
-        assert case == "greedy"
-        self.llama.reset()
-        return {"tokens": [list(islice(self.llama.generate(ids, temp=0), NEW_TOKENS))]}
-
-
 def on_gguf_files(rounds: int) -> None:
     checkpoint = Checkpoint.find(MODELS["smollm2"])
     tokenizer = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))
@@ -62,13 +42,13 @@ def on_gguf_files(rounds: int) -> None:
     header = ["", "llama.cpp, greedy", "decode, greedy", "share of its speed", "six in turn", "six together", "ratio"]
     with tempfile.TemporaryDirectory() as folder:
         original = Path(folder, "F16.gguf")
-        _convert(checkpoint, original)
+        convert(checkpoint, original)
         table(header, ([kind, *_measure(quantized(original, kind), prompts)] for kind in QUANTIZATIONS))
 
 
 def _measure(path: Path, prompts: list[list[int]]) -> list[str]:
     """The first prompt warms both engines up."""
-    theirs, ours = Worker(LlamaCppAlone, str(path)), Worker(OnLibllama, str(path))
+    theirs, ours = Worker(LlamaCpp, str(path)), Worker(OnLibllama, str(path))
     cases = (theirs, "greedy"), (ours, "greedy"), (ours, "in turn"), (ours, "together")
     for worker, case in cases[:2]:
         worker.call("run", case, prompts[0])
@@ -79,15 +59,3 @@ def _measure(path: Path, prompts: list[list[int]]) -> list[str]:
     alone, greedy, in_turn, together = zip(*rounds, strict=True)
     seconds = [f"{median_of(runs):.2f} s" for runs in (alone, greedy, in_turn, together)]
     return [*seconds[:2], f"{ratio(alone, greedy):.2f}", *seconds[2:], f"{ratio(together, in_turn):.2f}"]
-
-
-def quantized(original: Path, kind: str) -> Path:
-    from decodecli.models.runners.libllama.library import llama, logged_error
-
-    path = original.with_stem(kind)
-    if path != original:
-        parameters = llama().llama_model_quantize_default_params()
-        parameters.ftype = getattr(llama(), f"LLAMA_FTYPE_MOSTLY_{kind}")
-        if llama().llama_model_quantize(bytes(original), bytes(path), ctypes.byref(parameters)):
-            raise RuntimeError(logged_error())
-    return path

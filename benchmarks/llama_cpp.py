@@ -1,8 +1,8 @@
-"""llama.cpp as an engine under test, on a Llama checkpoint that is converted to float16."""
+"""llama.cpp as an engine under test, and the GGUF files for it."""
 
+import ctypes
 import json
 import os
-import tempfile
 from itertools import islice
 from pathlib import Path
 
@@ -18,17 +18,14 @@ from decodecli.models.runners.fast.weights import FileTensors
 
 
 class LlamaCpp:
-    def __init__(self, model: str) -> None:
+    def __init__(self, path: str) -> None:
         from llama_cpp import Llama
 
         threads = int(os.environ["OMP_NUM_THREADS"])
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "model.gguf")
-            _convert(Checkpoint.find(model), path)
-            context = LONG_PROMPT_TOKENS + NEW_TOKENS
-            self.llama = Llama(
-                str(path), n_ctx=context, n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False
-            )
+        context = LONG_PROMPT_TOKENS + NEW_TOKENS
+        self.llama = Llama(
+            path, n_ctx=context, n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False
+        )
 
     def run(self, case: str, ids: list[int]) -> Measures:
         """Decode greedily, without stopping at EOS. llama.cpp computes no per-token scores here."""
@@ -41,7 +38,8 @@ class LlamaCpp:
         return {"tokens": [[next(self.llama.generate(ids, temp=0))]]}
 
 
-def _convert(checkpoint: Checkpoint, path: Path) -> None:
+def convert(checkpoint: Checkpoint, path: Path) -> None:
+    """Write a Llama checkpoint with SmolLM's kind of tokenizer as a GGUF file in float16."""
     import gguf
 
     config = checkpoint.config
@@ -55,10 +53,13 @@ def _convert(checkpoint: Checkpoint, path: Path) -> None:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_theta"])
 
-    vocabulary = json.loads((checkpoint.folder / "tokenizer.json").read_text())["model"]["vocab"]
+    tokenizer = json.loads((checkpoint.folder / "tokenizer.json").read_text())
+    tokens = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
+    special = {token["content"] for token in tokenizer["added_tokens"] if token["special"]}
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
+    writer.add_token_list(tokens)
+    writer.add_token_types([gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens])
     gguf.SpecialVocab(checkpoint.folder, load_merges=True).add_to_gguf(writer, quiet=True)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
@@ -74,6 +75,18 @@ def _convert(checkpoint: Checkpoint, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def quantized(original: Path, kind: str) -> Path:
+    from decodecli.models.runners.libllama.library import llama, logged_error
+
+    path = original.with_stem(kind)
+    if path != original:
+        parameters = llama().llama_model_quantize_default_params()
+        parameters.ftype = getattr(llama(), f"LLAMA_FTYPE_MOSTLY_{kind}")
+        if llama().llama_model_quantize(bytes(original), bytes(path), ctypes.byref(parameters)):
+            raise RuntimeError(logged_error())
+    return path
 
 
 def _interleave_for_rope(weight: Floats, head_width: int) -> Floats:

@@ -1,12 +1,13 @@
 """Compares decode with other engines. In each round, the engines take turns on the same prompt."""
 
+import tempfile
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
 from benchmarks import workload
 from benchmarks.engines import CTranslate2, Measures, Ours, Transformers
-from benchmarks.llama_cpp import LlamaCpp
+from benchmarks.llama_cpp import LlamaCpp, convert
 from benchmarks.tables import median_of, ratio, table, time_and_ratio
 from benchmarks.worker import Worker, whole_process
 from benchmarks.workload import MODELS
@@ -71,8 +72,11 @@ def decoding(model: str, rounds: int) -> None:
 
 
 def against_llama_cpp(model: str, rounds: int) -> None:
-    tokenizer = Tokenizer.from_file(str(Checkpoint.find(model).folder / "tokenizer.json"))
-    ours, theirs = Worker(Ours, model), Worker(LlamaCpp, model)
+    checkpoint = Checkpoint.find(model)
+    tokenizer = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))
+    with tempfile.TemporaryDirectory() as folder:
+        convert(checkpoint, Path(folder, "F16.gguf"))
+        ours, theirs = Worker(Ours, model), Worker(LlamaCpp, str(Path(folder, "F16.gguf")))
 
     def prompts(length: int) -> list[list[int]]:
         return [tokenizer.encode(workload.passage(seed, length)).ids[:length] for seed in range(rounds)]

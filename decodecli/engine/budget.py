@@ -1,13 +1,8 @@
 """The memory budget, which covers both running tasks and what the prefix cache keeps for reuse."""
 
-import contextlib
-import resource
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
-from pathlib import Path
 from typing import NamedTuple
-
-import psutil
 
 from decodecli.engine.prefix_cache import DROPPABLE_SHARE
 from decodecli.errors import log
@@ -19,12 +14,6 @@ _USABLE_SHARE = 0.9  # The budget is this share of the host's free memory.
 # The prefix cache evicts above this share of the budget. That leaves room for running tasks, and for the KV cache's
 # tensors, which grow by half at a time.
 _REUSE_SHARE = 1 / 2
-
-# For cgroups v2 and v1: the folder, the files of the limit and the usage, and the entry for reclaimable memory.
-_CGROUPS = (
-    ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
-    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-)
 
 
 class Allocation(NamedTuple):
@@ -73,21 +62,3 @@ class Budget:
     def note_cache_size(self, size: int) -> None:
         if self._pool_bytes is None:
             self._peak_cache_size = max(self._peak_cache_size, size)
-
-
-def available_on_host() -> float:
-    """The bytes that can still be allocated, within the limits of the machine, a container and `ulimit -v`."""
-    left = [psutil.virtual_memory().available]
-    for folder, limit, used, reclaimable in _CGROUPS:
-        with contextlib.suppress(OSError, ValueError, KeyError):  # There is no such container, or it has no limit.
-            left.append(_left_in_container(Path(folder), limit, used, reclaimable))
-    address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
-    if address_space != resource.RLIM_INFINITY:
-        left.append(address_space - psutil.Process().memory_info().vms)
-    return max(min(left), 0)
-
-
-def _left_in_container(folder: Path, limit: str, used: str, reclaimable: str) -> int:
-    """Read a container's free memory from cgroups, because psutil sees only the whole machine."""
-    details = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-    return int((folder / limit).read_text()) - int((folder / used).read_text()) + int(details[reclaimable])

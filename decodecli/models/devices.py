@@ -1,9 +1,12 @@
 """Choosing the device and the dtype, and what a device can hold."""
 
+import contextlib
 import importlib.metadata
 import math
 import re
+import resource
 import sys
+from pathlib import Path
 from typing import Literal
 
 import psutil
@@ -11,6 +14,12 @@ import psutil
 from decodecli.errors import DecodeError, ModelError, Option, log
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+
+# For cgroups v2 and v1: the folder, the files of the limit and the usage, and the entry for reclaimable memory.
+_CGROUPS = (
+    ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
+    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
 
 
 def choose_device(asked: str) -> str:
@@ -72,6 +81,24 @@ def check_embedding(size: int, device: str) -> None:
 
 def dtype_name(torch_dtype: object) -> str:
     return str(torch_dtype).removeprefix("torch.")
+
+
+def available_on_host() -> float:
+    """The bytes that can still be allocated, within the limits of the machine, a container and `ulimit -v`."""
+    left = [psutil.virtual_memory().available]
+    for folder, limit, used, reclaimable in _CGROUPS:
+        with contextlib.suppress(OSError, ValueError, KeyError):  # There is no such container, or it has no limit.
+            left.append(_left_in_container(Path(folder), limit, used, reclaimable))
+    address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if address_space != resource.RLIM_INFINITY:
+        left.append(address_space - psutil.Process().memory_info().vms)
+    return max(min(left), 0)
+
+
+def _left_in_container(folder: Path, limit: str, used: str, reclaimable: str) -> int:
+    """Read a container's free memory from cgroups, because psutil sees only the whole machine."""
+    details = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+    return int((folder / limit).read_text()) - int((folder / used).read_text()) + int(details[reclaimable])
 
 
 def available_on_device(device: str) -> float:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, cast, get_args
 
 from decodecli.decoding.detokenize import Piece, label, split
 from decodecli.decoding.teacher_forcing import Distributions
-from decodecli.engine.budget import Budget, available_on_host
+from decodecli.engine.budget import Budget
 from decodecli.engine.engine import Engine
 from decodecli.errors import DecodeError, InputError, log, refuse_unused
 from decodecli.models.arrays import Floats
-from decodecli.models.devices import available_on_device
+from decodecli.models.devices import available_on_device, available_on_host
 from decodecli.models.loading import LoadOptions, load_model
 from decodecli.models.model import Model
 from decodecli.models.vocabulary import token_bytes

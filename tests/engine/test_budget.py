@@ -9,8 +9,8 @@ import pytest
 
 from decodecli import DecodeError, Workbench
 from decodecli.decoding.branch import Branch
-from decodecli.engine import budget
 from decodecli.engine.budget import Budget
+from decodecli.models import devices
 from tests.support import tiny
 from tests.support.command import decode
 from tests.support.table import essence, markov, table
@@ -78,12 +78,12 @@ def test_the_budget_is_held_to_the_memory_that_is_available(caplog):
 
 
 def test_available_memory_counts_other_processes_and_a_container(tmp_path, monkeypatch):
-    monkeypatch.setattr(budget.psutil, "virtual_memory", lambda: mock.Mock(available=5000))
-    monkeypatch.setattr(budget, "_CGROUPS", [(tmp_path, "memory.max", "memory.current", "inactive_file")])
-    assert budget.available_on_host() == 5000
+    monkeypatch.setattr(devices.psutil, "virtual_memory", lambda: mock.Mock(available=5000))
+    monkeypatch.setattr(devices, "_CGROUPS", [(tmp_path, "memory.max", "memory.current", "inactive_file")])
+    assert devices.available_on_host() == 5000
     for name, text in {"max": "4000\n", "current": "3000\n", "stat": "anon 7\ninactive_file 500\n"}.items():
         (tmp_path / f"memory.{name}").write_text(text)
-    assert budget.available_on_host() == 1500
+    assert devices.available_on_host() == 1500
 
 
 def test_what_is_kept_gives_way_when_an_allocation_fails(monkeypatch):

@@ -5,8 +5,7 @@ from itertools import islice
 
 import pytest
 
-from benchmarks.gguf import quantized
-from benchmarks.llama_cpp import _convert
+from benchmarks.llama_cpp import convert, quantized
 from decodecli import Workbench
 from decodecli.models.checkpoint import Checkpoint
 from tests.support.command import decode
@@ -53,7 +52,7 @@ def llama_cpp_greedy(llama, ids, most):
 @pytest.fixture(scope="module")
 def q8_0(tmp_path_factory):
     original = tmp_path_factory.mktemp("gguf") / "F16.gguf"
-    _convert(Checkpoint.find(SMOL), original)
+    convert(Checkpoint.find(SMOL), original)
     return quantized(original, "Q8_0")
 
 

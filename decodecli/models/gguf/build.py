@@ -3,11 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import psutil
-
 from decodecli.errors import ModelError, Option
 from decodecli.models import kernel
-from decodecli.models.devices import available_on_device
+from decodecli.models.devices import available_on_device, available_on_host
 from decodecli.models.gguf import tokenizer_json
 from decodecli.models.gguf.config import FAMILIES
 from decodecli.models.gguf.file import GgufFile
@@ -125,7 +123,7 @@ def use_libllama() -> str | Option:
 def _check_memory(file: GgufFile, device: str, dtype: str, *, keeps_16_bits: bool) -> None:
     """Refuse before loading, because the system would kill the process rather than refuse it memory."""
     needed = dequantized_bytes(file, keeps_16_bits=keeps_16_bits, value_bytes=4 if dtype == "float32" else 2)
-    free = psutil.virtual_memory().available if device == "cpu" else available_on_device(device)
+    free = available_on_host() if device == "cpu" else available_on_device(device)
     if needed > free:
         narrower = [Option("try {}", "dtype", "bfloat16")] if dtype == "float32" else []
         amounts = f"{needed / 1e9:,.1f} GB on {device} once it is dequantised, and {free / 1e9:,.1f} GB is free"

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-import psutil
 
 from decodecli.errors import PoolFull
 from decodecli.models.arrays import Floats
+from decodecli.models.devices import available_on_host
 from decodecli.models.logits import Logits
 from decodecli.models.runners.contract import Capabilities, ForwardInput, ForwardOutput, ModelShape
 from decodecli.models.runners.libllama.context import MAX_SEQUENCES, Context
@@ -40,7 +40,7 @@ class LlamaRunner:
         self._findings = findings
         self._min_cells = min_cells
         self._is_consistent = True  # Whether the last call of `forward` ran to its end.
-        self._open(FIRST_CELLS, self._sequences_within(min(_RECURRENT_BYTES, psutil.virtual_memory().available // 4)))
+        self._open(FIRST_CELLS, self._sequences_within(min(_RECURRENT_BYTES, int(available_on_host() / 4))))
 
     def forward(self, inputs: Sequence[ForwardInput]) -> list[ForwardOutput]:
         for seq in inputs:
@@ -129,7 +129,8 @@ class LlamaRunner:
     def _states(self, path: list[Position]) -> list[State | None]:
         token_bytes, state_bytes, _ = self._findings
         if self._model.is_recurrent:
-            return [*[None] * (len(path) - 1), State(path[-1], state_bytes + token_bytes * len(path))]
+            # The earlier states of a sequence may be dropped, so each state accounts for the whole KV cache.
+            return [*[None] * (len(path) - 1), State(path[-1], state_bytes + token_bytes * path[-1].length)]
         return [State(position, token_bytes) for position in path]
 
     def _recompute(self, sequence: int, positions: list[Position]) -> None:
@@ -174,7 +175,7 @@ class LlamaRunner:
 
     def _has_memory_for(self, size: int) -> bool:
         """A GPU refuses an allocation that does not fit, so only the host's memory has to be checked first."""
-        return self.device != "cpu" or size <= psutil.virtual_memory().available
+        return self.device != "cpu" or size <= available_on_host()
 
 
 def _new_positions(seq: ForwardInput) -> list[Position]:
