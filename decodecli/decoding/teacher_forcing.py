@@ -40,6 +40,7 @@ class Distributions(TeacherForcing):
 
     receive: Callable[[Floats], None]
     skip: int = 0  # This many tokens at the start are left out.
+    logits: bool = False  # If true, the rows are not normalised.
 
     def search(self, job: Job, root: Branch) -> Search:
         branch = root
@@ -47,7 +48,7 @@ class Distributions(TeacherForcing):
             yield [branch]
             raw = Options.of(branch.prediction.logits)
             if branch.length >= self.skip:
-                self.receive(raw.logprobs())
+                self.receive(raw.values.copy() if self.logits else raw.logprobs())
             branch = job.extend(branch, token, raw)
         return [branch]
 

@@ -370,16 +370,19 @@ class Workbench:
         start = branch_start(replay, step, force)
         return call_in_sequence(self._engine, replay, run_branch(replay, step, force, start), watch)
 
-    def distributions(self, output: Output) -> Iterator[Floats]:
+    def distributions(self, output: Output, *, logits: bool = False) -> Iterator[Floats]:
         """For each of the output's tokens, the model's log-probability of every token at that step: [vocabulary].
 
         The rows are computed as they are asked for, so an output of any length takes little memory.
+        With `logits`, the rows are not normalised.
         """
-        return self._distributions(self._replay(output, alternatives=0)) if _checked(output).tokens else iter(())
+        if not _checked(output).tokens:
+            return iter(())
+        return self._distributions(self._replay(output, alternatives=0), logits)
 
-    def _distributions(self, replay: Replay) -> Iterator[Floats]:
+    def _distributions(self, replay: Replay, logits: bool) -> Iterator[Floats]:
         rows: deque[Floats] = deque()
-        strategy = Distributions(receive=rows.append, skip=replay.offset)
+        strategy = Distributions(receive=rows.append, skip=replay.offset, logits=logits)
         with closing(call_in_sequence(self._engine, replay, replay.teacher_force(strategy))) as call:
             while not call.ended:
                 if not call.poll():
