@@ -9,7 +9,7 @@ from statistics import fmean
 import numpy as np
 
 from decodecli.files.spool import Spool
-from decodecli.models.arrays import Floats, moments
+from decodecli.models.arrays import NEGLIGIBLE, Floats, moments
 from decodecli.models.shared_tokens import Spellings, added_tokens, conflict
 from decodecli.records.identity import model_label
 from decodecli.records.output import Output, with_note
@@ -18,7 +18,7 @@ from decodecli.workbench.workbench import Workbench
 _NO_KL = "so there is no kl; compare their logprob, not their perplexity"
 
 
-class _AddedTokens:
+class AddedTokens:
     """The tokens that only one of two models has."""
 
     def __init__(self, owner: str, spellings: Spellings, ids: list[int]) -> None:
@@ -26,6 +26,12 @@ class _AddedTokens:
         self._indices = np.array(ids, np.intp)
         self._owner = owner
         self._spellings = {token: spellings[token] for token in ids}
+
+    @staticmethod
+    def between(first_name: str, first: Spellings, other_name: str, other: Spellings) -> "AddedTokens":
+        if ids := added_tokens(first, other):
+            return AddedTokens(first_name, first, ids)
+        return AddedTokens(other_name, other, added_tokens(other, first))
 
     def without(self, logprobs: Floats) -> tuple[Floats, float]:
         """The distribution over the other tokens alone, and the probability that the added tokens had."""
@@ -71,9 +77,7 @@ class Baseline:
         """Add `kl` and `same_top` to each token of another model's records, or a note that says why they are absent."""
         name = model_label(bench.runtime)
         is_comparable = not conflict(self._vocabulary, bench.vocabulary)
-        added = _AddedTokens(self._name, self._vocabulary, added_tokens(self._vocabulary, bench.vocabulary))
-        if not added.ids:
-            added = _AddedTokens(name, bench.vocabulary, added_tokens(bench.vocabulary, self._vocabulary))
+        added = AddedTokens.between(self._name, self._vocabulary, name, bench.vocabulary)
         for output in outputs:
             if output.error:
                 yield output
@@ -82,7 +86,7 @@ class Baseline:
             else:
                 yield with_note(output, f"{name} and {self._name} have different vocabularies, {_NO_KL}")
 
-    def _compared(self, bench: Workbench, output: Output, added: _AddedTokens) -> Output:
+    def _compared(self, bench: Workbench, output: Output, added: AddedTokens) -> Output:
         of_row = self._by_row.get(output.row, [])
         # The last token is predicted but is never an input, so two models may end a text with different EOS tokens.
         alike = [pair for pair in of_row if pair[0].token_ids[:-1] == output.token_ids[:-1]]
@@ -102,7 +106,7 @@ class Baseline:
         return with_note(output, f"{cause}; if their chat templates differ, chat=false (--no-chat) feeds both the same")
 
 
-def _with_kl(output: Output, firsts: Iterable[Floats], others: Iterable[Floats], added: _AddedTokens) -> Output:
+def _with_kl(output: Output, firsts: Iterable[Floats], others: Iterable[Floats], added: AddedTokens) -> Output:
     """If one model adds tokens, both distributions are conditioned on the next token being one that both have.
 
     The KL from a model that adds tokens would otherwise be infinite.
@@ -126,10 +130,12 @@ def _with_kl(output: Output, firsts: Iterable[Floats], others: Iterable[Floats],
 def kl(first: Floats, other: Floats) -> float:
     """KL(first ‖ other) in nats, from log-probabilities [vocabulary]. Ids that only one model has are padding."""
     size = min(len(first), len(other))
-    possible = first[:size] > -np.inf
-    logprobs = first[:size][possible].astype(np.float64)
+    first, other = first[:size], other[:size]
+    if first.min() == -np.inf:
+        possible = first > -np.inf
+        first, other = first[possible], other[possible]
     # Rounding can take the sum a little below zero.
-    return max(float(np.sum(np.exp(logprobs) * (logprobs - other[:size][possible]))), 0.0)
+    return max(float(np.sum(np.exp(np.maximum(first, NEGLIGIBLE)) * (first - other))), 0.0)
 
 
 def _similarity(first: Output, other: Output) -> tuple[bool, ...]:

@@ -47,7 +47,7 @@ class Model:
     @cached_property
     def unlisted_turn_ends(self) -> tuple[int, ...]:
         """The tokens that end a chat turn but that the model's config does not list as EOS."""
-        ends = dict.fromkeys([_end_of_turn_token(self.tokenizer), self.tokenizer.eos])
+        ends = dict.fromkeys([end_of_turn_token(self.tokenizer), self.tokenizer.eos])
         known = [token for token in ends if token is not None and token < self.vocabulary.size]
         return tuple(token for token in known if token not in self.vocabulary.eos_ids)
 
@@ -137,7 +137,7 @@ def opens_turns(tokenizer: Tokenizer, token: int) -> bool:
     return tokenizer.encode(_try_render(tokenizer, [_QUESTION], add_generation_prompt=True)).count(token) > 1
 
 
-def _end_of_turn_token(tokenizer: Tokenizer) -> int | None:
+def end_of_turn_token(tokenizer: Tokenizer) -> int | None:
     """The special token that the chat template puts after the assistant's answer, if there is one."""
     chat = _try_render(tokenizer, [_QUESTION, _ANSWER], add_generation_prompt=False)
     after = chat.partition(_ANSWER["content"])[2].lstrip()

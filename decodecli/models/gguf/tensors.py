@@ -30,10 +30,10 @@ class GgufTensors:
     def __init__(self, file: GgufFile) -> None:
         import gguf
 
-        self._file = file
+        self.file = file
         self._family = FAMILIES[file.architecture]
         self._unread = {name for name in file.tensors if not name.startswith(_OTHER_TOWERS)}
-        self.config = transformers_config(file, lambda name: widen(self._dequantized(name)))
+        self.config = transformers_config(file, lambda name: widen(self.dequantized(name)))
         layers = self.config.get("num_hidden_layers") or self.config["n_layer"]
         if layers > len(file.tensors):
             raise file.corrupt(f"it has {len(file.tensors)} tensors for {layers} layers")
@@ -41,30 +41,30 @@ class GgufTensors:
         self._names = gguf.get_tensor_name_map(architecture, layers)
 
     def __contains__(self, name: str) -> bool:
-        return self._stored_name(name) in self._file.tensors
+        return self.stored_name(name) in self.file.tensors
 
     def read(self, name: str, *shape: int) -> RawWeights:
-        stored = self._stored_name(name)
-        if stored not in self._file.tensors:
+        stored = self.stored_name(name)
+        if stored not in self.file.tensors:
             raise Unsupported(f"it has no tensor {stored}")
-        is_transposed = self._file.architecture == "gpt2" and stored.startswith("blk.")  # GPT-2 uses Conv1D layers.
-        if self._file.tensors[stored].shape != (shape[::-1] if is_transposed else shape):
-            raise self._file.corrupt(f"its tensor {stored} does not have the shape that its metadata gives")
-        values = self._dequantized(stored)
+        is_transposed = self.file.architecture == "gpt2" and stored.startswith("blk.")  # GPT-2 uses Conv1D layers.
+        if self.file.tensors[stored].shape != (shape[::-1] if is_transposed else shape):
+            raise self.file.corrupt(f"its tensor {stored} does not have the shape that its metadata gives")
+        values = self.dequantized(stored)
         return values.T if is_transposed else self._as_in_transformers(stored, values)
 
     def check_unread(self) -> None:
         if self._unread:
             raise Unsupported(f"it has the unrecognised tensors {some_of(sorted(self._unread))}")
 
-    def _stored_name(self, name: str) -> str:
+    def stored_name(self, name: str) -> str:
         found = (self._names.get_name(one, (".weight", ".bias")) for one in (self._family.prefix + name, name))
         return str(next(filter(None, found), name))
 
-    def _dequantized(self, name: str) -> RawWeights:
+    def dequantized(self, name: str) -> RawWeights:
         import gguf
 
-        tensor = self._file.tensors[name]
+        tensor = self.file.tensors[name]
         self._unread.discard(name)
         data = np.fromfile(tensor.path, np.uint8, tensor.size, offset=tensor.start)
         if tensor.ggml_type in _PLAIN_TYPES:
@@ -73,13 +73,13 @@ class GgufTensors:
             rows = data.reshape(*tensor.shape[:-1], -1)
             values: RawWeights = gguf.dequantize(rows, gguf.GGMLQuantizationType(tensor.ggml_type))
         except (NotImplementedError, ValueError):
-            cause = f"the gguf library cannot dequantise {name} of {self._file.name}, of type {tensor.ggml_type}"
+            cause = f"the gguf library cannot dequantise {name} of {self.file.name}, of type {tensor.ggml_type}"
             raise ModelError(cause, "upgrade gguf", "run it with llama.cpp") from None
         return values
 
     def _as_in_transformers(self, name: str, values: RawWeights) -> RawWeights:
         """Undo what llama.cpp's converter did to a tensor."""
-        architecture = self._file.architecture
+        architecture = self.file.architecture
         module = name.split(".")[-2]
         if self._family.pairs_neighbours and module in ("attn_q", "attn_k"):
             # llama.cpp rotates adjacent values of a head, and transformers pairs the head's two halves.

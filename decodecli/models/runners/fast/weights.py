@@ -64,6 +64,10 @@ class FileTensors:
     def __contains__(self, name: str) -> bool:
         return name in self._locations
 
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(entry["shape"]) for name, (_, _, entry) in self._locations.items()}
+
     def read(self, name: str, *shape: int) -> RawWeights:
         if name not in self._locations:
             raise self._missing(name)
