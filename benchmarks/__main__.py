@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmarks import exploring, fairness, families, gguf, growth, methods, peers, reuse, serving
+from benchmarks import diff, exploring, fairness, families, gguf, growth, methods, peers, reuse, serving
 from benchmarks.workload import LARGE_MODEL, MODELS
 from decodecli.models.kernel import CPU_BACKEND, default_threads
 
@@ -20,6 +20,7 @@ def parts(prompts: Path | None) -> dict[str, Callable[[int], None]]:
         "llama.cpp": partial(peers.against_llama_cpp, MODELS["smollm2"]),
         "large": partial(peers.against_llama_cpp, LARGE_MODEL),
         "gguf": gguf.on_gguf_files,
+        "diff": diff.against_generating,
         "t5": partial(peers.translation, prompts),
         "pythia": families.pythia,
         "torch": families.torch_scaling,
