@@ -47,7 +47,7 @@ class Answers:
         """The check of each candidate, by its name."""
         report = self._study.report()
         found = {name: Check("skipped", f"the candidate cannot answer: {why}") for name, why in self._failures.items()}
-        return found | {row.name: _check(report, row) for row in report.profiles if row.name != REFERENCE}
+        return found | {row.name: _check(report, row) for row in report.profiles if "accuracy" in row.differences}
 
 
 def _check(report: Report, row: Row) -> Check:

@@ -186,8 +186,8 @@ class _Run:
 
     def _comparison(self, name: str, label: str, checks: dict[str, Check], **facts: Any) -> Comparison:
         checks["answers"] = not_asked("no grading rule was given")
-        names = {"candidate": name, "reference": self.models.reference.name, "profile": self.inputs.writing.name}
-        return Comparison(label=label, checks={key: checks[key] for key in CHECKS}, **names, **facts)
+        facts |= {"candidate": name, "reference": self.models.reference.name, "profile": self.inputs.writing.name}
+        return Comparison(label=label, checks={key: checks[key] for key in CHECKS}, **facts)
 
     def _text_checks(self, candidate: FrontEnd) -> dict[str, Check]:
         reference = self.reference

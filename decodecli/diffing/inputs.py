@@ -77,7 +77,10 @@ def _built_in(template: ChatTemplate | None, profile: Profile) -> list[Prompt]:
     for name, chat in CHATS.items():
         # The profile's own system message and variables win, and what the template cannot take is left out.
         has_system = profile.common.system is None
-        record = {"id": name, "messages": [one for one in chat["messages"] if has_system or one["role"] != "system"]}
+        record: dict[str, object] = {
+            "id": name,
+            "messages": [one for one in chat["messages"] if has_system or one["role"] != "system"],
+        }
         if "tools" in chat and "tools" in template.source:
             record["tools"] = chat["tools"]
         if "enable_thinking" in template.source and not profile.common.chat_template_kwargs:

@@ -104,7 +104,9 @@ class Texts:
                 forced = [token.forced for token in output.tokens]
             labels = [label(scorer.model.tokenizer, token) for token in ids]
             parts = parts_of(labels, scan, has_tools=bool(prompt.tools or self._settings.get("tools")))
+            # The ids already hold whatever the chat template and the prefix add.
             fixed = replace(prompt, token_ids=list(prompt_ids), reference_ids=ids, prefix=None, variants={})
+            fixed = replace(fixed, tools=None, chat_template_kwargs=None)
             yield Text(fixed, prompt_id, [None if skip else part for part, skip in zip(parts, forced, strict=True)])
 
 
