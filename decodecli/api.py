@@ -2,6 +2,8 @@
 
 import decodecli.render.notebook  # noqa: F401 - Importing this registers how results appear in a notebook.
 from decodecli.decoding.detokenize import Piece
+from decodecli.diffing.compare import diff
+from decodecli.diffing.result import Comparison, Diff
 from decodecli.errors import DecodeError
 from decodecli.profiles.catalog import register
 from decodecli.records.explanation import Explanation
@@ -17,7 +19,9 @@ from decodecli.workbench.workbench import Workbench
 
 __all__ = [
     "Call",
+    "Comparison",
     "DecodeError",
+    "Diff",
     "EngineThread",
     "Explanation",
     "Output",
@@ -28,6 +32,7 @@ __all__ = [
     "Usage",
     "Workbench",
     "__version__",
+    "diff",
     "load",
     "register",
     "report",

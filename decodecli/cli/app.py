@@ -11,6 +11,7 @@ from decodecli import DecodeError, __version__
 from decodecli.cli import guard
 from decodecli.cli.commands import (
     compare,
+    diff,
     doctor,
     explain,
     explore,
@@ -48,6 +49,7 @@ _COMMANDS: dict[str, dict[Callable[..., int], str]] = {
     "Look closer": {
         explain.explain: "--step --token --alternatives --id --profile --index --format",
         score.score: "--text --profile --eos --stride --prompts --model --format --out",
+        diff.diff: "--prompts --profile --request --tokens --grade --check --max-kl --save --format --out",
         show.show: "--id --profile --index --full --tree --format --out",
     },
     "Find the best settings": {

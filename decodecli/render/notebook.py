@@ -6,9 +6,10 @@ from collections.abc import Callable
 from rich.console import Console
 from rich.padding import Padding
 
+from decodecli.diffing.result import Diff
 from decodecli.records.explanation import Explanation
 from decodecli.records.output import Output, as_html
-from decodecli.render import explain_view, parts, report_view
+from decodecli.render import diff_view, explain_view, parts, report_view
 from decodecli.render.settings import settings_line
 from decodecli.render.tables import TablePrinter
 from decodecli.render.token_table import print_tokens
@@ -51,3 +52,8 @@ def _explanation(explanation: Explanation) -> str:
 @as_html.register
 def _report(report: Report) -> str:
     return _capture(lambda console: report_view.show(console, report))
+
+
+@as_html.register
+def _diff(found: Diff) -> str:
+    return _capture(lambda console: diff_view.show(console, found))

@@ -76,11 +76,49 @@ def as_figure(report: Report, file_format: str) -> bytes:
     """The most informative chart, as the bytes of a file."""
     with needs_extra("matplotlib", "metrics").rc_context(_STYLE):
         for _, figure in _figures(report, linked=False):
-            file = io.BytesIO()
-            undated = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}.get(file_format)
-            figure.savefig(file, format=file_format, dpi=200, metadata=undated)
-            return file.getvalue()
+            return _as_file(figure, file_format)
     raise DecodeError("there is nothing to plot: no cell has a finite value of the leading metric")
+
+
+def scatter_panels(
+    x_title: str,
+    panels: Mapping[str, Sequence[tuple[str, float, Estimate]]],
+    baselines: Mapping[str, float],
+    logarithmic: str,
+    file_format: str | None,
+) -> bytes:
+    """Named points with intervals, in a panel for each title. With no format, the result is SVG for a page.
+
+    `baselines` are drawn as lines. The panel named `logarithmic` has a log scale if its values span a wide range.
+    """
+    with needs_extra("matplotlib", "metrics").rc_context(_STYLE):
+        figure = _figure(8, 0.6 + 3.4 * len(panels))
+        drawn = {}
+        for place, (y_title, named) in enumerate(panels.items(), 1):
+            axes = figure.add_subplot(len(panels), 1, place, xlabel=x_title, ylabel=y_title)
+            values = [y.value for _, _, y in named]
+            if y_title == logarithmic and max(values) > 10 * min(values) > 0:
+                axes.set_yscale("log")
+                axes.yaxis.set_major_formatter("{x:g}")
+                axes.tick_params(which="minor", labelleft=False)
+            drawn[axes] = [_Point(name, Estimate(x, x, x), y, 0, _COLOURS[0]) for name, x, y in named]
+            _scatter(axes, drawn[axes], linked=False)
+            if y_title in baselines:
+                axes.axhline(baselines[y_title], color=_COLOURS[1], linestyle=":", linewidth=1, label="reference")
+                axes.legend()
+        figure.suptitle("bars are 95% intervals", x=0.01, ha="left", fontsize=8, color="dimgrey")
+        figure.draw_without_rendering()
+        figure.set_layout_engine("none")
+        for axes, points in drawn.items():
+            _label_points(axes, points)
+        return _inline_svg(figure).encode() if file_format is None else _as_file(figure, file_format)
+
+
+def _as_file(figure: Any, file_format: str) -> bytes:
+    file = io.BytesIO()
+    undated = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}.get(file_format)
+    figure.savefig(file, format=file_format, dpi=200, metadata=undated)
+    return file.getvalue()
 
 
 def _figures(report: Report, *, linked: bool) -> Iterator[tuple[str, Any]]:
