@@ -1,4 +1,4 @@
-"""Runs the README's `decode compare` and `decode explore`, and saves what they show as pictures in docs/."""
+"""Runs the README's `decode compare`, `explore` and `diff`, and saves what they show as pictures in docs/."""
 
 import asyncio
 import io
@@ -6,6 +6,8 @@ import os
 import shlex
 import subprocess
 import sys
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from rich._export_format import CONSOLE_SVG_FORMAT
@@ -13,27 +15,47 @@ from rich.console import Console, RenderableType
 from rich.terminal_theme import SVG_EXPORT_THEME
 from rich.text import Text
 
+from benchmarks.llama_cpp import convert, quantized
 from decodecli import Workbench
 from decodecli.explorer.app import Explorer
 from decodecli.explorer.saving import Saver
 from decodecli.explorer.session import Session
+from decodecli.models.checkpoint import Checkpoint
+from decodecli.profiles.common import DEFAULT_MODEL
 from decodecli.profiles.resolve import resolve
 
 DOCS = Path(__file__).parent.parent / "docs"
 PROMPT = "Why is the sky blue?"
 COMPARE = f'decode compare "{PROMPT}" --seed 1'
 EXPLORE = f'decode explore "{PROMPT}" -p top_p --seed 1'
+DIFF = f"decode diff {DEFAULT_MODEL} Q4_0.gguf"
 # Pin the first output, branch twice at its second surprise, and move to the next surprise.
 KEYS = "n n p down down enter u up up up enter n down down down".split()  # noqa: SIM905
 
 
-def run_command(command: str, columns: int) -> Text:
+def run_command(command: str, columns: int, folder: str | None = None) -> Text:
     terminal = {"TTY_COMPATIBLE": "1", "TERM": "xterm-256color", "COLUMNS": str(columns), "NO_COLOR": ""}
     arguments = [sys.executable, "-m", "decodecli", *shlex.split(command)[1:]]
     done = subprocess.run(
-        arguments, env=os.environ | terminal, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, check=True
+        arguments,
+        cwd=folder,
+        env=os.environ | terminal,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
     )
     return Text.from_ansi(done.stdout.rstrip())
+
+
+def run_diff(columns: int) -> Text:
+    """The candidate is the default model in 4 bits, with a chat template that has lost its last line break."""
+    checkpoint = Checkpoint.find(DEFAULT_MODEL)
+    with tempfile.TemporaryDirectory() as folder:
+        convert(checkpoint, Path(folder, "F16.gguf"))
+        path = quantized(Path(folder, "F16.gguf"), "Q4_0")
+        path.write_bytes(path.read_bytes().replace(b"<|im_start|>assistant\n", b"<|im_start|>assistant "))
+        return run_command(DIFF, columns, folder)
 
 
 async def run_explorer(columns: int, rows: int) -> RenderableType:
@@ -59,6 +81,12 @@ def save(name: str, title: str, content: RenderableType, columns: int) -> None:
     (DOCS / name).write_text(picture, "utf-8")
 
 
+PICTURES: dict[str, Callable[[], None]] = {
+    "compare": lambda: save("compare.svg", COMPARE, run_command(COMPARE, 120), 120),
+    "explore": lambda: save("explore.svg", EXPLORE, asyncio.run(run_explorer(140, 28)), 140),
+    "diff": lambda: save("diff.svg", DIFF, run_diff(120), 120),
+}
+
 if __name__ == "__main__":
-    save("compare.svg", COMPARE, run_command(COMPARE, 120), 120)
-    save("explore.svg", EXPLORE, asyncio.run(run_explorer(140, 28)), 140)
+    for name in sys.argv[1:] or PICTURES:
+        PICTURES[name]()
