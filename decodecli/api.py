@@ -1,10 +1,12 @@
 """The names that `decodecli` exports. Only these, and those of `decodecli.plugin`, are public."""
 
 import decodecli.render.notebook  # noqa: F401 - Importing this registers how results appear in a notebook.
+import decodecli.study.judge  # noqa: F401 - Importing this registers the grading rules with the workbench.
 from decodecli.decoding.detokenize import Piece
 from decodecli.errors import DecodeError
 from decodecli.profiles.catalog import register
 from decodecli.records.explanation import Explanation
+from decodecli.records.outcomes import Outcomes
 from decodecli.records.output import Output, Token, Usage
 from decodecli.records.saved import load
 from decodecli.study.report import Report
@@ -20,6 +22,7 @@ __all__ = [
     "DecodeError",
     "EngineThread",
     "Explanation",
+    "Outcomes",
     "Output",
     "Partial",
     "Piece",

@@ -1,7 +1,7 @@
 """A branch is one hypothesis: the tokens generated so far, as a linked list that leads back to the prompt."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
@@ -189,7 +189,7 @@ class Branch:
         The values of recent branches are cached under `key`, so a step usually calls `after` only once.
         Sibling branches start from the same value, so `after` must not change the value that it is given.
         """
-        by_length: dict[int, dict[Branch, T]] = self.job.memo.setdefault(key, {})
+        by_length: dict[int, dict[Branch, T]] = self.job.memo.setdefault(key, FoldCache())
         uncached = []
         branch = self
         while branch.parent is not None and branch not in by_length.get(branch.length, ()):
@@ -205,6 +205,16 @@ class Branch:
         for length in [length for length in by_length if length < self.length - self.job.fold_depth]:
             del by_length[length]
         return value
+
+
+class FoldCache(dict[int, dict[Branch, Any]]):
+    """The values that `Branch.fold` has computed under one key, by the branches' lengths."""
+
+    def keep_only(self, branches: Container[Branch | None]) -> None:
+        kept = [(branch, value) for values in self.values() for branch, value in values.items() if branch in branches]
+        self.clear()
+        for branch, value in kept:
+            self.setdefault(branch.length, {})[branch] = value
 
 
 class _TokenBuffer:

@@ -28,7 +28,7 @@ def job_records(request: Request, jobs: Sequence[Job]) -> list[Output]:
 
 def refused_record(request: Request, error: DecodeError) -> Output:
     """The record of a request that could not be prepared."""
-    return with_failure(_empty_record(request, 0), error)
+    return with_failure(empty_record(request, 0), error)
 
 
 def unfinished_record(request: Request, job: Job, branch: Branch, index: int) -> Output:
@@ -54,7 +54,7 @@ def finished_record(request: Request, job: Job, branch: Branch, index: int) -> O
 
 def _record(request: Request, job: Job, branch: Branch, index: int, given_tokens: int) -> Output:
     """The fields that a finished and an unfinished record share."""
-    record = _empty_record(request, index)
+    record = empty_record(request, index)
     extra = record.extra | ({"given_tokens": given_tokens} if job.rules.given else {})
     tokens = tokens_of(branch)
     extra |= split_output(branch, [token.text for token in tokens])
@@ -65,7 +65,7 @@ def _record(request: Request, job: Job, branch: Branch, index: int, given_tokens
     return replace(record, sample=sample, tokens=tokens, extra=extra, first_scan=job.rules.first_scan)
 
 
-def _empty_record(request: Request, index: int) -> Output:
+def empty_record(request: Request, index: int) -> Output:
     """The fields that are known without decoding."""
     prompt, encoded, profile = request.prompt, request.encoded, request.plan.profile
     chat = encoded.chat if encoded else profile.common.chat

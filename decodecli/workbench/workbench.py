@@ -2,15 +2,16 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast, get_args
 
 from decodecli.decoding.detokenize import Piece, label, split
 from decodecli.decoding.teacher_forcing import Distributions
 from decodecli.engine.budget import Budget, available_on_host
 from decodecli.engine.engine import Engine
-from decodecli.errors import DecodeError, InputError, log, refuse_unused
+from decodecli.errors import DecodeError, InputError, Option, log, refuse_unused
 from decodecli.models.arrays import Floats
 from decodecli.models.devices import available_on_device
 from decodecli.models.loading import LoadOptions, load_model
@@ -34,6 +35,7 @@ from decodecli.prompts.prompt import (
 )
 from decodecli.records.explanation import Explanation
 from decodecli.records.identity import is_remote, is_url, needs_local_model
+from decodecli.records.outcomes import DEFAULT_BUDGET, DEFAULT_TOP, Outcomes, as_judge
 from decodecli.records.output import DEFAULT_ALTERNATIVES, EXPLAINED_ALTERNATIVES, MAX_ALTERNATIVES, Output, Usage
 from decodecli.workbench.auxiliary_models import AuxiliaryModels
 from decodecli.workbench.branching import Force, branch_start, run_branch
@@ -43,6 +45,7 @@ from decodecli.workbench.chat import render_chat
 from decodecli.workbench.encoding import encode
 from decodecli.workbench.explaining import run_explain, runtime_differences
 from decodecli.workbench.generating import generation_groups
+from decodecli.workbench.outcomes import Question, as_sampled, check_defined, checked_reference, prompt_submission, record_submission
 from decodecli.workbench.partial import Watcher
 from decodecli.workbench.plan import Plan
 from decodecli.workbench.replay import Replay
@@ -239,6 +242,58 @@ class Workbench:
         )
         return Call(self._engine, groups, has_next)
 
+    def outcomes(
+        self,
+        prompts: Prompts | Output | Sequence[Output],
+        profile: ProfileSpec | None = None,
+        *,
+        top: int = DEFAULT_TOP,
+        budget: int = DEFAULT_BUDGET,
+        grade: str | Callable[..., Any] | None = None,
+        reference: str | Sequence[str] | None = None,
+        grade_timeout: float | None = None,
+        truncate: Truncation | None = None,
+        last_message: LastMessage | None = None,
+        watch: Watcher | None = None,
+        **overrides: Any,
+    ) -> Call[Outcomes]:
+        """Yield each prompt's `top` likeliest outputs under a sampling profile, which is `sample` by default.
+
+        `budget` bounds the tokens that run for each prompt, of which the prompt itself counts as one. `grade` is a rule
+        as in `report`, and adds the chance of each answer and of a right one. `reference` replaces the prompts' own.
+        Given an `Output` or a list of them instead of prompts, this finds the step at which each went wrong.
+        """
+        self._require_local("outcomes")
+        _check_count("top", top, 1)
+        _check_count("budget", budget, 1)
+        _check_choice("truncate", truncate, Truncation)
+        question = Question(top, budget, None if grade is None else as_judge(grade, grade_timeout))
+        given: dict[str, Any] = {} if reference is None else {"reference": checked_reference(reference, question)}
+        if "num_return_sequences" in overrides:
+            cause = "the search covers all outputs, so num_return_sequences would be ignored"
+            raise DecodeError(cause, Option("use {}", "top"), key="num_return_sequences")
+
+        records = [prompts] if isinstance(prompts, Output) else prompts
+        if isinstance(records, Sequence) and any(isinstance(one, Output) for one in records):
+            if grade is None:
+                raise DecodeError("finding where an output went wrong needs a rule", Option("give {}", "grade"))
+            for_prompts = {"profile": profile, "truncate": truncate, "last_message": last_message}
+            refuse_unused(for_prompts, "prompts")
+            _refuse_fixed_keys(overrides, FIXED_IN_A_BRANCH)
+            replays = (
+                self._replay(replace(as_sampled(_checked(one)), **given), overrides, DEFAULT_ALTERNATIVES)
+                for one in records
+            )
+            return Call(self._engine, ([record_submission(one, question)] for one in replays), lambda: True, watch)
+
+        [resolved] = resolve([profile or "sample"], _as_flags(overrides))
+        check_defined(resolved)
+        plan = Plan.make(self._model, resolved, DEFAULT_ALTERNATIVES, self._auxiliary)
+        parsed, has_next = _read_prompts(cast(Prompts, prompts), [resolved], last_message, scoring=False)
+        each = (prompt.with_each_variant(lambda one: replace(one, **given)) for prompt in parsed)
+        groups = ([prompt_submission(plan, prompt, truncate, question, self._engine.budget)] for prompt in each)
+        return Call(self._engine, groups, has_next, watch)
+
     def step(self) -> None:
         """Run one step of the engine for all open calls. This is for a program that polls its calls.
 
@@ -360,10 +415,7 @@ class Workbench:
         is_past_the_end = force is None and type(step) is int and step == len(_checked(output).tokens) + 1
         if not is_past_the_end or not output.prompt_ids:
             _checked(output).token_at(step)
-        for key, flag in _as_flags(overrides).items():
-            if key in FIXED_IN_A_BRANCH:
-                name = key if flag.origin == "overrides" else flag.origin
-                raise DecodeError(f"{name} cannot change a branch, which is one output that has begun", key=key)
+        _refuse_fixed_keys(overrides, FIXED_IN_A_BRANCH - {"num_return_sequences"})
         replay = self._replay(output, overrides, alternatives)
         if changes := runtime_differences(output.runtime, replay.plan.model.runtime):
             log.warning("the branch may differ for other reasons too: %s", "; ".join(changes))
@@ -430,6 +482,13 @@ def _checked(output: object) -> Output:
     if is_remote(output.runtime):
         raise needs_local_model("replaying a server's record")
     return output
+
+
+def _refuse_fixed_keys(overrides: Mapping[str, Any], fixed: Container[str]) -> None:
+    for key, flag in _as_flags(overrides).items():
+        if key in fixed:
+            name = key if flag.origin == "overrides" else flag.origin
+            raise DecodeError(f"{name} cannot change a branch, which is one output that has begun", key=key)
 
 
 def _as_flags(overrides: Mapping[str, Any]) -> Settings:
