@@ -10,7 +10,8 @@ from typing import Any
 from decodecli.errors import DecodeError, log
 from decodecli.jobs.chunks import next_chunk, sequences_per_prompt
 from decodecli.jobs.kl import Baseline
-from decodecli.models.memory import bytes_to_load, release_memory
+from decodecli.models.load_size import bytes_to_load
+from decodecli.models.memory import release_memory
 from decodecli.profiles.profile import Profile
 from decodecli.prompts.prompt import Prompt
 from decodecli.records.identity import is_url
@@ -130,7 +131,8 @@ class ModelPool:
     def _has_room_for(self, model: str) -> bool:
         if self._takes_turns:
             return False
-        needed = bytes_to_load(model, self._arguments["revision"], self._arguments["trust_remote_code"])
+        given = self._arguments
+        needed = bytes_to_load(model, given["revision"], given["trust_remote_code"], given.get("runner", "auto"))
         return all(needed <= bench.free_memory for bench in self._loaded.values())
 
     def _drop_all(self) -> None:
