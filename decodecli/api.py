@@ -1,6 +1,6 @@
 """The names that `decodecli` exports. Only these, and those of `decodecli.plugin`, are public."""
 
-import decodecli.render.notebook  # noqa: F401 - Importing this registers how results appear in a notebook.
+import decodecli.render.notebook  # Importing this registers how results appear in a notebook.
 import decodecli.study.judge  # noqa: F401 - Importing this registers the grading rules with the workbench.
 from decodecli.decoding.detokenize import Piece
 from decodecli.errors import DecodeError

@@ -14,6 +14,7 @@ from decodecli.cli.commands import (
     doctor,
     explain,
     explore,
+    outcomes,
     profile,
     report,
     run,
@@ -47,6 +48,8 @@ _COMMANDS: dict[str, dict[Callable[..., int], str]] = {
     },
     "Look closer": {
         explain.explain: "--step --token --alternatives --id --profile --index --format",
+        outcomes.outcomes: "--profile --max-new-tokens --top --budget --grade --reference --from --prompts --model "
+        "--tree --format --out",
         score.score: "--text --profile --eos --stride --prompts --model --format --out",
         show.show: "--id --profile --index --full --tree --format --out",
     },

@@ -3,8 +3,11 @@
 import signal
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
-from decodecli import Call, Output
+from decodecli import Call
+
+T = TypeVar("T")
 
 
 class Terminated(KeyboardInterrupt):
@@ -39,7 +42,7 @@ def _interrupt(number: int, frame: object) -> None:
     _Hold.pending = interruption
 
 
-def uninterrupted(outputs: Generator[Output]) -> Generator[Output]:
+def uninterrupted(outputs: Generator[T]) -> Generator[T]:
     """Yield the outputs, and delay any signal that arrives while the caller is writing one.
 
     After a signal, the outputs that had finished and were only waiting for their turn are still yielded.

@@ -16,6 +16,7 @@ from decodecli.decoding.branch import Branch, FoldCache
 from decodecli.decoding.draws import Draws, Stream
 from decodecli.decoding.job import Job
 from decodecli.decoding.options import Options
+from decodecli.decoding.stage import Stage
 from decodecli.errors import StepError
 from decodecli.models.arrays import Floats, Ints, largest
 
@@ -62,7 +63,7 @@ class OutcomeTree:
         self._undecided_mass = 0.0
         self._order = itertools.count()
         self._largest_masses: list[float] = []  # A min-heap. The budget can never reach a prefix below all of these.
-        job.draws = _NoDraws(0, (), 0)
+        job.draws = _NoDraws(job.stages)
         job.fold_depth = job.rules.limit  # The branches of one step differ in length, so `run` drops the old values.
 
     @property
@@ -182,7 +183,9 @@ class OutcomeTree:
                 return
             yield from self._finish_greedily(batch, end)
 
-    def _take(self, heaps: Sequence[_Heap], tokens: int, rows: int = WIDTH, spread: float = _BATCH_SPREAD) -> list[Prefix]:
+    def _take(
+        self, heaps: Sequence[_Heap], tokens: int, rows: int = WIDTH, spread: float = _BATCH_SPREAD
+    ) -> list[Prefix]:
         """Remove the likeliest prefixes from the frontier, as many as `tokens` pay for."""
         batch: list[Prefix] = []
         while len(batch) < min(rows, WIDTH) and any(heaps):
@@ -261,5 +264,12 @@ class OutcomeTree:
 class _NoDraws(Draws):
     """Catches a plug-in's stage that uses random numbers without declaring `by_chance`."""
 
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        super().__init__(0, (), 0)
+        # These stages have said that the numbers make no difference, as XTC does at a probability of 1.
+        self._declared = [stage.name for stage in stages if type(stage).by_chance is not Stage.by_chance]
+
     def uniform(self, step: int, ids: Ints, stream: Stream = "") -> Floats:
+        if stream in self._declared:
+            return super().uniform(step, ids, stream)
         raise StepError(f"the stage {stream!r:.40} draws random numbers, so a token has no single probability")

@@ -192,7 +192,7 @@ class _SingleChange:
         self._most_fall = np.minimum(at_most[:-1] - at_least[1:], 1 - followed)
         self._may_be_largest = self._most_fall >= max(self._least_fall.max() - _ROUNDING, _ROUNDING)
 
-        fits = (_LEVELS >= at_least[:, None] - _LEVEL_SLACK) & (_LEVELS <= at_most[:, None] + _LEVEL_SLACK)
+        fits = abs(np.clip(_LEVELS, at_least[:, None], at_most[:, None]) - _LEVELS) <= _LEVEL_SLACK  # [length, level]
         fall = _LEVELS[:, None] - _LEVELS  # [before, after]
         allowed = fits[:-1, :, None] & fits[1:, None, :] & (abs(fall) <= 1 - followed[:, None, None] + _ROUNDING)
         allowed &= (fall <= 0) | self._may_be_largest[:, None, None]

@@ -7,8 +7,10 @@ from rich.console import Console
 from rich.padding import Padding
 
 from decodecli.records.explanation import Explanation
+from decodecli.records.outcomes import Outcomes
 from decodecli.records.output import Output, as_html
 from decodecli.render import explain_view, parts, report_view
+from decodecli.render.outcomes_view import OutcomesView
 from decodecli.render.settings import settings_line
 from decodecli.render.tables import TablePrinter
 from decodecli.render.token_table import print_tokens
@@ -46,6 +48,11 @@ def _output(output: Output) -> str:
 @as_html.register
 def _explanation(explanation: Explanation) -> str:
     return _capture(lambda console: explain_view.show(console, explanation))
+
+
+@as_html.register
+def _outcomes(outcomes: Outcomes) -> str | None:
+    return None if outcomes.error else _capture(lambda console: OutcomesView(console).add(outcomes))
 
 
 @as_html.register

@@ -91,14 +91,14 @@ def _card(output: Output, name: str, divergence: int | None, max_surprise: float
         "facts": details,
         "error": output.error,
         "divergence": divergence,
-        "tokens": [_token(step, token) for step, token in enumerate(tokens, 1)],
+        "tokens": [token_data(step, token) for step, token in enumerate(tokens, 1)],
         "has_chart": parts.has_scores(output),
         "surprise": [None if one.logprob is None else min(-one.logprob / max_surprise, 1) for one in output.tokens],
         "kept": [math.log(max(one.kept, 1)) / math.log(max_kept) for one in output.tokens if one.kept is not None],
     }
 
 
-def _token(step: int, token: Token) -> dict[str, Any]:
+def token_data(step: int, token: Token) -> dict[str, Any]:
     scores = {"rank {:,}": token.rank, "entropy {:.2f}": token.entropy}
     scores |= {"forced": True} if token.forced else {"{:,} kept": token.kept}
     known = [form.format(value) for form, value in scores.items() if value is not None]

@@ -30,7 +30,7 @@ N = TypeVar("N", int, float)
 
 REMOVED = "color(202)"
 # The colours run from blue to orange, which colour-blind readers can tell apart. The underline survives NO_COLOR.
-_STYLES = ("color(33)", "color(37)", "color(172)", "color(202)", "underline color(197)")
+BAND_STYLES = ("color(33)", "color(37)", "color(172)", "color(202)", "underline color(197)")
 
 _PROBABILITIES = (0.5, 0.2, 0.05, 0.01)  # The floor of each band but the last.
 _RANKS = (1, 3, 10, 100)  # The ceiling of each band but the last.
@@ -137,12 +137,12 @@ SCALES = {
 
 
 def probability_style(logprob: float | None) -> str:
-    return "default" if logprob is None else _STYLES[band(logprob)]
+    return "default" if logprob is None else BAND_STYLES[band(logprob)]
 
 
 def token_style(token: Token, scale: str = "probability", *, in_thought: bool = False) -> str:
     own_band = SCALES[scale].band_of(token)
-    style = ("default" if own_band is None else _STYLES[own_band]) + (" dim" if in_thought else "")
+    style = ("default" if own_band is None else BAND_STYLES[own_band]) + (" dim" if in_thought else "")
     if token.forced:
         return f"{style} italic"
     return f"{style} bold" if bold_terms(token) else style
@@ -157,7 +157,7 @@ def has_colour(console: Console) -> bool:
 
 
 def colour_key(scale: str = "probability") -> Text:
-    names = map(Text, SCALES[scale].band_names, _STYLES)
+    names = map(Text, SCALES[scale].band_names, BAND_STYLES)
     return Text.assemble((f"{scale} ", "dim"), Text(" ").join(names))
 
 
@@ -212,7 +212,7 @@ def _tokens_text(tokens: Sequence[Token], shared: int | None, *, full: bool) -> 
         elif at < shared:
             text.append(visible(token.text), "dim")
         else:
-            text.append(_marked(token))
+            text.append(marked_token(token, probability_style(token.logprob)))
     return text
 
 
@@ -220,9 +220,9 @@ def _stripped(text: Text) -> Text:
     return text[len(text) - len(text.plain.lstrip()) : len(text.plain.rstrip())] if text.plain.strip() else Text()
 
 
-def _marked(token: Token) -> Text:
+def marked_token(token: Token, colour: str) -> Text:
     """The mark goes after a word's leading space. A token with no word is spelled out, and keeps its line breaks."""
-    style = f"bold reverse {probability_style(token.logprob)}"
+    style = f"bold reverse {colour}"
     piece = visible(token.text)
     if word := piece.lstrip():
         return Text.assemble(piece.removesuffix(word), (f"▸{word}", style))

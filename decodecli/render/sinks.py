@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from decodecli.errors import log
+from decodecli.records.outcomes import Outcomes
 from decodecli.records.output import Output, method_numbers, strict_json
 from decodecli.render.safe import json_line, one_line, spreadsheet_cell
 from decodecli.render.settings import used
@@ -63,7 +64,7 @@ class GroupSink(Sink):
 class JsonLinesSink(Sink):
     write: Write
 
-    def add(self, output: Output) -> None:
+    def add(self, output: Output | Outcomes) -> None:
         self.write(json_line(output.to_dict()) + "\n")
 
 
@@ -72,7 +73,7 @@ class JsonSink(Sink):
     write: Write
     _started: bool = False
 
-    def add(self, output: Output) -> None:
+    def add(self, output: Output | Outcomes) -> None:
         self.write((",\n" if self._started else "[\n") + json_line(output.to_dict()))
         self._started = True
 

@@ -17,6 +17,7 @@ from decodecli.decoding.options import Options
 from decodecli.decoding.outcome_sampling import Grading, Samples, sample
 from decodecli.decoding.outcome_tree import WIDTH, OutcomeTree, Prefix
 from decodecli.decoding.rules import Rules
+from decodecli.decoding.selection import Selection
 from decodecli.decoding.stage import Stage
 from decodecli.decoding.strategy import Strategy
 from decodecli.decoding.thinking import split_output
@@ -95,13 +96,13 @@ def _backtracks(stage: Stage) -> bool:
 
 def as_sampled(record: Output) -> Output:
     """A saved output with settings that sample. Under greedy or beam search, a chance would always be 0 or 1."""
-    settings = record.settings | {"select": None, "num_return_sequences": 1}
-    settings.pop("keep", None)
+    of_several = {"num_return_sequences", *Selection.model_fields}
+    settings = {key: value for key, value in record.settings.items() if key not in of_several}
     known = catalog.all_strategies()
     strategy = known.get(str(settings.get("strategy")))
     if strategy is None or _samples_each_token(strategy.model_construct()):
         return replace(record, settings=settings, notes=[])
-    unwanted = strategy.model_fields.keys() | (catalog.known_keys() - catalog.keys_taken(known["sample"]()))
+    unwanted = strategy.model_fields.keys() | (set(catalog.known_keys()) - catalog.keys_taken(known["sample"]()))
     settings = {key: value for key, value in settings.items() if key not in unwanted} | {"strategy": "sample"}
     note = f"the record's strategy is {strategy.key}, so the chances are those of sampling with its other settings"
     return replace(record, settings=settings, notes=[note])

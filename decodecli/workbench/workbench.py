@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast, get_args
@@ -38,14 +38,21 @@ from decodecli.records.identity import is_remote, is_url, needs_local_model
 from decodecli.records.outcomes import DEFAULT_BUDGET, DEFAULT_TOP, Outcomes, as_judge
 from decodecli.records.output import DEFAULT_ALTERNATIVES, EXPLAINED_ALTERNATIVES, MAX_ALTERNATIVES, Output, Usage
 from decodecli.workbench.auxiliary_models import AuxiliaryModels
-from decodecli.workbench.branching import Force, branch_start, run_branch
+from decodecli.workbench.branching import Force, branch_start, branch_submissions, run_branch
 from decodecli.workbench.call import Call as Call
 from decodecli.workbench.call import call_in_sequence
 from decodecli.workbench.chat import render_chat
 from decodecli.workbench.encoding import encode
 from decodecli.workbench.explaining import run_explain, runtime_differences
 from decodecli.workbench.generating import generation_groups
-from decodecli.workbench.outcomes import Question, as_sampled, check_defined, checked_reference, prompt_submission, record_submission
+from decodecli.workbench.outcomes import (
+    Question,
+    as_sampled,
+    check_defined,
+    checked_reference,
+    prompt_submission,
+    record_submission,
+)
 from decodecli.workbench.partial import Watcher
 from decodecli.workbench.plan import Plan
 from decodecli.workbench.replay import Replay
@@ -279,7 +286,7 @@ class Workbench:
                 raise DecodeError("finding where an output went wrong needs a rule", Option("give {}", "grade"))
             for_prompts = {"profile": profile, "truncate": truncate, "last_message": last_message}
             refuse_unused(for_prompts, "prompts")
-            _refuse_fixed_keys(overrides, FIXED_IN_A_BRANCH)
+            _refuse_fixed_keys(overrides)
             replays = (
                 self._replay(replace(as_sampled(_checked(one)), **given), overrides, DEFAULT_ALTERNATIVES)
                 for one in records
@@ -396,6 +403,9 @@ class Workbench:
         `force` is text, a list of token ids, or None to force nothing. With None, `step` may be one past the end.
         `overrides` change the settings from there on. `alternatives` defaults to as many as the output has.
         """
+        if overrides.get("num_return_sequences", 1) != 1:
+            cause = "num_return_sequences cannot change a branch, which is one output"
+            raise DecodeError(cause, "for several, use start_branch", key="num_return_sequences")
         return next(self.start_branch(output, step, force, alternatives=alternatives, watch=watch, **overrides))
 
     def start_branch(
@@ -408,18 +418,20 @@ class Workbench:
         watch: Watcher | None = None,
         **overrides: Any,
     ) -> Call[Output]:
-        """`branch` as a call that can be polled and cancelled. It yields one output."""
+        """`branch` as a call that can be polled and cancelled. It yields one output, or `num_return_sequences`."""
         is_ids = isinstance(force, list | tuple) and {type(token) for token in force} == {int}
         if not is_ids and not isinstance(force, str | None):
             raise DecodeError(f"force should be text, a list of token ids or None, got {force!r:.40}")
         is_past_the_end = force is None and type(step) is int and step == len(_checked(output).tokens) + 1
         if not is_past_the_end or not output.prompt_ids:
             _checked(output).token_at(step)
-        _refuse_fixed_keys(overrides, FIXED_IN_A_BRANCH - {"num_return_sequences"})
+        _refuse_fixed_keys(overrides)
         replay = self._replay(output, overrides, alternatives)
         if changes := runtime_differences(output.runtime, replay.plan.model.runtime):
             log.warning("the branch may differ for other reasons too: %s", "; ".join(changes))
         start = branch_start(replay, step, force)
+        if "num_return_sequences" in overrides and replay.rules.outputs > 1:
+            return Call(self._engine, [branch_submissions(replay, step, force, start)], lambda: False, watch)
         return call_in_sequence(self._engine, replay, run_branch(replay, step, force, start), watch)
 
     def distributions(self, output: Output) -> Iterator[Floats]:
@@ -484,9 +496,9 @@ def _checked(output: object) -> Output:
     return output
 
 
-def _refuse_fixed_keys(overrides: Mapping[str, Any], fixed: Container[str]) -> None:
+def _refuse_fixed_keys(overrides: Mapping[str, Any]) -> None:
     for key, flag in _as_flags(overrides).items():
-        if key in fixed:
+        if key in FIXED_IN_A_BRANCH and key != "num_return_sequences":
             name = key if flag.origin == "overrides" else flag.origin
             raise DecodeError(f"{name} cannot change a branch, which is one output that has begun", key=key)
 

@@ -1,3 +1,4 @@
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,6 +15,7 @@ from decodecli.cli.options.profiles import KeyOptions, default_profile, profile_
 from decodecli.cli.options.record import RecordOptions, token_text
 from decodecli.cli.options.server import ServerOptions
 from decodecli.cli.signals import uninterrupted
+from decodecli.cli.terminal import say
 from decodecli.cli.typer_app import option
 from decodecli.cli.writer import Writer
 from decodecli.profiles.files import Settings
@@ -41,7 +43,9 @@ def run(
     force: Annotated[
         list[str] | None,
         option(
-            "Record", r"The text to force at --step. Repeat it for more branches. \n means a newline.", metavar="TEXT"
+            "Record",
+            r"Text to force at --step, if any. Repeat it for more branches. \n means a newline.",
+            metavar="TEXT",
         ),
     ] = None,
 ) -> int:
@@ -51,6 +55,7 @@ def run(
         decode run "Name a bird." -p top_p --seed 1 -o run.jsonl
         decode run --prompts questions.csv -o answers.jsonl
         decode run --from run.jsonl --step 3 --force " heron"
+        decode run --from run.jsonl --step 3 -n 4
     """
     if profile and len(profile) > 1:
         raise DecodeError("run takes one profile", "for several, use decode compare")
@@ -84,10 +89,10 @@ def _branch(
     output: OutputOptions,
     tree: bool,
 ) -> int:
-    """`run --from`: decode a branch of the saved output for each forced text."""
+    """`run --from`: decode branches of the saved output for each forced text, or with nothing forced."""
     token = record.token_at(step)
-    if not forced:
-        raise DecodeError("--force is required", f"step {step} is {token.label!r} now")
+    if not forced and not flags and not record.extra.get("perplexity"):
+        say("with the same settings and random numbers the branch repeats the record; add --force, --seed or -n")
     with Destination(output.out, overwrite=output.overwrite) as destination:
         chosen = destination.choose_format(output.output_format, "text", tree=tree)
         bench = load_as_recorded(model, record)
@@ -96,13 +101,13 @@ def _branch(
         original = replace(record, notes=[], error=None, extra=extra, row=1)
         outputs = [original] if chosen in ("table", "html") else []  # Only people want the original shown again.
         options: dict[str, Any] = {"alternatives": output.alternatives, **flags}
-        for number, text in enumerate(forced, 1):
-            branch = bench.branch(original, step, token_text(text, token), **options)
-            # Records are told apart by their profiles' names, so later branches are numbered.
-            outputs.append(branch if number == 1 else replace(branch, profile=f"{branch.profile}-{number}"))
-        writer = Writer(
-            destination, chosen, {one.profile: 1 for one in outputs}, strict=output.strict, full=output.full
-        )
+        texts: Sequence[str | None] = [token_text(text, token) for text in forced] or [None]
+        for number, text in enumerate(texts, 1):
+            for branch in bench.start_branch(original, step, text, **options):
+                # Records are told apart by their profiles' names, so later branches are numbered.
+                outputs.append(branch if number == 1 else replace(branch, profile=f"{branch.profile}-{number}"))
+        counts = Counter(one.profile for one in outputs)
+        writer = Writer(destination, chosen, counts, strict=output.strict, full=output.full)
         with writer.writing(partial(BranchView, full=output.full, tree=tree)):
             for one in uninterrupted(one for one in outputs):
                 writer.write(one)
