@@ -27,7 +27,7 @@ _RULED_OUT = -60.0  # The log prior of a fit that breaks a certain bound.
 _ROUNDING = 1e-9
 
 _SEARCH_SHARE = 0.05  # The share of the budget that the search gets even if it decides little.
-_LOCATING_SHARE = 0.7  # The most that the binary search may take, of what the search left.
+_LOCATING_SHARE = 0.75  # The most that the binary search may take, of what the search left.
 _SURE = 0.995  # The binary search ends once the fit gives one step this probability.
 _HAS_FALLEN = 0.9  # A turning point is named if the fit gives some fall this probability.
 _MOST_ALTERNATIVES = 3
@@ -198,7 +198,8 @@ class _SingleChange:
         allowed &= (fall <= 0) | self._may_be_largest[:, None, None]
         # A fit cannot name the largest fall if it leaves a larger one between its second level and the output's grade.
         allowed &= _LEVELS - at_most[-1] <= np.maximum(fall, 0) + _LEVEL_SLACK
-        self._log_prior = np.where(allowed, 0.0, _RULED_OUT)  # [token, before, after]
+        # The prior favours large changes, because samples cannot locate a small one: [token, before, after].
+        self._log_prior = np.where(allowed, np.log(_LEVEL_SLACK + abs(fall)), _RULED_OUT)
         self._is_fall = fall > 0
 
     def observe(self, length: int, scores: Sequence[float]) -> None:

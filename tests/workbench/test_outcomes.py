@@ -2,13 +2,17 @@ import gc
 import math
 import tracemalloc
 from collections import Counter, defaultdict
+from functools import partial
 
 import numpy as np
 import pytest
 
-from decodecli import DecodeError
+from decodecli import DecodeError, Workbench
+from decodecli.decoding.draws import Draws
 from decodecli.plugin import Method, Stage
+from decodecli.study.judge import RuleJudge
 from tests.support.table import Pieces, assert_fits, log, markov, table
+from tests.support.tiny import folder
 
 EOS = 3
 CHAIN = markov(4, seed=1).astype(np.float32)
@@ -48,46 +52,34 @@ def enumerated(chain, length, shape=softmax, texts="abc"):
     return found
 
 
+class Reached(Exception):
+    """Holds the options at the step after a script's last token."""
+
+
+class Scripted(Draws):
+    def __init__(self, tokens):
+        super().__init__(0, (), 0)
+        self.tokens = iter(tokens)
+
+    def choose(self, options, step):
+        if (token := next(self.tokens, None)) is None:
+            raise Reached(options)
+        return token
+
+
 def by_replay(bench, prompt, keys):
     """Every text's probability, from a separate job of the real strategy for each prefix of each output."""
-    from decodecli.decoding.trace import Trace
-
-    [output] = bench.generate(prompt, {"strategy": "sample", "seed": 0, **keys})
+    [output] = bench.generate([prompt], {"strategy": "sample", "seed": 0, **keys})
     replay = bench._replay(output)
     found = defaultdict(float)
-
-    def run(given):
-        trails = []
-        trace = Trace(given, range(len(given), len(given) + 1), lambda child, trail: trails.append((child, trail)))
-        job = replay.search_job(replay.rules, trace)
-        choose = iter(given)
-        job._first_draws = lambda: Scripted(choose)
-        bench._engine.submit(job)
-        while not job.ended:
-            bench.step()
-        return job
-
-    class Reached(Exception):
-        pass
-
-    class Scripted:
-        retries = {}
-
-        def __init__(self, tokens):
-            self.tokens = tokens
-
-        def uniform(self, step, ids, stream=""):
-            return np.full(len(ids), 0.5)
-
-        def choose(self, options, step):
-            if (token := next(self.tokens, None)) is None:
-                raise Reached(options)
-            return token
-
     pending = [((), 1.0)]
     while pending:
         given, mass = pending.pop()
-        job = run(given)
+        job = replay.search_job(replay.rules)
+        job._first_draws = partial(Scripted, given)
+        bench._engine.submit(job)
+        while not job.ended:
+            bench.step()
         if isinstance(job.error, Reached):
             options = job.error.args[0].present()
             chances = zip(options.ids.tolist(), softmax(options.values), strict=True)
@@ -95,7 +87,7 @@ def by_replay(bench, prompt, keys):
         else:
             branch = job.results[0] if job.results else job.leader
             found[branch.text, branch.finish_reason or "error"] += mass
-    return found
+    return dict(found)
 
 
 def assert_equal(result, expected):
@@ -119,9 +111,9 @@ def test_probabilities_equal_an_enumeration_of_the_table(keys, shape):
 
 
 STAGES = [
-    *({key: 0.8} for key in ("top_p", "typical_p", "temperature", "top_h", "tail_free_z")),
+    *({key: 0.8} for key in ("top_p", "typical_p", "temperature", "top_h", "tfs")),
     *({key: 0.2} for key in ("min_p", "top_a", "epsilon_cutoff", "eta_cutoff", "adaptive_target", "smoothing_factor")),
-    *({key: 0.7} for key in ("frequency_penalty", "presence_penalty", "dynatemp_range", "top_n_sigma")),
+    *({key: 0.7} for key in ("frequency_penalty", "presence_penalty", "top_n_sigma")),
     {"p_less": True},
     {"xtc_probability": 1.0},
     {"repetition_penalty": 1.5},
@@ -129,7 +121,10 @@ STAGES = [
     {"dry_multiplier": 1.0, "dry_allowed_length": 1},
     {"logit_bias": {1: 1.5}},
     {"suppress_tokens": [1]},
-    {"bad_words_ids": [[1, 2]]},
+    {"bad_words": ["bc"]},
+    {"dynatemp_low": 0.5, "dynatemp_high": 1.5},
+    {"regex": "(ab|c){1,2}"},
+    {"choices": ["cab", "ca", "b"]},
     {"min_new_tokens": 2},
     {"min_length": 3},
     {"forced_eos_token_id": EOS},
@@ -155,15 +150,16 @@ def test_probabilities_are_those_of_the_real_job_under_each_stage(keys):
     assert_equal(search(table(CHAIN, eos=[EOS]), "a", keys, top=10_000), expected)
 
 
-@pytest.mark.parametrize("keys", [{"regex": "( w5| w6){1,3}"}, {"choices": [" w5", " w5 w7", " w8"]}], ids=list)
-def test_probabilities_are_those_of_the_real_job_under_a_constraint(model, keys):
-    from decodecli import Workbench
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_probabilities_are_those_of_the_real_job_on_a_network(family):
+    bench = Workbench(folder(family))
+    keys = {"strategy": "top_k", "top_k": 3, "max_new_tokens": 3}
+    assert listed(search(bench, "w4 w5", keys, top=100)) == pytest.approx(by_replay(bench, "w4 w5", keys), abs=1e-6)
 
-    bench = Workbench(model)
-    keys = {"strategy": "sample", "max_new_tokens": 5, **keys}
-    expected = by_replay(bench, "w4", keys)
-    assert len(expected) > 2
-    assert_equal(search(bench, "w4", keys, top=100), expected)
+
+def test_a_loop_ends_an_outcome():
+    result = search(table(log([1.0, 0.0])), stop_on_loop=2)
+    assert listed(result) == {("a" * 16, "loop"): 1}
 
 
 @pytest.mark.parametrize("profile", ["top_p", "arithmetic", "mirostat,mirostat_tau=1.0"])
@@ -274,8 +270,6 @@ def words():
 
 def truth(grade, length=6, **keys):
     """The chance of being right, by grading every output as a report would."""
-    from decodecli.study.judge import RuleJudge
-
     if keys:
         every = by_replay(words(), [0], {"max_new_tokens": length, **keys})
     else:
@@ -352,8 +346,6 @@ def scripted(pieces):
     ],
 )
 def test_a_match_that_later_text_undoes_is_not_counted_early(pieces, reference):
-    from decodecli.study.judge import RuleJudge
-
     [verdict] = RuleJudge("contains", None).verdicts([{"id": 1, "text": "".join(pieces), "reference": reference}])
     for budget in range(1, 12):
         chance = search(scripted(pieces), [0], budget=budget, grade="contains", reference=reference).correct

@@ -170,7 +170,7 @@ def test_records_as_people_save_them(save, write, encoding, layout):
         ("explain later.jsonl --step 1", ["schema 1", "upgrade"]),
         ("explain notes.txt --step 1", ["notes.txt:1", "JSON"]),
         ("explain missing.jsonl --step 1", ["cannot read"]),
-        ("run --from r.jsonl --step 1 -p beam", ["--force"]),
+        ("run --from r.jsonl --step 1 -p greedy -n 2", ["every output would be the same"]),
         ("run --from r.jsonl --step 1 -p beam --force w5 --prefix w9", ["--prefix", "cannot change a branch"]),
         ("run w4 --force w5", ["--from"]),
         ("run w4 --tree --format json", ["--tree"]),

@@ -54,16 +54,15 @@ def uniform_scan(step, tokens, random):
 @pytest.mark.slow
 def test_a_planted_turning_point_is_found_with_a_fifth_of_a_uniform_scan():
     random = np.random.default_rng(0)
-    budget = 4000
-    steps = random.integers(1, LENGTH, size=20).tolist()
+    budget = 2000
+    steps = random.integers(1, LENGTH, size=40).tolist()
     found = []
     for seed, step in enumerate(steps):
         bench = planted(step)
         result = examine(bench, wrong_output(bench, step, seed), budget=budget, **RULE)
         assert result.tokens_run <= budget
         found.append(result.turning_point == step)
-        if found[-1]:
-            assert {step - 1, step, LENGTH} <= {one.step for one in result.steps}
+        assert result.steps[-1].step == LENGTH
     assert np.mean(found) >= 0.95
     assert np.mean([uniform_scan(step, 5 * budget, random) == step for step in steps * 50]) < 0.95
 
