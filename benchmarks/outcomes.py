@@ -10,8 +10,7 @@ from benchmarks.tables import table
 
 BUDGET = 2000
 FACTOR = 5
-PROFILE = "top_p"
-_SAMPLES_AT_ONCE = 400
+LENGTHS = (16, 64)  # Room for one sentence, and the default limit.
 
 QUESTIONS = {
     "What is the capital of France?": "Paris",
@@ -32,14 +31,20 @@ def interval_widths(rounds: int) -> None:
     from decodecli import Workbench
 
     bench = Workbench(device="cpu")
+    for length in LENGTHS:
+        print(f"At most {length} new tokens:\n")
+        _compare(bench, f"top_p,max_new_tokens={length}", rounds)
+
+
+def _compare(bench: Any, profile: str, rounds: int) -> None:
     rows = []
     ratios = []
     for question, answer in QUESTIONS.items():
         options: dict[str, Any] = {"budget": BUDGET, "grade": "contains", "reference": answer}
-        found = [next(bench.outcomes(question, PROFILE, seed=seed, **options)).correct for seed in range(rounds)]
+        found = [next(bench.outcomes(question, profile, seed=seed, **options)).correct for seed in range(rounds)]
         chances = [one for one in found if one is not None]
         ours = median(one.high - one.low for one in chances)
-        share, theirs, samples = _plain_sampling(bench, question, answer)
+        share, theirs, samples = _plain_sampling(bench, profile, question, answer)
         ratios.append(ours / theirs)
         estimate = median(one.probability for one in chances)
         figures = (f"{value:.3f}" for value in (estimate, ours, share, theirs))
@@ -48,18 +53,18 @@ def interval_widths(rounds: int) -> None:
     table([*header, "Samples", "Ratio of widths"], [*rows, ["Median", *[""] * 5, f"{median(ratios):.2f}"]])
 
 
-def _plain_sampling(bench: Any, question: str, answer: str) -> tuple[float, float, int]:
+def _plain_sampling(bench: Any, profile: str, question: str, answer: str) -> tuple[float, float, int]:
     """The share of right samples, the width of the same kind of interval, and the number of samples."""
     from decodecli.study.judge import RuleJudge
 
     records: list[dict[str, Any]] = []
     tokens = 0
-    while True:
-        prompt = {"prompt": question, "reference": answer}
-        for output in bench.generate(prompt, PROFILE, seed=len(records), num_return_sequences=_SAMPLES_AT_ONCE):
-            if (tokens := tokens + len(output.tokens)) > FACTOR * BUDGET:
-                judge = RuleJudge("contains", None)
-                scores = [verdict.score or 0.0 for verdict in judge.verdicts(records)]
-                low, high = judge.interval(scores)
-                return sum(scores) / len(scores), high - low, len(scores)
-            records.append(output.to_dict())
+    prompt = {"prompt": question, "reference": answer}
+    for output in bench.generate(prompt, profile, seed=0, num_return_sequences=FACTOR * BUDGET):
+        if (tokens := tokens + len(output.tokens)) > FACTOR * BUDGET:
+            break
+        records.append(output.to_dict())
+    judge = RuleJudge("contains", None)
+    scores = [verdict.score or 0.0 for verdict in judge.verdicts(records)]
+    low, high = judge.interval(scores)
+    return sum(scores) / len(scores), high - low, len(scores)

@@ -99,7 +99,6 @@ class Grading:
 
     judge: Judge
     grade: Callable[[Sequence[Branch]], list[Verdict]]
-    stays_right: Callable[[Branch], bool]
 
     def verdicts(self, prefixes: Sequence[Prefix]) -> list[Verdict]:
         graded = iter(self.grade([prefix.branch for prefix in prefixes if not prefix.is_right]))

@@ -6,6 +6,7 @@ All the probability is at all times in one of two places: the `finished` outputs
 import heapq
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -61,6 +62,8 @@ class OutcomeTree:
         self._undecided: _Heap = []
         self._right: _Heap = []
         self._undecided_mass = 0.0
+        # The prefixes that were split before the last step, and how many of their children needed more search.
+        self._inner_splits = self._open_children = 0
         self._order = itertools.count()
         self._largest_masses: list[float] = []  # A min-heap. The budget can never reach a prefix below all of these.
         job.draws = _NoDraws(job.stages)
@@ -160,8 +163,22 @@ class OutcomeTree:
             # The interval's width is proportional to the undecided mass over the square root of the tokens left.
             (spent_then, mass_then), (_, mass) = history[len(history) // 2 - 1], history[-1]
             has_paid = mass * math.sqrt(self.budget - spent_then) < mass_then * math.sqrt(self.left)
-            if self.spent >= least and not has_paid:
+            if self.spent >= least and not has_paid and not self._may_exhaust(self.left - reserve):
                 break
+
+    def _may_exhaust(self, tokens: int) -> bool:
+        """Whether these tokens should decide every prefix, if the tree goes on branching as it has so far."""
+        if len(self._undecided) > tokens:
+            return False
+        branching = self._open_children / max(self._inner_splits, 1)
+        lengths = Counter(prefix.branch.length for prefix in self.undecided)
+        level = total = 0.0
+        for length in range(min(lengths, default=0), self.job.rules.limit):
+            level = level * branching + lengths.pop(length, 0)
+            total += level * len(self.job.prefills)
+            if total > tokens or (level < 1 and not lengths):
+                break
+        return total <= tokens
 
     def list_outputs(self, wanted: int, tokens: int) -> Steps:
         """Spend up to `tokens` on the likeliest prefixes.
@@ -225,7 +242,11 @@ class OutcomeTree:
         if options.is_empty:  # Sampling fails here, so the failure is an outcome too.
             prefix.branch.finish_reason = "error"
             return [prefix]
-        return self._children(prefix, options, probabilities, [])
+        children = self._children(prefix, options, probabilities, [])
+        if prefix.branch.length + 1 < self.job.rules.limit:
+            self._inner_splits += 1
+            self._open_children += sum(not (one.branch.finish_reason or one.is_right) for one in children)
+        return children
 
     def _children(self, parent: Prefix, options: Options, probabilities: Floats, listed: list[int]) -> list[Prefix]:
         """An entry for each of the likeliest tokens, and one for all the others. This changes `probabilities`."""

@@ -76,11 +76,12 @@ def _shown_text(outcome: Outcome, *, full: bool) -> Text:
 
 
 def outcome_columns(result: Outcomes, *, full: bool) -> list[TableColumn]:
+    """The bars are relative to the likeliest output, since that one may itself be very unlikely."""
     found = result.outcomes
     spellings = [str(one.sequences) if one.sequences > 1 else "" for one in found]
     columns = [
         TableColumn("probability", [share(one.probability) for one in found]),
-        text_column("", [_bar(one.probability) for one in found]),
+        text_column("", [_bar(one.probability / found[0].probability) for one in found]),
         text_column("output", [_shown_text(one, full=full) for one in found]),
         text_column("finish", [one.finish_reason for one in found]),
         TableColumn("ways", spellings, "token sequences that spell the text"),
@@ -233,7 +234,8 @@ class OutcomesView:
     def _show_outcomes(self, result: Outcomes) -> None:
         console = self.console
         if self._tree and result.outcomes:
-            console.print(Padding(Group(*tree(tree_outputs(result), console, full=self._full)), (1, 0, 0, 0)))
+            console.print()
+            console.print(Group(*tree(tree_outputs(result), console, full=self._full)))
             console.print(parts.facts("% is the probability of the first token after a fork, after all stages"))
         else:
             self._show_table(outcome_columns(result, full=self._full))

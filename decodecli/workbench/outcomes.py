@@ -40,8 +40,8 @@ from decodecli.workbench.request import Request
 
 # With a rule, these shares of the budget go to deciding prefixes and to listing outputs. Sampling gets the rest, unless
 # the search goes on because it still pays.
-_DECIDING_SHARE = 0.1
-_LISTING_SHARE = 0.1
+_DECIDING_SHARE = 0.04
+_LISTING_SHARE = 0.06
 
 _Result = Generator[Sequence[Branch], None, Outcomes]
 
@@ -190,7 +190,7 @@ class _OutcomeSearch:
     def search(self, job: Job, root: Branch) -> Search:
         judge = self.question.judge
         stays_right = self._early_verdict(judge) if judge else _never
-        grading = Grading(judge, lambda branches: self._grade(judge, job, branches), stays_right) if judge else None
+        grading = Grading(judge, lambda branches: self._grade(judge, job, branches)) if judge else None
         self._result = yield from self.explore(OutcomeTree(job, self.question.budget, stays_right), grading)
         return []
 

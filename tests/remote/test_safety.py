@@ -81,6 +81,8 @@ def test_commands_that_need_whole_distributions_say_so(serve, write, model, unto
     for command in (
         ["score", "a", "--text", "b", "-m"],
         ["explore", "a", "-m"],
+        ["outcomes", "a", "-m"],
+        ["outcomes", "--from", "local.jsonl", "--grade", "exact", "-m"],
         ["serve", "--port", 0, "-m"],
         ["explain", "local.jsonl", "--step", 1, "-m"],
         ["run", "--from", "local.jsonl", "--step", 1, "--force", "w5", "-m"],
@@ -93,6 +95,7 @@ def test_commands_that_need_whole_distributions_say_so(serve, write, model, unto
         lambda: remote.score({"prompt": "a", "reference": "b"}),
         lambda: remote.explain(ours, 1),
         lambda: remote.tokenize("a"),
+        lambda: remote.outcomes("a"),
         lambda: local.branch(theirs, 1, "w5"),
         lambda: local.distributions(theirs),
         lambda: decodecli.report([ours], judge=remote),

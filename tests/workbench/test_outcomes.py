@@ -318,6 +318,12 @@ def test_long_outputs_are_not_undercounted_when_the_budget_ends():
     assert abs(estimates.mean() - 0.5) < 3 * estimates.std() / math.sqrt(len(estimates))
 
 
+def test_a_tree_that_fits_in_the_budget_is_searched_to_its_end():
+    # No output ends before the last of the 1,365 prefixes' levels, so the search seems for long to gain nothing.
+    result = search(table(markov(4, seed=0, spread=0.2)), max_new_tokens=6, grade="regex:.$", reference="b")
+    assert (result.tokens_run, result.correct.samples, result.correct.low) == (1365, 0, result.correct.high)
+
+
 def test_answers_need_no_reference_and_add_up_to_one():
     for budget in (60, 5000):
         result = search(words(), [0], budget=budget, max_new_tokens=4, grade=LAST_WORD, seed=0)

@@ -139,7 +139,9 @@ def test_a_scored_text_is_examined_after_its_prefix():
     [scored] = bench.score({"prompt": "a", "prefix": "c", "reference": "ad"}, max_new_tokens=3)
     whole = replace(scored, tokens=[replace(scored.tokens[0], id=2), *scored.tokens])
     result = examine(bench, scored, **ENDS_IN_B)
-    assert {one.step: one.probability for one in result.steps} == pytest.approx(dict(enumerate(true_chances(whole)[1:])))
+    assert {one.step: one.probability for one in result.steps} == pytest.approx(
+        dict(enumerate(true_chances(whole)[1:]))
+    )
 
 
 @pytest.mark.parametrize("resumes", ["anywhere", "at_ends"])
@@ -159,7 +161,9 @@ def test_a_rule_and_a_reference_are_needed():
     with pytest.raises(DecodeError, match="needs a rule"):
         bench.outcomes(output)
     assert "needs a reference" in next(bench.outcomes(output, grade="exact")).error
-    assert "would end after 2 of its 3" in next(bench.outcomes(output, **ENDS_IN_B, stop_strings=[output.text[:2]])).error
+    assert (
+        "would end after 2 of its 3" in next(bench.outcomes(output, **ENDS_IN_B, stop_strings=[output.text[:2]])).error
+    )
 
 
 @pytest.mark.parametrize("profile", ["sample", "beam,num_beams=4", "arithmetic"])
