@@ -252,7 +252,7 @@ class OutcomeTree:
         """An entry for each of the likeliest tokens, and one for all the others. This changes `probabilities`."""
         is_full = len(self._largest_masses) >= 2 * self.budget and parent.listed is None
         floor = self._largest_masses[0] if is_full else 0.0
-        children = []
+        children: list[Prefix] = []
         for position in largest(probabilities, _MOST_CHILDREN).tolist():
             mass = parent.mass * float(probabilities[position])
             if mass <= (floor if children else 0.0):

@@ -9,7 +9,7 @@ from rich.console import Console, Group
 from rich.padding import Padding
 from rich.text import Text
 
-from decodecli.records.outcomes import Chance, Outcome, Outcomes
+from decodecli.records.outcomes import Chance, Outcome, Outcomes, StepChance
 from decodecli.records.output import Output
 from decodecli.render import parts
 from decodecli.render.safe import inline, token_label, visible
@@ -143,7 +143,7 @@ def coverage_sentence(result: Outcomes) -> str:
     if not result.unexplored_best:
         return f"The search found every output. Those shown hold {share(listed)} of the probability."
     found = "" if share(listed) == share(result.covered) else f", and all that were found {share(result.covered)}"
-    missed = f"No token sequence that was missed has more than {share(result.unexplored_best)}."
+    missed = f"No token sequence that was missed has more than {share(max(result.unexplored_best, 1e-4))}."
     return f"The outputs shown hold {share(listed)} of the probability{found}. {missed}"
 
 
@@ -174,7 +174,7 @@ def turning_sentence(result: Outcomes) -> str:
     return f"{sentence}."
 
 
-def chance_bands(result: Outcomes) -> Iterator[tuple[int | None, Chance | None]]:
+def chance_bands(result: Outcomes) -> Iterator[tuple[int | None, StepChance | None]]:
     """For each token, the band and the chance of the latest step that was examined, if there is one."""
     steps = result.steps or []
     numbers = [one.step for one in steps]

@@ -123,9 +123,9 @@ def prompt_submission(
         request.notes += join_notes("the prefix", request.prefix, rules.detokenizer)
         if request.plan.profile.strategy.key == "greedy":
             request.plan = replace(request.plan, stages=[*request.plan.stages, _OnlyTheBest()])
-        # The prefix runs in chunks, unless a chunk might overshoot the budget.
-        fits = 2 * len(rules.prefix) * len(rules.prefills) <= question.budget and not question.judge
-        return _Listing(request, rules, question).submission(rules.prefix[:-1] if fits else ())
+        # A prefix that the budget cannot pay for is left to the search, which stops in it and still gives bounds.
+        fits = len(rules.prefix) * len(rules.prefills) <= question.budget
+        return _Listing(request, rules, question, rules.prefix if fits else ()).submission()
     except DecodeError as error:
         return _refused(request, question, error)
 
@@ -145,7 +145,7 @@ def record_submission(replay: Replay, question: Question) -> Submission[Outcomes
         if (needed := len(replay.tokens) * len(rules.prefills)) > question.budget:
             cause = f"following the output takes {needed:,} tokens, but the budget is {question.budget:,}"
             raise DecodeError(cause, Option("raise {}", "budget"))
-        return _Following(replay, rules, question).submission(replay.tokens[:-1])
+        return _Following(replay, rules, question, replay.tokens).submission()
     except DecodeError as error:
         return _refused(replay, question, error)
 
@@ -170,7 +170,9 @@ class _OutcomeSearch:
     follows_one_path = False
     hidden_layers = frozenset[int]()
 
-    def __init__(self, request: Request, rules: Rules, question: Question) -> None:
+    def __init__(self, request: Request, rules: Rules, question: Question, followed: tuple[int, ...]) -> None:
+        """The tree starts along the `followed` tokens, which run in chunks."""
+        self.followed = followed
         self.request = request
         self.rules = rules
         self.question = question
@@ -191,14 +193,16 @@ class _OutcomeSearch:
         judge = self.question.judge
         stays_right = self._early_verdict(judge) if judge else _never
         grading = Grading(judge, lambda branches: self._grade(judge, job, branches)) if judge else None
-        self._result = yield from self.explore(OutcomeTree(job, self.question.budget, stays_right), grading)
+        tree = OutcomeTree(job, self.question.budget, stays_right)
+        yield from tree.follow(self.followed)
+        self._result = yield from self.explore(tree, grading)
         return []
 
     def explore(self, tree: OutcomeTree, grading: Grading | None) -> _Result:
         raise NotImplementedError
 
-    def submission(self, expected_tokens: tuple[int, ...]) -> Submission[Outcomes]:
-        job = Job(self.rules, self, self.request.plan.stages, expected_tokens=expected_tokens)
+    def submission(self) -> Submission[Outcomes]:
+        job = Job(self.rules, self, self.request.plan.stages, expected_tokens=self.followed[:-1])
 
         def results() -> list[Outcomes]:
             if self._result:
@@ -209,8 +213,9 @@ class _OutcomeSearch:
 
         return Submission(self.request, [job], results)
 
-    def summary(self, tree: OutcomeTree, grading: Grading | None, reach: Sequence[float] = (1.0,)) -> Outcomes:
-        """The outputs that were found. `reach[n]` is the probability of the followed output's first n tokens."""
+    def summary(self, tree: OutcomeTree, grading: Grading | None) -> Outcomes:
+        """The outputs that were found."""
+        reach = np.cumprod([1.0, *tree.followed]).tolist()  # The probability of the first n followed tokens.
         spellings: dict[Hashable, list[tuple[float, Prefix]]] = defaultdict(list)
         for prefix in tree.finished:
             if probability := prefix.mass * reach[prefix.fork.length]:
@@ -239,7 +244,7 @@ class _OutcomeSearch:
 
     def _notes(self, outcomes: Sequence[Outcome]) -> Iterator[str]:
         """The notes that hold for every output, such as one about the prompt or a constraint."""
-        if not outcomes:
+        if not outcomes and not isinstance(self.request, Replay):
             yield f"the budget of {self.question.budget:,} finished no output; raise it, or lower max_new_tokens"
         if any(outcome.finish_reason == "error" for outcome in outcomes):
             yield "an outcome that ends in error is a text after which the stages leave no token"
@@ -282,14 +287,13 @@ class _OutcomeSearch:
 
 class _Listing(_OutcomeSearch):
     def explore(self, tree: OutcomeTree, grading: Grading | None) -> _Result:
-        yield from tree.follow(())
         if grading is None:
             yield from tree.list_outputs(self.question.top, tree.left)
             return self.summary(tree, None)
 
         # The estimate is unbiased if the first sample is sure to fit, so its tokens are set aside.
-        reserve = min(tree.cost_to_finish(tree.job.root), tree.budget // 2)
-        yield from tree.narrow(int(_DECIDING_SHARE * tree.budget), reserve)
+        reserve = min(max((tree.cost_to_finish(one.branch) for one in tree.undecided), default=0), tree.left // 2)
+        yield from tree.narrow(tree.spent + int(_DECIDING_SHARE * tree.budget), reserve)
         for_listing = min(int(_LISTING_SHARE * tree.budget), tree.left - reserve) if tree.undecided else tree.left
         yield from tree.list_outputs(self.question.top, for_listing)
         undecided = tree.undecided
@@ -327,10 +331,9 @@ class _Following(_OutcomeSearch):
     def explore(self, tree: OutcomeTree, grading: Grading | None) -> _Result:
         assert grading is not None
         replay = self.request
-        yield from tree.follow(replay.tokens)
         turning = yield from find_turning_point(tree, grading, replay.offset)
 
-        result = self.summary(tree, grading, np.cumprod([1.0, *tree.followed]).tolist())
+        result = self.summary(tree, grading)
         steps = [StepChance(**vars(one), step=length - replay.offset) for length, one in turning.chances.items()]
         record = replace(replay.record, settings=result.record.settings, seed=replay.seed, notes=result.notes)
         if (correct := turning.chances.get(replay.offset)) is None:

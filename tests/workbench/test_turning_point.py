@@ -155,6 +155,13 @@ def test_the_budget_holds_and_one_too_small_is_an_error(resumes):
     assert "takes 20 tokens, but the budget is 19" in result.error
 
 
+def test_a_record_that_failed_does_not_stop_the_others():
+    bench = table(CHAIN, window=6)
+    outputs = list(bench.generate(["a" * 9, "a"], "sample", max_new_tokens=3))
+    failed, good = bench.outcomes(outputs, **ENDS_IN_B)
+    assert ("has no tokens" in failed.error, good.error) == (True, None)
+
+
 def test_a_rule_and_a_reference_are_needed():
     bench = table(CHAIN)
     [output] = bench.generate("a", max_new_tokens=3)

@@ -106,7 +106,7 @@ def outcomes(
             bench = load_workbench(replace(model, model=cell.about.model))
             # Reading the prompts has already applied --last-message, so the workbench must not apply it again.
             options["last_message"] = "continue" if inputs.last_message else None
-            return bench.outcomes(source or [prompts], cell, truncate=inputs.truncate, **options)
+            return bench.outcomes(prompts, cell, truncate=inputs.truncate, **options)
 
     with Destination(file.out, overwrite=file.overwrite) as destination:
         chosen = destination.choose_format(output_format, "table", tree=tree)
