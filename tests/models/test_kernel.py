@@ -38,7 +38,7 @@ def bfloat16(values):
 
 def agree(compute, tolerance=2e-5):
     """Check that `compute` gives the same result on the kernel and on torch."""
-    ours, theirs = (ops.to_host([compute(ops)])[0] for ops in (KernelOps(), TorchOps("cpu", "float32")))
+    ours, theirs = (np.asarray(compute(ops)) for ops in (KernelOps(), TorchOps("cpu", "float32")))
     np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance * max(1, np.abs(theirs).max()))
 
 
