@@ -36,9 +36,14 @@ class Model:
     check_unchanged: Callable[[], None] | None = None  # Detects further training of a model in memory.
 
     @cached_property
+    def end_of_turn(self) -> int | None:
+        """The special token that the chat template puts after the assistant's answer, if there is one."""
+        return _end_of_turn_token(self.tokenizer)
+
+    @cached_property
     def turn_ends(self) -> tuple[int, ...]:
         """The tokens that end a chat turn but that the model's config does not list as EOS."""
-        ends = dict.fromkeys([_end_of_turn_token(self.tokenizer), self.tokenizer.eos])
+        ends = dict.fromkeys([self.end_of_turn, self.tokenizer.eos])
         known = [token for token in ends if token is not None and token < self.vocabulary.size]
         return tuple(token for token in known if token not in self.vocabulary.eos_ids)
 

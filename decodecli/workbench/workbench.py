@@ -419,7 +419,8 @@ def _read_prompts(
     """The prompts, parsed lazily, and a function that says whether the next one is available without blocking."""
     _check_choice("last_message", last_message, LastMessage)
     source = iter_specs(prompts)
-    layouts = Layout.for_each((profile.about.template for profile in profiles), key_fields=catalog.per_prompt_keys())
+    key_fields = catalog.per_prompt_keys(*(profile.strategy.key for profile in profiles))
+    layouts = Layout.for_each((profile.about.template for profile in profiles), key_fields=key_fields)
     parsed = (with_last_message(prompt, last_message, scoring=scoring) for prompt in read_specs(source, layouts))
     return parsed, getattr(source, "ready", lambda: True)
 
