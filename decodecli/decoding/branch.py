@@ -69,6 +69,7 @@ class Branch:
     finish_reason: FinishReason | None = None
     score: float | None = None  # A strategy or a method may set this. It becomes the record's `score`.
 
+    lookahead: tuple[int, ...] = ()  # Tokens that the strategy will append. They run in the branch's forward pass.
     scan: StopScan | None = None  # The state of the search for stop strings.
     nodes: tuple[Node, ...] = ()  # Its node in the prefix cache for each of `rules.prefills`, once it was yielded.
     predictions: Mapping[Context | None, Prediction] | None = None  # Logits are large, so they last for one step.

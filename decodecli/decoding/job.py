@@ -109,7 +109,8 @@ class Job(Task):
                     lookahead = lookahead or (yield from drafter.propose_draft(first, requests, self.spare_rows))
 
                 requests = [request for branch in branches for request in self._requests_for(branch, len(lookahead))]
-                with_lookahead = [replace(one, lookahead=lookahead) for one in requests] if lookahead else requests
+                is_shared = lookahead and not first.lookahead  # A strategy's own lookahead comes before a guess.
+                with_lookahead = [replace(one, lookahead=lookahead) for one in requests] if is_shared else requests
                 try:
                     predictions = yield [
                         *with_lookahead,
@@ -151,11 +152,12 @@ class Job(Task):
         if branch.parent is not None and window == rules.window_at(branch.parent.length):
             own, *others = branch.parent.nodes
             token = (branch.choice.token,)
-            main = LogitsRequest(own, token, self._layers, spec=spec)
+            main = LogitsRequest(own, token, self._layers, branch.lookahead, spec)
             return [main, *(LogitsRequest(node, token, spec=WHOLE_ROW) for node in others)]
         # The branch is the root, or the window has just slid on, so everything in the window is prefilled.
         in_window = tuple(branch.history()[window.start :].tolist())
-        main = replace(rules.prefill, tokens=in_window, layers=rules.prefill.layers | self._layers, spec=spec)
+        layers = rules.prefill.layers | self._layers
+        main = replace(rules.prefill, tokens=in_window, layers=layers, lookahead=branch.lookahead, spec=spec)
         return [main, *(replace(prefill, spec=WHOLE_ROW) for prefill in self.prefills[1:])]
 
     def _next_chunk(self, branch: Branch, expected: tuple[int, ...]) -> tuple[int, ...]:

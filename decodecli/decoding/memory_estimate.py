@@ -95,7 +95,8 @@ def _recurrent_bytes(prefill: LogitsRequest, rows: int) -> float:
 
 
 def _logit_bytes(rules: Rules, rows: int, exits: int = 0) -> float:
-    at_once = max(rows, min(len(rules.given), given_chunk(exits)))
+    known = len(rules.given) + sum(len(one.tokens) for one in rules.continuations)
+    at_once = max(rows, min(known, given_chunk(exits)))
     return (len(rules.prefills) + exits) * at_once * rules.vocabulary.size * 4 * _COPIES_OF_LOGITS
 
 

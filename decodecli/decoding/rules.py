@@ -35,6 +35,15 @@ class Rollback(NamedTuple):
     token: int
 
 
+class Continuation(NamedTuple):
+    """One of the texts that a `Ranker` scores."""
+
+    choice: str  # The text as it was given.
+    text: str  # The same, with any leading space that it needs.
+    end: str  # The text that is scored after it, or `eos`.
+    tokens: tuple[int, ...]  # The tokens of `text` and `end`, which follow the prefix.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Rules:
     """What a job must follow, whatever its strategy. `workbench/request.py` builds these."""
@@ -56,6 +65,7 @@ class Rules:
     forced_positions: frozenset[int] = frozenset()  # The given tokens that skip the stages. The rest go through them.
     recorded_terms: Sequence[Mapping[str, Any]] = ()  # The terms of the given tokens that came from a record.
     rollbacks: tuple[Rollback, ...] = ()
+    continuations: tuple[Continuation, ...] = ()  # For a `Ranker`, the output is the prefix and then one of these.
     redraws: bool = True  # False repeats a record that reused its random numbers after backtracking, as 0.1 did.
 
     # How the output ends.

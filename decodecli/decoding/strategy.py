@@ -1,15 +1,15 @@
 """The base class of strategies. A strategy chooses tokens from what the stages leave, and decides what to extend."""
 
 import math
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.job import Job, Search
 from decodecli.decoding.keys import Keys
 from decodecli.decoding.method import Method
 from decodecli.decoding.options import Options
-from decodecli.decoding.rules import Rules
+from decodecli.decoding.rules import Continuation, Rules
 from decodecli.decoding.stage import Stage
 from decodecli.models.runners.contract import ModelShape
 from decodecli.models.vocabulary import Vocabulary
@@ -75,10 +75,40 @@ class Strategy(Keys):
         """Whether the strategy could ever take `token` from what the stages left. `decode score` asks this."""
         return options.holds(token)
 
-    def explain_candidate(self, candidate: Branch) -> dict[str, str]:
+    def explain_candidate(self, candidate: Branch) -> dict[str, Any]:
         """Further terms for `explain` to show with a candidate that was passed to `job.judge`."""
         return {}
 
     def search(self, job: Job, root: Branch) -> Search:
         """Yield the branches whose logits are needed next, starting with the root. Return the outputs, best first."""
         raise NotImplementedError
+
+
+class OutputStart(NamedTuple):
+    """What a `Ranker` needs to know of the place that its texts follow, which is the end of the prompt or prefix."""
+
+    tokenize: Callable[[str], tuple[int, ...]]  # Tokenizes text that starts there, as `score` does a reference.
+    space: str  # The space that a word needs there, if any.
+    is_whole_turn: bool  # The output is a chat's reply or an encoder-decoder's target, which the model ends with `eos`.
+    eos: int | None  # In a chat, this is the token that ends a turn.
+
+
+class Ranker(Strategy):
+    """A strategy that scores whole texts, which are known in advance, and outputs one of them. This is internal."""
+
+    replaceable: ClassVar[bool] = True  # As `Stage.replaceable`: a plug-in may use the strategy's name and its keys.
+    # A ranker neither stops early nor runs stages, so it refuses these keys unless they are off.
+    refused_keys: ClassVar[tuple[str, ...]] = (
+        *("stop_strings", "stop_token_ids", "max_length", "forced_eos_token_id", "order", "think_first"),
+    )
+
+    def continuations(self, start: OutputStart) -> tuple[Continuation, ...]:
+        """The texts to score, which become `rules.continuations`. Raise `DecodeError` if they do not suit the model."""
+        raise NotImplementedError
+
+    def summary(self, output: Branch) -> dict[str, Any]:
+        """Further fields for the record of an output that the search returned."""
+        return {}
+
+    def notes(self, output: Branch) -> Iterable[str]:
+        return ()

@@ -13,7 +13,6 @@ from typing import Any, NoReturn
 from decodecli.errors import DecodeError, InputError, RunError
 from decodecli.files.rows import parse_json
 from decodecli.models.chat import continued_text
-from decodecli.profiles import catalog
 from decodecli.profiles.profile import Profile
 from decodecli.prompts.prompt import Prompt
 from decodecli.records import saved
@@ -50,7 +49,6 @@ class Progress:
         # The keys are this command's name for a model and its `model_key`, which differs in the records of 0.1.0.
         self._runtimes: dict[tuple[str, tuple[str, ...]], Runtime] = {}
         self._profiles = {profile.name: profile for profile in profiles}
-        self._per_prompt_keys = {"tools", "chat_template_kwargs", *catalog.per_prompt_keys()}
         self._seen: dict[str, _SavedPrompt] = {}
         self._saved_job: Any = job
         self._rows: dict[str, int] = {}
@@ -138,7 +136,8 @@ class Progress:
             names = saved.listed(list(self._profiles))
             self._refuse(f"it has the profile {output.profile}, and this command has {names}")
         # These keys can differ from one prompt to the next, so the profile's value cannot be compared.
-        varying = {"prefix", *self._per_prompt_keys}
+        per_prompt_keys = {"tools", "chat_template_kwargs", *profile.per_prompt_keys}
+        varying = {"prefix", *per_prompt_keys}
         varying |= {key for key in ("chat", "seed") if profile.settings[key] in ("auto", None)}
         for key, value in profile.settings.items():
             if key not in varying and (before := output.settings.get(key, value)) != value:
@@ -149,7 +148,7 @@ class Progress:
         if (output.profile, output.index) in seen.done and not output.error:
             raise InputError(f"a duplicate of an earlier record (id {output.id})", "remove that line").at(where)
         seen.prefixes[profile.name] = output.settings.get("prefix")
-        for key in output.settings.keys() & self._per_prompt_keys:
+        for key in output.settings.keys() & per_prompt_keys:
             seen.own_settings[profile.name, key] = digest(output.settings[key])
         seen.done.add((profile.name, output.index))
         if profile.common.seed is None and output.seed is not None:

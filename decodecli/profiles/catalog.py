@@ -7,7 +7,7 @@ import re
 import sys
 import traceback
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -107,9 +107,8 @@ def _installed() -> list[Algorithm]:
 
 
 def _is_replaceable(algorithm: Algorithm) -> bool:
-    return (
-        issubclass(algorithm, Stage) and algorithm.replaceable and algorithm.__module__.startswith("decodecli.stages.")
-    )
+    is_built_in = algorithm.__module__.startswith(("decodecli.stages.", "decodecli.strategies."))
+    return is_built_in and getattr(algorithm, "replaceable", False)
 
 
 def _check(algorithm: Algorithm, others: Sequence[Algorithm]) -> None:
@@ -118,11 +117,12 @@ def _check(algorithm: Algorithm, others: Sequence[Algorithm]) -> None:
         raise ValueError(f"{algorithm.__name__} needs a key")
     if required := [name for name, field in algorithm.model_fields.items() if field.is_required()]:
         raise ValueError(f"the key {required[0]} needs a default")
+    others = [one for one in others if not _is_replaceable(one)]
     if issubclass(algorithm, Strategy):
         if any(issubclass(other, Strategy) and other.key == algorithm.key for other in others):
             raise ValueError(f"there is a strategy named {algorithm.key} already")
         return
-    declarations: list[type[Keys]] = [About, Common, Selection, *(one for one in others if not _is_replaceable(one))]
+    declarations: list[type[Keys]] = [About, Common, Selection, *others]
     if taken := [key for key in algorithm.model_fields if any(key in one.model_fields for one in declarations)]:
         raise ValueError(f"the key {taken[0]} is taken")
     has_switch = algorithm.key in algorithm.model_fields or algorithm.active is not Stage.active
@@ -132,7 +132,14 @@ def _check(algorithm: Algorithm, others: Sequence[Algorithm]) -> None:
 
 @cache
 def all_strategies() -> dict[str, type[Strategy]]:
+    """A plug-in comes after the built-in strategies, and so takes the place of a replaceable one of its name."""
     return {one.key: one for one in (*_installed(), *_registered.values()) if issubclass(one, Strategy)}
+
+
+def replaced_strategies() -> set[str]:
+    """The names of the built-in strategies whose places plug-ins have taken."""
+    replaceable = (one for one in _installed() if issubclass(one, Strategy) and _is_replaceable(one))
+    return {one.key for one in replaceable if all_strategies()[one.key] is not one}
 
 
 @cache
@@ -148,7 +155,8 @@ def all_stages() -> list[type[Stage]]:
 
 
 def declarations() -> list[type[Keys]]:
-    return [About, Common, Selection, *all_stages(), *all_strategies().values()]
+    """The replaceable strategies come last, so that a plug-in which uses one of their keys gives that key its type."""
+    return [About, Common, Selection, *all_stages(), *sorted(all_strategies().values(), key=_is_replaceable)]
 
 
 @cache
@@ -167,10 +175,11 @@ def columns() -> dict[str, Column]:
     return {name: column for one in declarations() for name, column in one.record_columns.items()}
 
 
-@cache
-def per_prompt_keys() -> list[str]:
-    """The keys of stages that a prompt's own record may set."""
-    extras = ((key, field.json_schema_extra) for stage in all_stages() for key, field in stage.model_fields.items())
+@lru_cache
+def per_prompt_keys(*strategies: str) -> list[str]:
+    """The keys that a prompt's own record may set: those of the stages, and of the strategies with these names."""
+    declared: list[type[Keys]] = [*all_stages(), *(one for name, one in all_strategies().items() if name in strategies)]
+    extras = ((key, field.json_schema_extra) for one in declared for key, field in one.model_fields.items())
     return [key for key, extra in extras if isinstance(extra, dict) and extra.get("per_prompt")]
 
 

@@ -11,7 +11,7 @@ import yaml
 from decodecli.errors import DecodeError, Option, suggest
 from decodecli.files.text import read_small_file
 from decodecli.profiles import values
-from decodecli.profiles.catalog import key_schema, known_keys
+from decodecli.profiles.catalog import key_schema, known_keys, replaced_strategies
 from decodecli.records.identity import is_url
 
 MAX_BYTES = 1 << 18
@@ -33,7 +33,9 @@ Settings = dict[str, Setting]
 
 
 def shipped_names() -> list[str]:
-    return [*MAIN_SIX, *sorted({path.stem for path in SHIPPED.glob("*.yaml")} - set(MAIN_SIX))]
+    """A profile is left out if a plug-in has replaced its strategy, since its keys would not suit the plug-in."""
+    names = [*MAIN_SIX, *sorted({path.stem for path in SHIPPED.glob("*.yaml")} - set(MAIN_SIX))]
+    return [name for name in names if name not in replaced_strategies()]
 
 
 def find(name: str, folder: Path = Path(), but_not: Path | None = None) -> Path:
@@ -74,6 +76,12 @@ def setting(key: str, value: Any, origin: str, folder: Path = Path()) -> Setting
         except DecodeError as error:
             raise values.about_key(key, error).at(origin) from None
     return Setting(value, origin)
+
+
+def is_example(name: str, key: str, given: Setting) -> bool:
+    """Whether a setting is the one that the shipped profile of this name has for the key."""
+    is_from_file = given.origin.startswith(f"{name}.yaml:") and name in shipped_names()
+    return is_from_file and read(SHIPPED / f"{name}.yaml").get(key) == given
 
 
 def read(path: Path) -> Settings:

@@ -10,12 +10,12 @@ from pydantic import ValidationError
 from decodecli.decoding.keys import Keys
 from decodecli.decoding.selection import Selection
 from decodecli.decoding.stage import Stage
-from decodecli.decoding.strategy import Strategy
+from decodecli.decoding.strategy import Ranker, Strategy
 from decodecli.decoding.thinking import by_phase
 from decodecli.errors import DecodeError, suggest
 from decodecli.profiles import catalog
 from decodecli.profiles.common import About, Common
-from decodecli.profiles.files import Setting, Settings
+from decodecli.profiles.files import Setting, Settings, is_example
 from decodecli.profiles.values import about_key, from_python
 from decodecli.prompts.prompt import Prompt
 from decodecli.records.thinking import DEFAULT_TAGS
@@ -103,20 +103,34 @@ class Profile:
         return dict(self._built_in("while_thinking", {}))
 
     def for_prompt(self, prompt: Prompt) -> "Profile":
-        """The profile with a prompt's own keys applied to its active stages. Without any, the same object."""
-        stages = []
-        for stage in self.stages:
-            keys = [
-                key for key in catalog.per_prompt_keys() if key in prompt.fields and key in type(stage).model_fields
-            ]
-            own = {key: prompt.fields[key] for key in keys}
-            stages.append(stage.model_copy(update=own) if own and stage.active else stage)
-        return self if tuple(stages) == self.stages else replace(self, stages=tuple(stages))
+        """The profile with a prompt's own keys applied to its strategy and active stages. Without any, `self`."""
+        own = {key: prompt.fields[key] for key in self.per_prompt_keys if key in prompt.fields}
+        if prompt.text != self.about.prompt:
+            own = dict.fromkeys(self._example_keys) | own
+
+        def updated(part: K) -> K:
+            update = {key: value for key, value in own.items() if key in type(part).model_fields}
+            return part.model_copy(update=update) if update else part
+
+        strategy = updated(self.strategy)
+        stages = tuple(updated(stage) if stage.active else stage for stage in self.stages)
+        is_same = (strategy, stages) == (self.strategy, self.stages)
+        return self if is_same else replace(self, strategy=strategy, stages=stages)
+
+    @property
+    def per_prompt_keys(self) -> list[str]:
+        return catalog.per_prompt_keys(self.strategy.key)
+
+    @cached_property
+    def _example_keys(self) -> list[str]:
+        """The strategy's keys whose values belong to the example prompt of its shipped profile, and to no other."""
+        keys = self.given.keys() & self.per_prompt_keys & type(self.strategy).model_fields.keys()
+        return [key for key in keys if is_example(self.strategy.key, key, self.given[key])]
 
     def own_settings(self, prompt: Prompt) -> dict[str, Any]:
         """The keys, other than the prefix, that a prompt may set for itself, with their values for this prompt."""
         settings = self.for_prompt(prompt).settings
-        return self.common.chat_settings(prompt) | {key: settings.get(key) for key in catalog.per_prompt_keys()}
+        return self.common.chat_settings(prompt) | {key: settings.get(key) for key in self.per_prompt_keys}
 
     @property
     def outputs(self) -> int:
@@ -204,7 +218,10 @@ def _check_together(profile: Profile) -> None:
     """Check the rules that involve keys of different groups."""
     common = profile.common
     _check_while_thinking(profile)
-    minimum = profile.settings["min_new_tokens"]
+    for key in profile.strategy.refused_keys if isinstance(profile.strategy, Ranker) else ():
+        if profile.settings.get(key) not in (None, []) and profile.settings[key] is not False:
+            raise DecodeError(f"strategy {profile.strategy.key} would ignore {key}", "remove it", key=key)
+    minimum = profile.settings.get("min_new_tokens", 0)
     if minimum > common.max_new_tokens:
         cause = f"min_new_tokens is {minimum}, above max_new_tokens, {common.max_new_tokens}"
         raise DecodeError(cause, "raise that", key="min_new_tokens")
@@ -262,6 +279,8 @@ def stage_keys(names: Sequence[str]) -> list[str]:
 
 def _ways_to_use(key: str, strategy: Strategy) -> list[str]:
     fixes = ["remove it", f"use a strategy that takes it: {', '.join(catalog.strategies_taking(key))}"]
+    if isinstance(strategy, Ranker):
+        return [f"remove it, since {strategy.key} scores with the model's own probabilities"]
     is_filter = any(stage.sampling and key in stage.model_fields for stage in catalog.all_stages())
     if is_filter and "do_sample" in type(strategy).model_fields:
         return ["set do_sample: true", *fixes]

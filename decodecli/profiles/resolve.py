@@ -8,6 +8,7 @@ from itertools import count, product
 from pathlib import Path
 from typing import Any
 
+from decodecli.decoding.strategy import Ranker
 from decodecli.errors import DecodeError
 from decodecli.profiles import catalog, files, values
 from decodecli.profiles.common import About
@@ -191,7 +192,10 @@ def _keys_for_flags(flags: Settings, source: _Unchecked, *, alone: bool = False)
         return taken
     # Among several profiles, --top-k means the filter, and not contrastive search's key of the same name.
     refused = [stage for stage in catalog.all_stages() if not strategy.takes(stage)]
-    return taken - {key for stage in refused for key in stage.model_fields}
+    taken -= {key for stage in refused for key in stage.model_fields}
+    if isinstance(strategy, Ranker):  # Its `choices` do mean what the constraint's do: the texts that may be output.
+        taken = catalog.keys_taken(strategy) - set(strategy.refused_keys)
+    return taken
 
 
 def _flags_taken(flags: Settings, source: _Unchecked) -> Settings:

@@ -1,5 +1,7 @@
 """`Prompt`, and how text, token ids, chat messages or a record become one."""
 
+import ast
+import contextlib
 import copy
 import json
 import re
@@ -17,6 +19,9 @@ Truncation = Literal["left", "right"]  # The side on which a prompt that is too 
 LastMessage = Literal["continue", "reference"]  # What to do with a chat's last message if it is the assistant's.
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
+# NumPy prints a list with no commas, and Python would join its texts into one. So this pattern requires the commas.
+_PYTHON_LIST = re.compile(rf"\[\s*{_QUOTED}(?:\s*,\s*{_QUOTED})*+\s*\]")
 
 
 @dataclass(frozen=True)
@@ -165,7 +170,9 @@ def _read_prompt(spec: object, position: int, layout: Layout, where: str | None)
             chat_template_kwargs=optional("chat_template_kwargs", _mapping),
         )
         # A prompt's own profile keys stay among its fields, where the stage that declares each key looks for it.
-        others.update({name: _text(known, name) for name in layout.key_fields if known.get(name) is not None})
+        for name in layout.key_fields:
+            if known.get(name) is not None:
+                others[name] = _choices(known[name]) if name == "choices" else _text(known, name)
         return _with_one_body(Prompt(**parts), record, known)
     except InputError as error:
         # A copy has no traceback, which would keep the record and the callers' frames in memory.
@@ -227,6 +234,20 @@ def _text(known: Mapping[str, Any], name: str) -> str | None:
     if value is not None and not isinstance(value, str):
         raise InputError(f"{name} should be text, got {value!r:.40}")
     return value
+
+
+def _choices(value: object) -> list[str]:
+    """A prompt's own choices. A table's cell holds them as JSON, or as Python prints a list."""
+    items = parse_cell(value)
+    if isinstance(items, str) and _PYTHON_LIST.fullmatch(items.strip()):
+        with contextlib.suppress(SyntaxError, ValueError):
+            items = ast.literal_eval(items.strip())
+    if isinstance(items, dict):
+        inner = next((name for name, item in items.items() if name != "label" and isinstance(item, list)), "NAME")
+        raise InputError("choices should be a list, but is a mapping", f"try --field choices=choices.{inner}")
+    if not isinstance(items, list) or not items or any(item is None or isinstance(item, list | dict) for item in items):
+        raise InputError(f'choices should be a list of texts, such as ["yes", "no"], got {value!r:.40}')
+    return [item if isinstance(item, str) else json.dumps(item) for item in items]
 
 
 def _messages(known: Mapping[str, Any], layout: Layout) -> list[dict[str, Any]] | None:

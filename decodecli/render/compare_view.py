@@ -1,7 +1,7 @@
 """What `decode compare` shows."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import perf_counter
 
 from rich.console import Console, Group
@@ -12,6 +12,7 @@ from rich.text import Text
 from decodecli.records.identity import is_remote
 from decodecli.records.output import Output, Usage
 from decodecli.render import parts
+from decodecli.render.choice_table import choices_line
 from decodecli.render.safe import inline
 from decodecli.render.summary import Summary
 from decodecli.render.tables import TableColumn, non_empty
@@ -35,7 +36,9 @@ class BranchView(View):
     def show(self, outputs: list[Output]) -> None:
         self.summary.add(outputs)
         limit = None if self.full or self._tree else _MAX_OUTPUTS
-        shown = [output for own in parts.by_profile(outputs).values() for output in own[:limit]]
+        counted = [one for own in parts.by_profile(outputs).values() for one in parts.without_repeats(own)[:limit]]
+        shown = outputs if self._tree else [output for output, _ in counted]
+        counts = [1] * len(shown) if self._tree else [count for _, count in counted]
         is_first = self.prompts == 1
         described = self.new_description(outputs)
         self.console.print()
@@ -44,14 +47,14 @@ class BranchView(View):
             self.console.print()
             self.show_description(described._replace(shared=""))
         else:
-            for grid in side_by_side(shown, self.console.width, described.own, full=self.full):
+            for grid in side_by_side(shown, self.console.width, described.own, full=self.full, counts=counts):
                 self.console.print(grid)
                 self.console.print()
 
         remarks = [described.shared, parts.seed_fact(outputs)]
         if is_first:
             self._show_key(has_thought=any(map(thought_of, shown)))
-        if hidden := len(outputs) - len(shown):
+        if hidden := len(outputs) - sum(counts):
             remarks.append(f"{hidden} more outputs; --full shows them")
         if any(remarks):
             self.console.print(parts.facts(*remarks))
@@ -120,16 +123,24 @@ class CompareView(BranchView):
         return non_empty([TableColumn("share of rows", shares, "its part of the batches")]) if self.full else []
 
 
-def side_by_side(outputs: list[Output], width: int, about: Mapping[str, list[str]], *, full: bool) -> Iterator[Table]:
-    """Spread the outputs evenly over as few rows of columns as fit. `about` holds lines for each profile's title."""
+def side_by_side(
+    outputs: list[Output], width: int, about: Mapping[str, list[str]], *, full: bool, counts: Sequence[int] = ()
+) -> Iterator[Table]:
+    """Spread the outputs evenly over as few rows of columns as fit.
+
+    `about` holds lines for each profile's title, and `counts` says how many equal samples each output stands for.
+    """
     room = width + _GAP  # The last column needs no gap after it.
     most_columns = max(room // (_NARROWEST_COLUMN + _GAP), 1)
     grids = math.ceil(len(outputs) / most_columns)
     columns = math.ceil(len(outputs) / grids)
-    titles = list(_titles(outputs, about))
+    titles = list(_titles(outputs, about, counts or [1] * len(outputs)))
     texts = [
         parts.output_text(one, full=full, shared=parts.divergence(one, outputs), fold_thought=True) for one in outputs
     ]
+    for text, output in zip(texts, outputs, strict=True):
+        if line := choices_line(output):
+            text.append(f"\n{inline(line)}", "dim")
     for start in range(0, len(outputs), columns):
         grid = Table.grid(padding=(0, _GAP, 0, 0))
         for _ in range(columns):
@@ -141,13 +152,13 @@ def side_by_side(outputs: list[Output], width: int, about: Mapping[str, list[str
         yield grid
 
 
-def _titles(outputs: list[Output], about: Mapping[str, list[str]]) -> Iterator[Text]:
+def _titles(outputs: list[Output], about: Mapping[str, list[str]], counts: Sequence[int]) -> Iterator[Text]:
     """The title of each output, which names any earlier output that has the same tokens."""
     first_with: dict[object, str] = {}
     by_text = any(is_remote(output.runtime) for output in outputs)
     remaining = dict(about)
-    for output, name in zip(outputs, parts.output_names(outputs), strict=True):
-        title = Text.assemble((inline(name), "bold"))
+    for output, name, count in zip(outputs, parts.output_names(outputs), counts, strict=True):
+        title = Text.assemble((inline(name) + parts.times(count), "bold"))
         first = first_with.setdefault(output.text if by_text else tuple(output.token_ids), name)
         if first != name and output.tokens:
             title.append(f" = {inline(first)}", "dim")

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
+from decodecli.records.choices import choice_scores
 from decodecli.records.explanation import Candidate, Explanation, StageResult, TokenFate
 from decodecli.records.output import Token
 from decodecli.render import parts
+from decodecli.render.choice_table import print_choices
 from decodecli.render.safe import inline, token_label
 from decodecli.render.tables import (
     TableColumn,
@@ -23,8 +25,6 @@ from decodecli.render.thought import thought_of
 from decodecli.render.token_table import term_column, term_columns, terms_line
 from decodecli.render.view import prompt_text, runtime_line
 
-_BAR_WIDTH = 8
-_EIGHTHS = " ▏▎▍▌▋▊▉█"
 _MAX_CONTEXT = 160  # At most this many characters of the text so far are shown.
 
 
@@ -51,6 +51,9 @@ def show(console: Console, explanation: Explanation) -> None:
         console.print()
         console.print(Text(line))
         tables.explain([TableColumn(name, [], term_column(name).meaning) for name in token.terms if f"{name} " in line])
+    if choice_scores(record.extra):
+        console.print()
+        print_choices(tables, record, full=False)
 
 
 def final_probability(token: Token) -> str:
@@ -107,10 +110,7 @@ def is_removed(token: TokenFate, stage: StageResult, explanation: Explanation) -
 def probability_bar(probability: float, gone: bool) -> Text:
     if gone:
         return Text("     ✗", parts.REMOVED)
-    whole, part = divmod(round(probability * _BAR_WIDTH * 8), 8)
-    percent = parts.percent(math.log(probability) if probability else -math.inf)
-    bar = ("█" * whole + _EIGHTHS[part]).rstrip()
-    return Text.assemble(f"{percent:>6} ", (bar, "color(33)"))
+    return parts.bar(probability)
 
 
 def candidate_columns(candidates: Sequence[Candidate], width: int) -> list[TableColumn]:

@@ -36,6 +36,9 @@ _PROBABILITIES = (0.5, 0.2, 0.05, 0.01)  # The floor of each band but the last.
 _RANKS = (1, 3, 10, 100)  # The ceiling of each band but the last.
 _ENTROPIES = (0.5, 1.5, 3.0, 4.5)
 
+_BAR_WIDTH = 8
+_EIGHTHS = " ▏▎▍▌▋▊▉█"
+
 # A text of more tokens than this keeps its start, its end, and what is around a marked token.
 _FOLD_ABOVE = 160
 _KEPT_AT_START = 100
@@ -54,6 +57,12 @@ def percent(logprob: float | None) -> str:
     if value >= 0.0095:
         return f"{value:.2f}%"
     return "<0.01%"
+
+
+def bar(probability: float) -> Text:
+    whole, part = divmod(round(probability * _BAR_WIDTH * 8), 8)
+    share = percent(math.log(probability) if probability else -math.inf)
+    return Text.assemble(f"{share:>6} ", (("█" * whole + _EIGHTHS[part]).rstrip(), "color(33)"))
 
 
 def number(value: float | None, digits: int = 2) -> str:
@@ -264,6 +273,20 @@ def by_profile(outputs: Iterable[Output]) -> dict[str, list[Output]]:
     for output in outputs:
         groups.setdefault(output.profile, []).append(output)
     return groups
+
+
+def without_repeats(outputs: Iterable[Output]) -> list[tuple[Output, int]]:
+    """The first of each profile's outputs that have one text and ending, with the number of them."""
+    groups: dict[object, list[Output]] = {}
+    for output in outputs:
+        key = output.profile, output.text, output.finish_reason, output.error
+        groups.setdefault(key, []).append(output)
+    return [(own[0], len(own)) for own in groups.values()]
+
+
+def times(count: int) -> str:
+    """How often an output was repeated, for its title. It is empty for one that was not."""
+    return f" \N{MULTIPLICATION SIGN}{count:,}" if count > 1 else ""
 
 
 def output_names(outputs: Sequence[Output]) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from decodecli.errors import DecodeError, needs_extra
 from decodecli.render import labels
+from decodecli.render.label_tables import MAX_MATRIX_LABELS, dense_matrix, short_label
 from decodecli.render.report_tables import (
     count_columns,
     facts,
@@ -21,6 +22,7 @@ from decodecli.render.report_tables import (
 from decodecli.render.safe import inline
 from decodecli.study.intervals import Estimate
 from decodecli.study.metrics.catalog import format_value, is_graded, title
+from decodecli.study.metrics.labels import LABEL_METRICS
 from decodecli.study.metrics.thinking import THINKING_METRICS
 from decodecli.study.names import without_model
 from decodecli.study.report import Report, Row
@@ -92,6 +94,11 @@ def _figures(report: Report, *, linked: bool) -> Iterator[tuple[str, Any]]:
     costs = [cost for cost in _COSTS if cost in ("tokens_per_prompt", *report.asked)]
     costs = [cost for cost in costs if cost != metric and len(_points(report, cost, metric)) > 1]
     ranked = [row for row in shown_rows(report) if _finite(row, metric)]
+    labelled = [row for row in report.ranked if row.labels]
+    # A file holds one chart. That is the one of labels if they have probabilities, or if there is nothing to compare.
+    labels_lead = any(row.labels and row.labels.coverage for row in labelled) or len(ranked) == 1
+    if labelled and labels_lead and (figure := _labels(report, labelled, linked=linked)):
+        yield "Labels", figure
     if report.grade and costs:
         yield f"{title(metric)} against cost", _against_costs(report, metric, costs, linked=linked)
     elif ranked and not (trade_offs and (linked or report.by_trade_off)):  # On the page, the table has ranked them.
@@ -102,6 +109,44 @@ def _figures(report: Report, *, linked: bool) -> Iterator[tuple[str, Any]]:
     if linked:
         for key, lines in _swept(report):
             yield f"Each metric against {key}", _against_key(report, key, lines)
+
+
+def _labels(report: Report, rows: Sequence[Row], *, linked: bool) -> Any:
+    """The best cell's confusion matrix, beside each cell's accuracy against coverage. None if there is neither."""
+    best = rows[0].labels
+    assert best is not None
+    has_matrix = len(best.classes) <= MAX_MATRIX_LABELS
+    curves = [(row.name, row.labels.coverage) for row in rows if row.labels and row.labels.coverage][: len(_COLOURS)]
+    panels = has_matrix + bool(curves)
+    if not panels:
+        return None
+    figure = _figure(3 + 3.5 * panels, 4.4)
+    if has_matrix:
+        predicted, counts = dense_matrix(best)
+        axes = figure.add_subplot(1, panels, 1, xlabel="prediction", ylabel="reference", title=_shorten(rows[0].name))
+        # A mesh is drawn as shapes. An image would be embedded as a URL, which a page does not load.
+        largest = max(map(max, counts))
+        axes.pcolormesh(counts, cmap="Blues", vmin=0)
+        names = [inline(short_label(label)) for label in predicted]
+        axes.set_xticks([at + 0.5 for at in range(len(names))], names, rotation=30, ha="right")
+        axes.set_yticks([at + 0.5 for at in range(len(counts))], names[: len(counts)])
+        axes.invert_yaxis()
+        for y, line in enumerate(counts):
+            for x, count in enumerate(line):
+                colour = "white" if count > largest / 2 else "black"
+                axes.text(x + 0.5, y + 0.5, f"{count:,}", ha="center", va="center", color=colour)
+    if curves:
+        axes = figure.add_subplot(1, panels, panels, xlabel="coverage (%)", ylabel="accuracy (%)")
+        for (name, points), colour, marker in zip(curves, _COLOURS, _MARKERS, strict=False):
+            xs = [point.coverage for point in points]
+            ys = [point.accuracy for point in points]
+            axes.plot(xs, ys, color=colour, marker=marker, markersize=4, label=f" {_shorten(name)}")
+            axes.vlines(xs, [point.low for point in points], [point.high for point in points], colour, **_BAR)
+        axes.axhline(best.majority_baseline, color="grey", linestyle=":", label="majority baseline")
+        axes.set(xlim=(0, 104), ylim=(0, 104))
+        axes.legend(loc="lower left", fontsize=8)
+    _finish(figure, report, linked=linked, by_model=False)
+    return figure
 
 
 def _points(report: Report, x: str, y: str, *, by_trade_off: bool = False) -> list[_Point]:
@@ -214,10 +259,10 @@ def _plot_point(axes: Any, x: float, y: float, point: _Point, *, linked: bool) -
     axes.plot(x, y, url=f"#profile-{point.place}" if linked else None, **style)
 
 
-def _finish(figure: Any, report: Report, *, linked: bool) -> None:
+def _finish(figure: Any, report: Report, *, linked: bool, by_model: bool = True) -> None:
     """Freeze the layout, so that labels can be placed. A standalone figure gets a caption above it."""
     models = several_models(report.profiles)
-    if 0 < len(models) <= len(_COLOURS):
+    if by_model and 0 < len(models) <= len(_COLOURS):
         for model, colour in zip(models, _COLOURS, strict=False):
             figure.axes[0].plot([], [], "o", color=colour, label=f" {_shorten(model)}")
         figure.legend(loc="outside lower center", ncols=2)
@@ -241,7 +286,7 @@ def _caption(report: Report) -> list[str]:
     for at, settings in enumerate(settings_lines(report.cells_of(rows), with_model=True)):
         metrics = rows[at].metrics
         details = [settings, *(f"{column.cells[at]} {column.title}" for column in counts if column.cells[at])]
-        for name in filter(metrics.__contains__, THINKING_METRICS):
+        for name in filter(metrics.__contains__, (*LABEL_METRICS, *THINKING_METRICS)):
             details.append(f"{title(name)} {format_value(name, metrics[name].value)}")
         if any(details):
             about_cells.append(inline(f"{_shorten(rows[at].name)}: {' · '.join(filter(None, details))}"))

@@ -61,9 +61,30 @@ def _estimates(report: Report) -> Iterator[list[Any]]:
             if one := row.differences.get(name):
                 difference = [one.value, one.low, one.high, one.within_noise, one.more_prompts]
             yield _line(report, row, [name, *vars(estimate).values(), *difference], [None] * len(by))
+        for line in _label_lines(row):
+            yield _line(report, row, [*line, *[None] * len(paired)], [None] * len(by))
         for value, part in row.by.items():
             for name, estimate in part.metrics.items():
                 yield _line(report, row, [name, *vars(estimate).values(), *[None] * len(paired)], [value])
+
+
+def _label_lines(row: Row) -> Iterator[tuple[str, float, float | None, float | None]]:
+    """The results for labels, each as a name, a value and an interval. A name ends with its keys, as a JSON list."""
+
+    def line(name: str, keys: list[Any], value: float, *interval: float) -> tuple[str, float, Any, Any]:
+        low, high = interval or (None, None)
+        return name + json.dumps(keys, ensure_ascii=False), value, low, high
+
+    yield from (line("prior", [label], value) for label, value in (row.prior or {}).items())
+    if (labels := row.labels) is None:
+        return
+    yield "majority_baseline", labels.majority_baseline, None, None
+    yield from (line("confusion", [one.reference, one.predicted], one.count) for one in labels.confusion)
+    for name in ("precision", "recall", "f1"):
+        yield from (line(name, [one.label], getattr(one, name)) for one in labels.classes)
+    for point in labels.coverage:
+        yield line("coverage_at", [point.threshold], point.coverage)
+        yield line("accuracy_at", [point.threshold], point.accuracy, point.low, point.high)
 
 
 def _misses(report: Report) -> Iterator[list[Any]]:

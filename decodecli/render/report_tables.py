@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 from decodecli.plugin import Column
 from decodecli.render import parts
+from decodecli.render.label_tables import label_facts, label_tables
 from decodecli.render.safe import inline
 from decodecli.render.tables import GAP, TableColumn, non_empty, text_column, width_of
 from decodecli.study.collection import Cell
 from decodecli.study.intervals import Difference, Estimate
 from decodecli.study.metrics.catalog import declared_column, describe, format_value, is_plugin_metric, title
+from decodecli.study.metrics.labels import LABEL_METRICS
 from decodecli.study.metrics.thinking import THINKING_METRICS
 from decodecli.study.names import distinguishing_parts, short_names, split_name, without_model
 from decodecli.study.report import Miss, Report, Row
@@ -43,6 +45,9 @@ class ReportTable:
     groups: dict[str, list[TableColumn]]  # A group's columns stay side by side, such as a metric and its interval.
     rows: Sequence[Row] = ()  # Each line's cell, if the lines are about cells.
     required: int = 0  # This many leading groups are shown even when room is short.
+    is_about_labels: bool = (
+        False  # Such a table is split to fit a terminal and unfolded on a page, as those of cells are.
+    )
 
     @property
     def columns(self) -> list[TableColumn]:
@@ -83,6 +88,9 @@ def facts(report: Report) -> list[str]:
     if report.grade:
         found.append(f"graded by {report.grade}")
         found.append(_count_totals(rows))
+    if any(row.prior for row in rows):
+        found.append("calibrated")
+    found += label_facts(rows)
     if report.tokenizer and (not report.grade or "bleu" in report.asked):
         found.append(f"BLEU tokenizer {report.tokenizer}")
     return [inline(fact) for fact in found]
@@ -130,6 +138,8 @@ def main_table(report: Report, *, name_room: int | None = None, detailed: bool =
         return [values, *non_empty([interval]), *_differences(report, metric, rows)]
 
     groups = {metric: group(metric) for metric in in_full}
+    if not report.asked and any(row.labels for row in rows):
+        groups |= {metric: group(metric) for metric in LABEL_METRICS if metric in report.better}
     if counts := count_columns(rows):
         groups[_COUNTS_GROUP] = counts
     groups |= {metric: group(metric) for metric in THINKING_METRICS if metric in report.better and not report.asked}
@@ -158,10 +168,14 @@ def settings_column(cells: Sequence[Cell]) -> list[TableColumn]:
 
 
 def further_tables(report: Report, *, name_room: int | None = None) -> Iterator[ReportTable]:
-    """The settings in which the cells differ, the breakdown of `--by`, and the lists of `--wrong`."""
+    """The settings in which the cells differ, the tables of labels, the breakdown of `--by`, and the lists of `--wrong`."""
     rows = [row for row in report.ranked if not _is_references(report, row.name)]
     if settings := settings_column(report.cells_of(rows)):
         yield ReportTable("How the cells differ", _names(report, rows, name_room), {"settings": settings}, rows)
+
+    for heading, columns in label_tables(rows):
+        groups = {str(place): [column] for place, column in enumerate(columns[1:])}
+        yield ReportTable(inline(heading), columns[:1], groups, is_about_labels=bool(columns))
 
     rows = [row for row in report.ranked if row.by]
     values = sorted({value for row in rows for value in row.by}, key=_value_order)

@@ -41,7 +41,7 @@ def show(console: Console, report: Report) -> None:
     for further in further_tables(report, name_room=name_room):
         console.print()
         console.print(Text(further.heading or "", "bold"))
-        if further.rows:
+        if further.rows or further.is_about_labels:
             room = console.width - width_of(further.names)
             for number, columns in enumerate(split_to_fit(further.groups.values(), room)):
                 if number:

@@ -7,9 +7,11 @@ from time import perf_counter
 from rich.console import Console
 from rich.padding import Padding
 
+from decodecli.records.choices import choice_scores
 from decodecli.records.identity import is_remote
 from decodecli.records.output import Output, Timing, Usage
 from decodecli.render import parts
+from decodecli.render.choice_table import choices_line, print_choices
 from decodecli.render.tables import TableColumn, non_empty, text_column
 from decodecli.render.token_table import print_tokens
 from decodecli.render.view import View
@@ -42,6 +44,12 @@ class RunView(View):
         self.console.print(parts.named_facts(best.profile, *details, parts.seed_fact(outputs)))
         if settings := self.new_description(outputs).shared:
             self.console.print(parts.facts(settings))
+        if choice_scores(best.extra) and self.many and not self.full:
+            self.console.print(parts.facts(choices_line(best)))
+        elif choice_scores(best.extra):
+            self.console.print()
+            print_choices(self.tables, best, full=self.full)
+            self.console.print()
         if parts.has_scores(best) and (self.full or not self.many):
             if len(ranked) > 1:
                 self.console.print(parts.facts(f"tokens of output {best.index}, ranked first"))
@@ -67,7 +75,9 @@ class RunView(View):
         self.tables.print(non_empty(columns))
 
     def _show_ranking(self, ranked: list[Output]) -> None:
-        shown = ranked if self.full else ranked[:_MAX_OUTPUTS]
+        distinct = parts.without_repeats(ranked)
+        shown, counts = zip(*(distinct if self.full else distinct[:_MAX_OUTPUTS]), strict=True)
+        repeats = [f"{count:,}" for count in counts] if len(distinct) < len(ranked) else []
         if ranked[0].score is None:
             title, meaning = describe("mean_logprob")
             values = list(map(_mean_logprob, shown))
@@ -77,6 +87,7 @@ class RunView(View):
         columns = [
             TableColumn("rank", [str(rank) for rank in range(1, len(shown) + 1)]),
             TableColumn("index", [str(output.index) for output in shown], "its number in the records"),
+            *non_empty([TableColumn("count", repeats, "outputs with this text, of which the row is the first")]),
             TableColumn(title, [parts.number(value, 3) for value in values], meaning),
             *parts.method_columns([parts.MethodTotals([output]) for output in shown]),
             TableColumn("tokens", [parts.number(output.length) for output in shown]),
@@ -85,7 +96,7 @@ class RunView(View):
         ]
         if all(value is None for value in values) and is_remote(ranked[0].runtime):  # Nothing ranks these outputs.
             columns = non_empty(columns[1:])
-        hidden = len(ranked) - len(shown)
+        hidden = len(ranked) - sum(counts)
         self.console.print()
         self.tables.print(columns, f"{hidden} more outputs; --full shows them" if hidden else "")
         self.console.print()

@@ -3,8 +3,10 @@
 from rich.console import Console
 from rich.text import Text
 
+from decodecli.records.choices import choice_scores
 from decodecli.records.output import Output
 from decodecli.render import parts
+from decodecli.render.choice_table import print_choices
 from decodecli.render.rows import rows_of
 from decodecli.render.safe import inline
 from decodecli.render.score_view import removal_columns
@@ -36,9 +38,14 @@ class SavedView(View):
             own[outputs[0].profile] = [described.shared]
         elif described.shared:
             self.console.print(parts.facts(f"all have {described.shared}"), end="\n\n")
-        for output, name in zip(outputs, parts.output_names(outputs), strict=True):
+        names = dict(zip(map(id, outputs), parts.output_names(outputs), strict=True))
+        for output, count in parts.without_repeats(outputs):
+            name = names[id(output)] + parts.times(count)
             self._show_text(output, name, parts.divergence(output, outputs), own.pop(output.profile, []))
             has_room = len(outputs) == 1 and not self.many
+            if choice_scores(output.extra):
+                print_choices(self.tables, output, full=self.full)
+                self.console.print()
             if parts.has_scores(output) and (self.full or has_room):
                 removals = removal_columns([output])
                 print_tokens(self.tables, output, self.console.width, full=self.full, removals=removals)

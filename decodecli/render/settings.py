@@ -38,7 +38,8 @@ def used(output: Output) -> Settings:
 
 def profile_identity(output: Output) -> str:
     """A key that is equal for all the outputs of one profile, although a prompt may set some keys for itself."""
-    per_prompt = ("chat", "prefix", "tools", "chat_template_kwargs", *catalog.per_prompt_keys())
+    own_keys = catalog.per_prompt_keys(str(output.settings.get("strategy")))
+    per_prompt = ("chat", "prefix", "tools", "chat_template_kwargs", *own_keys)
     return _shared_line(used(output), per_prompt, full=True)
 
 
@@ -150,4 +151,5 @@ def _shipped(name: str) -> tuple[str | None, Settings]:
 
 
 def _method(settings: Settings) -> Settings:
-    return {key: value for key, value in settings.items() if key not in Common.model_fields}
+    inputs = {*Common.model_fields, *(["choices"] if settings.get("strategy") == "classify" else [])}
+    return {key: value for key, value in settings.items() if key not in inputs}

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from decodecli import Call, Output, Token, Workbench
-from decodecli.records.output import DEFAULT_ALTERNATIVES
+from decodecli.records.choices import choice_scores
+from decodecli.records.output import DEFAULT_ALTERNATIVES, strict_json
 from decodecli.records.thinking import StreamSplitter, ThoughtScan
 from decodecli.server import sizing
 from decodecli.server.admission import Steps, Turn
@@ -32,6 +33,7 @@ class Ending(NamedTuple):
     finish_reason: str
     seed: int | None
     notes: list[str]
+    choice_scores: Any = None  # Only a record of `classify` has these.
 
 
 class Delta(NamedTuple):
@@ -195,7 +197,8 @@ class CompletionRequest:
         notes = output.notes
         if len(notes) > MAX_NOTES:
             notes = [*notes[: MAX_NOTES - 1], f"{len(notes) - MAX_NOTES + 1:,} more notes are left out"]
-        ending = Ending(output.id, output.profile, output.finish_reason, output.seed, notes)
+        scores = strict_json(output.extra["choice_scores"]) if choice_scores(output.extra) else None
+        ending = Ending(output.id, output.profile, output.finish_reason, output.seed, notes, scores)
         return self._deltas(output.id, output.index, streamed, output.tokens[len(sent) :], ending)
 
     def _new_stream(self, scan: ThoughtScan) -> _Streamed:

@@ -48,6 +48,8 @@ class Formatter:
         if ending := last.ending:
             choice["finish_reason"] = "length" if ending.finish_reason in ("length", "context") else "stop"
             choice["decode"] = ending._asdict()
+            if ending.choice_scores is None:
+                del choice["decode"]["choice_scores"]
         return choice | self._content(deltas)
 
     def _content(self, deltas: Sequence[Delta]) -> Json:

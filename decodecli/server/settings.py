@@ -202,8 +202,9 @@ def _check_size(profile: Profile, copies: int, base: Profile, fields: dict[str, 
 def _logged_name(profile: Profile, base: Profile) -> str:
     """The profile's name with what the request changed, because a report groups records by that name."""
     words = [base.name]
+    per_prompt = per_prompt_settings(profile.strategy.key)
     for key, value in profile.settings.items():
-        if key not in per_prompt_settings() and value != base.settings.get(key, catalog.key_schema(key).get("default")):
+        if key not in per_prompt and value != base.settings.get(key, catalog.key_schema(key).get("default")):
             text = value if isinstance(value, str) else json.dumps(value)
             if not re.fullmatch(r"[\w.+-]{1,20}", text):
                 text = "#" + hashlib.sha256(text.encode()).hexdigest()[:8]

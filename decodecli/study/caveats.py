@@ -26,7 +26,7 @@ def refuse_given_texts(collection: Collection, option: str) -> None:
 
 
 def warn_of_caveats(collection: Collection, cells: Sequence[Cell]) -> None:
-    for name in filter(catalog.built_in_name, collection.method_fields):
+    for name in filter(catalog.is_taken, collection.method_fields):
         log.warning("the field %s is left out, because a built-in metric has that name; rename the field", name)
     if len({frozenset(cell.samples) for cell in cells}) > 1:
         log.warning("the cells have different prompts; each is measured on its own, and compared on those shared")

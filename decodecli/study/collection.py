@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
@@ -13,6 +13,7 @@ from decodecli.decoding.history import ends_in_a_loop
 from decodecli.errors import InputError, log
 from decodecli.profiles import catalog
 from decodecli.records import saved
+from decodecli.records.choices import choice_scores
 from decodecli.records.identity import is_named, is_remote, model_key
 from decodecli.records.output import SCHEMA, reported_length
 from decodecli.records.saved import Saved
@@ -29,7 +30,8 @@ from decodecli.study.fields import (
     read_thought,
     references_of,
 )
-from decodecli.study.grading import Grade, Grader
+from decodecli.study.grading import Grade, Grader, exact_grader
+from decodecli.study.labels import Choices, Labelled
 from decodecli.study.words import first_words, words
 
 REFERENCES = "references"
@@ -37,9 +39,9 @@ _COPIES_IN_A_LOOP = 3
 _OWN_PROFILE = "give each system or setting its own name in the field `profile`"
 
 
-def per_prompt_settings() -> list[str]:
+def per_prompt_settings(strategy: object) -> list[str]:
     """The settings that a prompt may give for itself, and that can therefore differ within a cell."""
-    return ["seed", "prefix", "chat", "tools", "chat_template_kwargs", *catalog.per_prompt_keys()]
+    return ["seed", "prefix", "chat", "tools", "chat_template_kwargs", *catalog.per_prompt_keys(str(strategy))]
 
 
 @dataclass(slots=True)
@@ -64,6 +66,8 @@ class Sample:
     coherence: float | None = None  # The mean log-probability under the judge.
     grade: Grade | None = None
     has_no_answer: bool = False  # The grading rule found no answer, or there was no text for it to grade.
+    choices: Choices | None = None  # Only a record of `classify` has these.
+    labelled: Labelled | None = None
     numbers: dict[str, float] = field(default_factory=dict)  # The numbers that methods added to the record.
 
     @property
@@ -90,9 +94,14 @@ class Cell:
     varied: dict[str, dict[str, Any]] = field(default_factory=dict)  # The other settings, by key and prompt id.
     runtime: dict[str, Any] = field(default_factory=dict)
     samples: dict[str, dict[int, Sample]] = field(default_factory=dict)  # The keys are prompt id, then index.
+    prior: dict[str, float] | None = None  # The labels' mean log-probabilities, if `--calibrate` has removed them.
 
     def every_sample(self) -> list[Sample]:
         return [sample for own in self.samples.values() for sample in own.values()]
+
+    def without(self, prompt_ids: Iterable[str]) -> "Cell":
+        left_out = set(prompt_ids)
+        return replace(self, samples={key: own for key, own in self.samples.items() if key not in left_out})
 
     def by_prompt(self) -> dict[str, list[Sample]]:
         """The samples, sorted so that no result depends on the order of the records."""
@@ -142,7 +151,7 @@ class Collection:
         where, fields = saved_record
         record, unusable = read_record(saved_record)
         for name in unusable:
-            self._warn_once(f"{name} is not in the form that decode writes, so the report ignores it", where)
+            self.warn_once(f"{name} is not in the form that decode writes, so the report ignores it", where)
         self.field_names = self.field_names or field_names(fields)
 
         cell = self._cell(record.profile or default_profile, record, where)
@@ -162,7 +171,13 @@ class Collection:
             self._ungraded.append(own[index])
 
     def grade(self) -> None:
-        """Grade the samples that were added since the last call."""
+        """Grade the samples that were added since the last call. Choices with references need no rule to be named."""
+        if not self.grader and any(sample.choices and sample.references for sample in self.every_sample()):
+            self.grader = exact_grader()
+            self._ungraded += self.every_sample()
+            for sample in self._ungraded:
+                fields = {"text": sample.answer, "reference": list(sample.references or ()), "error": sample.failed}
+                self.grader.submit(Saved("a record", fields))
         if self.grader:
             for sample, grade in zip(self._ungraded, self.grader.collect(), strict=True):
                 sample.grade = grade
@@ -203,10 +218,10 @@ class Collection:
             sample = Sample(references[0], output.prompt, is_completion=output.is_completion)
             self.reference_cell.samples[prompt_id] = {0: sample}
 
-    def _warn_once(self, warning: str, where: str) -> None:
+    def warn_once(self, warning: str, where: str, details: str = "") -> None:
         if warning not in self._warnings:
             self._warnings.add(warning)
-            log.warning("%s: %s", where, warning)
+            log.warning("%s: %s%s", where, warning, details and f": {details}")
 
     def _cell(self, profile: str, record: Record, where: str) -> Cell:
         model = record.model_name
@@ -226,11 +241,11 @@ class Collection:
         if "chat" in settings and "chat" not in cell.varied:
             cell.settings.setdefault("chat", settings["chat"])
         if (dtype := record.runtime.get("dtype")) and cell.runtime.get("dtype", dtype) != dtype:
-            self._warn_once(f"{cell.name} had another dtype in earlier records; they are reported together", where)
+            self.warn_once(f"{cell.name} had another dtype in earlier records; they are reported together", where)
 
         for key in [key for key, value in cell.settings.items() if settings.get(key, value) != value]:
             # The settings of scored texts may differ too, because each text sets its own length limit.
-            if key not in (*per_prompt_settings(), "template") and record.perplexity is None:
+            if key not in (*per_prompt_settings(settings.get("strategy")), "template") and record.perplexity is None:
                 raise InputError(f"{where}: {cell.name} had another {key} in earlier records", _OWN_PROFILE)
             cell.varied[key] = dict.fromkeys(cell.samples, cell.settings.pop(key))
         return cell
@@ -263,6 +278,7 @@ class Collection:
         fields = saved_record.fields
         sample = Sample(record.text, logprob=record.logprob, is_completion=record.settings.get("chat") is False)
         sample.finish_reason = "error" if record.error else record.finish_reason
+        sample.choices = _read_choices(record, fields)
         if thought := read_thought(saved_record, record.text):
             sample.thought = thought
             self.thought_units.add("words" if thought.tokens is None else "tokens")
@@ -296,6 +312,16 @@ class Collection:
                 value = {"model": record.model_name, **record.every_setting}.get(self.by)
             sample.group = None if value is None else as_text(value)
         return sample
+
+
+def _read_choices(record: Record, fields: dict[str, Any]) -> Choices | None:
+    settings = record.settings
+    if not record.error and (scores := choice_scores(fields)):
+        is_adjusted = settings.get("choice_length") not in (None, "none") or bool(settings.get("choice_prior"))
+        return Choices.of(scores, is_adjusted=is_adjusted)
+    if record.error and "choice_length" in settings and isinstance(settings.get("choices"), list):
+        return Choices(tuple(as_text(choice).strip() for choice in settings["choices"]))
+    return None
 
 
 def _read_server_tokens(sample: Sample, fields: dict[str, Any]) -> None:

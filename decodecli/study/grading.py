@@ -101,6 +101,10 @@ def grader_for(grade: GradeRule | None, timeout: float) -> Grader | None:
     raise DecodeError(f"--grade: no rule is named {grade!r:.60}", fix)
 
 
+def exact_grader() -> Grader:
+    return _ByAnswer(read_rule("exact"))
+
+
 class _ByAnswer(Grader):
     extracts_answers = True
     needs_reference = True

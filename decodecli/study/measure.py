@@ -9,6 +9,7 @@ from decodecli.errors import DecodeError, InputError, Option, log, suggest
 from decodecli.records.saved import listed
 from decodecli.study.caveats import refuse_given_texts, warn_of_caveats
 from decodecli.study.collection import Cell, Collection, Sample
+from decodecli.study.confusion import label_report
 from decodecli.study.differences import Levels
 from decodecli.study.metrics import catalog
 from decodecli.study.metrics.metric import Direction, Metric
@@ -113,6 +114,7 @@ def measure(collection: Collection, settings: ReportSettings) -> Report:
             rows[cell.name].by = _groups(cell, own, settings.seed)
     for cell in contenders if collection.grader else ():
         rows[cell.name].counts = count_doubtful(cell)
+        rows[cell.name].labels = label_report(cell)
     if settings.wrong:
         baseline = next((cell for cell in contenders if cell.name == settings.baseline), None)
         for cell in contenders:
@@ -160,6 +162,7 @@ def _row(cell: Cell, stats: CellStats, swept: Sequence[str], seed: int) -> Row:
         finish_reasons=dict(Counter(sample.finish_reason for sample in samples if sample.finish_reason)),
         metrics=stats.estimates(seed),
         model=cell.model,
+        prior=cell.prior,
         settings={key: settings.get(key) for key in swept},
     )
 

@@ -7,6 +7,7 @@ from typing import Any
 from decodecli.errors import DecodeError
 from decodecli.records.output import Shown, strict_json
 from decodecli.study.collection import Cell, Collection
+from decodecli.study.confusion import LabelReport
 from decodecli.study.intervals import RESAMPLES, Difference, Estimate
 from decodecli.study.metrics.metric import Direction
 from decodecli.study.metrics.overlap import TOKENIZERS
@@ -24,6 +25,7 @@ class ReportSettings:
     seed: int = 0
     cut_references: bool = False
     tokenize: str = "auto"
+    calibrate: bool = False
 
     def __post_init__(self) -> None:
         if type(self.seed) is not int or self.seed < 0:
@@ -89,6 +91,8 @@ class Row:
     by: dict[str, Group] = field(default_factory=dict)
     counts: Counts | None = None
     wrong: list[Miss] | None = None
+    labels: LabelReport | None = None
+    prior: dict[str, float] | None = None  # The labels' mean log-probabilities, if `calibrate` has removed them.
 
 
 @dataclass(frozen=True)
@@ -150,7 +154,10 @@ class Report(Shown):
 
 
 _NOT_SAVED = ("asked", "by_trade_off", "collection")
-_ONLY_IF_SET = ("more_prompts", "counts", "wrong", "baseline_score", "baseline_answer", "baseline_passage")
+_ONLY_IF_SET = (
+    *("more_prompts", "counts", "wrong", "labels", "prior"),
+    *("baseline_score", "baseline_answer", "baseline_passage"),
+)
 
 
 def _without_unset(fields: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -10,9 +10,11 @@ from decodecli.prompts.prompt import Prompt
 from decodecli.records.identity import is_remote, is_url, needs_local_model
 from decodecli.records.output import Output
 from decodecli.records.saved import Saved
+from decodecli.study import labelling
 from decodecli.study.caveats import refuse_given_texts
-from decodecli.study.collection import REFERENCES, Collection, Sample
+from decodecli.study.collection import REFERENCES, Cell, Collection, Sample
 from decodecli.study.grading import GRADE_TIMEOUT, GradeRule, grader_for
+from decodecli.study.labels import LABEL_RULES
 from decodecli.study.measure import measure, resolve_settings
 from decodecli.study.metrics.catalog import check_metric, metric_name
 from decodecli.study.metrics.overlap import OVERLAP_METRICS
@@ -40,6 +42,9 @@ class Study:
         self.settings = ReportSettings(metrics=tuple(filter(None, map(str.strip, listing.split(",")))), **settings)
         if self.settings.wrong and grade is None:
             raise DecodeError("--wrong lists outputs that were graded wrong", Option("it needs {}", "grade", "RULE"))
+        if self.settings.calibrate and grade not in (None, *LABEL_RULES):
+            cause = "--calibrate changes which choice is output, so the outputs are graded by label"
+            raise DecodeError(cause, Option("use {}", "grade", "exact"))
         self.collection = Collection(grader_for(grade, grade_timeout), by)
 
     def check_names(self, cells: Sequence[str]) -> None:
@@ -58,8 +63,23 @@ class Study:
     @property
     def needs_references(self) -> bool:
         grader = self.collection.grader
-        named = [metric_name(typed) for _, typed in self.settings.named_metrics(())]
-        return bool(grader and grader.needs_reference) or any(name in OVERLAP_METRICS for name in named)
+        return bool(grader and grader.needs_reference) or any(name in OVERLAP_METRICS for name in self._named_metrics)
+
+    @property
+    def _named_metrics(self) -> list[str]:
+        return [metric_name(typed) for _, typed in self.settings.named_metrics(())]
+
+    def grade(self, collection: Collection, prior_from: Mapping[str, Cell] | None = None) -> None:
+        """Grade the study's collection or a subset of it, after any calibration.
+
+        `prior_from` has the same cells, on the prompts whose prior is removed. By default those are the same prompts.
+        """
+        wants_labels = "macro_f1" in self._named_metrics
+        collection.grade()
+        if self.settings.calibrate:
+            labelling.check_can_calibrate(self.collection)
+            labelling.calibrate(collection.cells, prior_from or collection.cells)
+        labelling.grade(collection, wants_labels=wants_labels)
 
     def add(self, record: Saved) -> None:
         self.collection.add(record)
@@ -127,6 +147,7 @@ def report(
     seed: int = 0,
     cut_references: bool = False,
     tokenize: str = "auto",
+    calibrate: bool = False,
     judge: str | Workbench | None = None,
     device: str = "auto",
     progress: Progress | None = None,
@@ -149,6 +170,7 @@ def report(
         seed=seed,
         cut_references=cut_references,
         tokenize=tokenize,
+        calibrate=calibrate,
     )
     paths: list[str] = []
     for number, source in enumerate(_sources(outputs), 1):

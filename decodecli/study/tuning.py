@@ -104,8 +104,15 @@ class Tuning:
         return with_unit(self.metric, -value if self.metric.better == "lower" else value)
 
     def _subset(self, cells: Sequence[str], prompts: Sequence[str]) -> Collection:
-        self.study.collection.grade()
-        return self.study.collection.subset(cells, prompts)
+        """Some cells on some prompts, graded. The held-out prompts are calibrated with the prior of the race's."""
+        whole = self.study.collection
+        whole.grade()
+        subset = whole.subset(cells, prompts)
+        in_race = None
+        if self.study.settings.calibrate and prompts == self.race.prompts.held_out:
+            in_race = {name: whole.cells[name].without(prompts) for name in cells}
+        self.study.grade(subset, in_race)
+        return subset
 
     def _score(self, cells: list[str], prompts: list[str]) -> "_Scores":
         collection = self._subset(cells, prompts)

@@ -136,7 +136,7 @@ def _is_real_gain(metric: Metric, difference: Difference) -> bool:
 
 
 def _is_percentage(metric: Metric) -> bool:
-    return metric.is_proportion or declared_column(metric.name).percent_of is not None
+    return metric.is_proportion or metric.name == "macro_f1" or declared_column(metric.name).percent_of is not None
 
 
 def as_gain(metric: Metric, difference: Difference) -> Difference:

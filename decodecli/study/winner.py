@@ -36,7 +36,7 @@ def as_profile(cell: Cell, report: Report) -> str:
     name = cell.name
     if "strategy" not in cell.settings:
         raise InputError(f"{name} cannot be saved as a profile: its records are not decode's, and hold no settings")
-    [profile] = resolve(cell.settings | {"seed": None})
+    [profile] = resolve(cell.settings | {"seed": None} | _calibration(cell))
     about: dict[str, str | None] = {"description": f"{_DESCRIPTION}: {name}"}
     if not is_url(cell.model):  # A profile cannot name a server.
         about["model"] = cell.model
@@ -50,6 +50,14 @@ def as_profile(cell: Cell, report: Report) -> str:
         text += "# Its score also depended on these, which this file does not hold:\n"
         text += "".join(f"# - {condition}\n" for condition in conditions)
     return text
+
+
+def _calibration(cell: Cell) -> dict[str, dict[str, float]]:
+    """The key that repeats `--calibrate`. Records that had a prior already were measured after its removal."""
+    if cell.prior is None:
+        return {}
+    earlier = {choice.strip(): value for choice, value in (cell.settings.get("choice_prior") or {}).items()}
+    return {"choice_prior": {label: round(value + earlier.get(label, 0), 6) for label, value in cell.prior.items()}}
 
 
 def is_a_saved_winner(path: Path) -> bool:

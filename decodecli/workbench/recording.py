@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_jsonable_python
@@ -9,6 +10,7 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 from decodecli.decoding.branch import Branch, Choice
 from decodecli.decoding.detokenize import label, spelled_out
 from decodecli.decoding.job import Job
+from decodecli.decoding.strategy import Ranker
 from decodecli.decoding.thinking import split_output, thinking_notes
 from decodecli.errors import DecodeError
 from decodecli.models.vocabulary import Codec
@@ -60,6 +62,8 @@ def _record(request: Request, job: Job, branch: Branch, index: int, given_tokens
     extra |= split_output(branch, [token.text for token in tokens])
     for method in job.methods:
         extra |= as_record_data(method.summary(branch), OWN_FIELDS | extra.keys(), f"the summary of {method.name}")
+    if isinstance(job.strategy, Ranker) and branch in job.results and branch.length:
+        extra |= job.strategy.summary(branch)
     is_sampled = request.plan.profile.strategy.samples and request.seed is not None
     sample = job.sample if is_sampled else None
     return replace(record, sample=sample, tokens=tokens, extra=extra, first_scan=job.rules.first_scan)
@@ -124,15 +128,31 @@ def _notes(request: Request, job: Job, branch: Branch, extra: Mapping[str, Any])
     for stage in job.stages:
         yield from stage.notes(branch)
     yield from thinking_notes(branch, extra)
+    if isinstance(job.strategy, Ranker) and job.results:
+        yield from job.strategy.notes(branch)
+        if branch.length > profile.common.max_new_tokens:
+            yield f"the output has more than max_new_tokens, since {job.strategy.key} never cuts a choice"
+        if _would_think(branch):
+            fix = "close an empty one with prefix, or set chat_template_kwargs such as {enable_thinking: false}"
+            yield f"the model would start with a thought, so the choices are scored where it expects none; {fix}"
     if profile.strategy.ranks_outputs and 0 < len(job.results) < rules.outputs:
         yield f"only {len(job.results)} of the {rules.outputs} outputs asked for exist"
-    if request.plan.model.unknown in (*rules.prefix, *rules.given):
+    if request.plan.model.unknown in chain(rules.prefix, rules.given, *(one.tokens for one in rules.continuations)):
         yield "the tokenizer cannot spell part of the given text, which became its unknown token"
     if branch.finish_reason == "context":
         window = min(filter(None, (prefill.root.runner.shape.window for prefill in job.prefills)))
         yield f"the model's window of {window} tokens is full"
     if branch.finish_reason == "length" and len(rules.start) + branch.length < (profile.common.max_length or 0):
         yield f"max_new_tokens ({branch.length}) ended the output before max_length did"
+
+
+def _would_think(output: Branch) -> bool:
+    """Whether the model's likeliest first token is the tag that opens a thought."""
+    rules = output.job.rules
+    if rules.prefix or not rules.prompt_scan.may_open or not output.length:
+        return False
+    likeliest = output.ancestor(1).choice.alternatives[:1]
+    return any(label(output.tokenizer, token) == rules.prompt_scan.tags[0] for token, _ in likeliest)
 
 
 def tokens_of(branch: Branch) -> list[Token]:

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import partial
 
 from decodecli.decoding.detokenize import Detokenizer, encode_continuation
 from decodecli.decoding.memory_estimate import check_fits
-from decodecli.decoding.rules import Context, Rollback, Rules
+from decodecli.decoding.rules import Context, Continuation, Rollback, Rules
+from decodecli.decoding.strategy import OutputStart, Ranker
 from decodecli.decoding.thinking import scan_after_prompt
 from decodecli.engine.budget import Budget
 from decodecli.engine.prefix_cache import CacheRoot
@@ -15,8 +17,11 @@ from decodecli.errors import DecodeError, Option
 from decodecli.models.model import Model
 from decodecli.prompts.prompt import Prompt, Truncation
 from decodecli.workbench.encoding import Encoded, encode, encode_like, output_detokenizer
+from decodecli.workbench.output_start import space_after, thought_closing, without_last_space, without_trailing_space
 from decodecli.workbench.plan import Plan
 from decodecli.workbench.truncation import fit_to_window
+
+_CLOSED_THOUGHT = "the prompt opens a thought, which was closed with no thinking so that the choices count as answers"
 
 
 class Request:
@@ -37,6 +42,12 @@ class Request:
     def rows(self) -> int:
         return self.plan.profile.strategy.rows(self.plan.profile.common.num_return_sequences)
 
+    @property
+    def ranker(self) -> Ranker | None:
+        """The strategy, if the output is one of its texts."""
+        strategy = self.plan.profile.strategy
+        return strategy if isinstance(strategy, Ranker) else None
+
     def prepare(self, budget: Budget, layers: frozenset[int] = frozenset(), scope: Hashable = None) -> Rules:
         """Turn the prompt and the profile into the rules of a job. Raises `DecodeError` if they cannot run.
 
@@ -55,13 +66,22 @@ class Request:
     def encode_prompt(self) -> Encoded:
         """Apply the chat template and tokenize."""
         plan = self.plan
-        encoded = encode(plan.model, self.prompt, plan.profile.common, retokenizes=plan.retokenizer is not None)
+        common = plan.profile.common
+        encoded = encode(plan.model, self.prompt, common, retokenizes=bool(plan.retokenizer or self.ranker))
+        if self.ranker and self._continues_prompt(encoded):
+            encoded = encode(plan.model, without_trailing_space(self.prompt), common, retokenizes=True)
         self.plan = plan.with_keys_of(self.prompt)
         return encoded
 
     def fit_prompt(self, encoded: Encoded) -> Encoded:
         """Truncate the prompt to the context window if that was asked for, and let a method roll back its end."""
-        return self.rolled_back(fit_to_window(self.plan.model, encoded, self.plan.profile.common, self.truncate))
+        model = self.plan.model
+        reserve = _longest_output(*self._ranked_texts(self.ranker, encoded)) if self.ranker else 0
+        window = model.runner.shape.window
+        if window is not None and reserve >= window:
+            cause = f"the longest choice needs {reserve} tokens, but the model's window holds {window}"
+            raise DecodeError(cause, "shorten it", key="choices", kind="context_length")
+        return self.rolled_back(fit_to_window(model, encoded, self.plan.profile.common, self.truncate, reserve))
 
     def build_rules(self, encoded: Encoded, layers: frozenset[int], scope: Hashable) -> Rules:
         plan = self.plan
@@ -69,8 +89,12 @@ class Request:
         prefill = _prefill(plan.model, encoded.ids, scope, layers | plan.layers)
         contexts = {one: self._context_prefill(one, model, encoded, scope) for one, model in plan.contexts.items()}
         every_step = [prefill, *(request for context, request in contexts.items() if not context.on_demand)]
-        prefix = self.forced_start(encoded)
-        limit = self._token_limit(len(prefill.tokens), len(prefix), encoded)
+        if self.ranker:
+            prefix, continuations = self._ranked_texts(self.ranker, encoded)
+            limit = _longest_output(prefix, continuations)
+        else:
+            prefix, continuations = self.forced_start(encoded), ()
+            limit = self._token_limit(len(prefill.tokens), len(prefix), encoded)
 
         detokenizer = replace(output_detokenizer(plan.model, encoded), skips_special=common.skip_special_tokens)
         rollbacks = []
@@ -96,8 +120,9 @@ class Request:
             on_logprobs=plan.profile.strategy.on_logprobs,
             prefix=prefix,
             rollbacks=tuple(rollbacks),
+            continuations=continuations,
             max_new_tokens=limit,
-            min_new_tokens=plan.profile.settings["min_new_tokens"],
+            min_new_tokens=plan.profile.settings.get("min_new_tokens", 0),
             room=min(map(_room_after, every_step)),
             forced_eos=common.forced_eos_token_id,
             stop_strings=plan.stop_strings,
@@ -110,17 +135,16 @@ class Request:
 
     def rolled_back(self, encoded: Encoded) -> Encoded:
         """The prompt without its last token, if the output continues that token directly and a method asks for it."""
-        is_continued = not (self.prefix or encoded.chat or self.plan.model.runner.shape.encoder_decoder)
-        if is_continued and len(encoded.ids) > 1 and self.plan.rolls_back(encoded.ids[-1]):
+        if self._continues_prompt(encoded) and len(encoded.ids) > 1 and self.plan.rolls_back(encoded.ids[-1]):
             return replace(encoded, ids=encoded.ids[:-1], rolled_back=encoded.ids[-1], templated=None)
         return encoded
 
-    def forced_start(self, encoded: Encoded) -> tuple[int, ...]:
+    def forced_start(self, encoded: Encoded, prefix: str | None = None) -> tuple[int, ...]:
         """The model's forced BOS and then the prefix. As in transformers, that BOS follows only a single token."""
         model = self.plan.model
         follows_one_token = model.runner.shape.encoder_decoder or len(encoded.ids) == 1
         bos = (model.forced_bos,) if model.forced_bos is not None and follows_one_token else ()
-        return bos + self.tokenize_output(self.prefix or "", encoded)
+        return bos + self.tokenize_output((self.prefix or "") if prefix is None else prefix, encoded)
 
     def tokenize_output(self, text: str, encoded: Encoded, after: tuple[int, ...] = ()) -> tuple[int, ...]:
         """Tokenize output text that follows the output tokens `after`. No token spans the boundary between them."""
@@ -131,6 +155,30 @@ class Request:
         ids = encode_continuation(model.tokenizer, text) if before.context else model.tokenizer.encode(text)
         model.vocabulary.check(f"the text {text!r:.40}", ids)
         return tuple(ids)
+
+    def _continues_prompt(self, encoded: Encoded) -> bool:
+        """Whether the first token that the model chooses comes right after the prompt's own text."""
+        return not (self.prefix or encoded.chat or self.plan.model.runner.shape.encoder_decoder)
+
+    def _ranked_texts(self, ranker: Ranker, encoded: Encoded) -> tuple[tuple[int, ...], tuple[Continuation, ...]]:
+        """The tokens that are forced, and the ranker's texts that may follow them."""
+        model = self.plan.model
+        prefix = self.forced_start(encoded, without_last_space(self.prefix or ""))
+        is_encoder_decoder = model.runner.shape.encoder_decoder
+        before = () if is_encoder_decoder else encoded.ids
+        if closing := thought_closing(model.tokenizer, before + prefix, self.plan.profile.thinking_tags):
+            prefix += self.tokenize_output(closing, encoded, prefix)
+            if _CLOSED_THOUGHT not in self.notes:
+                self.notes.append(_CLOSED_THOUGHT)
+        is_whole_turn = encoded.chat or is_encoder_decoder
+        eos_ids = model.vocabulary.eos_ids
+        start = OutputStart(
+            tokenize=partial(self.tokenize_output, encoded=encoded, after=prefix),
+            space=space_after(model.tokenizer, prefix if is_whole_turn else before + prefix),
+            is_whole_turn=is_whole_turn,
+            eos=model.end_of_turn if encoded.chat and model.end_of_turn in eos_ids else next(iter(eos_ids), None),
+        )
+        return prefix, ranker.continuations(start)
 
     def _token_limit(self, prompt_length: int, prefix_length: int, encoded: Encoded) -> int:
         common = self.plan.profile.common
@@ -166,6 +214,10 @@ class Request:
             )
             raise DecodeError(cause, f"shorten {name}", key=context.prompt_key, kind="context_length")
         return _prefill(model, ids, scope)
+
+
+def _longest_output(prefix: tuple[int, ...], continuations: tuple[Continuation, ...]) -> int:
+    return len(prefix) + max(len(one.tokens) for one in continuations)
 
 
 def _prefill(

@@ -10,6 +10,7 @@ from decodecli.decoding.detokenize import Detokenizer
 from decodecli.decoding.job import Job
 from decodecli.decoding.options import ROUNDING
 from decodecli.decoding.rules import Rules
+from decodecli.decoding.strategy import Ranker
 from decodecli.decoding.teacher_forcing import TeacherForcing
 from decodecli.decoding.thinking import scoring_notes
 from decodecli.engine.budget import Budget
@@ -29,6 +30,7 @@ from decodecli.workbench.truncation import fit_to_window
 class ScoreRequest(Request):
     rolls_back_prefix = False
     rows = 1
+    ranker = None  # The text to score is the reference, and not the strategy's own.
 
     def __init__(self, plan: Plan, prompt: Prompt, truncate: Truncation | None, eos: bool, stride: int | None) -> None:
         prompt = prompt.for_template(plan.profile.about.template)
@@ -47,6 +49,9 @@ class ScoreRequest(Request):
             rules = self.prepare(budget)
         except DecodeError as error:
             return Submission(self, [], [refused_record(self, error)].copy)
+        if judge and isinstance(self.plan.profile.strategy, Ranker):
+            judge = False
+            self.notes.append("the reference is scored as it is written, and the profile's choices are not used")
         strategy = TeacherForcing(judged_by=self.plan.profile.strategy if judge else None)
         job = Job(rules, strategy, self.plan.stages, expected_tokens=self._given[:-1])
         return Submission(self, [job], partial(self._outputs, job))

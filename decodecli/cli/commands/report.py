@@ -1,5 +1,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -21,6 +22,7 @@ from decodecli.study.winner import as_profile, depended_on, winner_note
 
 ReportFormat = Literal["auto", "table", "json", "csv", "markdown", "latex", "html", "pdf", "svg", "png"]
 
+_NEEDS_BEST = "--save needs --best METRIC, such as --best chrf, or --best PROFILE"
 _WRITERS: dict[str, Callable[[Report], str]] = {
     "json": report_files.as_json,
     "jsonl": report_files.as_json_line,
@@ -64,8 +66,8 @@ def report(
     """
     if save and best is None:
         best = options.sort or ("accuracy" if options.grade else None)
-    if save and best is None:
-        raise DecodeError("--save needs --best METRIC, such as --best chrf, or --best PROFILE")
+    if save and best is None and not options.calibrate:
+        raise DecodeError(_NEEDS_BEST)
     guard.protect(*files)
     chosen = _format_of(file.out) if output_format == "auto" else output_format
     if chosen in ("html", *plots.FIGURE_FORMATS):
@@ -81,6 +83,8 @@ def report(
             found = decodecli.report(
                 files, **vars(options), best=best, seed=seed, judge=judge, device=device, progress=progress
             )
+        if save and best is None:
+            found = _with_evident_winner(found)
         _write(found, chosen, destination)
         for remark in one_prompt_remark(found) if chosen == "csv" else ():  # A CSV file has no place for it.
             say(remark)
@@ -90,6 +94,16 @@ def report(
             say(f"{save} was not written; to save one of the cells anyway, name it with --best", "error")
             return 1
     return 0
+
+
+def _with_evident_winner(found: Report) -> Report:
+    """A calibration can be saved with no `--best`, if there is one cell, or if one is the most accurate."""
+    names = [name for name, cell in found.collection.cells.items() if cell is not found.collection.reference_cell]
+    if len(names) > 1 and found.grade:
+        names = found.verdict.best
+    if len(names) != 1:
+        raise DecodeError(_NEEDS_BEST)
+    return replace(found, winner=names[0])
 
 
 def save_winner(found: Report, destination: Destination) -> bool:

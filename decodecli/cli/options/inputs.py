@@ -90,7 +90,7 @@ def read_prompts(options: InputOptions, profiles: Sequence[Profile], shard: str 
         Shard.parse(shard) if shard else WHOLE,
         fields=options.field or (),
         last_message=options.last_message,
-        key_fields=catalog.per_prompt_keys(),
+        key_fields=catalog.per_prompt_keys(*(profile.strategy.key for profile in profiles)),
     )
 
 

@@ -23,6 +23,9 @@ class ReportOptions:
     wrong: Annotated[
         bool, option("Grading", "List the wrong answers. With --baseline, list the disagreements.", "--wrong")
     ] = False
+    calibrate: Annotated[
+        bool, option("Grading", "For classify: remove each label's prior before choosing.", "--calibrate")
+    ] = False
     metrics: Annotated[
         list[str] | None, option("Report", "The metrics to show, as in accuracy,pass@8, or all.", metavar="NAMES")
     ] = None

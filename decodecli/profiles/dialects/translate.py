@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from decodecli.decoding.selection import Selection
 from decodecli.decoding.stage import Stage
+from decodecli.decoding.strategy import Ranker
 from decodecli.errors import DecodeError
 from decodecli.files.rows import parse_json
 from decodecli.profiles import catalog, files, values
@@ -125,6 +126,10 @@ def from_profile(profile: Profile, target: Dialect, *, as_request: bool = False)
 
 def to_request_fields(profile: Profile, target: Dialect) -> Conversion:
     """The fields for one sample from the engine's server, without the model, the prompt and the seed."""
+    if isinstance(profile.strategy, Ranker):
+        cause = f"{profile.strategy.key} needs the probability of each choice's tokens, which a server does not give"
+        fixes = "use the model's own folder or GGUF file", "use greedy with choices, which gives no probabilities"
+        raise DecodeError(cause, *fixes, key="strategy")
     defaults = {key: Common.model_fields[key].default for key in _APPLIED_BY_CLIENT}
     common = profile.common.model_copy(update=defaults)
     sampling = replace(profile, about=validate(About, {}), common=common, selection=validate(Selection, {}))

@@ -9,6 +9,7 @@ from decodecli.profiles import catalog
 from decodecli.study.collection import Collection
 from decodecli.study.intervals import UNKNOWN
 from decodecli.study.metrics.accuracy import accuracy_metrics
+from decodecli.study.metrics.labels import LABEL_METRICS, label_metrics
 from decodecli.study.metrics.metric import Direction, Metric, per_output, pooled, ratio
 from decodecli.study.metrics.overlap import overlap_metrics
 from decodecli.study.metrics.text import text_metrics
@@ -18,6 +19,9 @@ from decodecli.study.words import splitter
 # The built-in metrics, in the order of a report. A name that ends in capitals stands for a family of metrics.
 _BUILT_IN = {
     "accuracy": Column("accuracy"),
+    "macro_f1": Column("macro F1", "the labels' mean F1"),
+    "brier": Column("Brier", "squared error of the probabilities; lower is better"),
+    "ece": Column("ECE", "gap between confidence and accuracy; lower is better"),
     "answered": Column("answered", "% with an answer found"),
     "majority_at_K": Column("majority@{}", "% right by a vote of {}"),
     "pass_at_K": Column("pass@{}", "% right in any of {} tries"),
@@ -45,6 +49,8 @@ _BUILT_IN = {
 }
 # These metrics' titles would not read as nouns in a sentence. Each has a noun and a unit instead.
 _IN_A_SENTENCE = {
+    "brier": ("Brier score", ""),
+    "ece": ("calibration error", ""),
     "answered": ("answer rate", ""),
     "length": ("mean length", "tokens"),
     "words": ("mean length", "words"),
@@ -65,7 +71,7 @@ _DIRECTIONS: dict[str, Direction] = {"max": "higher", "min": "lower"}
 def available_metrics(collection: Collection, seed: int, tokenize: str | None) -> dict[str, list[Metric]]:
     """Each cell's metrics, by its name. Without `tokenize`, overlap metrics and their slow imports are skipped."""
     finish_reasons = {sample.finish_reason for sample in collection.every_sample() if sample.finish_reason}
-    shared = [_method_metric(name) for name in collection.method_fields if not built_in_name(name)]
+    shared = [_method_metric(name) for name in collection.method_fields if not is_taken(name)]
     if tokenize and collection.references:
         shared += overlap_metrics(collection.every_reference(), tokenize)
 
@@ -77,6 +83,8 @@ def available_metrics(collection: Collection, seed: int, tokenize: str | None) -
             metrics += thinking_metrics(samples, collection.thought_units)
         if collection.grader:
             metrics += accuracy_metrics(cell, seed, with_answers=collection.grader.extracts_answers)
+            # A plug-in's field keeps its name, since it may be older than these metrics.
+            metrics += [one for one in label_metrics(samples) if one.name not in collection.method_fields]
         found[name] = [one for one in in_order(metrics).values() if any(one.usable([sample]) for sample in samples)]
     return found
 
@@ -98,7 +106,8 @@ def declared_column(name: str) -> Column:
 
 def is_plugin_metric(name: str) -> bool:
     declared_by = [owner for owner in catalog.declarations() if name in owner.record_columns]
-    return _family(name)[0] not in _BUILT_IN and all(map(_is_plugin, declared_by))
+    is_built_in = _family(name)[0] in _BUILT_IN and not (name in LABEL_METRICS and declared_by)
+    return not is_built_in and all(map(_is_plugin, declared_by))
 
 
 def _is_plugin(owner: type) -> bool:
@@ -143,13 +152,20 @@ def built_in_name(typed: str) -> str | None:
     return name if _family(name)[0] in _BUILT_IN else None
 
 
+def is_taken(field: str) -> bool:
+    """Whether a method's field is left out of reports, because a built-in metric has its name."""
+    return built_in_name(field) not in (None, *LABEL_METRICS)
+
+
 def metric_name(typed: str, recorded: Iterable[str] = ()) -> str:
     """The metric that a user means by a name or a title. `recorded` names the numbers that methods recorded."""
     typed = split_direction(typed)[0]
     titled = [*recorded, *(name for name, column in catalog.columns().items() if column.better)]
     known = [*titled, *catalog.columns()]
     loosely = {_normalised(title(name)): name for name in titled} | {_normalised(name): name for name in known}
-    return built_in_name(typed) or (typed if typed in known else loosely.get(_normalised(typed), typed))
+    if typed in known and not is_taken(typed):
+        return typed
+    return built_in_name(typed) or loosely.get(_normalised(typed), typed)
 
 
 def _normalised(typed: str) -> str:
@@ -216,6 +232,8 @@ def describe(metric: str) -> tuple[str, str]:
 
 
 def format_value(metric: str, value: float) -> str:
+    if metric in ("brier", "ece"):
+        return format_fixed(value, 3)
     if _family(metric)[0] not in _BUILT_IN and not declared_column(metric).percent_of:
         return format_unknown_scale(value)
     return format_fixed(value, 2 if metric in _TWO_DECIMALS else 1)
