@@ -45,9 +45,7 @@ class ReportTable:
     groups: dict[str, list[TableColumn]]  # A group's columns stay side by side, such as a metric and its interval.
     rows: Sequence[Row] = ()  # Each line's cell, if the lines are about cells.
     required: int = 0  # This many leading groups are shown even when room is short.
-    is_about_labels: bool = (
-        False  # Such a table is split to fit a terminal and unfolded on a page, as those of cells are.
-    )
+    is_about_labels: bool = False  # Such a table is split to fit a terminal, and is unfolded on a page.
 
     @property
     def columns(self) -> list[TableColumn]:
@@ -168,7 +166,7 @@ def settings_column(cells: Sequence[Cell]) -> list[TableColumn]:
 
 
 def further_tables(report: Report, *, name_room: int | None = None) -> Iterator[ReportTable]:
-    """The settings in which the cells differ, the tables of labels, the breakdown of `--by`, and the lists of `--wrong`."""
+    """The settings that differ, the tables of labels, the breakdown of `--by`, and the lists of `--wrong`."""
     rows = [row for row in report.ranked if not _is_references(report, row.name)]
     if settings := settings_column(report.cells_of(rows)):
         yield ReportTable("How the cells differ", _names(report, rows, name_room), {"settings": settings}, rows)

@@ -92,7 +92,7 @@ class Study:
         collection = self.collection
         if collection.grader and not collection.grader.name.startswith("field:"):  # That rule does not read the text.
             refuse_given_texts(collection, f"--grade {collection.grader.name}")
-        collection.grade()
+        self.grade(collection)
         if self.settings.cut_references:
             collection.cut_references()
         collection.add_reference_cell()
