@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from decodecli.render import parts
 from decodecli.render.tables import TableColumn, text_column
 from decodecli.study.confusion import LabelReport
@@ -10,7 +12,7 @@ from decodecli.study.report import Row
 NO_ANSWER = "(none)"
 MAX_MATRIX_LABELS = 12  # A larger matrix is listed as its commonest mistakes.
 
-_MAX_CELLS = 3  # Only this many of the best cells get tables. JSON and CSV have all of them.
+_MAX_CELLS = 3  # Among more cells than this, only the best gets tables. JSON and CSV have all of them.
 _MAX_MISTAKES = 15
 _LONGEST_LABEL = 24
 
@@ -20,7 +22,8 @@ Table = tuple[str, list[TableColumn]]  # A heading, and the columns.
 def label_tables(rows: Sequence[Row]) -> Iterator[Table]:
     """`rows` are the cells, best first."""
     labelled = [(row.name, row.labels) for row in rows if row.labels]
-    for name, labels in labelled[:_MAX_CELLS]:
+    shown = 1 if len(labelled) > _MAX_CELLS else _MAX_CELLS
+    for name, labels in labelled[:shown]:
         of = f" of {name}" if len(rows) > 1 else ""
         if len(labels.classes) <= MAX_MATRIX_LABELS:
             yield f"Confusion matrix{of}: references in rows, predictions in columns", _matrix(labels)
@@ -28,7 +31,7 @@ def label_tables(rows: Sequence[Row]) -> Iterator[Table]:
             yield f"The commonest mistakes{of}, among {len(labels.classes):,} labels", mistakes
         if labels.coverage:
             yield f"Accuracy against coverage{of}, if only outputs at or above a threshold are kept", _coverage(labels)
-    if hidden := labelled[_MAX_CELLS:]:
+    if hidden := labelled[shown:]:
         yield f"The labels of {parts.counted(len(hidden), 'more cell')} are in --format json and csv", []
 
 
@@ -79,8 +82,12 @@ def _mistakes(labels: LabelReport) -> list[TableColumn]:
 
 def _coverage(labels: LabelReport) -> list[TableColumn]:
     points = labels.coverage
+    thresholds = [np.format_float_positional(one.threshold, min_digits=2) for one in points]
+    width = max(map(len, thresholds))
     return [
-        TableColumn("threshold", [str(one.threshold) for one in points], "the least probability of the top choice"),
+        TableColumn(
+            "threshold", [one.ljust(width, "0") for one in thresholds], "the least probability of the top choice"
+        ),
         TableColumn("outputs", [f"{one.outputs:,}" for one in points]),
         TableColumn("coverage", [f"{one.coverage:.1f}" for one in points], "% of outputs kept"),
         TableColumn("accuracy", [f"{one.accuracy:.1f}" for one in points]),

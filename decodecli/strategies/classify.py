@@ -158,9 +158,8 @@ class Classify(Ranker):
         job.memo[self.key] = _Result(ends, probabilities, best)
         for end, continuation, score in zip(ends, rules.continuations, scores.tolist(), strict=True):
             end.score = score
-            end.finish_reason = "eos" if end.choice.token in rules.vocabulary.eos_ids else "stop"
-            if end is ends[best]:
-                _cut_end(end, continuation)
+            end.finish_reason = "eos" if continuation.end == "eos" else "stop"
+        _cut_end(ends[best], rules.continuations[best])
         if job.trace:
             _judge(job, ends, probabilities)
         return [ends[best]]

@@ -171,12 +171,12 @@ class Request:
             if _CLOSED_THOUGHT not in self.notes:
                 self.notes.append(_CLOSED_THOUGHT)
         is_whole_turn = encoded.chat or is_encoder_decoder
-        eos_ids = model.vocabulary.eos_ids
+        ends = (model.end_of_turn if encoded.chat else None, *model.vocabulary.eos_ids)
         start = OutputStart(
             tokenize=partial(self.tokenize_output, encoded=encoded, after=prefix),
             space=space_after(model.tokenizer, prefix if is_whole_turn else before + prefix),
             is_whole_turn=is_whole_turn,
-            eos=model.end_of_turn if encoded.chat and model.end_of_turn in eos_ids else next(iter(eos_ids), None),
+            eos=next((token for token in ends if token is not None and token < model.vocabulary.size), None),
         )
         return prefix, ranker.continuations(start)
 

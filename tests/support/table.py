@@ -181,7 +181,8 @@ EVERY_STRATEGY = {
 
 
 _FOR_ANY_MODEL = {"contrastive_decoding": ",amateur_model=null", "guidance": ",negative_prompt=null"}
-SHIPPED_FOR_ANY_MODEL = [name + _FOR_ANY_MODEL.get(name, "") for name in shipped_names()]
+# No choices suit every tokenizer, so `classify` is left to tests/decoding/test_classify.py.
+SHIPPED_FOR_ANY_MODEL = [name + _FOR_ANY_MODEL.get(name, "") for name in shipped_names() if name != "classify"]
 
 
 def final_chances(logits, prompt="a", **keys):
