@@ -11,6 +11,7 @@ from typing import Any
 from decodecli.errors import DecodeError
 from decodecli.records.output import Output, Token
 from decodecli.render import parts, plots
+from decodecli.render.choice_table import choices_line
 from decodecli.render.report_tables import facts, further_tables, main_table, remarks
 from decodecli.render.safe import inline, token_label, visible
 from decodecli.render.score_view import BOUNDARY, ScoreSummary
@@ -82,7 +83,7 @@ class PageSink(GroupSink):
 
 
 def _card(output: Output, name: str, divergence: int | None, max_surprise: float, max_kept: int) -> dict[str, Any]:
-    details = parts.facts(*parts.output_facts(output), parts.seed_fact([output])).plain
+    details = parts.facts(*parts.output_facts(output), parts.seed_fact([output]), choices_line(output)).plain
     thought = thought_of(output)
     tokens = [*output.tokens[: thought.steps], *parts.answer_tokens(output, thought)]
     return {
