@@ -20,7 +20,9 @@ def page() -> str:
     stages = catalog.all_stages()
     sections = [
         *_section("Keys of every profile", [About, Common, Selection]),
-        *_section("Penalties and constraints, for every strategy", (one for one in stages if not one.sampling)),
+        *_section(
+            "Penalties and constraints, for every strategy but `classify`", (one for one in stages if not one.sampling)
+        ),
         *_section("Filters, for strategies that sample", (one for one in stages if one.sampling)),
     ]
     for name, strategy in catalog.all_strategies().items():

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from decodecli.errors import log
+from decodecli.records.choices import choice_scores
 from decodecli.records.output import Output, method_numbers, strict_json
 from decodecli.render.safe import json_line, one_line, spreadsheet_cell
 from decodecli.render.settings import used
@@ -107,23 +108,29 @@ class CsvSink(Sink):
         if first := self._before_header:
             self._before_header = None
             numbers = [name for output in first for name in method_numbers(output.extra)]
-            thinking = [name for output in first for name in _thinking_cells(output)]
-            self._columns = list(dict.fromkeys([*self._columns, *numbers, *thinking, "settings"]))
+            optional = [name for output in first for name in _optional_cells(output)]
+            self._columns = list(dict.fromkeys([*self._columns, *numbers, *optional, "settings"]))
             self._write(csv_line(self._columns) + "".join(map(self._line, first)))
 
     def _line(self, output: Output) -> str:
-        thinking = _thinking_cells(output)
-        for name in sorted((method_numbers(output.extra) | thinking).keys() - self._columns - self._left_out):
+        optional = _optional_cells(output)
+        for name in sorted((method_numbers(output.extra) | optional).keys() - self._columns - self._left_out):
             self._left_out.add(name)
             log.warning("the CSV has no column for %s, which its first records lack; JSON Lines would keep it", name)
         own = {"length": output.length, "notes": "; ".join(output.notes)}
         own["settings"] = json_line(strict_json(used(output)))
-        return csv_line(map((output.to_dict() | thinking | own).get, self._columns))
+        return csv_line(map((output.to_dict() | optional | own).get, self._columns))
 
 
-def _thinking_cells(output: Output) -> dict[str, Any]:
-    """The thought itself gets no column, since `text` starts with it."""
-    return {name: value for name, value in thinking_of(output).items() if name != "thinking"}
+def _optional_cells(output: Output) -> dict[str, Any]:
+    """The cells of a thought and of scored choices. The thought itself gets none, since `text` starts with it."""
+    cells = {name: value for name, value in thinking_of(output).items() if name != "thinking"}
+    scores = choice_scores(output.extra)
+    if scores or (output.error and "choice_prior" in output.settings):  # The first prompt may have failed.
+        best = max(scores, key=lambda one: one.probability, default=None)
+        cells["choice"], cells["choice_probability"] = (best.text, best.probability) if best else (None, None)
+        cells["choice_scores"] = strict_json(output.extra.get("choice_scores"))
+    return cells
 
 
 def csv_line(cells: Iterable[Any]) -> str:

@@ -12,12 +12,17 @@ _MAX_FOUND_LABELS = 200  # Generated texts with more different answers than this
 
 def grade(collection: Collection, *, wants_labels: bool) -> None:
     """Give labels to the graded samples that have any. `wants_labels` takes any answers for labels."""
-    if collection.grader and collection.grader.name in LABEL_RULES:
-        for cell in collection.cells.values():
-            if _has_choices(cell):
-                _grade_choices(collection, cell)
-            else:
-                _label_answers(cell, wants_labels)
+    grader = collection.grader
+    if grader is None:
+        return
+    for cell in collection.cells.values():
+        if grader.name in LABEL_RULES and _has_choices(cell):
+            _grade_choices(collection, cell)
+        elif grader.name in LABEL_RULES:
+            _label_answers(cell, wants_labels)
+        elif grader.needs_reference and _has_choices(cell):
+            problem = f"the rule {grader.name} compares texts, and takes no reference for a choice's letter or index"
+            collection.warn_once(f"{problem}; --grade exact does, and reports on the labels", cell.name)
 
 
 def _has_choices(cell: Cell) -> bool:

@@ -100,6 +100,7 @@ class LabelGrader:
         self._by_position = not is_fixed and min(offered.values(), default=2) == 1
         self._disagreements: dict[str, str] = {}  # An example for each prompt's id.
         self._unmatched: dict[str, str] = {}
+        self._read_as: dict[str, str] = {}  # The first prompt for which each reading was used.
 
     def grade(self, prompt_id: str, choices: Choices, references: Sequence[str]) -> Graded:
         right = [at for one in references if (at := self._position(prompt_id, one, choices.texts)) is not None]
@@ -119,6 +120,9 @@ class LabelGrader:
         if found := self._disagreements:
             details = f"{next(iter(found.values()))}; their prompts are {listed(list(found))}"
             yield "some references name different choices as a text, a letter or an index", details
+        if len(self._read_as) > 1:
+            details = ", ".join(f"by {name} in prompt {prompt_id}" for name, prompt_id in self._read_as.items())
+            yield "the references name their choices in several ways, so check that any index counts from 0", details
         if found := self._unmatched:
             details = f"the first is {next(iter(found.values()))!r:.40}, and their prompts are {listed(list(found))}"
             yield "some references are no choice's text, letter or index from 0, so those outputs are wrong", details
@@ -129,6 +133,7 @@ class LabelGrader:
         if used is None:
             self._unmatched.setdefault(prompt_id, reference)
             return None
+        self._read_as.setdefault(used, prompt_id)
         for name, position in readings.items():
             if position != readings[used]:
                 ours, other = (f"{texts[readings[one]]!r:.40} by its {one}" for one in (used, name))

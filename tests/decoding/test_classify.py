@@ -1,5 +1,7 @@
 """The strategy `classify`: its scores, its forward passes, and its place among the other settings."""
 
+import csv
+import io
 import itertools
 import json
 import math
@@ -341,6 +343,15 @@ def test_a_table_gives_each_prompt_its_choices_and_a_job_resumes(write, model, c
     assert decode(*job, "-o", "out.jsonl").status == decode(*job, "-o", "out.jsonl", "--resume").status == 0
     write("p.csv", rows.replace("w10", "w11"))
     decode(*job, "-o", "out.jsonl", "--resume").refused("choices of prompt 2 differ")
+
+
+def test_csv_has_the_choice_and_its_probability_even_if_the_first_prompt_fails(write, model):
+    prompts = write("p.jsonl", '{"prompt": "w7"}\n{"prompt": "w8", "choices": ["w4", "w5"]}')
+    result = decode("run", "--prompts", prompts, "-p", "classify", "-m", model, "--format", "csv")
+    failed, row = csv.DictReader(io.StringIO(result.out))
+    best = max(json.loads(row["choice_scores"]), key=lambda one: one["probability"])
+    assert (result.status, failed["choice"]) == (1, "")
+    assert (row["choice"], float(row["choice_probability"])) == (best["text"], best["probability"])
 
 
 def test_the_views_show_what_was_scored(write, model):

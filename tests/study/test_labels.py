@@ -104,6 +104,14 @@ def test_a_reference_that_is_no_choice_is_wrong_and_reported(caplog):
     assert "no choice's text, letter or index from 0" in caplog.text
 
 
+def test_mixed_readings_and_a_rule_that_reads_none_are_reported(caplog):
+    records = [record(1, [9, 0, 0, 0], "A"), record(2, [9, 0, 0, 0], "1")]
+    first_row(records)
+    assert "by letter in prompt 1, by index in prompt 2" in caplog.text
+    assert first_row(records, grade="contains").labels is None
+    assert "takes no reference for a choice's letter or index" in caplog.text
+
+
 def test_a_failed_output_is_wrong_and_is_the_first_to_be_passed_on():
     settings = {"choices": LABELS, "choice_length": "none"}
     failed = {"id": 9, "text": "", "error": "too long", "reference": 1, "settings": settings}
