@@ -30,5 +30,6 @@ def choice_scores(fields: Mapping[str, Any]) -> list[ChoiceScore]:
 
 
 def softmax(scores: NDArray[Any]) -> NDArray[np.float64]:
-    weights: NDArray[np.float64] = np.exp(scores - scores.max())
-    return weights / weights.sum()
+    weights = np.exp(scores - scores.max())
+    probabilities: NDArray[np.float64] = weights / weights.sum()
+    return probabilities

@@ -249,7 +249,7 @@ def _follow_longest(job: Job, nodes: list[_Trie]) -> Generator[Sequence[Branch],
     The first `yield` names each run as a lookahead, so one forward pass computes them all. The later ones are answered
     by the prefix cache.
     """
-    forks = []
+    forks: list[_Trie] = []
     # A recurrent model keeps a state only where a pass ends, and every choice has to resume from the prompt's end.
     stops_at_prompt = job.rules.runner.capabilities.resumes == "at_ends"
     while nodes:
@@ -257,7 +257,7 @@ def _follow_longest(job: Job, nodes: list[_Trie]) -> Generator[Sequence[Branch],
             is_prompt = node.reached.parent is None
             node.reached.lookahead = () if is_prompt and stops_at_prompt else node.longest[:-1][: given_chunk(0) - 1]
         yield [node.reached for node in nodes]
-        following = []
+        following: list[_Trie] = []
         for node in nodes:
             options = job.trail(node.reached)[-1].options
             for token, child in node.children.items():

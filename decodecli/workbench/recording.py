@@ -2,7 +2,6 @@
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_jsonable_python
@@ -137,7 +136,11 @@ def _notes(request: Request, job: Job, branch: Branch, extra: Mapping[str, Any])
             yield f"the model would start with a thought, so the choices are scored where it expects none; {fix}"
     if profile.strategy.ranks_outputs and 0 < len(job.results) < rules.outputs:
         yield f"only {len(job.results)} of the {rules.outputs} outputs asked for exist"
-    if request.plan.model.unknown in chain(rules.prefix, rules.given, *(one.tokens for one in rules.continuations)):
+    if request.plan.model.unknown in (
+        *rules.prefix,
+        *rules.given,
+        *(token for one in rules.continuations for token in one.tokens),
+    ):
         yield "the tokenizer cannot spell part of the given text, which became its unknown token"
     if branch.finish_reason == "context":
         window = min(filter(None, (prefill.root.runner.shape.window for prefill in job.prefills)))
