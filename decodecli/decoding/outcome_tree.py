@@ -250,8 +250,9 @@ class OutcomeTree:
 
     def _children(self, parent: Prefix, options: Options, probabilities: Floats, listed: list[int]) -> list[Prefix]:
         """An entry for each of the likeliest tokens, and one for all the others. This changes `probabilities`."""
-        is_full = len(self._largest_masses) >= 2 * self.budget and parent.listed is None
-        floor = self._largest_masses[0] if is_full else 0.0
+        # Making a branch takes time, so a long row's unlikely tokens get none unless the search comes back for them.
+        is_new_and_long = parent.listed is None and len(probabilities) > _MOST_CHILDREN
+        floor = self._largest_masses[0] if is_new_and_long and len(self._largest_masses) >= 2 * self.budget else 0.0
         children: list[Prefix] = []
         for position in largest(probabilities, _MOST_CHILDREN).tolist():
             mass = parent.mass * float(probabilities[position])

@@ -27,8 +27,9 @@ _RULED_OUT = -60.0  # The log prior of a fit that breaks a certain bound.
 _ROUNDING = 1e-9
 
 _SEARCH_SHARE = 0.05  # The share of the budget that the search gets even if it decides little.
-_LOCATING_SHARE = 0.75  # The most that the binary search may take, of what the search left.
-_SURE = 0.995  # The binary search ends once the fit gives one step this probability.
+_LOCATING_SHARE = 0.75  # The binary search may take this share of the rest, and half of what remains if still in doubt.
+_SURE = 0.995
+_LIKELY = 0.9
 _HAS_FALLEN = 0.9  # A turning point is named if the fit gives some fall this probability.
 _MOST_ALTERNATIVES = 3
 _MOST_OTHER_STEPS = 32
@@ -47,7 +48,9 @@ def find_turning_point(tree: OutcomeTree, grading: Grading, start: int) -> Gener
     """`tree` has followed the output, whose first `start` tokens are not examined."""
     yield from tree.narrow(tree.spent + int(_SEARCH_SHARE * tree.budget), reserve=0)
     path = _Path(tree, grading, start)
-    yield from path.locate(int(_LOCATING_SHARE * tree.left))
+    yield from path.locate(int(_LOCATING_SHARE * tree.left), _SURE)
+    if path.turning_point()[0] is not None:  # Measuring around a step that is in doubt would be worth less.
+        yield from path.locate(tree.left // 2, _LIKELY)
 
     length, _ = path.turning_point()
     if length is not None:
@@ -100,11 +103,12 @@ class _Path:
     def turning_point(self) -> tuple[int | None, float | None]:
         return self._fit.turning_point()
 
-    def locate(self, tokens: int) -> Steps:
+    def locate(self, tokens: int, confidence: float) -> Steps:
+        """Sample until the fit gives one step this probability, or the tokens are spent."""
         end = self._tree.spent + tokens
         # A round is about a sixteenth of the allowance. Wider rounds would be faster, but adapt less.
         rows = min(max(round(tokens / 16 / self.sample_cost), 2), WIDTH)
-        while (self.turning_point()[1] or 0) < _SURE and (length := self._fit.most_informative()) is not None:
+        while (self.turning_point()[1] or 0) < confidence and (length := self._fit.most_informative()) is not None:
             group = Samples(self._prefixes, self._weights_after(length), end - self._tree.spent, rows)
             [scores] = yield from self._run([group])
             if not scores:

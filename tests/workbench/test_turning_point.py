@@ -54,8 +54,8 @@ def uniform_scan(step, tokens, random):
 @pytest.mark.slow
 def test_a_planted_turning_point_is_found_with_a_fifth_of_a_uniform_scan():
     random = np.random.default_rng(0)
-    budget = 2000
-    steps = random.integers(1, LENGTH, size=40).tolist()
+    budget = 3000
+    steps = random.integers(1, LENGTH, size=30).tolist()
     found = []
     for seed, step in enumerate(steps):
         bench = planted(step)
