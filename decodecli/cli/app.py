@@ -41,12 +41,10 @@ _GRID = "--profile --grid --seed --max-new-tokens --prompts --template --grade -
 
 # The commands by job, each with the options that its `-h` shows.
 _COMMANDS: dict[str, dict[Callable[..., int], str]] = {
-    "Decode": {
+    "Decode and look closer": {
         run.run: f"{_SAMPLING} -n --set --model --prompts --format --out",
         compare.compare: f"{_SAMPLING} --set --model --prompts --tree --format --out",
         explore.explore: f"{_SAMPLING} --set --model --from --out",
-    },
-    "Look closer": {
         explain.explain: "--step --token --alternatives --id --profile --index --format",
         outcomes.outcomes: "--profile --max-new-tokens --top --budget --grade --reference --from --prompts --model "
         "--tree --format --out",
