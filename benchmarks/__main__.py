@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmarks import classify, exploring, fairness, families, gguf, growth, methods, peers, reuse, serving
+from benchmarks import classify, exploring, fairness, families, gguf, growth, methods, outcomes, peers, reuse, serving
 from benchmarks.workload import LARGE_MODEL, MODELS
 from decodecli.models.kernel import CPU_BACKEND, default_threads
 
@@ -28,6 +28,7 @@ def parts(prompts: Path | None) -> dict[str, Callable[[int], None]]:
         "explorer": exploring.latency,
         "methods": partial(methods.speed_ups, prompts),
         "classify": classify.against_harness,
+        "outcomes": outcomes.interval_widths,
         "server": serving.throughput,
         "streaming": serving.streaming,
         "fairness": fairness.waiting,
