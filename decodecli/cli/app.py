@@ -15,6 +15,7 @@ from decodecli.cli.commands import (
     doctor,
     explain,
     explore,
+    outcomes,
     profile,
     report,
     run,
@@ -41,13 +42,13 @@ _GRID = "--profile --grid --seed --max-new-tokens --prompts --template --grade -
 
 # The commands by job, each with the options that its `-h` shows.
 _COMMANDS: dict[str, dict[Callable[..., int], str]] = {
-    "Decode": {
+    "Decode and look closer": {
         run.run: f"{_SAMPLING} -n --set --model --prompts --format --out",
         compare.compare: f"{_SAMPLING} --set --model --prompts --tree --format --out",
         explore.explore: f"{_SAMPLING} --set --model --from --out",
-    },
-    "Look closer": {
         explain.explain: "--step --token --alternatives --id --profile --index --format",
+        outcomes.outcomes: "--profile --max-new-tokens --top --budget --grade --reference --from --prompts --model "
+        "--tree --format --out",
         score.score: "--text --profile --eos --stride --prompts --model --format --out",
         diff.diff: "--prompts --profile --request --tokens --grade --check --max-kl --save --format --out",
         show.show: "--id --profile --index --full --tree --format --out",

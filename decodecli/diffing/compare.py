@@ -217,7 +217,7 @@ class _Run:
             self.models.get(source.under_floats)
         except DecodeError as error:
             floats, why_not = None, f"only the whole KL is known, since {error.cause}"
-        meter = Meter(self.models, source, floats, self.inputs.writing, added)
+        meter = Meter(self.models, source, floats, self.inputs.writing, added, self.reference.tokenizer)
         try:
             return meter.measure(
                 self.texts, self.models.rows_per_round(len(ours)), label, self.inputs.seed, self.advance

@@ -18,9 +18,10 @@ from decodecli.diffing.texts import Part, Text, Texts
 from decodecli.errors import RunError, log
 from decodecli.jobs.kl import AddedTokens, kl
 from decodecli.models.arrays import Floats, moments
+from decodecli.models.vocabulary import Codec, token_bytes
 from decodecli.profiles.common import NEUTRAL
 from decodecli.profiles.profile import Profile
-from decodecli.records.output import Output
+from decodecli.records.output import Alternative, Output
 from decodecli.study import intervals
 
 REFERENCE = "reference"  # The profile's name in the reference's records.
@@ -117,7 +118,13 @@ class Meter:
     """Scores the texts one round at a time, and holds only that round's distributions."""
 
     def __init__(
-        self, models: LoadedModels, candidate: Source, floats: Source | None, profile: Profile, added: AddedTokens
+        self,
+        models: LoadedModels,
+        candidate: Source,
+        floats: Source | None,
+        profile: Profile,
+        added: AddedTokens,
+        codec: Codec,
     ) -> None:
         """`floats` is the candidate's weights under float arithmetic, which may be the candidate itself."""
         self._models = models
@@ -126,6 +133,7 @@ class Meter:
         self._sampler = sampler_of(profile)
         self._temperature = float(self._sampler.get("temperature") or 1)
         self._added = added
+        self._codec = codec
         self._series: dict[str, _Series] = defaultdict(_Series)
         self._changed = 0.0
         self._worst: dict[str, list[tuple[WorstToken, list[Output]]]] = defaultdict(list)  # By cause.
@@ -238,10 +246,14 @@ class Meter:
         first = records[0]
         before = str(first.extra.get("rendered_prompt") or first.prompt or "")
         before += "".join(one.text or one.label * ("\ufffd" not in one.label) for one in first.tokens[:token])
-        likeliest = ([(one.text, math.exp(one.logprob)) for one in own.tokens[token].alternatives] for own in records)
+        likeliest = (list(map(self._chance, own.tokens[token].alternatives)) for own in records)
         worst.append((WorstToken(first.id, token + 1, value, part, before[-_CONTEXT:], *likeliest), records))
         worst.sort(key=lambda entry: -entry[0].kl)
         del worst[_WORST:]
+
+    def _chance(self, token: Alternative) -> tuple[str, float]:
+        """A part of a character is written as its bytes, so that two such tokens can be told apart."""
+        return token_bytes(self._codec, token.id, token.text).decode(errors="backslashreplace"), math.exp(token.logprob)
 
 
 def _normalised(logits: Floats) -> Floats:

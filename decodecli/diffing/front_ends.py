@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from decodecli.decoding.detokenize import spelled_out
 from decodecli.errors import DecodeError
-from decodecli.models.model import Model, end_of_turn_token
+from decodecli.models.model import Model
 from decodecli.models.shared_tokens import Spellings
 from decodecli.models.tokenizer import Tokenizer
 from decodecli.profiles.common import Common
@@ -40,21 +40,18 @@ class LocalFrontEnd:
     bos: int | None
     eos_ids: tuple[int, ...]
     turn_ends: tuple[int, ...]  # The tokens at which decode also ends a chat, although the config does not list them.
+    end_of_turn: int | None  # The token with which the chat template ends an answer.
     tokenizes_freely = True  # Whether tokenizing is cheap enough to try the whole vocabulary.
 
     @staticmethod
     def of(model: Model) -> "LocalFrontEnd":
         kind: Kind = "folder" if model.adds_turn_ends else "gguf"
-        ends = model.vocabulary.eos_ids, model.turn_ends
+        ends = model.vocabulary.eos_ids, model.turn_ends, model.end_of_turn
         return LocalFrontEnd(model_label(model.runtime), kind, model.tokenizer, model.spellings, model.bos, *ends)
 
     @property
     def has_template(self) -> bool:
         return self.tokenizer.chat_template is not None
-
-    @property
-    def end_of_turn(self) -> int | None:
-        return end_of_turn_token(self.tokenizer)
 
     def spell(self, token: int) -> str:
         spelling = self.spellings[token] if 0 <= token < len(self.spellings) else None

@@ -96,7 +96,7 @@ class Comparison:
         else:
             first, *others = causes
             clauses = [f"{_SUBJECTS[first]}: {self.checks[first].detail.partition('; ')[0]}"]
-            clauses += [f"{' and '.join(map(self._briefly, others))} too"] if others else []
+            clauses += [f"besides, {' and '.join(map(self._briefly, others))}"] if others else []
         unchecked = [name for name, check in self.checks.items() if check.status == "skipped" and _applies(check)]
         if unchecked:
             *most, last = (name.replace("_", " ") for name in unchecked)

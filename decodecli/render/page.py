@@ -11,6 +11,7 @@ from typing import Any
 from decodecli.errors import DecodeError
 from decodecli.records.output import Output, Token
 from decodecli.render import parts, plots
+from decodecli.render.choice_table import choices_line
 from decodecli.render.report_tables import facts, further_tables, main_table, remarks
 from decodecli.render.safe import inline, token_label, visible
 from decodecli.render.score_view import BOUNDARY, ScoreSummary
@@ -82,7 +83,7 @@ class PageSink(GroupSink):
 
 
 def _card(output: Output, name: str, divergence: int | None, max_surprise: float, max_kept: int) -> dict[str, Any]:
-    details = parts.facts(*parts.output_facts(output), parts.seed_fact([output])).plain
+    details = parts.facts(*parts.output_facts(output), parts.seed_fact([output]), choices_line(output)).plain
     thought = thought_of(output)
     tokens = [*output.tokens[: thought.steps], *parts.answer_tokens(output, thought)]
     return {
@@ -91,14 +92,14 @@ def _card(output: Output, name: str, divergence: int | None, max_surprise: float
         "facts": details,
         "error": output.error,
         "divergence": divergence,
-        "tokens": [_token(step, token) for step, token in enumerate(tokens, 1)],
+        "tokens": [token_data(step, token) for step, token in enumerate(tokens, 1)],
         "has_chart": parts.has_scores(output),
         "surprise": [None if one.logprob is None else min(-one.logprob / max_surprise, 1) for one in output.tokens],
         "kept": [math.log(max(one.kept, 1)) / math.log(max_kept) for one in output.tokens if one.kept is not None],
     }
 
 
-def _token(step: int, token: Token) -> dict[str, Any]:
+def token_data(step: int, token: Token) -> dict[str, Any]:
     scores = {"rank {:,}": token.rank, "entropy {:.2f}": token.entropy}
     scores |= {"forced": True} if token.forced else {"{:,} kept": token.kept}
     known = [form.format(value) for form, value in scores.items() if value is not None]
