@@ -13,6 +13,7 @@ from decodecli.profiles.dialects.conversion import Loss
 from decodecli.profiles.dialects.ollama import THINKING_VARIABLES, think_field
 from decodecli.remote.api import Api, Count, Extra, Json, Listed, Query, Rendered, Reply, Shape, parse
 from decodecli.remote.client import invalid_reply
+from decodecli.remote.openai import OpenAI
 
 _NANOSECONDS = 1e9
 
@@ -148,6 +149,21 @@ class Ollama(Api):
         if (think := think_field(query.chat_template_kwargs or {})) is not None:
             body["think"] = think
         return body
+
+
+class OllamaAsOpenAI(OpenAI):
+    """Ollama's `/v1` routes, which many applications use. Their defaults differ from those of its own routes."""
+
+    engine = "ollama"
+    title = "Ollama's /v1 route"
+
+    def __init__(self, own: Ollama) -> None:
+        super().__init__(own.client, own.model)
+        self.has_chat_template = own.has_chat_template
+        self._own = own
+
+    async def render(self, query: Query) -> Rendered:
+        return await self._own.render(query)
 
 
 def _with_true_bytes(tokens: list[Listed], text: str) -> list[Listed]:

@@ -22,7 +22,7 @@ from decodecli.records.identity import REMOTE
 from decodecli.records.output import Output, with_failure
 from decodecli.remote import client, recording
 from decodecli.remote.address import DEFAULT_CONCURRENCY, DEFAULT_TIMEOUT, Address, api_key_for
-from decodecli.remote.api import Json, Query, Rendered, Reply
+from decodecli.remote.api import Api, Json, Query, Rendered, Reply
 from decodecli.remote.client import Client, RequestError
 from decodecli.remote.connect import APIS, connect
 from decodecli.remote.plan import Plan, Request
@@ -186,23 +186,23 @@ class Server:
                 request = plan.with_seed(request, prompt, seed, sample)
             record = recording.with_request(record, plan, request)
             async with self._slots:
-                rendered, reply, seconds = await self._ask(request, alternatives)
+                rendered, reply, seconds = await self._ask(plan.api, request, alternatives)
         except ServerGone:
             raise
         except DecodeError as error:
             if plan.needs_chat(prompt) or not record.settings["chat"] or not _is_about_chat_template(error):
                 return with_failure(record, error)
-            self.api.has_chat_template = False  # With `chat: auto`, plain prompts now go as raw text.
+            plan.api.has_chat_template = False  # With `chat: auto`, plain prompts now go as raw text.
             return await self._output(plan, prompt, seed, sample, alternatives)
         return recording.with_reply(record, plan, request, rendered, reply, seconds, alternatives)
 
-    async def _ask(self, request: Request, alternatives: int) -> tuple[Rendered, Reply, float]:
+    async def _ask(self, api: Api, request: Request, alternatives: int) -> tuple[Rendered, Reply, float]:
         """Raises `RequestError` if this request fails, and `ServerGone` if a trivial one fails as well."""
 
         async def attempt(*, retries: bool) -> tuple[Rendered, Reply, float]:
-            rendered = await self.api.render(request.query)
+            rendered = await api.render(request.query)
             started = perf_counter()
-            reply = await self.api.complete(request.query, request.fields, alternatives, retries=retries)
+            reply = await api.complete(request.query, request.fields, alternatives, retries=retries)
             return rendered, reply, perf_counter() - started
 
         try:
