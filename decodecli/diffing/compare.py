@@ -21,7 +21,7 @@ from decodecli.diffing.template import check_template, render_both
 from decodecli.diffing.texts import Texts
 from decodecli.diffing.tokenizer import check_tokenizer, counts_agree
 from decodecli.diffing.weights import check_arithmetic, check_weights
-from decodecli.errors import DecodeError, log, refuse_unused
+from decodecli.errors import DecodeError, ModelError, log, refuse_unused
 from decodecli.jobs.kl import AddedTokens
 from decodecli.models.gguf.file import GgufFile
 from decodecli.models.loading import LoadOptions
@@ -96,7 +96,7 @@ def diff(
             source.files()
         run = _Run.start(first, inputs, tokens, len(local), progress)
         if answers:
-            answers.add(REFERENCE, run.models.get(first))
+            answers.add(REFERENCE, run.models.get(run.models.reference))
         found = Diff()
         for one, label in zip(opened, _labels(opened), strict=True):
             found.append(run.local(one, label) if isinstance(one, Source) else run.server(one, label, fields, local))
@@ -124,6 +124,14 @@ class _Run:
     @staticmethod
     def start(source: Source, inputs: Inputs, tokens: int, local_candidates: int, progress: Progress | None) -> "_Run":
         models = LoadedModels(source)
+        try:
+            models.get(source)
+        except ModelError as error:
+            if not source.dequantizes:
+                raise
+            models = LoadedModels(source := Source(source.given, replace(source.options, runner="llama.cpp")))
+            models.get(source)
+            log.warning("the reference runs in llama.cpp, whose rounding the KL then includes, since %s", error.cause)
         reference = LocalFrontEnd.of(models.get(source).model)
         inputs = inputs.for_model(reference.tokenizer.chat_template, tokens)
         models.get(source).check(inputs.writing)

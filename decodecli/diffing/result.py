@@ -67,6 +67,12 @@ class Comparison:
         return [name for name in FAULTS if self.checks[name].status == "differs"]
 
     @property
+    def unchecked(self) -> list[str]:
+        """The checks that apply to this candidate, but could not be made."""
+        skipped = {name: check for name, check in self.checks.items() if check.status == "skipped"}
+        return [name for name, check in skipped.items() if check.figures.get("applies", True)]
+
+    @property
     def causes(self) -> list[str]:
         """The checks that differ, starting with the one that matters most."""
 
@@ -97,14 +103,15 @@ class Comparison:
             first, *others = causes
             clauses = [f"{_SUBJECTS[first]}: {self.checks[first].detail.partition('; ')[0]}"]
             clauses += [f"besides, {' and '.join(map(self._briefly, others))}"] if others else []
-        unchecked = [name for name, check in self.checks.items() if check.status == "skipped" and _applies(check)]
-        if unchecked:
+        if unchecked := self.unchecked:
             *most, last = (name.replace("_", " ") for name in unchecked)
             clauses.append(f"the {', '.join(most)}{' and ' * bool(most)}{last} could not be checked")
         sentence = "; ".join(clauses)
         return f"{sentence[0].upper()}{sentence[1:]}."
 
     def _briefly(self, name: str) -> str:
+        if self.checks[name].figures.get("cause") in ("setting", "tensor"):
+            return self.checks[name].detail
         value = self.checks[name].figures.get("kl")
         return _SUBJECTS[name] + ("" if value is None else f" (KL {nats(value)})")
 
@@ -148,10 +155,6 @@ class Comparison:
 def not_asked(detail: str) -> Check:
     """A check that has nothing to test for this candidate, so that the verdict does not miss it."""
     return Check("skipped", detail, figures={"applies": False})
-
-
-def _applies(check: Check) -> bool:
-    return bool(check.figures.get("applies", True))
 
 
 class Diff(list[Comparison], Shown):

@@ -10,11 +10,13 @@ from decodecli.prompts.prompt import to_prompt
 from decodecli.records.thinking import DEFAULT_TAGS
 
 _CERTAIN = 100  # A logit bias that makes a token the likeliest. OpenAI's API allows no more.
+_ANSWER_TOKENS = 48
 _FIXES = {
     "folder": "add {id} to eos_token_id in generation_config.json",
     "gguf": "make {id} the file's EOS or EOT token, as with gguf-new-metadata --special-token-by-id eot {id}",
     "llama.cpp": "make {id} the EOS or EOT token of the served file",
     "vllm": "add {id} to eos_token_id in the served generation_config.json, or send it in stop_token_ids",
+    "ollama": "add the token's text to the Modelfile as PARAMETER stop, or make {id} the file's EOS token",
     "openai": "add {id} to the served model's stop tokens",
 }
 
@@ -82,9 +84,7 @@ def _check_server(reference: LocalFrontEnd, server: ServerFrontEnd, needed: list
         except DecodeError:
             output = None
         if output is None or output.error or output.runtime.get("left_out"):
-            return Check(
-                "skipped", f"{server.api.title} does not list its stop tokens, and takes no logit_bias to try them"
-            )
+            return _check_by_an_answer(reference, server, needed)
         if output.finish_reason == "eos" and not output.text and (output.length or 0) <= 1:
             continue
         was_forced = any(one.id == token for one in output.tokens) or not output.text.replace(
@@ -98,3 +98,13 @@ def _check_server(reference: LocalFrontEnd, server: ServerFrontEnd, needed: list
     if missing:
         return _missing(reference, server, missing, [reference.spell(one) for one in needed if one not in missing])
     return Check("same", f"the server stops when it is made to write {_names(reference, needed)}")
+
+
+def _check_by_an_answer(reference: LocalFrontEnd, server: ServerFrontEnd, needed: list[int]) -> Check:
+    """Without a logit bias, a missing stop token shows only if the server writes it out as text."""
+    output = server.ask(to_prompt("Say hello.", 1), max_new_tokens=_ANSWER_TOKENS)
+    if missing := [token for token in needed if reference.spell(token) in output.text]:
+        return _missing(reference, server, missing, [])
+    ending = "ended by itself" if output.finish_reason in ("eos", "stop") else f"did not end in {_ANSWER_TOKENS} tokens"
+    seen = "" if output.error else f"; a short answer {ending}"
+    return Check("skipped", f"{server.api.title} neither lists its stop tokens nor takes a logit_bias{seen}")

@@ -58,6 +58,8 @@ def _marked(items: str | list[Any], start: int, end: int, full: bool) -> Marked:
 
 
 def _as_text(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:g}"
     return parts.shorten(
         spelled(value) if isinstance(value, str) else inline(json.dumps(value, ensure_ascii=False)), 240
     )

@@ -109,3 +109,27 @@ def test_another_vocabulary_has_no_kl_and_says_why(model):
     found = compare(model)
     assert (found.kl, found.checks["tokenizer"].status) == (None, "differs")
     assert "vocabularies differ" in found.checks["arithmetic"].detail
+
+
+def test_a_narrower_type_is_arithmetic_and_not_weights():
+    found = compare(original(), dtype="bfloat16")
+    assert found.checks["weights"].figures["kl"] == 0 < found.checks["arithmetic"].figures["kl"] == found.kl
+
+
+def test_an_adapter_differs_in_its_weights_alone(tmp_path):
+    import peft
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    base = transformers.AutoModelForCausalLM.from_pretrained(original())
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    peft.get_peft_model(base, config).save_pretrained(tmp_path / "lora")
+    found = compare(tmp_path / "lora")
+    assert (found.causes, found.checks["weights"].figures["cause"]) == (["weights"], "training")
+
+
+def test_a_gguf_file_may_be_the_reference(tmp_path):
+    damaged = export(tmp_path / "b.gguf", tensors={"blk.1.ffn_down.weight": NOISE})
+    folder, file = diff(export(tmp_path / "a.gguf"), original(), damaged, tokens=32)
+    assert (folder.causes, file.causes, file.checks["weights"].figures["cause"]) == ([], ["weights"], "tensor")

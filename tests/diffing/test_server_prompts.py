@@ -72,3 +72,20 @@ def test_a_servers_fault_is_named_alone(fault, cause, compared):
 def test_a_server_that_only_counts_tokens_is_never_cleared_but_can_be_caught(compared):
     assert [compared("openai").checks[name].status for name in ("template", "tokenizer")] == ["skipped"] * 2
     assert compared("openai", suffix="\n").causes == ["template"]
+
+
+def test_ollama_is_caught_writing_out_a_stop_token(compared):
+    mock = Mock("ollama")
+    mock.write = lambda body: "Hello<turn>user: and"
+    route = mock.route  # This gives every text the reference's number of tokens.
+    encode = load_model(original(), LoadOptions()).tokenizer.encode_prompt
+    mock.route = lambda path, body, handler: (
+        route(path, body, handler) | {"prompt_eval_count": len(encode(body["prompt"]))}
+        if path == "/api/generate"
+        else route(path, body, handler)
+    )
+    try:
+        [found] = diff(original(), mock.url)
+    finally:
+        mock.stop()
+    assert found.checks["stop_tokens"].example["missing_ids"] == [2]

@@ -18,6 +18,7 @@ from decodecli.cli.terminal import say
 from decodecli.cli.typer_app import option
 from decodecli.diffing.compare import DEFAULT_TOKENS
 from decodecli.diffing.inputs import WRITING_PROFILE
+from decodecli.diffing.result import FAULTS
 from decodecli.errors import needs_extra
 from decodecli.models.devices import Dtype
 from decodecli.models.loading import RunnerChoice
@@ -119,7 +120,8 @@ def diff(
     ):
         if chosen in ("pdf", "png") and destination.is_terminal:
             raise DecodeError(f"a terminal cannot show {chosen}", f"pass --out FILE.{chosen}")
-        with live.progress_bar(tokens * len(candidates), None, "tokens") as bar:
+        total = tokens * sum(not is_url(one) for one in candidates)
+        with live.progress_bar(total or None, None, "tokens") as bar:
             shown = 0
 
             def advance(done: int, total: int) -> None:
@@ -150,6 +152,9 @@ def diff(
             _save(found, save, records_file)
         _write(found, chosen, destination, full=full)
 
+    for one in found if check else ():
+        if unchecked := [name for name in one.unchecked if name in FAULTS]:
+            say(f"--check does not cover what could not be checked for {one.candidate}: {', '.join(unchecked)}")
     failed = [one for one in found if check and one.failures(max_kl)]
     for one in failed:
         say(f"{one.candidate} fails the check: {', and '.join(one.failures(max_kl))}", "error")
