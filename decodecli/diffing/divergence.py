@@ -183,8 +183,7 @@ class Meter:
         def score(source: Source, profile: Mapping[str, Any], receive: Callable[[int, int, Row], None]) -> list[Output]:
             scorer = self._models.get(source)
             outputs = scorer.score_rows([text.prompt for text in texts], profile, receive)
-            if source == self._models.reference:
-                scorer.clear_cache()
+            scorer.clear_cache()
             return outputs
 
         firsts = score(self._models.reference, self._sampler | {"name": REFERENCE}, of_reference)
@@ -194,6 +193,7 @@ class Meter:
         if self._floats and self._floats != self._candidate:
             middles = score(self._floats, NEUTRAL, of_floats)
         others = score(self._candidate, self._sampler | {"name": name}, of_candidate)
+        held.clear()  # Ended jobs refer to this until the garbage collector runs, which may be rounds later.
 
         for index, (text, first, middle, other) in enumerate(zip(texts, firsts, middles, others, strict=True)):
             if failure := other.failure or middle.failure:

@@ -13,7 +13,7 @@ from decodecli.records.output import common_prefix_length
 _QUOTED = 40  # The most characters of a difference that a sentence quotes.
 _FIXES = {
     "folder": "copy the reference's chat_template.jinja, or the chat_template of its tokenizer_config.json",
-    "gguf": "convert again, or write the reference's template into the file with gguf-new-metadata --chat-template",
+    "gguf": "convert again, or copy the template in with gguf-new-metadata --chat-template-file",
     "llama.cpp": "start llama-server with --jinja --chat-template-file, and the reference's template",
     "vllm": "start vLLM with --chat-template, and the reference's template",
     "ollama": "correct TEMPLATE and SYSTEM in the Modelfile, and run ollama create again",
@@ -91,8 +91,8 @@ def check_template(
     if different := list(filter(differs, chats)):
         chat = min(different, key=lambda one: len(str(one.prompt.as_given)) + len(str(one.prompt.tools)))
         names = [one.name for one in different]
-        scope = "every chat" if len(different) == len(chats) else f"{len(different)} of {len(chats)} chats"
-        detail = f"{_describe(reference, chat)}, for {chat.name}; this check fails for {scope}"
+        scope = f"for {chat.name}; {len(different)} of {len(chats)} chats differ"
+        detail = f"{_describe(reference, chat)}, {'and every chat differs' if len(different) == len(chats) else scope}"
         figures = {"every_prompt": chats[0].name in names, "chats": len(chats), "differing": names}
         return Check("differs", detail, _example(chat), fix, figures)
     if any(chat.is_same is None for chat in chats):

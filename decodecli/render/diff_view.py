@@ -81,7 +81,8 @@ def facts(comparison: Comparison) -> list[str]:
 def _interval(divergence: Divergence | None) -> str:
     if divergence is None or divergence.kl_low is None or divergence.kl_high is None:
         return ""
-    return f"{nats(divergence.kl_low)} to {nats(divergence.kl_high)}"
+    low, high = nats(divergence.kl_low), nats(divergence.kl_high)
+    return "" if low == high else f"{low} to {high}"
 
 
 def _kl_columns(rows: Sequence[Divergence | None]) -> list[TableColumn]:
@@ -156,9 +157,10 @@ def worst_columns(comparison: Comparison, limit: int | None = None, context: int
         text_column("id", [one.id for one in worst]),
         TableColumn("step", [str(one.step) for one in worst]),
         TableColumn("KL", [nats(one.kl) for one in worst]),
-        text_column("after", [f"…{spelled(one.before)[-context:]}" for one in worst]),
         text_column("reference", [_likeliest(one.reference) for one in worst]),
         text_column("candidate", [_likeliest(one.candidate) for one in worst]),
+        # This comes last, because terminals disagree on the width of some scripts.
+        text_column("after", [f"…{spelled(one.before)[-context:]}" for one in worst]),
     ]
     return non_empty(columns)
 

@@ -23,7 +23,7 @@ def template(old, new):
 
 NOISE = np.random.default_rng(1).normal(0, 0.1, (WIDTH, INNER)).astype(np.float32)
 IN_A_FILE = {
-    "changed template": (template("assistant:", "assistant: "), "template", "adds ' ', for a question"),
+    "changed template": (template("assistant:", "assistant: "), "template", "adds ' ', and every chat differs"),
     "lost system message": (template("in messages", "in messages if m.role != 'system'"), "template", "lacks 'system"),
     "lost tools": (template("if tools", "if false"), "template", "for tools"),
     "doubled BOS": (template("{{ bos_token }}", "{{ bos_token * 2 }}"), "tokenizer", "doubles the BOS"),

@@ -81,3 +81,13 @@ def test_thoughts_answers_and_tool_calls_are_measured_apart(tuned):
 def test_a_workbench_may_be_either_model(tuned):
     [loaded] = diff(Workbench(original()), Workbench(tuned), tokens=32)
     assert loaded.kl == diff(original(), tuned, tokens=32)[0].kl > 0
+
+
+def test_built_in_texts_reach_a_thinking_models_answer(tmp_path):
+    thinker = exports.copy(tmp_path / "thinker")
+    opening = "assistant:{% if enable_thinking is not false %}<think>{% endif %}"
+    (thinker / "chat_template.jinja").write_text(exports.TEMPLATE.replace("assistant:", opening))
+    [found] = diff(thinker, thinker, prompts=None, tokens=640)
+    parts = found.measured.parts
+    assert (found.causes, found.checks["template"].figures["chats"]) == ([], 10)
+    assert min(parts["thinking"].prompts, parts["answers"].prompts) > 8
