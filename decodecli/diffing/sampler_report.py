@@ -92,6 +92,6 @@ def _example(likelihood: Likelihood, fit: Fit, asked: Sampler) -> dict[str, Any]
     drawn = likelihood.rows, likelihood.chosen
     as_asked, as_found = (likelihood.probabilities(sampler)[drawn] for sampler in (asked, fit.found))
     if len(ruled_out := np.flatnonzero(as_asked < 1e-4 * as_found)):
-        step = min((likelihood.steps[at] for at in ruled_out), key=lambda step: len(step.after))
+        step = min((likelihood.steps[at] for at in ruled_out.tolist()), key=lambda step: len(step.after))
         example |= {"after": step.after, "drew": step.text}
     return example

@@ -57,7 +57,12 @@ _NOT_FITTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("top_n_sigma", "adaptive_target", "thinking_budget_tokens"), (-1,)),
     "typical_p": (1,),
 }
-_RANGES = {"temperature": (0, 100), "top_k": (-1, math.inf), "top_p": (0, 1), "min_p": (0, 1)}
+_RANGES: dict[str, tuple[float, float]] = {
+    "temperature": (0, 100),
+    "top_k": (-1, math.inf),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+}
 _RANGES |= {"repetition_penalty": (1e-3, 100), "repeat_penalty": (1e-3, 100), "repeat_last_n": (-1, math.inf)}
 _RANGES |= {"frequency_penalty": (-100, 100), "presence_penalty": (-100, 100)}
 _LLAMA_CPP_LETTERS = {"t": "temperature", "k": "top_k", "p": "top_p", "m": "min_p", "e": "penalties"}

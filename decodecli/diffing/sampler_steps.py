@@ -61,7 +61,7 @@ class StepReader:
     def _spelled(self, tokens: Sequence[Token]) -> tuple[list[int], dict[int, Token]]:
         """The output in the scorer's ids, and by position among those, the server's tokens that can be scored."""
         ids: list[int] = []
-        drawn = {}
+        drawn: dict[int, Token] = {}
         for token in tokens:
             own = self._id_of(token.id, token.label) if token.is_listed else _UNKNOWN
             if token.alternatives and token.logprob is not None if self._reported else own != _UNKNOWN:
@@ -78,7 +78,8 @@ class StepReader:
 
     def _score(self, output: Output, **reference: Any) -> Output:
         """The scorer's record of the output, after the prompt as the server's model saw it."""
-        prompt, settings = Prompt("1", **reference), {}
+        prompt = Prompt("1", **reference)
+        settings: dict[str, Any] = {}
         if self._shares_prompt_ids(output):
             prompt = replace(prompt, token_ids=output.prompt_ids)
         elif (text := output.extra.get("rendered_prompt")) or not output.settings["chat"]:
