@@ -64,6 +64,9 @@ def fit(likelihood: Likelihood, asked: Sampler, stated: Collection[str]) -> Fit:
     starts = [asked._replace(order=order) for order in orders]
     honest = asked if "order" in stated else max(starts, key=search.merit)
     found = max(map(search.climb, starts), key=search.merit)
+    if search.differences(found):  # One filter can stand in for another, so each gets a turn at being fitted first.
+        bare = found._replace(top_k=asked.top_k, top_p=asked.top_p, min_p=asked.min_p)
+        found = max(found, *(search.climb(search.best_along(bare, key)) for key in FILTERS), key=search.merit)
     found = search.simplify(found)
     if likelihood(found) - likelihood(honest) < _TO_ACCUSE + search.bias or search.merit(found) < search.merit(honest):
         found = honest

@@ -28,6 +28,8 @@ def report(likelihood: Likelihood, fit: Fit, asked: Sampler, stated: Collection[
     caveats = [_unconfirmed(key, fit.found) for key in fit.unconfirmed if key not in fit.differences]
     if fit.differences:
         findings = [_difference(key, fit, asked, stated) for key in fit.differences]
+        if any(key in FILTERS and key not in stated for key in fit.differences):
+            caveats += [_not_ruled_out(key, fit) for key in FILTERS if key not in stated and not fit.found.is_on(key)]
         example = _example(likelihood, fit, asked)
         return Check("differs", ". ".join(findings + caveats), example, _fix(fit, stated), figures)
     low, high = fit.intervals["temperature"]
@@ -69,6 +71,12 @@ def _window(window: Window) -> str:
 def _unconfirmed(key: str, found: Sampler) -> str:
     effect = "removed too few tokens" if key in FILTERS else "changed too little"
     return f"{key} {getattr(found, key):g} would have {effect} to tell whether it ran"
+
+
+def _not_ruled_out(key: str, fit: Fit) -> str:
+    """One of a server's default filters can hide the others."""
+    low, high = fit.intervals[key]
+    return f"a {key} {_between(low, high)} is not ruled out"
 
 
 def _fix(fit: Fit, stated: Collection[str]) -> str:
