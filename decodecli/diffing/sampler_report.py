@@ -28,6 +28,8 @@ def report(likelihood: Likelihood, fit: Fit, asked: Sampler, stated: Collection[
     caveats = [_unconfirmed(key, fit.found) for key in fit.unconfirmed if key not in fit.differences]
     if fit.differences:
         findings = [_difference(key, fit, asked, stated) for key in fit.differences]
+        if any(key in FILTERS and key not in stated for key in fit.differences):
+            caveats += [_not_ruled_out(key, fit) for key in FILTERS if key not in stated and not fit.found.is_on(key)]
         example = _example(likelihood, fit, asked)
         return Check("differs", ". ".join(findings + caveats), example, _fix(fit, stated), figures)
     low, high = fit.intervals["temperature"]
@@ -71,6 +73,12 @@ def _unconfirmed(key: str, found: Sampler) -> str:
     return f"{key} {getattr(found, key):g} would have {effect} to tell whether it ran"
 
 
+def _not_ruled_out(key: str, fit: Fit) -> str:
+    """One of a server's default filters can hide the others."""
+    low, high = fit.intervals[key]
+    return f"a {key} {_between(low, high)} is not ruled out"
+
+
 def _fix(fit: Fit, stated: Collection[str]) -> str:
     defaults = [key for key in fit.differences if key not in stated]
     overridden = [key for key in fit.differences if key in stated and key in OFF]
@@ -92,6 +100,6 @@ def _example(likelihood: Likelihood, fit: Fit, asked: Sampler) -> dict[str, Any]
     drawn = likelihood.rows, likelihood.chosen
     as_asked, as_found = (likelihood.probabilities(sampler)[drawn] for sampler in (asked, fit.found))
     if len(ruled_out := np.flatnonzero(as_asked < 1e-4 * as_found)):
-        step = min((likelihood.steps[at] for at in ruled_out), key=lambda step: len(step.after))
+        step = min((likelihood.steps[at] for at in ruled_out.tolist()), key=lambda step: len(step.after))
         example |= {"after": step.after, "drew": step.text}
     return example
