@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from itertools import cycle
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 from decodecli.diffing.check import Check
-from decodecli.diffing.sampler_fit import fit, noise_of_greedy
+from decodecli.diffing.sampler_fit import FILTERS, fit, noise_of_greedy
+from decodecli.diffing.sampler_follow_up import steps_to_redraw
 from decodecli.diffing.sampler_model import HEAD, LAST_64, WHOLE_TEXT, Likelihood, Step
 from decodecli.diffing.sampler_report import report
 from decodecli.diffing.sampler_requests import OUTPUT_TOKENS, Requests, check_request
@@ -32,6 +33,8 @@ ARITHMETIC_NOISE = 0.1  # The scorer has the server's weights, but not its arith
 _MOST_NOISE = 0.6
 _FEWEST_TOKENS = 100
 _GREEDY_TOKENS = 1000  # At most this many tokens measure the noise.
+_FOLLOW_UP_SHARE = 0.4  # At most this share of the tokens is drawn at chosen steps.
+_FOLLOW_UP_ROUNDS = 4
 
 
 def read_request(path: str | Path) -> dict[str, Any]:
@@ -87,25 +90,32 @@ def _check(requests: Requests, scorer: Workbench, prompts: list[Prompt], tokens:
         return Check("skipped", "every prompt has tools or a prefix, which may constrain the server's tokens")
     listed = _raw_alternatives(requests, prompts, seed)
     reader = StepReader(scorer, dict.fromkeys([requests.asked.window, LAST_64, WHOLE_TEXT]), reported=bool(listed))
-    # A greedy server would only repeat itself on a prompt's second turn.
-    sample = _Sample.draw(requests, reader, prompts, tokens, seed, repeat=requests.asked.temperature > 0)
+    sample = _Sample(requests, reader, prompts, seed)
+    samples = requests.asked.temperature > 0  # A greedy server would only repeat itself on a prompt's second turn.
+    sample.draw(round(tokens * (1 - _FOLLOW_UP_SHARE)), repeat=samples)
+    # Repeated draws would multiply any error in a step's logits, so they need the server's own for the whole head.
+    has_whole_head = listed >= min(HEAD, reader.vocabulary_size)
+    if samples and has_whole_head and not sample.why_unusable():
+        sample.follow_up(tokens)
+    sample.draw(tokens, repeat=samples)
     figures: dict[str, Any] = {"tokens": len(sample.steps), "logits_from": "server" if listed else "scorer"}
     if reason := sample.why_unusable():
         return Check("skipped", reason, figures=figures)
 
     if listed:
-        noise = WHOLE_HEAD_NOISE if listed >= min(HEAD, reader.vocabulary_size) else SHORT_LIST_NOISE
+        noise = WHOLE_HEAD_NOISE if has_whole_head else SHORT_LIST_NOISE
     elif is_own and not reader.guessed_a_prompt:
         noise = ARITHMETIC_NOISE
     else:
-        greedy = _Sample.draw(requests.with_settings(temperature=0), reader, prompts, _GREEDY_TOKENS, seed)
+        greedy = _Sample(requests.with_settings(temperature=0), reader, prompts, seed)
+        greedy.draw(_GREEDY_TOKENS, repeat=False)
         if reason := greedy.why_unusable():
             detail = f"the server gives no raw log-probabilities, and its greedy outputs cannot stand in: {reason}"
             return Check("skipped", detail, fix="give more prompts", figures=figures)
         noise = noise_of_greedy(Likelihood(greedy.steps, reader.vocabulary_size, ARITHMETIC_NOISE))
     figures["noise"] = noise
     if noise > _MOST_NOISE:
-        detail = "the server gives no raw log-probabilities, and at temperature 0 its tokens are far from the scorer's"
+        detail = "the server gives no raw log-probabilities, and its greedy tokens do not show that the scorer is like it"
         fix = "give the server's own file too, and check its template and that it honours the temperature"
         return Check("skipped", detail, fix=fix, figures=figures)
 
@@ -152,27 +162,62 @@ def _listed(outputs: Iterable[Output]) -> list[list[float]]:
 
 @dataclass
 class _Sample:
+    requests: Requests
+    reader: StepReader
+    prompts: list[Prompt]
+    seed: int
     steps: list[Step] = field(default_factory=list)
     outputs: int = 0
     unused: Counter[str] = field(default_factory=Counter)  # The number of outputs that were left out, by reason.
+    redraws: int = 0  # The number of requests for one token.
 
-    @staticmethod
-    def draw(
-        requests: Requests, reader: StepReader, prompts: list[Prompt], tokens: int, seed: int, *, repeat: bool = False
-    ) -> "_Sample":
-        sample = _Sample()
-        with closing(requests.send(cycle(prompts) if repeat else prompts, seed)) as outputs:
+    def draw(self, tokens: int, *, repeat: bool) -> None:
+        """Read further outputs until there are `tokens` steps. Without `repeat`, each prompt is used at most once."""
+        if self._is_done(tokens):
+            return
+        prompts = islice(cycle(self.prompts) if repeat else self.prompts, self.outputs, None)
+        with closing(self.requests.send(prompts, self.seed, self.outputs)) as outputs:
             for output in outputs:
-                sample.outputs += 1
+                self.outputs += 1
                 try:
-                    sample.steps += reader.read(output)
+                    self.steps += self.reader.read(output)
                 except Unusable as reason:
-                    sample.unused[str(reason)] += 1
-                # Outputs may be so short, or so often unusable, that the count would never be reached.
-                is_futile = sample.outputs >= 16 + 8 * tokens / OUTPUT_TOKENS
-                if len(sample.steps) >= tokens or is_futile or (sample.outputs >= 16 and sample.is_mostly_unused):
+                    self.unused[str(reason)] += 1
+                if self._is_done(tokens):
                     break
-        return sample
+
+    def _is_done(self, tokens: int) -> bool:
+        # Outputs may be so short, or so often unusable, that the count would never be reached.
+        is_futile = self.outputs >= 16 + 8 * tokens / OUTPUT_TOKENS or (self.outputs >= 16 and self.is_mostly_unused)
+        return len(self.steps) >= tokens or is_futile
+
+    def follow_up(self, tokens: int) -> None:
+        """If the server adds a filter, draw again at the steps that would show another. This stops at `tokens`."""
+        asked, stated = self.requests.asked, self.requests.stated
+        allowed = set(range(len(self.steps)))
+        for _ in range(2 * _FOLLOW_UP_ROUNDS):  # A round is lost if the server cannot continue its prefixes.
+            if (left := tokens - len(self.steps)) <= 0:
+                return
+            likelihood = Likelihood(self.steps, self.reader.vocabulary_size, WHOLE_HEAD_NOISE)
+            result = fit(likelihood, asked, stated)
+            if result.misfit or not any(key in FILTERS and result.found.is_on(key) for key in result.differences):
+                return
+            most = min(left, math.ceil(tokens * _FOLLOW_UP_SHARE / _FOLLOW_UP_ROUNDS))
+            if not (chosen := steps_to_redraw(likelihood, result, allowed, most, left)):
+                return
+            for at, count in Counter(chosen).items():
+                try:
+                    self._redraw(self.steps[at], count)
+                except Unusable:
+                    allowed.remove(at)
+
+    def _redraw(self, step: Step, count: int) -> None:
+        assert step.context is not None
+        prompt = replace(self.prompts[step.context.request % len(self.prompts)], prefix=step.context.prefix or None)
+        self.redraws += count  # These requests have negative numbers, so that no other has their seeds.
+        with closing(self.requests.for_one_token().send([prompt] * count, self.seed, -self.redraws)) as outputs:
+            for output in outputs:
+                self.steps.append(self.reader.read_redrawn(step, output))
 
     @property
     def is_mostly_unused(self) -> bool:

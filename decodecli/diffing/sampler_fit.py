@@ -52,6 +52,7 @@ class Interval(NamedTuple):
 class Fit:
     found: Sampler
     differences: list[str]  # The fields in which `found` is not what was asked for, the best supported first.
+    plausible: dict[str, set[float]]  # For each setting, the values on its grid that the tokens allow.
     intervals: dict[str, Interval]
     unconfirmed: list[str]  # Settings that are on in `found`, but that may as well have been off.
     misfit: str | None  # How the tokens contradict even `found`.
@@ -78,7 +79,7 @@ def fit(likelihood: Likelihood, asked: Sampler, stated: Collection[str]) -> Fit:
     plausible = {key: search.plausible(found, key) for key in _GRID}
     intervals = {key: search.interval(key, values) for key, values in plausible.items()}
     unconfirmed = [key for key in _GRID if found.is_on(key) and OFF[key] in plausible[key]]
-    return Fit(found, differences, intervals, unconfirmed, misfit(likelihood, found))
+    return Fit(found, differences, plausible, intervals, unconfirmed, misfit(likelihood, found))
 
 
 def noise_of_greedy(likelihood: Likelihood) -> float:

@@ -96,6 +96,18 @@ def summarise(descending: Floats) -> Floats:
     return summary
 
 
+class Context(NamedTuple):
+    """What is needed to draw a step's token again, without running the scorer."""
+
+    request: int  # The number of the request that the step came from.
+    prefix: str  # The output before the step.
+    ids: Sequence[int]  # The whole prompt and output, which the steps of one output share.
+    start: int  # The output's position in `ids`.
+    position: int  # The step's position in `ids`.
+    head: Ints  # The ids of the step's first columns.
+    log_total: float  # The log of the sum of the exponentials of the step's logits.
+
+
 class Step(NamedTuple):
     """One token that the server drew, and the distribution that it drew from."""
 
@@ -107,6 +119,7 @@ class Step(NamedTuple):
     continues: Mask | None = None  # Whether each column's token would repeat a run of three tokens: [columns].
     text: str = ""  # The drawn token.
     after: str = ""  # The end of the output before it.
+    context: Context | None = None
 
 
 class _Penalised(NamedTuple):

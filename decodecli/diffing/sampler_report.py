@@ -24,7 +24,8 @@ def report(likelihood: Likelihood, fit: Fit, asked: Sampler, stated: Collection[
         return Check("differs", detail, {"misfit": fit.misfit}, fix, closest)
 
     intervals = {key: list(interval) for key, interval in fit.intervals.items()}
-    figures = {"found": fit.found.to_settings(), "intervals": intervals, "unconfirmed": fit.unconfirmed}
+    figures: dict[str, Any] = {"found": fit.found.to_settings(), "intervals": intervals}
+    figures |= {"differences": fit.differences, "unconfirmed": fit.unconfirmed}
     caveats = [_unconfirmed(key, fit.found) for key in fit.unconfirmed if key not in fit.differences]
     if fit.differences:
         findings = [_difference(key, fit, asked, stated) for key in fit.differences]

@@ -40,10 +40,11 @@ _OPENAI_PROBE = {"temperature": 0.9, "top_p": 0.97}
 
 _CHAT_KEYS = ("template", "chat", "system", "chat_template_kwargs")
 _OLLAMA_FIELDS = {"options", "think", "keep_alive", "format"}  # Only Ollama's own routes have these.
+_LENGTHS = ("max_tokens", "max_completion_tokens", "n_predict", "num_predict")
 # The check sets these fields of a request itself.
 _REPLACED = {
     *("model", "messages", "prompt", "system", "raw", "suffix", "images", "echo", "stream", "stream_options", "seed"),
-    *("n", "n_cmpl", "best_of", "max_tokens", "max_completion_tokens", "n_predict", "num_predict", "stop"),
+    *("n", "n_cmpl", "best_of", *_LENGTHS, "stop"),
     *("logprobs", "top_logprobs", "n_probs", "post_sampling_probs"),
 }
 # These fields change the distribution in ways that no candidate does. Each is sent only with a value that is off.
@@ -104,9 +105,13 @@ class Requests:
         own = {"options": fields["options"] | settings} if "options" in fields else settings
         return replace(self, plan=replace(self.plan, fields=fields | own))
 
-    def send(self, prompts: Iterable[Prompt], seed: int) -> Generator[Output]:
-        """One output for each prompt. A prompt that is repeated gets other random numbers."""
-        seeded = (replace(prompt, id=str(at), seed=_seed_of(seed, at)) for at, prompt in enumerate(prompts))
+    def for_one_token(self) -> "Requests":
+        fields = self.plan.fields.get("options", self.plan.fields)
+        return self.with_settings(**{key: 1 for key in _LENGTHS if key in fields})
+
+    def send(self, prompts: Iterable[Prompt], seed: int, first: int = 0) -> Generator[Output]:
+        """One output for each prompt. Requests are numbered from `first`, and each number has its own seed."""
+        seeded = (replace(prompt, id=str(at), seed=_seed_of(seed, at)) for at, prompt in enumerate(prompts, first))
         listed = min(HEAD, self.plan.api.max_alternatives)
         return self.server.generate(
             seeded, lambda: True, [self.plan], alternatives=listed, isolate=False, truncate=False, watch=lambda: None

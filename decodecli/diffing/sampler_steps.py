@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from decodecli.diffing.sampler_model import HEAD, Step, Window, column_edges, summarise
+from decodecli.diffing.sampler_model import HEAD, Context, Step, Window, column_edges, summarise
 from decodecli.errors import DecodeError
 from decodecli.models.arrays import Floats, Ints, largest, moments
 from decodecli.models.chat import joined_text
@@ -20,6 +20,7 @@ _UNKNOWN = -1  # The id of a server's token that the scorer lacks.
 _LIKELY_END = 0.02  # If a server does not list its EOS, a step counts only if an EOS had less probability than this.
 _LIST_THE_END = ("llama.cpp", "vllm")
 _SHOWN_CONTEXT = 40
+_SAME_HEAD = 0.85  # Two lists of the likeliest tokens are from one step if they have this share in common.
 _SCORED_SETTINGS = ("chat", "system", "chat_template_kwargs")
 
 
@@ -56,7 +57,21 @@ class StepReader:
             if output.length not in (None, len(scored.tokens), len(scored.tokens) + ended):
                 raise Unusable("their text has another number of tokens than the server counted")
             drawn = dict(enumerate(scored.tokens))
-        return list(self._steps(scored, drawn, lists_end=has_tokens and output.runtime["backend"] in _LIST_THE_END))
+        lists_end = has_tokens and output.runtime["backend"] in _LIST_THE_END
+        return list(self._steps(scored, drawn, int(output.id), lists_end=lists_end))
+
+    def read_redrawn(self, step: Step, output: Output) -> Step:
+        """The one token that the server drew after the step's prefix. Raises `Unusable`."""
+        context = step.context
+        token = next((token for token in output.tokens if token.alternatives and token.logprob is not None), None)
+        if context is None or token is None:
+            raise Unusable("the server listed no log-probabilities for them")
+        own = self._id_of(token.id, token.label)
+        drawn, head = self._as_reported(token, own, step.logits, context.head, context.log_total)
+        if np.isin(head, context.head).mean() < _SAME_HEAD:
+            raise Unusable("the server did not continue the prefix")
+        drawn = with_history(drawn, head, context.ids[: context.position], context.start, self._windows)
+        return drawn._replace(text=token.label, after=step.after)
 
     def _spelled(self, tokens: Sequence[Token]) -> tuple[list[int], dict[int, Token]]:
         """The output in the scorer's ids, and by position among those, the server's tokens that can be scored."""
@@ -109,9 +124,9 @@ class StepReader:
         spelled = b"".join(map(self._scorer.token_bytes, ids)).decode(errors="replace")
         return "".join(given.split()) in "".join(spelled.split())
 
-    def _steps(self, scored: Output, drawn: dict[int, Token], *, lists_end: bool) -> Iterator[Step]:
-        history = list(scored.prompt_ids)
-        start = len(history)
+    def _steps(self, scored: Output, drawn: dict[int, Token], request: int, *, lists_end: bool) -> Iterator[Step]:
+        ids = [*scored.prompt_ids, *scored.token_ids]
+        start = len(scored.prompt_ids)
         rows = self._scorer.distributions(scored, logits=True)
         for at, (own, row) in enumerate(zip(scored.tokens, rows, strict=True)):
             self.vocabulary_size = len(row)
@@ -124,10 +139,10 @@ class StepReader:
                     step, head = self._as_reported(drawn[at], own.id, logits, head, peak + log_sum)
                 else:
                     step = Step(logits, self._column_of(own.rank - 1))
-                after = "".join(token.text for token in scored.tokens[:at])[-_SHOWN_CONTEXT:]
-                step = with_history(step, head, history, start, self._windows)
-                yield step._replace(text=drawn[at].label, after=after)
-            history.append(own.id)
+                prefix = "".join(token.text for token in scored.tokens[:at])
+                step = with_history(step, head, ids[: start + at], start, self._windows)
+                context = Context(request, prefix, ids, start, start + at, head, peak + log_sum)
+                yield step._replace(text=drawn[at].label, after=prefix[-_SHOWN_CONTEXT:], context=context)
 
     def _as_reported(self, token: Token, own: int, logits: Floats, head: Ints, log_total: float) -> tuple[Step, Ints]:
         """The step with the server's log-probabilities, and the ids of its first columns."""
