@@ -11,12 +11,12 @@ from decodecli import Workbench
 from decodecli.decoding.options import Options
 from decodecli.diffing.check import Check
 from decodecli.diffing.prompts import CHATS
-from decodecli.diffing.sampler import WHOLE_HEAD_NOISE
 from decodecli.diffing.sampler_fit import fit
 from decodecli.diffing.sampler_model import (
     HEAD,
     LAST_64,
     OFF,
+    WHOLE_HEAD_NOISE,
     WHOLE_TEXT,
     Likelihood,
     Sampler,

@@ -12,7 +12,16 @@ from typing import Any
 from decodecli.diffing.check import Check
 from decodecli.diffing.sampler_fit import FILTERS, fit, noise_of_greedy
 from decodecli.diffing.sampler_follow_up import steps_to_redraw
-from decodecli.diffing.sampler_model import HEAD, LAST_64, WHOLE_TEXT, Likelihood, Step
+from decodecli.diffing.sampler_model import (
+    ARITHMETIC_NOISE,
+    HEAD,
+    LAST_64,
+    SHORT_LIST_NOISE,
+    WHOLE_HEAD_NOISE,
+    WHOLE_TEXT,
+    Likelihood,
+    Step,
+)
 from decodecli.diffing.sampler_report import report
 from decodecli.diffing.sampler_requests import OUTPUT_TOKENS, Requests, check_request
 from decodecli.diffing.sampler_steps import StepReader, Unusable
@@ -26,10 +35,6 @@ from decodecli.prompts.prompt import Prompt, PromptSpec, iter_specs, read_specs
 from decodecli.records.output import Output
 from decodecli.workbench.workbench import Workbench
 
-# The noise, in nats, in a difference of two logits. Each is the least that its source of logits is taken to have.
-WHOLE_HEAD_NOISE = 0.02  # The server lists the whole head.
-SHORT_LIST_NOISE = 0.05  # The server lists fewer tokens, so more of the tail is estimated.
-ARITHMETIC_NOISE = 0.1  # The scorer has the server's weights, but not its arithmetic.
 _MOST_NOISE = 0.6
 _FEWEST_TOKENS = 100
 _GREEDY_TOKENS = 1000  # At most this many tokens measure the noise.
@@ -115,7 +120,7 @@ def _check(requests: Requests, scorer: Workbench, prompts: list[Prompt], tokens:
         noise = noise_of_greedy(Likelihood(greedy.steps, reader.vocabulary_size, ARITHMETIC_NOISE))
     figures["noise"] = noise
     if noise > _MOST_NOISE:
-        detail = "the server gives no raw log-probabilities, and its greedy tokens do not show that the scorer is like it"
+        detail = "the server gives no raw log-probabilities, and its greedy tokens do not confirm the scorer's logits"
         fix = "give the server's own file too, and check its template and that it honours the temperature"
         return Check("skipped", detail, fix=fix, figures=figures)
 

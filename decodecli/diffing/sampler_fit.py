@@ -37,7 +37,8 @@ _TO_FILL_IN = 3.0  # Less is needed for a filter that the request left to the se
 _INTERVAL = 3.0  # An interval holds the values that are within this much of the best.
 _HOPELESS = 12.0  # A search along one setting ends once it has fallen this far.
 # Noisy logits favour some wrong sampler by an amount that grows with the number of tokens times the noise squared.
-_BIAS = 0.08
+# An honest server's Q4_K_M file, scored under the original weights, looked hotter by 0.34 times that product.
+_BIAS = 0.6
 _MISFIT_Z = 4.5
 
 

@@ -20,6 +20,11 @@ _BIN_SOFTNESS = 0.1  # A cut-off inside a bin, or among estimated logits, is at 
 _LOWEST_LOGIT = -1e4  # This stands for -inf, which would make NaNs in a difference.
 _TINY = np.float32(1e-30)
 
+# The noise, in nats, in a difference of two logits. Each is the least that its source of logits is taken to have.
+WHOLE_HEAD_NOISE = 0.02  # The server lists the whole head.
+SHORT_LIST_NOISE = 0.05  # The server lists fewer tokens, so more of the tail is estimated.
+ARITHMETIC_NOISE = 0.1  # The scorer has the server's weights, but not its arithmetic.
+
 OFF: dict[str, float] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 PENALTIES: dict[str, float] = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
 OFF |= PENALTIES

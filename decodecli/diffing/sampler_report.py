@@ -7,7 +7,7 @@ import numpy as np
 
 from decodecli.diffing.check import Check
 from decodecli.diffing.sampler_fit import FILTERS, Fit
-from decodecli.diffing.sampler_model import OFF, Likelihood, Sampler, Window
+from decodecli.diffing.sampler_model import ARITHMETIC_NOISE, OFF, Likelihood, Sampler, Window
 
 _WIDEST_TEMPERATURES = 0.45  # An interval that is wider than this could hide a temperature that is off by 0.2.
 
@@ -37,6 +37,12 @@ def report(likelihood: Likelihood, fit: Fit, asked: Sampler, stated: Collection[
     if high is None or high - low > _WIDEST_TEMPERATURES * max(asked.temperature, 1):
         detail = f"{count} are too few to tell: the temperature may be anything {_between(low, high)}"
         fix = "sample more tokens, or use prompts with many possible answers"
+        if not reported and likelihood.noise > ARITHMETIC_NOISE:  # More tokens would not narrow the interval.
+            detail = (
+                f"the server's {count} do not contradict what you sent, but it gives no raw log-probabilities, and"
+                f" under the scorer's weights its temperature may be anything {_between(low, high)}"
+            )
+            fix = "give the server's own file too"
         return Check("skipped", detail, fix=fix, figures=figures | {"found": None})
     detail = f"the server's {count} fit what you sent: {_described(asked)}"
     return Check("same", ". ".join([detail, *caveats]), figures=figures)
@@ -57,7 +63,7 @@ def _difference(key: str, fit: Fit, asked: Sampler, stated: Collection[str]) -> 
     is_sent = key in stated and (asked.is_on(key) or key == "temperature")
     sent_value = f"{key} {getattr(asked, key):g}" if is_sent else f"{key} off" if key in stated else f"no {key}"
     if not found.is_on(key) and key != "temperature":
-        return f"you sent {sent_value}; it ran none"
+        return f"you sent {sent_value}; it ran none (or a value {_between(*fit.intervals[key])})"
     return f"you sent {sent_value}; it ran {getattr(found, key):g} ({_between(*fit.intervals[key])})"
 
 

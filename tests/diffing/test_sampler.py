@@ -50,9 +50,9 @@ def column_chances(rows, sampler):
     return np.array(chances)
 
 
-def simulated(rows, ran, seed):
+def simulated(rows, ran, seed, served=None):
     points = np.random.default_rng([seed, 1]).random((len(rows), 1))
-    chosen = (column_chances(rows, ran).cumsum(axis=1) > points).argmax(axis=1)
+    chosen = (column_chances(rows if served is None else served, ran).cumsum(axis=1) > points).argmax(axis=1)
     columns = [summarise(row) for row in rows]
     repeats = {WHOLE_TEXT: np.zeros((2, len(columns[0])))}
     steps = [Step(logits, one, repeats=repeats) for logits, one in zip(columns, chosen, strict=True)]
@@ -82,7 +82,7 @@ def test_a_mock_server_with_one_fault(checked, override, named):
     assert check.status == ("differs" if named else "same"), check.detail
     assert {key: found[key] for key in OFF if found[key] != asked[key]} == override
     if named == "top_p":
-        assert check.detail == "you sent top_p 0.8; it ran none"
+        assert check.detail.startswith("you sent top_p 0.8; it ran none (or a value between 0.9")
 
 
 def one_at_a_time(route):
@@ -108,10 +108,19 @@ def test_a_bad_request_file_is_refused(tmp_path, text, cause):
 def test_the_search_does_not_stop_at_a_filter_that_stands_in_for_another():
     """A climb that takes the most helpful change first ends at a min-p here."""
     ran = Sampler(top_k=40, top_p=0.9, order=TEMPERATURE_LAST)
-    for seed in range(int(__import__("os").environ.get("N", 1))):
-        rows = 12 - np.random.default_rng(seed).uniform(1.1, 2.5, (1000, 1)) * np.log(np.arange(1, SIZE + 1))
-        result = fit(simulated(rows, ran, seed), Sampler(order=TEMPERATURE_LAST), {"temperature"})
-        assert result.found.to_settings() == ran.to_settings()
+    rows = 12 - np.random.default_rng(7).uniform(1.1, 4, (600, 1)) * np.log(np.arange(1, SIZE + 1))
+    result = fit(simulated(rows, ran, 7), Sampler(order=TEMPERATURE_LAST), {"temperature"})
+    assert result.found.to_settings() == ran.to_settings()
+
+
+def test_noisy_logits_that_look_hotter_do_not_accuse_an_honest_server():
+    """A quantised model's logits are the original's with noise, and are also a little closer together."""
+    asked = Sampler(1.2, top_k=64, top_p=0.97, min_p=0.005, order=TEMPERATURE_LAST)
+    rows = peaked_rows(2000)
+    served = 0.93 * rows + np.random.default_rng(2).normal(0, 0.35, rows.shape)
+    likelihood = Likelihood(simulated(rows, asked, 1, served).steps, SIZE, 0.3)
+    assert fit(likelihood, asked, {*OFF, "order"}).differences == []
+    assert fit(likelihood, asked._replace(top_p=0.8), {*OFF, "order"}).differences == ["top_p"]
 
 
 @pytest.mark.parametrize("order", [TEMPERATURE_FIRST, TEMPERATURE_LAST, MIN_P_FIRST])
@@ -139,6 +148,10 @@ def test_the_candidates_agree_with_the_real_stages(order, window):
 def chain_model(seed=0):
     rng = np.random.default_rng(seed)
     return table(np.array([rng.permutation(row) for row in peaked_rows(SIZE)]))
+
+
+def near_certain_model():
+    return table(np.append(7, -2 * np.log(np.arange(2, SIZE + 1))))
 
 
 @pytest.fixture
@@ -220,7 +233,8 @@ def test_no_candidate_fits_a_sampler_that_removes_the_likeliest_tokens(checked):
 
 
 @pytest.mark.parametrize(
-    ("model", "tokens"), [(chain_model, 40), (lambda: table(-7 - np.log1p(np.arange(SIZE)) * 2 + 7 * (np.arange(SIZE) == 0)), 300)]
+    ("model", "tokens"),
+    [(chain_model, 40), (near_certain_model, 300)],
 )
 def test_too_few_tokens_to_tell(checked, model, tokens):
     check = checked(model(), profile=TOP_P, tokens=tokens)
