@@ -220,7 +220,9 @@ class _Sample:
         assert step.context is not None
         prompt = replace(self.prompts[step.context.request % len(self.prompts)], prefix=step.context.prefix or None)
         self.redraws += count  # These requests have negative numbers, so that no other has their seeds.
-        with closing(self.requests.for_one_token().send([prompt] * count, self.seed, -self.redraws)) as outputs:
+        # With one request at a time, the server prefills the prompt once, and not once in each of its slots.
+        requests = self.requests.for_one_token()
+        with closing(requests.send([prompt] * count, self.seed, -self.redraws, isolate=True)) as outputs:
             for output in outputs:
                 self.steps.append(self.reader.read_redrawn(step, output))
 

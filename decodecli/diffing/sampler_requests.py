@@ -109,12 +109,12 @@ class Requests:
         fields = self.plan.fields.get("options", self.plan.fields)
         return self.with_settings(**{key: 1 for key in _LENGTHS if key in fields})
 
-    def send(self, prompts: Iterable[Prompt], seed: int, first: int = 0) -> Generator[Output]:
+    def send(self, prompts: Iterable[Prompt], seed: int, first: int = 0, *, isolate: bool = False) -> Generator[Output]:
         """One output for each prompt. Requests are numbered from `first`, and each number has its own seed."""
         seeded = (replace(prompt, id=str(at), seed=_seed_of(seed, at)) for at, prompt in enumerate(prompts, first))
         listed = min(HEAD, self.plan.api.max_alternatives)
         return self.server.generate(
-            seeded, lambda: True, [self.plan], alternatives=listed, isolate=False, truncate=False, watch=lambda: None
+            seeded, lambda: True, [self.plan], alternatives=listed, isolate=isolate, truncate=False, watch=lambda: None
         )
 
 

@@ -1,5 +1,6 @@
 """Turns a server's output into steps: each drawn token, with the distribution that it was drawn from."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -17,7 +18,9 @@ from decodecli.records.output import Output, Token
 from decodecli.workbench.workbench import Workbench
 
 _UNKNOWN = -1  # The id of a server's token that the scorer lacks.
-_LIKELY_END = 0.02  # If a server does not list its EOS, a step counts only if an EOS had less probability than this.
+# A step counts only if the tokens that a server may not list have less probability than this. Otherwise the steps that
+# it does list would be an unfair sample.
+_MOST_OMITTED = 0.02
 _LIST_THE_END = ("llama.cpp", "vllm")
 _SHOWN_CONTEXT = 40
 _SAME_HEAD = 0.85  # Two lists of the likeliest tokens are from one step if they have this share in common.
@@ -79,7 +82,7 @@ class StepReader:
         drawn: dict[int, Token] = {}
         for token in tokens:
             own = self._id_of(token.id, token.label) if token.is_listed else _UNKNOWN
-            if token.alternatives and token.logprob is not None if self._reported else own != _UNKNOWN:
+            if _is_fairly_listed(token) if self._reported else own != _UNKNOWN:
                 drawn.setdefault(len(ids), token)
             if own != _UNKNOWN:
                 ids.append(own)
@@ -87,7 +90,7 @@ class StepReader:
                 ids += [
                     piece.id for piece in self._scorer.tokenize(token.text) if piece.text or "\ufffd" in piece.label
                 ]
-        if not ids or not drawn:
+        if not ids or not (drawn or self._reported):
             raise Unusable("the scorer does not have their tokens")
         return ids, drawn
 
@@ -132,8 +135,8 @@ class StepReader:
             self.vocabulary_size = len(row)
             peak, log_sum, _ = moments(row)
             head = largest(row, HEAD)
-            ends = [token for token in head.tolist() if self._is_special(token)]
-            if at in drawn and (lists_end or np.exp(row[ends] - peak - log_sum).sum() < _LIKELY_END):
+            omitted = [token for token in head.tolist() if self._may_be_omitted(token, lists_end)]
+            if at in drawn and np.exp(row[omitted] - peak - log_sum).sum() < _MOST_OMITTED:
                 logits = summarise(np.sort(row)[::-1])
                 if self._reported:
                     step, head = self._as_reported(drawn[at], own.id, logits, head, peak + log_sum)
@@ -154,6 +157,9 @@ class StepReader:
         unlisted = [other for other in head.tolist() if other not in ids and other != own]
         if token.rank is not None and token.rank <= len(listed):
             column = token.rank - 1
+        elif token.logprob is not None and token.logprob >= logprobs[len(listed) - 1] - 1e-5:
+            # A token that completes a character is listed under another text than it has among the alternatives.
+            column = int(np.abs(logprobs[: len(listed)] - token.logprob).argmin())
         else:
             first = min(len(listed), len(logits) - 1)
             column = first + int(np.abs(logprobs[first:] - token.logprob).argmin())
@@ -171,10 +177,10 @@ class StepReader:
             return reported
         return self._ids_by_label.get(label, _UNKNOWN)
 
-    def _is_special(self, token: int) -> bool:
-        """Whether the token is a marker such as `<|im_end|>`, with which a model may end its turn."""
+    def _may_be_omitted(self, token: int, lists_end: bool) -> bool:
+        """Servers leave out parts of characters, and some leave out an end of turn such as `<|im_end|>`."""
         label = self._labels[token] if token < len(self._labels) else ""
-        return len(label) > 2 and label[0] + label[-1] == "<>"
+        return "\ufffd" in label or (not lists_end and len(label) > 2 and label[0] + label[-1] == "<>")
 
     @cached_property
     def _labels(self) -> list[str]:
@@ -185,6 +191,12 @@ class StepReader:
     def _ids_by_label(self) -> dict[str, int]:
         """A part of a character has no text of its own, so it cannot be looked up."""
         return {label: token for token, label in enumerate(self._labels) if label and "\ufffd" not in label}
+
+
+def _is_fairly_listed(token: Token) -> bool:
+    """Whether the step has log-probabilities, and was unlikely to give a part of a character."""
+    parts = sum(math.exp(other.logprob) for other in token.alternatives if "\ufffd" in other.text)
+    return bool(token.alternatives) and token.logprob is not None and parts < _MOST_OMITTED
 
 
 def with_reported_head(own: Floats, reported: Floats, vocabulary_size: int) -> Floats:

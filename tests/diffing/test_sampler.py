@@ -178,6 +178,8 @@ def checked():
 
         def entry(token, temperature):
             top = [{"token": one.text, "logprob": one.logprob / temperature} for one in token.alternatives]
+            if lists == "parts":  # As llama.cpp lists the last byte of a character, which it names whole when drawn.
+                top = [one | {"token": "\ufffd"} if ord(one["token"]) % 10 == 0 else one for one in top]
             return {"token": token.text, "logprob": token.logprob / temperature, "top_logprobs": top}
 
         checked.mock = mock = Mock(engine)
@@ -205,6 +207,11 @@ TOP_P = {"strategy": "sample", "top_p": 0.8}
 def test_the_scorer_stands_in_for_raw_log_probabilities(checked, lists, runs, named):
     check = checked(chain_model(), lambda body: runs, lists=lists, profile=TOP_P | {"temperature": 0.8})
     assert (check.figures["logits_from"], check.figures["differences"]) == ("scorer", named), check.detail
+
+
+def test_parts_of_characters_are_not_taken_for_another_sampler(checked):
+    check = checked(chain_model(), lists="parts", profile=TOP_P)
+    assert (check.status, check.figures["logits_from"]) == ("same", "server"), check.detail
 
 
 def test_another_template_is_not_taken_for_another_sampler(checked):
