@@ -15,7 +15,6 @@ from decodecli.diffing.front_ends import FrontEnd, LocalFrontEnd, ServerFrontEnd
 from decodecli.diffing.inputs import Inputs, read_inputs
 from decodecli.diffing.loading import LoadedModels, ModelSpec, Source
 from decodecli.diffing.result import CHECKS, Comparison, Diff, not_asked
-from decodecli.diffing.sampler import check_sampler, read_request
 from decodecli.diffing.stop_tokens import check_stop_tokens
 from decodecli.diffing.template import check_template, render_both
 from decodecli.diffing.texts import Texts
@@ -78,7 +77,10 @@ def diff(
     if all(_is_server(one) or not isinstance(one, str) for one in candidates):
         refuse_unused({"dtype": dtype, "runner": runner}, "a candidate that is loaded from its files")
     check_key_has_one_owner([Address.parse(one) for one in candidates if isinstance(one, str) and is_url(one)])
-    fields = request if request is None or isinstance(request, Mapping) else read_request(Path(request))
+    if isinstance(request, str | os.PathLike):
+        from decodecli.diffing.sampler import read_request
+
+        request = read_request(Path(request))
     inputs = read_inputs(prompts, profile, seed, is_graded=grade is not None)
     answers = None if grade is None else Answers(inputs.own, inputs.answering, grade, grade_timeout, inputs.seed)
 
@@ -93,13 +95,13 @@ def diff(
         first = Source(original, replace(options, revision=revision)).under_floats
         local = [one for one in opened if isinstance(one, Source)]
         for source in (first, *local):  # A misspelt name should fail before any work is done.
-            source.files()
+            _ = source.files
         run = _Run.start(first, inputs, tokens, len(local), progress)
         if answers:
             answers.add(REFERENCE, run.models.get(run.models.reference))
         found = Diff()
         for one, label in zip(opened, _labels(opened), strict=True):
-            found.append(run.local(one, label) if isinstance(one, Source) else run.server(one, label, fields, local))
+            found.append(run.local(one, label) if isinstance(one, Source) else run.server(one, label, request, local))
             if answers:
                 answers.add(label, Workbench(run.models.get(one).model) if isinstance(one, Source) else one)
             if one is not opened[-1]:
@@ -151,8 +153,8 @@ class _Run:
         runtime = self.models.get(source).runtime
         checks = self._text_checks(candidate)
         measured, why_not = self._measure(source, candidate, label)
-        files = source.files()
-        checks["weights"] = check_weights(self.models.reference.files(), files, measured, why_not)
+        files = source.files
+        checks["weights"] = check_weights(self.models.reference.files, files, measured, why_not)
         if measured and measured.arithmetic:
             engine = "llama.cpp" if runtime["runner"] == "llama.cpp" else runtime["dtype"]
             checks["arithmetic"] = check_arithmetic(measured, engine)
@@ -173,6 +175,8 @@ class _Run:
     def server(
         self, bench: Workbench, label: str, request: Mapping[str, Any] | None, local: Sequence[Source]
     ) -> Comparison:
+        from decodecli.diffing.sampler import check_sampler  # Other commands should not wait for asyncio.
+
         candidate = ServerFrontEnd(bench, self.reference)
         checks = self._text_checks(candidate)
         own = next((one for one in (*local, self.models.reference) if _is_served(one, candidate)), None)
@@ -249,7 +253,7 @@ def _is_server(model: str | Workbench) -> bool:
 
 def _is_served(source: Source, server: ServerFrontEnd) -> bool:
     """Whether a file that the person named is the server's. A path that only the server names is never opened."""
-    if not isinstance(file := source.files(), GgufFile):
+    if not isinstance(file := source.files, GgufFile):
         return False
     name = file.location.path.name
     if file.location.ollama:  # Ollama names a file by its digest.

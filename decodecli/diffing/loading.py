@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from decodecli.diffing.scorer import Scorer
@@ -48,6 +49,7 @@ class Source:
             return Source(self.given, replace(self.options, dtype="auto", runner="fast"), dequantizes=True)
         return replace(self, options=replace(self.options, dtype="auto"))
 
+    @cached_property
     def files(self) -> GgufFile | ModelFiles | None:
         """None for a model that was given already loaded."""
         if not isinstance(self.given, str):
@@ -58,7 +60,7 @@ class Source:
 
     def size(self) -> int | None:
         """The bytes of the weights on disk."""
-        files = self.files()
+        files = self.files
         if not isinstance(files, ModelFiles):
             return files.size if files else None
         paths = hub.complete_weights(files.base.folder, hub.MODEL_WEIGHTS)

@@ -3,7 +3,7 @@
 import pytest
 
 from decodecli import diff
-from decodecli.diffing import compare
+from decodecli.diffing import sampler
 from decodecli.diffing.check import Check
 from decodecli.models.loading import LoadOptions, load_model
 from tests.remote.conftest import Mock, answer, entry
@@ -40,7 +40,7 @@ class Served(Mock):
 
 @pytest.fixture
 def compared(monkeypatch):
-    monkeypatch.setattr(compare, "check_sampler", lambda *arguments, **options: Check("same", "it has its own tests"))
+    monkeypatch.setattr(sampler, "check_sampler", lambda *arguments, **options: Check("same", "it has its own tests"))
 
     def compared(engine="llama.cpp", **faults):
         mock = Served(engine, **faults)
