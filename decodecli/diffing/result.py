@@ -101,7 +101,9 @@ class Comparison:
             clauses = [f"only rounding differs, in {shares}, for a KL of {nats(self.kl or 0)} in all"]
         else:
             first, *others = causes
-            clauses = [f"{_SUBJECTS[first]}: {self.checks[first].detail.partition('; ')[0]}"]
+            # A sampler's first sentence has two clauses: what was sent, and what ran.
+            finding = self.checks[first].detail.partition(". " if first == "sampler" else "; ")[0]
+            clauses = [f"{_SUBJECTS[first]}: {finding}"]
             clauses += [f"besides, {' and '.join(map(self._briefly, others))}"] if others else []
         if unchecked := self.unchecked:
             *most, last = (name.replace("_", " ") for name in unchecked)

@@ -89,3 +89,9 @@ def test_ollama_is_caught_writing_out_a_stop_token(compared):
     finally:
         mock.stop()
     assert found.checks["stop_tokens"].example["missing_ids"] == [2]
+
+
+def test_the_verdict_says_what_a_sampler_was_sent_and_what_it_ran(compared, monkeypatch):
+    found = Check("differs", "you sent top_p 0.8; it ran none. A top_k is not ruled out", {"setting": "top_p"})
+    monkeypatch.setattr(sampler, "check_sampler", lambda *arguments, **options: found)
+    assert compared().verdict.startswith("The sampler differs: you sent top_p 0.8; it ran none; the weights")
