@@ -30,10 +30,9 @@ class Inputs:
 
     @property
     def to_sample(self) -> list[Prompt]:
-        """The prompts for a server's sampler. It cannot be tested on tool calls, which servers often constrain."""
-        return self.own or [
-            prompt for prompt in self.to_compare if not prompt.tools and not prompt.chat_template_kwargs
-        ]
+        """The prompts for a server's sampler. Servers misreport parts of characters, so other scripts are left out."""
+        plain = (one for one in self.to_compare if not one.tools and not one.chat_template_kwargs)
+        return self.own or [one for one in plain if str(one.as_given).isascii()]
 
     def for_model(self, template: ChatTemplate | None, tokens: int) -> "Inputs":
         """Add the built-in prompts that suit the reference, and fit the default profile to it."""

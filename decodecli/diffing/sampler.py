@@ -115,7 +115,9 @@ def _check(requests: Requests, scorer: Workbench, prompts: list[Prompt], tokens:
         noise = noise_of_greedy(Likelihood(greedy.steps, reader.vocabulary_size, ARITHMETIC_NOISE))
     figures["noise"] = noise
     if noise > _MOST_NOISE:
-        detail = "the server gives no raw log-probabilities, and its greedy tokens do not show that the scorer is like it"
+        detail = (
+            "the server gives no raw log-probabilities, and its greedy tokens do not show that the scorer is like it"
+        )
         fix = "give the server's own file too, and check its template and that it honours the temperature"
         return Check("skipped", detail, fix=fix, figures=figures)
 

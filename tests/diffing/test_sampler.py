@@ -220,7 +220,8 @@ def test_no_candidate_fits_a_sampler_that_removes_the_likeliest_tokens(checked):
 
 
 @pytest.mark.parametrize(
-    ("model", "tokens"), [(chain_model, 40), (lambda: table(-7 - np.log1p(np.arange(SIZE)) * 2 + 7 * (np.arange(SIZE) == 0)), 300)]
+    ("model", "tokens"),
+    [(chain_model, 40), (lambda: table(-7 - np.log1p(np.arange(SIZE)) * 2 + 7 * (np.arange(SIZE) == 0)), 300)],
 )
 def test_too_few_tokens_to_tell(checked, model, tokens):
     check = checked(model(), profile=TOP_P, tokens=tokens)
