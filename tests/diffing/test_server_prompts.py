@@ -3,7 +3,7 @@
 import pytest
 
 from decodecli import diff
-from decodecli.diffing import compare
+from decodecli.diffing import sampler
 from decodecli.diffing.check import Check
 from decodecli.models.loading import LoadOptions, load_model
 from tests.remote.conftest import Mock, answer, entry
@@ -40,7 +40,7 @@ class Served(Mock):
 
 @pytest.fixture
 def compared(monkeypatch):
-    monkeypatch.setattr(compare, "check_sampler", lambda *arguments, **options: Check("same", "it has its own tests"))
+    monkeypatch.setattr(sampler, "check_sampler", lambda *arguments, **options: Check("same", "it has its own tests"))
 
     def compared(engine="llama.cpp", **faults):
         mock = Served(engine, **faults)
@@ -89,3 +89,9 @@ def test_ollama_is_caught_writing_out_a_stop_token(compared):
     finally:
         mock.stop()
     assert found.checks["stop_tokens"].example["missing_ids"] == [2]
+
+
+def test_the_verdict_says_what_a_sampler_was_sent_and_what_it_ran(compared, monkeypatch):
+    found = Check("differs", "you sent top_p 0.8; it ran none. A top_k is not ruled out", {"setting": "top_p"})
+    monkeypatch.setattr(sampler, "check_sampler", lambda *arguments, **options: found)
+    assert compared().verdict.startswith("The sampler differs: you sent top_p 0.8; it ran none; the weights")
