@@ -98,7 +98,8 @@ _EXCEPTIONS = {
     },
     "hunyuan_vl": {"text_config.head_dim": 16, "text_config.rope_parameters.mrope_section": [2, 2, 2, 2]},
     "kolibri1_1": {"kv_source_layers": None},
-    "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    **{family: {"layer_types": ["conv", "full_attention", "conv"]} for family in ("lfm2", "lfm2_moe")},
     "muse_spark": {"out_hidden_size": 128, "projector_hidden_size": 128},
     "nemo_speechlm": {
         "audio_config.diarization_config.head_config.audio_hidden_size": 128,

@@ -95,6 +95,7 @@ def _cache_layers(model: ModelWrapper) -> set[str]:
         own = None if model.encoder_decoder else model.new_cache()
     except (AttributeError, KeyError, TypeError, ValueError, IndexError):
         return set()
+    own = getattr(own, "self_attention_cache", own)  # Decoders that descend from BERT allow for cross-attention.
     # A model that adds layers to its cache, as Dory does, would err by too little for a 16-bit trial to notice.
     is_implied = own is None or (type(own) is DynamicCache and len(own.layers) == len(implied))
     return set(implied) if is_implied else set()
