@@ -31,7 +31,7 @@ from decodecli.models.arrays import Floats, largest
 from decodecli.profiles.resolve import resolve
 
 TOKENS = 2000
-TRIALS_PER_ROUND = 40
+TRIALS_PER_ROUND = 20  # An honest server gets twice as many, which are quicker to fit.
 
 _USUAL = Sampler(0.8, top_k=40, top_p=0.9)
 # Each server has the sampler that it is asked for, the one that it runs, and the setting in which they differ.
@@ -64,7 +64,7 @@ def error_rates(rounds: int) -> None:
 
     def checks(server: int, asked: Sampler, sampler: Sampler) -> Iterator[Check]:
         cumulative = np.cumsum(chances[sampler], axis=1)  # [steps, columns]
-        for trial in range(rounds * TRIALS_PER_ROUND):
+        for trial in range(rounds * TRIALS_PER_ROUND * (2 if sampler == asked else 1)):
             points = np.random.default_rng([server, trial]).random((TOKENS, 1)) * cumulative[:, -1:]
             columns = (cumulative > points).argmax(axis=1).tolist()
             drawn = [step._replace(chosen=column) for step, column in zip(steps, columns, strict=True)]
