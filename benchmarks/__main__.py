@@ -20,6 +20,7 @@ from benchmarks import (
     outcomes,
     peers,
     reuse,
+    sampler,
     serving,
 )
 from benchmarks.workload import LARGE_MODEL, MODELS
@@ -34,6 +35,7 @@ def parts(prompts: Path | None) -> dict[str, Callable[[int], None]]:
         "large": partial(peers.against_llama_cpp, LARGE_MODEL),
         "gguf": gguf.on_gguf_files,
         "diff": diff.against_generating,
+        "sampler": sampler.error_rates,
         "t5": partial(peers.translation, prompts),
         "pythia": families.pythia,
         "torch": families.torch_scaling,
