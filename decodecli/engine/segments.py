@@ -8,7 +8,10 @@ from operator import or_
 from decodecli.engine.prefix_cache import Node
 from decodecli.engine.task import PendingLogits
 from decodecli.models.logits import SUMMARY_ONLY, LogitsSpec
-from decodecli.models.runners.contract import ForwardInput
+from decodecli.models.runners.contract import ForwardInput, Resumes
+
+# A recurrent model repeats up to this many common tokens, such as a BOS, since sharing them would take further passes.
+_MOST_REPEATED = 4
 
 
 @dataclass(eq=False)
@@ -65,7 +68,7 @@ def _paths_to(targets: Collection[Node]) -> dict[Node, list[Node]]:
         path = [target]
         fork = None  # The node at which this path leaves one that was planned earlier.
         while fork is None and (parent := _parent_to_compute(path[-1], targets)):
-            if parent in path_through and resumes != "never":
+            if parent in path_through and _is_worth_sharing(parent, path_through[parent], resumes):
                 fork = parent
             else:
                 path.append(parent)
@@ -80,6 +83,13 @@ def _paths_to(targets: Collection[Node]) -> dict[Node, list[Node]]:
         # If the fork has no state yet, this path waits for the next pass.
     # The targets' own order keeps each task's rows together, and in the same places from one pass to the next.
     return {target: paths[target] for target in targets if target in paths}
+
+
+def _is_worth_sharing(fork: Node, earlier: list[Node], resumes: Resumes) -> bool:
+    """Whether a path should start from an earlier one at `fork`, rather than compute their common tokens again."""
+    if resumes == "at_ends" and fork.state is None:
+        return fork.depth - earlier[0].depth >= _MOST_REPEATED
+    return resumes != "never"
 
 
 def _parent_to_compute(node: Node, targets: Collection[Node]) -> Node | None:

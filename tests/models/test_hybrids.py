@@ -107,6 +107,16 @@ def test_a_shared_head_runs_once_and_tails_of_many_lengths_take_few_passes():
         assert [output.tokens[0].logprob] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize(("head", "lengths"), [(4, [21]), (5, [5, 16, 8, 4, 2, 1])])
+def test_a_head_of_a_few_tokens_is_repeated_to_save_passes(head, lengths):
+    bench = tiny.tiny_bench("lfm2")
+    outputs, calls = calls_of(bench, bench.generate(["w66 " * head + tail for tail in PROMPTS], max_new_tokens=1))
+    assert [length for _, length in calls] == lengths
+    for output in outputs:
+        expected = tiny.teacher_forced(tiny.reference("lfm2"), output.prompt_ids, output.token_ids)
+        assert [output.tokens[0].logprob] == pytest.approx(expected, abs=1e-4)
+
+
 def test_the_passes_of_a_model_that_cannot_batch_are_all_counted():
     model = tiny.tiny_model("lfm2")
     bench = Workbench(replace(model, runner=NativeCacheRunner(model.runner.model, one_at_a_time=False)))
