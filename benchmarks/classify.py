@@ -13,7 +13,7 @@ from benchmarks.tables import median_of, ratio, table
 from benchmarks.worker import Worker
 from benchmarks.workload import MODELS
 
-QUESTIONS = 16
+QUESTIONS = 6  # The harness takes several seconds for each.
 SHOTS = 5
 BATCH_SIZES = (1, 8)  # The harness is timed at each, and the faster counts.
 # The harness's samplers of examples. MMLU uses the first, and the second is the default.
