@@ -80,7 +80,7 @@ def _root(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and CPU back end."),
     ] = False,
 ) -> None:
-    """Run, compare and explain decoding strategies on Hugging Face models.
+    """Run, compare and explain decoding strategies on local or served models.
 
     Examples:
         decode compare "Why is the sky blue?"

@@ -153,7 +153,7 @@ def _print_help(command: Any, context: Any, short_rows: list[tuple[str, str]], p
     if short_rows and context.meta["short_help"]:
         console = make_console()
         console.print(f" Usage: {context.command_path} {' '.join(command.collect_usage_pieces(context))}", style="bold")
-        console.print(f" {command.help}\n")
+        console.print(f" {command.help}")
         indent = 2 + max(len(name) for name, text in short_rows if text)
         for name, text in short_rows:
             first_sentence = re.split(r"(?<=\.) ", text)[0]

@@ -99,8 +99,8 @@ class Workbench:
 
         A name or folder may be a PEFT adapter's, or may be given an `adapter`. A model in memory is never modified.
         `cache_size` is the prefix cache's limit in bytes. The default is 1 GiB, or less if memory is short.
-        `pool_size` fixes the size in bytes of the whole KV cache. On a GPU it is always fixed, and by default takes up
-        to half of the free memory.
+        `pool_size` limits the size in bytes of the whole KV cache. On a GPU it is always limited, by default to at most
+        half of the free memory.
         The arguments from `engine` on are for a server's URL, and the earlier ones for any other model.
         """
         of_server: dict[str, Any] = {"engine": engine, "concurrency": concurrency, "lossy": lossy}

@@ -36,6 +36,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         mock = self.server.mock
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
+        if body is None and self.command == "POST":  # The client cancelled the request before it sent the body.
+            return
         mock.seen.append((self.path, body, dict(self.headers)))
         reply = mock.route(self.path, body, self)
         if reply is None:  # The connection is dropped.

@@ -74,7 +74,7 @@ class LoadingOptions:
         int | None,
         option(
             "Model",
-            "The most sequences in a batch. Default: 32 for a causal model on the CPU kernel, or 128.",
+            "The most sequences in a batch. Default: 32 for a causal model on the CPU kernel, 64 on libllama, or 128.",
             min=1,
             metavar="N",
         ),
