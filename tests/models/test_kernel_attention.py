@@ -6,7 +6,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from decodecli import Workbench
 from decodecli.models import kernel
-from decodecli.models.runners.generic.kernel_attention import SlotView, cached_width
+from decodecli.models.runners.generic.kernel_attention import SlotView, attends_on_kernel, cached_width
 from tests.support import tiny
 
 pytestmark = pytest.mark.skipif(not kernel.native, reason=kernel.CPU_BACKEND)
@@ -15,6 +15,7 @@ pytestmark = pytest.mark.skipif(not kernel.native, reason=kernel.CPU_BACKEND)
 @pytest.fixture
 def gathers(monkeypatch):
     """The number of heads in each tensor that was gathered."""
+    assert attends_on_kernel("cpu", "float32")  # The first call in a process gathers, to check the kernel.
     found = []
     gathered = SlotView.gather
     monkeypatch.setattr(SlotView, "gather", lambda *given: found.append(len(given[1])) or gathered(*given))
