@@ -26,7 +26,7 @@ def test_a_prompt_is_prefilled_once_and_a_token_costs_one_pass():
 
 def test_jobs_that_wait_for_room_still_share_the_prefill():
     bench = table(CHAIN, batch_size=2)
-    list(bench.generate("abc", {"strategy": "sample", "num_return_sequences": 9, "max_new_tokens": 3}))
+    list(bench.generate("abc", {"strategy": "sample", "num_return_sequences": 9, "max_new_tokens": 3}, seed=0))
     feeds = [feed for feeds in bench._model.runner.passes for feed in feeds]
     assert sum(feed.state is None for feed in feeds) == 1
     assert max(map(len, bench._model.runner.passes)) == 2
