@@ -6,6 +6,7 @@ import io
 import os
 import select
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from rich.console import Console
@@ -32,6 +33,15 @@ _LEFT_AFTER_FAILURE = {
     "csv": "it ends with its last whole row",
     "text": "it ends with its last whole line",
 }
+
+
+def format_by_suffix(path: Path | None, formats: Mapping[str, str], refusal: str) -> str:
+    """The format that the file's suffix names, or a table if it has none. `refusal` starts the error for any other."""
+    if path is None or not path.suffix:
+        return "table"
+    if path.suffix.lower() not in formats:
+        raise DecodeError(f"{refusal} {path.suffix}", f"use {', '.join(formats)}, or pass --format")
+    return formats[path.suffix.lower()]
 
 
 class Destination:

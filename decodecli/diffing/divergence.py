@@ -3,10 +3,9 @@
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from statistics import fmean
 from typing import Any, get_args
 
 import numpy as np
@@ -16,7 +15,7 @@ from decodecli.diffing.loading import LoadedModels, Source
 from decodecli.diffing.scorer import Row
 from decodecli.diffing.texts import Part, Text, Texts
 from decodecli.errors import RunError, log
-from decodecli.jobs.kl import AddedTokens, kl
+from decodecli.jobs.kl import AddedTokens, kl, with_kl_fields
 from decodecli.models.arrays import Floats, moments
 from decodecli.models.vocabulary import Codec, token_bytes
 from decodecli.profiles.common import NEUTRAL
@@ -204,7 +203,8 @@ class Meter:
                 log.warning("%s cannot score some texts, which are left out: %s", name, failure.cause)
                 continue
             own = [terms[index, token] for token in range(len(text.parts))]
-            pairs = {"total": [first, _with_kl(other, own)], "weights": [first, middle], "arithmetic": [middle, other]}
+            compared = with_kl_fields(other, (one["total"] for one in own))
+            pairs = {"total": [first, compared], "weights": [first, middle], "arithmetic": [middle, other]}
             for token, part in enumerate(text.parts):
                 if part is None:
                     continue
@@ -259,14 +259,3 @@ class Meter:
 def _normalised(logits: Floats) -> Floats:
     peak, log_sum, _ = moments(logits)
     return logits - peak - log_sum
-
-
-def _with_kl(output: Output, terms: Iterable[Mapping[str, tuple[float, bool]]]) -> Output:
-    """The record with the fields that `score` gives a later model."""
-    totals = [dict(zip(("kl", "same_top"), one["total"], strict=True)) for one in terms]
-    tokens = [replace(token, terms=token.terms | own) for token, own in zip(output.tokens, totals, strict=True)]
-    summary = {
-        "mean_kl": fmean(one["kl"] for one in totals),
-        "same_top_share": fmean(one["same_top"] for one in totals),
-    }
-    return replace(output, tokens=tokens, extra=output.extra | summary)

@@ -111,20 +111,29 @@ def _with_kl(output: Output, firsts: Iterable[Floats], others: Iterable[Floats],
 
     The KL from a model that adds tokens would otherwise be infinite.
     """
-    tokens = []
+    steps = []
     left_out = 0.0
-    for token, first, other in zip(output.tokens, firsts, others, strict=True):
+    for first, other in zip(firsts, others, strict=True):
         same_top = bool(first.argmax() == other.argmax())
         if added.ids:
             (first, first_share), (other, other_share) = added.without(first), added.without(other)
             left_out = max(left_out, first_share, other_share)
-        tokens.append(replace(token, terms=token.terms | {"kl": kl(first, other), "same_top": same_top}))
+        steps.append((kl(first, other), same_top))
+    output = with_kl_fields(output, steps)
+    return with_note(output, added.note(left_out)) if added.ids else output
+
+
+def with_kl_fields(output: Output, steps: Iterable[tuple[float, bool]]) -> Output:
+    """Add to the record each token's KL and whether the models' top tokens were equal there, and the means of both."""
+    tokens = [
+        replace(token, terms=token.terms | {"kl": divergence, "same_top": same_top})
+        for token, (divergence, same_top) in zip(output.tokens, steps, strict=True)
+    ]
     summary = {
         "mean_kl": fmean(token.terms["kl"] for token in tokens),
         "same_top_share": fmean(token.terms["same_top"] for token in tokens),
     }
-    output = replace(output, tokens=tokens, extra=output.extra | summary)
-    return with_note(output, added.note(left_out)) if added.ids else output
+    return replace(output, tokens=tokens, extra=output.extra | summary)
 
 
 def kl(first: Floats, other: Floats) -> float:

@@ -19,7 +19,6 @@ from decodecli.render.tree_view import tree
 from decodecli.render.view import prompt_text, runtime_line
 
 _BAR_WIDTH = 12
-_EIGHTHS = " ▏▎▍▌▋▊▉"
 _MOST_ANSWERS = 10
 _LONGEST_TEXT = 300  # In characters.
 _CONTEXT_TOKENS = 6  # A step's row shows this many tokens, which end with its own.
@@ -38,8 +37,7 @@ def share(probability: float) -> str:
 
 
 def _bar(probability: float) -> Text:
-    full, rest = divmod(round(probability * _BAR_WIDTH * 8), 8)
-    return Text(("█" * full + _EIGHTHS[rest]).rstrip() or "▏" * (probability > 0), parts.BAND_STYLES[0])
+    return Text(parts.blocks(probability, _BAR_WIDTH) or "▏" * (probability > 0), parts.BAND_STYLES[0])
 
 
 def _interval(chance: Chance) -> str:

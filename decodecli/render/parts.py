@@ -59,10 +59,15 @@ def percent(logprob: float | None) -> str:
     return "<0.01%"
 
 
+def blocks(probability: float, width: int) -> str:
+    """A bar that is `width` characters long at a probability of 1, drawn to an eighth of a character."""
+    whole, part = divmod(round(probability * width * 8), 8)
+    return ("█" * whole + _EIGHTHS[part]).rstrip()
+
+
 def bar(probability: float) -> Text:
-    whole, part = divmod(round(probability * _BAR_WIDTH * 8), 8)
     share = percent(math.log(probability) if probability else -math.inf)
-    return Text.assemble(f"{share:>6} ", (("█" * whole + _EIGHTHS[part]).rstrip(), "color(33)"))
+    return Text.assemble(f"{share:>6} ", (blocks(probability, _BAR_WIDTH), "color(33)"))
 
 
 def number(value: float | None, digits: int = 2) -> str:

@@ -9,7 +9,7 @@ import typer
 import decodecli
 from decodecli import DecodeError, Diff
 from decodecli.cli import guard, live
-from decodecli.cli.destination import Destination
+from decodecli.cli.destination import Destination, format_by_suffix
 from decodecli.cli.options.inputs import InputOptions, read_prompts
 from decodecli.cli.options.output import FileOptions
 from decodecli.cli.options.profiles import profile_option
@@ -106,7 +106,7 @@ def diff(
         raise DecodeError("--save writes records as JSON Lines", "end the file's name with .jsonl")
     guard.protect_models([reference, *candidates])
     guard.protect(*filter(None, [request]))
-    chosen = _format_of(file.out) if output_format == "auto" else output_format
+    chosen = format_by_suffix(file.out, _ENDINGS, "diff cannot write") if output_format == "auto" else output_format
     if chosen in plots.FIGURE_FORMATS or (chosen == "html" and len(candidates) > 1):
         needs_extra("matplotlib", "metrics")
     [cell] = resolve([profile or WRITING_PROFILE])
@@ -159,14 +159,6 @@ def diff(
     for one in failed:
         say(f"{one.candidate} fails the check: {', and '.join(one.failures(max_kl))}", "error")
     return 1 if failed else 0
-
-
-def _format_of(path: Path | None) -> str:
-    if path is None or not path.suffix:
-        return "table"
-    if path.suffix.lower() not in _ENDINGS:
-        raise DecodeError(f"diff cannot write {path.suffix}", f"use {', '.join(_ENDINGS)}, or pass --format")
-    return _ENDINGS[path.suffix.lower()]
 
 
 def _write(found: Diff, chosen: str, destination: Destination, *, full: bool) -> None:

@@ -9,7 +9,7 @@ import typer
 import decodecli
 from decodecli import DecodeError, Report
 from decodecli.cli import guard, live
-from decodecli.cli.destination import Destination
+from decodecli.cli.destination import Destination, format_by_suffix
 from decodecli.cli.options.output import FileOptions
 from decodecli.cli.options.report import ReportOptions
 from decodecli.cli.terminal import say
@@ -69,7 +69,11 @@ def report(
     if save and best is None and not options.calibrate:
         raise DecodeError(_NEEDS_BEST)
     guard.protect(*files)
-    chosen = _format_of(file.out) if output_format == "auto" else output_format
+    chosen = (
+        format_by_suffix(file.out, _ENDINGS, "a report cannot be written as")
+        if output_format == "auto"
+        else output_format
+    )
     if chosen in ("html", *plots.FIGURE_FORMATS):
         needs_extra("matplotlib", "metrics")
 
@@ -115,16 +119,6 @@ def save_winner(found: Report, destination: Destination) -> bool:
     for condition in depended_on(cell):
         say(f"the winner's score also depended on {condition}")
     return True
-
-
-def _format_of(path: Path | None) -> str:
-    if path is None or not path.suffix:
-        return "table"
-    if path.suffix.lower() not in _ENDINGS:
-        raise DecodeError(
-            f"a report cannot be written as {path.suffix}", f"use {', '.join(_ENDINGS)}, or pass --format"
-        )
-    return _ENDINGS[path.suffix.lower()]
 
 
 def _write(found: Report, chosen: str, destination: Destination) -> None:

@@ -53,7 +53,7 @@ def generic_from_module(name: str, module: Any, *, on_kernel: bool = False) -> G
 def _fastest_correct(name: str, model: ModelWrapper) -> GenericRunner:
     uncached = UncachedRunner(model)
     trial = Trial(uncached)
-    is_tested = model.config.model_type in _TESTED and not _is_remote_code(model.module)
+    is_tested = model.config.model_type in _TESTED and not _is_remote_code(model.module)  # These skip the trial.
     failures = 0
     chosen: GenericRunner = uncached
     for make in _cached_runners(model):

@@ -56,7 +56,10 @@ class HybridRunner(SlotCacheRunner):
     resumes = "at_ends"
 
     def __init__(self, model: ModelWrapper, *, pads_prompts: bool, one_at_a_time: bool) -> None:
-        """Padding before a prompt is harmless if the model masks it out. Padding after a state never is."""
+        """`pads_prompts` lets new prompts of different lengths share a pass, which the model must mask correctly.
+
+        Tokens that extend a state are never padded, because the padding would enter that state.
+        """
         super().__init__(model, pads=True)
         self._pads_prompts = pads_prompts
         self._one_at_a_time = one_at_a_time

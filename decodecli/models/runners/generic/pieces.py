@@ -32,7 +32,7 @@ def forward_in_pieces(forward: Forward, inputs: Sequence[ForwardInput], *, one_a
 
 
 def _piece_size(lengths: Collection[int]) -> int:
-    """Cutting lengths into powers of two needs one round for each bit, which is fewer than one for each length."""
+    """Each length gets a round of its own, unless cutting all of them into powers of two takes fewer rounds."""
     longest = max(lengths)
     return longest if len(lengths) <= longest.bit_length() else 1 << (longest.bit_length() - 1)
 
