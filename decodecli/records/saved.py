@@ -1,19 +1,23 @@
 """Reading records back from the files that they were saved in."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import datetime
 from functools import cache
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from decodecli.errors import DecodeError, InputError
+from decodecli.errors import DecodeError, InputError, log
 from decodecli.files.rows import MAX_JSON, Row, item_rows, json_line_rows, lines, read_json
 from decodecli.files.text import STDIN, is_file, name_of, open_text
 from decodecli.records.identity import is_remote
 from decodecli.records.output import SCHEMA, Output, unflatten
+
+T = TypeVar("T")
 
 _MAX_LISTED = 12
 _RECORD_START = '{"schema"'  # Every line that decode writes starts with this.
@@ -110,21 +114,70 @@ def _unreported_fields(output: Output) -> Iterator[object]:
 class RecordFilter:
     """Selects records by id, profile and index. The values that it has seen are listed in its errors."""
 
-    def __init__(self, prompt_id: str | None, profile: str | None, index: int | None) -> None:
+    def __init__(self, prompt_id: str | None, profile: str | None, index: int | None, last: bool = False) -> None:
+        """With `last`, only the newest of the matching records is selected."""
         self.matching = 0
+        self._last = last
         self._wanted = {"id": prompt_id, "profile": profile, "index": index}
         self._values: dict[str, dict[str, None]] = {name: {} for name in self._wanted}
         self._matching_values: dict[str, dict[str, None]] = {name: {} for name in self._wanted}
 
+    def outputs(self, outputs: Iterable[Output], location: str) -> Iterator[Output]:
+        """The selected outputs, lazily. Raises `DecodeError` if there are none."""
+        return self._select(outputs, lambda output: output.extra | vars(output), location)
+
+    def read(self, location: str) -> Iterator[Saved]:
+        """The selected records of a file, which are not validated yet. Raises `DecodeError` if there are none."""
+        return self._select(read(location), _record_fields, location)
+
+    def _select(self, records: Iterable[T], fields: Callable[[T], Mapping[str, Any]], location: str) -> Iterator[T]:
+        found = self._matches(records, fields, location)
+        if not self._last:
+            yield from found
+            return
+        newest = next(found)
+        for record in found:
+            if not _is_older(fields(record), fields(newest)):
+                newest = record
+        yield newest
+
+    def _matches(self, records: Iterable[T], fields: Callable[[T], Mapping[str, Any]], location: str) -> Iterator[T]:
+        """If no record has the wanted id, the records of the one id that starts with it match."""
+        prefix = str(self._wanted["id"] or "")
+        longer_ids: dict[str, None] = {}
+        held: list[T] = []  # The records of the first longer id wait, since the exact id may still come.
+        for record in records:
+            own = fields(record)
+            if self.admits(own):
+                yield record
+            elif prefix and str(own.get("id")).startswith(prefix) and self._agrees({**own, "id": prefix}):
+                longer_ids[str(own.get("id"))] = None
+                if len(longer_ids) == 1:
+                    held.append(record)
+        if self.matching:
+            return
+        if not longer_ids or prefix in self._values["id"]:
+            raise self.no_match_error(location)
+        if len(longer_ids) > 1:
+            cause = f"{len(longer_ids):,} ids in {location} start with {prefix}"
+            raise DecodeError(cause, f"choose with {_as_flags({'id': longer_ids})}")
+        [self._wanted["id"]] = longer_ids
+        log.warning("--id %s is taken to mean %s", prefix, *longer_ids)
+        yield from (record for record in held if self.admits(fields(record)))
+
     def admits(self, fields: Mapping[str, Any]) -> bool:
-        key = {name: str(fields.get(name)) for name in self._wanted}
-        matches = all(value is None or key[name] == str(value) for name, value in self._wanted.items())
-        for name, value in key.items():
+        """Whether a record has exactly the wanted values."""
+        matches = self._agrees(fields)
+        for name in self._wanted:
+            value = str(fields.get(name))
             self._values[name][value] = None
             if matches:
                 self._matching_values[name][value] = None
         self.matching += matches
         return matches
+
+    def _agrees(self, fields: Mapping[str, Any]) -> bool:
+        return all(value is None or str(fields.get(name)) == str(value) for name, value in self._wanted.items())
 
     def no_match_error(self, location: str) -> DecodeError:
         if not self._values["id"]:
@@ -135,26 +188,33 @@ class RecordFilter:
     def ambiguity_error(self, location: str) -> DecodeError:
         cause = f"{self.matching} records in {location} match"
         if varying := {name: values for name, values in self._matching_values.items() if len(values) > 1}:
-            return DecodeError(cause, f"choose with {_as_flags(varying)}")
-        return InputError(f"{cause}, with the same id, profile and index", "keep one")
+            return DecodeError(cause, "take the newest with --last", f"choose with {_as_flags(varying)}")
+        return InputError(f"{cause}, with the same id, profile and index", "keep one", "take the newest with --last")
 
 
 def _as_flags(values: Mapping[str, Iterable[str]]) -> str:
     return "; ".join(f"--{name} {listed(list(found))}" for name, found in values.items())
 
 
-def pick(location: str, prompt_id: str | None, profile: str | None, index: int | None) -> Output:
+def _record_fields(saved: Saved) -> Mapping[str, Any]:
+    if "schema" not in saved.fields:
+        to_output(saved)  # This call raises an error that lists the object's fields.
+    return saved.fields
+
+
+def _is_older(later: Mapping[str, Any], earlier: Mapping[str, Any]) -> bool:
+    """Whether the later of two records in a file is the older one. Only the times in a server's log can show that."""
+    try:
+        return datetime.fromisoformat(later["time"]) < datetime.fromisoformat(earlier["time"])
+    except (KeyError, TypeError, ValueError):  # A plug-in's field of that name may hold anything.
+        return False
+
+
+def pick(location: str, prompt_id: str | None, profile: str | None, index: int | None, last: bool = False) -> Output:
     """The one record that matches whatever is given."""
-    wanted = RecordFilter(prompt_id, profile, index)
-    found = None
-    for saved in read(location):
-        if "schema" not in saved.fields:
-            to_output(saved)  # This call raises an error that lists the object's fields.
-        if wanted.admits(saved.fields):
-            found = saved
-    if found is None:
-        raise wanted.no_match_error(location)
-    if wanted.matching > 1:
+    wanted = RecordFilter(prompt_id, profile, index, last)
+    [found] = deque(wanted.read(location), maxlen=1)
+    if wanted.matching > 1 and not last:
         raise wanted.ambiguity_error(location)
     return to_output(found)
 

@@ -90,11 +90,11 @@ def outcomes(
     if records is not None:
         if inputs != InputOptions():
             raise DecodeError("--from takes its prompts from the records", "remove other inputs")
-        found = _matching(records, saved.RecordFilter(which.prompt_id, chosen_profile, which.index), model)
+        found = _matching(records, which.filter(chosen_profile), model)
         start = partial(_from_records, found, model, flags)
         total: int | None = len(found)
     elif which != WhichOptions():
-        raise DecodeError("--id and --index need --from RECORDS")
+        raise DecodeError("--id, --index and --last need --from RECORDS")
     else:
         refuse_servers([model.model], "outcomes")
         cell = read_cell(chosen_profile or "sample", flags, model, inputs)
@@ -126,9 +126,7 @@ def outcomes(
 
 
 def _matching(location: str, wanted: saved.RecordFilter, model: ModelOptions) -> list[Output]:
-    found = [saved.to_output(one) for one in saved.read(location) if wanted.admits(one.fields)]
-    if not found:
-        raise wanted.no_match_error(location)
+    found = list(map(saved.to_output, wanted.read(location)))
     for record in found:
         refuse_replay(model, record, "outcomes --from")
     if model.model is None and len({model_key(record.runtime) for record in found}) > 1:

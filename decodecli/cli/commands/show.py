@@ -1,5 +1,5 @@
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, groupby, islice
 from typing import Annotated
@@ -14,7 +14,6 @@ from decodecli.cli.options.record import WhichOptions
 from decodecli.cli.typer_app import option
 from decodecli.cli.writer import DifferenceNotes, Notes, note_idle_full, record_sink
 from decodecli.profiles.resolve import unique_name
-from decodecli.records import saved
 from decodecli.render import sinks
 from decodecli.render.page import PageSink
 from decodecli.render.saved_view import SavedView
@@ -42,7 +41,7 @@ def show(
         decode show sweep.jsonl --id 7 -o prompt-7.html
     """
     guard.protect(*records)
-    outputs = _by_prompt(_chosen(records, which, profile))
+    outputs = _by_prompt(which.filter(profile).outputs(chain.from_iterable(map(load, records)), ", ".join(records)))
     start = list(islice(outputs, 2))
     with Destination(file.out, overwrite=file.overwrite) as destination:
         chosen = destination.choose_format(output_format, "table", tree=tree)
@@ -74,14 +73,6 @@ def show(
                 sink.close()
         notes.close()
     return 0
-
-
-def _chosen(locations: Sequence[str], which: WhichOptions, profile: str | None) -> Iterator[Output]:
-    choice = saved.RecordFilter(which.prompt_id, profile, which.index)
-    for location in locations:
-        yield from (output for output in load(location) if choice.admits(vars(output)))
-    if not choice.matching:
-        raise choice.no_match_error(", ".join(locations))
 
 
 def _by_prompt(outputs: Iterator[Output]) -> Iterator[list[Output]]:

@@ -5,15 +5,20 @@ from typing import Annotated
 
 from decodecli import DecodeError, Output, Token
 from decodecli.cli.typer_app import option
+from decodecli.records.saved import RecordFilter
 from decodecli.render.safe import unescape
 
 
 @dataclass
 class WhichOptions:
-    prompt_id: Annotated[str | None, option("Record", "Pick the record by its prompt's id.", "--id", metavar="ID")] = (
-        None
-    )
+    prompt_id: Annotated[
+        str | None, option("Record", "Pick the record by its prompt's id, or the id's start.", "--id", metavar="ID")
+    ] = None
     index: Annotated[int | None, option("Record", "Pick the output by its number, counted from 0.", metavar="N")] = None
+    last: Annotated[bool, option("Record", "Pick the newest record.", "--last")] = False
+
+    def filter(self, profile: str | None) -> RecordFilter:
+        return RecordFilter(self.prompt_id, profile, self.index, self.last)
 
 
 @dataclass
