@@ -15,12 +15,14 @@ from decodecli.study.report import Report
 from decodecli.study.study import report
 from decodecli.version import VERSION as __version__
 from decodecli.workbench.call import Call
+from decodecli.workbench.chat_format import ChatFormat
 from decodecli.workbench.engine_thread import EngineThread
 from decodecli.workbench.partial import Partial
 from decodecli.workbench.workbench import Workbench
 
 __all__ = [
     "Call",
+    "ChatFormat",
     "Comparison",
     "DecodeError",
     "Diff",

@@ -32,6 +32,7 @@ class ChatTemplate:
     def __init__(self, source: str, render: Render) -> None:
         self.source = source
         self.run = render  # The template alone, with none of the checks below.
+        self.response_template: dict[str, Any] | None = None  # How transformers parses a reply, if the tokenizer says.
 
     @staticmethod
     def from_source(source: str, special_tokens: Mapping[str, str]) -> "ChatTemplate":

@@ -21,6 +21,7 @@ _MARKED_INDEX = re.compile(_MARKER + r"(\d{8})(?!\\x7f)")
 class Piece(NamedTuple):
     field: str  # The name under which a template finds the piece, such as `content` or `tools`.
     description: str
+    role: str = ""  # For a message's text, the role of that message.
 
 
 class MarkedChat:
@@ -44,7 +45,7 @@ class MarkedChat:
 
     def _message(self, message: Message, number: int) -> Message:
         name = f"the text of message {number} (role {message['role']!r:.40})" if number else "the system message"
-        piece = Piece("content", name)
+        piece = Piece("content", name, message["role"])
         marked = dict(message)
         content = message.get("content")
         if isinstance(content, list):

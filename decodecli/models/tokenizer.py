@@ -123,7 +123,10 @@ class FileTokenizer:
             return None
         if not all(_content(token) in is_special for token in config.get("added_tokens_decoder", {}).values()):
             return None
-        return FileTokenizer(backend, named, template)
+        tokenizer = FileTokenizer(backend, named, template)
+        if tokenizer.chat_template:
+            tokenizer.chat_template.response_template = config.get("response_template")
+        return tokenizer
 
     def encode(self, text: str) -> list[int]:
         return list(self._encode(text) if len(text) < 64 else self._encode.__wrapped__(text))
@@ -161,6 +164,7 @@ class TransformersTokenizer:
         if inner.chat_template:
             render = partial(inner.apply_chat_template, tokenize=False)
             self.chat_template = ChatTemplate(str(inner.chat_template), render)
+            self.chat_template.response_template = inner.response_template
         language_ids = set(self.languages.ids.values()) if self.languages else set()
         self._added = {*inner.added_tokens_decoder, *language_ids}
         self._special = {token for token, entry in inner.added_tokens_decoder.items() if entry.special}

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from contextlib import closing, contextmanager
+from datetime import UTC, datetime
 from typing import TypeVar
 
 from fastapi import Request
@@ -17,6 +18,7 @@ from decodecli.server.security import read_body
 T = TypeVar("T")
 
 POLL_SECONDS = 0.05
+CLIENT_LEFT = 499  # The status that nginx logs for a request whose client closed the connection.
 
 _TURN_SECONDS = 0.02  # After this long on one request's own work, the engine thread takes a step for everyone.
 _SMALL_REPLY = 1 << 13  # A reply of up to this size never waits for large ones.
@@ -29,6 +31,21 @@ class Turn(enum.Enum):
 # A request's work on the engine thread. It yields its results, `Turn.STEP` when it needs a step of the engine, and
 # None wherever it could be paused.
 Steps = Generator[T | Turn | None, None, None]
+
+
+def utc_time() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+class Arrival:
+    """When a request reached the server."""
+
+    def __init__(self) -> None:
+        self.time = utc_time()
+        self._clock = time.monotonic()
+
+    def seconds_since(self) -> float:
+        return time.monotonic() - self._clock
 
 
 class RequestQueue:
@@ -53,6 +70,7 @@ class Slot:
     """One request's place in the server, from before its body is read until all of its reply has been sent."""
 
     def __init__(self, queue: RequestQueue, request: Request) -> None:
+        self.arrival = Arrival()
         self.reserved = 0  # The size of the reply, if it is large.
         self._queue = queue
         self._request = request
@@ -110,7 +128,9 @@ class Slot:
 
     def _check_wanted(self) -> None:
         """Raise if the server must stop, or if the client has left, in which case nobody gets the error."""
-        if self._disconnect.done() or time.monotonic() >= self._queue.deadline:
+        if self._disconnect.done():
+            raise APIError("the client has left", status=CLIENT_LEFT)
+        if time.monotonic() >= self._queue.deadline:
             raise _shutting_down()
 
 

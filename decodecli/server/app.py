@@ -1,7 +1,6 @@
 """The routes, and a request's way from its connection to the engine thread and back."""
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from itertools import chain
@@ -10,18 +9,29 @@ from typing import Annotated
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from decodecli import DecodeError, Output
 from decodecli.errors import first_line
+from decodecli.errors import log as notes
 from decodecli.render.safe import json_line
-from decodecli.server.admission import RequestQueue, Slot
+from decodecli.server.admission import CLIENT_LEFT, RequestQueue, Slot, utc_time
 from decodecli.server.completion import CompletionRequest, Delta
 from decodecli.server.profiles import ServedProfiles
-from decodecli.server.protocol import APIError, ChatBody, CompletionBody
-from decodecli.server.responses import ChatFormatter, CompletionFormatter, Formatter, Json
+from decodecli.server.protocol import APIError, ChatBody, CompletionBody, Json
+from decodecli.server.responses import ChatFormatter, CompletionFormatter, Formatter
 from decodecli.server.security import AccessControl, parse_body
+
+
+class _CORS(CORSMiddleware):
+    """The middleware refuses a browser's preflight request itself, so no exception handler can report that."""
+
+    def preflight_response(self, request_headers: Headers) -> Response:
+        if not self.is_allowed_origin(origin := request_headers["origin"]):
+            _report(f"OPTIONS from {origin!r:.80}", APIError("this origin is not allowed; add it with --cors ORIGIN"))
+        return super().preflight_response(request_headers)
 
 
 def make_app(
@@ -29,7 +39,7 @@ def make_app(
 ) -> FastAPI:
     app = FastAPI(openapi_url=None, dependencies=[Depends(access)], redirect_slashes=False)
     if access.origins:
-        app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
+        app.add_middleware(_CORS, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
     for kind in (APIError, DecodeError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _error_response)
     started = int(time.time())
@@ -46,7 +56,9 @@ def make_app(
         body = await slot.body()
         try:
             # Validation may compile a grammar, which must not hold up the event loop.
-            request = await asyncio.to_thread(lambda: CompletionRequest(kind.parse(parse_body(body)), profiles, log))
+            request = await asyncio.to_thread(
+                lambda: CompletionRequest(kind.parse(parse_body(body)), profiles, log, slot.arrival)
+            )
         except Exception as error:
             raise _as_api_error(error) from None
         respond = _stream if request.body.stream else _respond
@@ -111,6 +123,7 @@ async def _stream(request: CompletionRequest, formatter: Formatter, updates: Asy
                 if delta:
                     yield _event(formatter.chunk(delta))
         except APIError as error:
+            _report(f"the stream {request.id}", error)
             yield _event(error.to_dict())
             return
         if request.body.stream_options.include_usage:
@@ -129,12 +142,21 @@ def _json(content: Json, status: int = 200) -> Response:
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
+    route = f"{request.method} {request.scope['path']:.80}"
     if isinstance(error, HTTPException):
         routes = "GET /v1/models, POST /v1/completions and POST /v1/chat/completions"
         message = f"{request.method} {request.scope['path']!r:.80} is not served; the routes are {routes}"
         error = APIError(message, status=error.status_code)
     error = _as_api_error(error)
+    _report(route, error)
     return _json(error.to_dict(), error.status)
+
+
+def _report(what: str, error: APIError) -> None:
+    """Show an error on standard error too, since many clients hide its message."""
+    if error.status != CLIENT_LEFT:
+        verb = "failed" if error.status >= 500 else "was refused"
+        notes.warning("%s %s %s with status %d: %.500s", utc_time(), what, verb, error.status, error)
 
 
 def _as_api_error(error: Exception, fields: Mapping[str, str] = {}) -> APIError:
@@ -144,5 +166,5 @@ def _as_api_error(error: Exception, fields: Mapping[str, str] = {}) -> APIError:
         return APIError.from_error(error, fields)
     if isinstance(error, ClientDisconnect):
         return APIError("the body was cut short")
-    logging.getLogger("decodecli").error("a request failed: %s: %s", type(error).__name__, first_line(error))
+    notes.error("a request failed: %s: %s", type(error).__name__, first_line(error))
     return APIError("the server failed on this request; its standard error says why", status=500)

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from decodecli import DecodeError, Workbench
+from decodecli import ChatFormat, DecodeError, Workbench
 from decodecli.profiles import files
 from decodecli.profiles.dialects.request import names_a_model
 from decodecli.profiles.profile import Profile
 from decodecli.profiles.resolve import resolve
 from decodecli.server.protocol import APIError, as_field
+from decodecli.server.tool_calls import check_response_template
 
 
 class ServedProfiles:
@@ -17,6 +18,8 @@ class ServedProfiles:
         if given:
             bench.check(given)  # This loads any other model that they need, so that no request can cause a load.
         self.model_name = model_name
+        self.chat_format = ChatFormat(bench)
+        check_response_template(self.chat_format)
         # The model's own name stands for no profile, unless a profile has that name too.
         self.by_name: dict[str, Profile | None] = {model_name: None} | {profile.name: profile for profile in given}
         self._why_not_served: dict[str, str] = {}

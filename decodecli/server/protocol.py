@@ -15,6 +15,8 @@ MAX_BODY_DEPTH = 64
 MAX_FIELDS = 256
 MAX_VALUE_CHARACTERS = 1 << 16  # The length of any field but the prompt, as JSON.
 MAX_MESSAGE_VALUES = 20_000  # The JSON values within `messages`. A plain message has three.
+MAX_TOOLS = 128
+MAX_CALLS = 16  # The calls in one reply under `tool_choice: "required"`, which a small model could repeat for ever.
 MAX_ECHO_TOKENS = 1 << 15
 MAX_NEW_TOKENS = 4096
 MAX_OUTPUTS = 128  # Prompts times candidates.
@@ -32,6 +34,7 @@ LOGGED_FIELDS = {"user", "metadata", "safety_identifier", "prompt_cache_key"}
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
+Json = dict[str, Any]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Ids = Annotated[list[int], Field(min_length=1, fail_fast=True)]
 

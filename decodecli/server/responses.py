@@ -3,14 +3,14 @@
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import dropwhile
+from itertools import dropwhile, groupby
 from typing import Any
 
 from decodecli.render.safe import json_line
 from decodecli.server.completion import CompletionRequest, Delta, Echo
 from decodecli.server.logprobs import Candidate, Scored
-
-Json = dict[str, Any]
+from decodecli.server.protocol import Json
+from decodecli.server.tool_calls import CallPart, whole_calls
 
 
 class Formatter:
@@ -44,9 +44,8 @@ class Formatter:
 
     def _choice(self, deltas: Sequence[Delta]) -> Json:
         last = deltas[-1]
-        choice: Json = {"index": last.choice, "finish_reason": None}
+        choice: Json = {"index": last.choice, "finish_reason": last.finish_reason}
         if ending := last.ending:
-            choice["finish_reason"] = "length" if ending.finish_reason in ("length", "context") else "stop"
             choice["decode"] = ending._asdict()
             if ending.choice_scores is None:
                 del choice["decode"]["choice_scores"]
@@ -75,18 +74,33 @@ class ChatFormatter(Formatter):
     chunk_object = "chat.completion.chunk"
 
     def _content(self, deltas: Sequence[Delta]) -> Json:
-        message = {"content": "".join(delta.text for delta in deltas)}
+        message: Json = {"content": "".join(delta.text for delta in deltas)}
         if thoughts := [delta.thought for delta in deltas if delta.thought is not None]:
             message["reasoning_content"] = "".join(thoughts)
         if deltas[0].choice not in self._characters:  # Only a choice's first chunk has the role.
             message["role"] = "assistant"
         self._characters[deltas[0].choice] += len(message["content"])
+        if parts := [part for delta in deltas for part in delta.calls]:
+            message["tool_calls"] = _call_deltas(parts) if self._request.body.stream else whole_calls(parts)
+            message["content"] = message["content"] or None
         logprobs = None
         if self._request.top_logprobs is not None:
             tokens = _in_content([token for delta in deltas for token in delta.tokens])
             content = [_entry(one.chosen) | {"top_logprobs": list(map(_entry, one.alternatives))} for one in tokens]
             logprobs = {"content": content, "refusal": None}
         return {"delta" if self._request.body.stream else "message": message, "logprobs": logprobs}
+
+
+def _call_deltas(parts: Sequence[CallPart]) -> list[Json]:
+    """One entry for each call that the parts belong to. Clients join the entries of later chunks by their `index`."""
+    entries = []
+    for number, group in groupby(parts, lambda part: part.number):
+        own = list(group)
+        [entry] = (
+            whole_calls(own) if own[0].id else [{"function": {"arguments": "".join(one.arguments for one in own)}}]
+        )
+        entries.append({"index": number} | entry)
+    return entries
 
 
 def _in_content(tokens: Sequence[Scored]) -> list[Scored]:

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from fastapi import Request
 
 from decodecli.files.rows import parse_json
-from decodecli.server.protocol import MAX_BODY_BYTES, MAX_BODY_DEPTH, APIError
+from decodecli.server.protocol import MAX_BODY_BYTES, MAX_BODY_DEPTH, MAX_MESSAGE_VALUES, APIError
 
 
 def is_loopback(host: str) -> bool:
@@ -81,6 +81,16 @@ def parse_body(body: bytearray) -> object:
     except (ValueError, RecursionError) as error:
         raise APIError(f"the body is not valid JSON: {error}") from None
     return value
+
+
+def check_messages(messages: Sequence[dict[str, Any]]) -> None:
+    """A chat template renders all the messages at once, so their size bounds how long the engine has to wait."""
+    counts = list(map(len, json_levels(messages)))
+    if sum(counts) > MAX_MESSAGE_VALUES:
+        message = f"the messages hold more than {MAX_MESSAGE_VALUES:,} JSON values; send fewer"
+        raise APIError(message, "messages", code="limit_exceeded")
+    if len(counts) > MAX_BODY_DEPTH:  # The arguments of a call were text when the body's depth was checked.
+        raise APIError(f"the messages are nested more than {MAX_BODY_DEPTH} deep", "messages", code="limit_exceeded")
 
 
 def json_levels(value: object) -> Iterator[list[Any]]:

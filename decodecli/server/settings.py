@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from decodecli import DecodeError
+from decodecli import ChatFormat, DecodeError
 from decodecli.errors import suggest
 from decodecli.profiles import catalog, values
 from decodecli.profiles.dialects import idle, request
@@ -16,6 +16,9 @@ from decodecli.profiles.profile import Profile
 from decodecli.profiles.resolve import resolve
 from decodecli.server import protocol
 from decodecli.server.protocol import APIError, Body, ChatBody, CompletionBody
+from decodecli.server.security import check_messages
+from decodecli.server.tool_choice import read_tool_choice
+from decodecli.server.tool_use import Chat, prepare_chat, refuse_faulty_tool
 from decodecli.study.collection import per_prompt_settings
 
 _ORIGIN = "the request"
@@ -32,12 +35,14 @@ class RequestSettings:
     fields: dict[str, str]  # The request's own name for each profile key, and for the prompt.
     notes: list[str]  # Every choice gets these notes.
     length_note: str | None  # A choice gets this note if it reaches a length limit that the request did not choose.
+    chat: Chat | None  # A chat's prompt, and how to read its outputs.
 
 
-def read_settings(body: Body, served: Profile | None) -> RequestSettings:
+def read_settings(body: Body, served: Profile | None, chat_format: ChatFormat) -> RequestSettings:
     """`served` is the profile that the request names, or None if it names the loaded model."""
     given = dict(body.model_extra or {})
     _check_fields(body, given)
+    choice = read_tool_choice(body, given)
     generates = not (isinstance(body, CompletionBody) and is_same(given.get("max_tokens"), 0))
     if not generates:
         del given["max_tokens"]
@@ -49,17 +54,23 @@ def read_settings(body: Body, served: Profile | None) -> RequestSettings:
         [base] = resolve({"strategy": "greedy" if is_greedy else "sample"})
         length = protocol.MAX_NEW_TOKENS if isinstance(body, ChatBody) else request.DEFAULT_COMPLETION_TOKENS
     conversion = Conversion(given, _ORIGIN, "decode")
+    chat = None
     try:
         _translate(conversion, body, base, length)
+        if isinstance(body, ChatBody):
+            check_messages(body.messages)
+            chat = prepare_chat(body.messages, choice, chat_format, conversion, base)
         length_note = _limit_length(conversion, base, is_served=served is not None)
         profile, copies = _apply(conversion, base)
     except DecodeError as error:
+        if choice.mode == "required" and error.key == "json_schema":
+            refuse_faulty_tool(choice)
         raise APIError.from_error(error, _fields(conversion, body)) from None
     _note_order(conversion, profile)
     fields = _fields(conversion, body)
     _check_size(profile, copies, base, fields)
     profile = replace(profile, name=_logged_name(profile, base))
-    return RequestSettings(base, profile, generates, copies, fields, conversion.notes, length_note)
+    return RequestSettings(base, profile, generates, copies, fields, conversion.notes, length_note, chat)
 
 
 def _fields(conversion: Conversion, body: Body) -> dict[str, str]:
@@ -71,10 +82,6 @@ def _check_fields(body: Body, given: dict[str, Any]) -> None:
         if len(json.dumps(value, ensure_ascii=False)) > protocol.MAX_VALUE_CHARACTERS:
             message = f"{field:.60} is longer than {protocol.MAX_VALUE_CHARACTERS:,} characters"
             raise APIError(message, field, code="limit_exceeded")
-    choice = given.pop("tool_choice", None)
-    if (given.get("tools") and choice != "none") or choice not in (None, "none", "auto"):
-        hint = 'with tool_choice "none" they go to the chat template, and calls come back as text'
-        raise APIError(f"tools are not called here; {hint}", "tools", code="unsupported_parameter")
 
 
 def _translate(conversion: Conversion, body: Body, base: Profile, default_length: int) -> None:

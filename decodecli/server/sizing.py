@@ -7,7 +7,6 @@ from decodecli import Workbench
 from decodecli.profiles.common import PROMPT_KEYS
 from decodecli.server import protocol
 from decodecli.server.protocol import APIError
-from decodecli.server.security import json_levels
 from decodecli.server.settings import RequestSettings
 
 Prompt = str | list[int] | list[dict[str, Any]]
@@ -20,13 +19,6 @@ def check_counts(prompts: Sequence[Prompt], settings: RequestSettings) -> None:
         raise APIError(
             f"prompts times {field} is above the limit of {protocol.MAX_OUTPUTS}", field, code="limit_exceeded"
         )
-
-
-def check_messages(messages: Sequence[dict[str, Any]]) -> None:
-    """A chat template renders all the messages at once, so their size bounds how long the engine has to wait."""
-    if sum(map(len, json_levels(messages))) > protocol.MAX_MESSAGE_VALUES:
-        message = f"the messages hold more than {protocol.MAX_MESSAGE_VALUES:,} JSON values; send fewer"
-        raise APIError(message, "messages", code="limit_exceeded")
 
 
 def measure(

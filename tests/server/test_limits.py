@@ -139,11 +139,11 @@ def test_validating_one_request_does_not_hold_up_another(monkeypatch):
     started, released = threading.Event(), threading.Event()
     read_settings = completion.read_settings
 
-    def slowly(body, served):
+    def slowly(body, *others):
         if body.user:
             started.set()
             assert released.wait(30)
-        return read_settings(body, served)
+        return read_settings(body, *others)
 
     monkeypatch.setattr(completion, "read_settings", slowly)
     with serving(table(CHAIN)) as served, contextlib.closing(served.send(SMALL | {"user": "slow"})) as slow:

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import ExitStack
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import pytest
@@ -105,3 +106,57 @@ def test_a_log_that_raises_fails_only_its_request(error):
     with serving(table(CHAIN), log=log) as served:
         assert served.post(REQUEST | {"user": "me"})[0] == 500
         served.reply(REQUEST)
+
+
+def test_a_record_has_its_requests_time_and_latency():
+    with serving(table(CHAIN)) as served:
+        before = datetime.now(UTC) - timedelta(milliseconds=1)
+        served.reply(REQUEST | {"prompt": "ab", "echo": True, "logprobs": 0})
+        after = datetime.now(UTC)
+    scored, generated = (record.to_dict() for record in served.records)
+    assert scored["time"] == generated["time"]
+    assert before <= datetime.fromisoformat(generated["time"]) <= after
+    assert 0 < scored["timing"]["request_seconds"] < generated["timing"]["request_seconds"]
+    assert served.records[1].timing.seconds < generated["timing"]["request_seconds"]
+
+
+def test_a_plug_ins_own_time_field_is_kept(recorded, monkeypatch):
+    recorded.append(0.5)
+    monkeypatch.setattr(catalog.owners()["recorder"], "summary", lambda *_: {"time": 7})
+    with serving(table(CHAIN)) as served:
+        served.reply(REQUEST | {"recorder": True})
+    assert served.records[0].extra["time"] == 7
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("good_steps", [0, 1])
+def test_a_failed_generation_is_logged_with_its_error(tmp_path, caplog, good_steps, stream):
+    path = tmp_path / "log.jsonl"
+    bench = table(lambda ids: np.zeros(3) + (np.nan if len(ids) > good_steps else 0))
+    with ExitStack() as stack, serving(bench, log=_RecordLog(stack, path).add) as served:
+        assert "NaN" in served.post(REQUEST | {"stream": stream})[1]
+    [record] = decodecli.load(path)
+    assert (len(record.tokens), "NaN" in record.error, "time" in record.extra) == (good_steps, True, True)
+    assert ["failed with status 500" in line and "NaN" in line for line in caplog.messages] == [True]
+
+
+def test_a_refused_request_is_reported_with_its_reason(caplog):
+    with serving(table(CHAIN), api_key="secret", origins=["http://page.example"]) as served:
+        served.post(REQUEST, Authorization="Bearer guess")
+        served.post(REQUEST | {"top_pp": 1}, Authorization="Bearer secret")
+        served.post(None, "/v1/embeddings", "GET")
+        for origin in ("http://page.example", "http://other.example"):
+            served.post(None, "/v1/completions", "OPTIONS", Origin=origin, Access_Control_Request_Method="POST")
+        served.post(REQUEST, Authorization="Bearer secret")
+    assert [line.split(" ", 1)[1].split(";")[0] for line in caplog.messages] == [
+        "POST /v1/completions was refused with status 401: send the server's key as `Authorization: Bearer KEY`",
+        "POST /v1/completions was refused with status 400: unknown field 'top_pp'",
+        "GET /v1/embeddings was refused with status 404: GET '/v1/embeddings' is not served",
+        "OPTIONS from 'http://other.example' was refused with status 400: this origin is not allowed",
+    ]
+
+
+def test_the_model_and_the_given_profiles_are_listed_first():
+    with serving(table(CHAIN), "top_p", "greedy,name=mine") as served:
+        names = [model.id for model in served.client.models.list()]
+    assert (names[:3], names.count("top_p"), "beam" in names) == (["tiny", "top_p", "mine"], 1, True)
