@@ -32,7 +32,7 @@ def resolve_settings(collection: Collection, settings: ReportSettings) -> Report
         settings = replace(settings, baseline=find_baseline(settings.baseline, cells))
     if settings.best is not None:
         settings = replace(settings, best=find_cell(settings.best, cells) or settings.best)
-    for flag, typed in settings.named_metrics(cells):
+    for flag, typed in (*settings.named_metrics(cells), *settings.axes):
         catalog.check_metric(flag, typed, graded=bool(collection.grader), recorded=collection.method_fields)
         if flag == "--best":
             catalog.check_direction(flag, typed)
@@ -84,12 +84,13 @@ def measure(collection: Collection, settings: ReportSettings) -> Report:
     # The first requested metric leads the report.
     requested = [catalog.metric_name(typed, collection.method_fields) for _, typed in settings.named_metrics(cells)]
     requested += ["accuracy"] if collection.grader else []
-    wanted = requested if settings.metrics and ALL not in settings.metrics else None
+    axes = [catalog.metric_name(typed, collection.method_fields) for _, typed in settings.axes]
+    wanted = [*requested, *axes] if settings.metrics and ALL not in settings.metrics else None
     stats, available = cell_stats(collection, settings, wanted)
     swept = swept_keys(contenders)
     rows = {name: _row(cell, stats[name], swept, settings.seed) for name, cell in cells.items()}
     metrics = catalog.in_order(stats[name].metrics[metric] for name, row in rows.items() for metric in row.metrics)
-    if missing := [name for name in requested if name not in metrics]:
+    if missing := [name for name in (*requested, *axes) if name not in metrics]:
         others = ", ".join(name for name in available if name not in missing)
         raise DecodeError(f"these records have no value for the metric {missing[0]}", f"choose from {others}")
 
@@ -138,6 +139,7 @@ def measure(collection: Collection, settings: ReportSettings) -> Report:
         by=collection.by,
         winner=_winner(collection, contending, metrics, settings.best),
         asked=list(dict.fromkeys(asked)),
+        axes=axes,
         by_trade_off=leads_by_default and any(row.best_trade_off for row in contending),
         collection=collection,
     )

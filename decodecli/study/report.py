@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from decodecli.errors import DecodeError
+from decodecli.errors import DecodeError, Option
 from decodecli.records.output import Shown, strict_json
 from decodecli.study.collection import Cell, Collection
 from decodecli.study.confusion import LabelReport
@@ -26,10 +26,15 @@ class ReportSettings:
     cut_references: bool = False
     tokenize: str = "auto"
     calibrate: bool = False
+    x: str | None = None
+    y: str | None = None
 
     def __post_init__(self) -> None:
         if type(self.seed) is not int or self.seed < 0:
             raise DecodeError(f"seed should be a whole number of at least 0, got {self.seed!r}")
+        if (self.x is None) != (self.y is None):
+            given, missing = ("x", "y") if self.y is None else ("y", "x")
+            raise DecodeError(f"a figure has two axes, but only {given} is given", Option("add {}", missing, "METRIC"))
         if self.tokenize not in ("auto", *TOKENIZERS):
             fix = f"choose from auto, {', '.join(TOKENIZERS)}"
             raise DecodeError(f"BLEU has no tokenizer named {self.tokenize!r:.40}", fix)
@@ -40,6 +45,11 @@ class ReportSettings:
         if self.best is not None and self.best not in cells:
             named.append(("--best", self.best))
         return named + [("--metrics", typed) for typed in self.metrics if typed != ALL]
+
+    @property
+    def axes(self) -> list[tuple[str, str]]:
+        """The metrics on a figure's axes, each after its flag. They are measured, but do not rank the cells."""
+        return [] if self.x is None or self.y is None else [("--x", self.x), ("--y", self.y)]
 
 
 @dataclass(frozen=True)
@@ -123,6 +133,7 @@ class Report(Shown):
 
     # The remaining fields are for display, and are not saved.
     asked: list[str]  # The metrics that `--metrics` named.
+    axes: list[str]  # The metrics that `--x` and `--y` named, or neither.
     by_trade_off: bool  # No metric says which cell is best, so the star marks the Pareto front.
     collection: Collection = field(compare=False)
 
@@ -153,7 +164,7 @@ class Report(Shown):
         return f"<Report: {self.verdict.sentence}>"
 
 
-_NOT_SAVED = ("asked", "by_trade_off", "collection")
+_NOT_SAVED = ("asked", "axes", "by_trade_off", "collection")
 _ONLY_IF_SET = (
     *("more_prompts", "counts", "wrong", "labels", "prior"),
     *("baseline_score", "baseline_answer", "baseline_passage"),

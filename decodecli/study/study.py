@@ -49,7 +49,7 @@ class Study:
 
     def check_names(self, cells: Sequence[str]) -> None:
         """Refuse a misspelt metric or baseline before any decoding."""
-        for flag, typed in self.settings.named_metrics(cells):
+        for flag, typed in (*self.settings.named_metrics(cells), *self.settings.axes):
             check_metric(flag, typed, graded=bool(self.collection.grader))
         if self.settings.baseline not in (None, REFERENCES):
             find_baseline(str(self.settings.baseline), cells)
@@ -148,6 +148,8 @@ def report(
     cut_references: bool = False,
     tokenize: str = "auto",
     calibrate: bool = False,
+    x: str | None = None,
+    y: str | None = None,
     judge: str | Workbench | None = None,
     device: str = "auto",
     progress: Progress | None = None,
@@ -171,6 +173,8 @@ def report(
         cut_references=cut_references,
         tokenize=tokenize,
         calibrate=calibrate,
+        x=x,
+        y=y,
     )
     paths: list[str] = []
     for number, source in enumerate(_sources(outputs), 1):

@@ -35,6 +35,8 @@ class ReportOptions:
     ] = None
     by: Annotated[str | None, option("Report", "Break the result down by this field.", metavar="FIELD")] = None
     baseline: Annotated[str | None, option("Report", "Show paired differences from this cell.", metavar="NAME")] = None
+    x: Annotated[str | None, option("Report", "The metric on the figure's horizontal axis.", metavar="METRIC")] = None
+    y: Annotated[str | None, option("Report", "The metric on the figure's vertical axis.", metavar="METRIC")] = None
     cut_references: Annotated[
         bool, option("Report", "Cut each reference to its outputs' median length.", "--cut-references")
     ] = False
