@@ -36,6 +36,7 @@ class Choice:
     forced: bool
     alternatives: list[tuple[int, float]]
     terms: dict[str, Any]
+    final_entropy: float | None = None
 
 
 class Decoded(NamedTuple):

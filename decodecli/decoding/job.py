@@ -212,6 +212,7 @@ class Job(Task):
         options = options.whole or options
         alternatives = logits.likeliest(self.rules.alternatives)
         likeliest = [other for other, _ in alternatives]
+        is_forced = self._forced_after(branch) is not None
         choice = Choice(
             token=int(token),
             logprob=raw.logprob(token),
@@ -219,10 +220,12 @@ class Job(Task):
             rank=1 + likeliest.index(token) if token in likeliest else raw.rank(token),
             entropy=raw.moments.entropy,
             kept=options.kept,
-            forced=self._forced_after(branch) is not None,
+            forced=is_forced,
             alternatives=alternatives,
             terms={name: term(token) if callable(term) else term for name, term in options.terms.items()} | terms,
         )
+        if not is_forced and options.holds(token):
+            choice.final_entropy = options.moments.entropy if self.strategy.samples else 0.0
         if retries := self.draws.retries.get(branch.length):
             choice.terms[RETRIES] = retries
         child = Branch(self, branch, branch.length + 1, choice, branch.logprob + choice.logprob)

@@ -28,6 +28,7 @@ class TeacherForcing(Strategy):
             yield [branch]
             trail = job.trail(branch)
             branch = job.extend(branch, token, trail[-1].options)
+            branch.choice.final_entropy = None  # Nothing was drawn.
             branch.choice.terms["mass_before"] = _mass_before(trail[0].options, token)
             if self.judged_by is not None:
                 branch.choice.terms.update(_verdict(job, self.judged_by, trail, token))

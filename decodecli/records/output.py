@@ -59,6 +59,7 @@ class Token:
     forced: bool
     alternatives: list[Alternative]
     terms: dict[str, Any]
+    final_entropy: float | None = None  # Only a token that the strategy could have chosen has one.
 
     @property
     def is_listed(self) -> bool:
@@ -67,6 +68,8 @@ class Token:
 
     def to_dict(self) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if name != "terms"}
+        if self.final_entropy is None:
+            del own["final_entropy"]
         return {**own, "alternatives": [vars(other) for other in self.alternatives], **self.terms}
 
 

@@ -16,6 +16,9 @@ from decodecli.models.vocabulary import Codec
 from decodecli.records.output import OWN_FIELDS, Alternative, DeadEnd, Output, Timing, Token, with_failure
 from decodecli.workbench.request import Request
 
+# A plug-in may be older than the field `final_entropy`, so a term of that name replaces the field.
+_RESERVED_TERMS = Token.__dataclass_fields__.keys() - {"final_entropy"}
+
 
 def job_records(request: Request, jobs: Sequence[Job]) -> list[Output]:
     """The records of jobs that have ended. A job that failed has one record, of the tokens that it had reached."""
@@ -175,7 +178,8 @@ def as_tokens(choices: Sequence[Choice], texts: Sequence[str], codec: Codec) -> 
             kept=choice.kept,
             forced=choice.forced,
             alternatives=[Alternative(token, label(codec, token), logprob) for token, logprob in choice.alternatives],
-            terms=choice.terms and as_record_data(choice.terms, Token.__dataclass_fields__, "a token's terms"),
+            terms=choice.terms and as_record_data(choice.terms, _RESERVED_TERMS, "a token's terms"),
+            final_entropy=choice.final_entropy,
         )
         for choice, text in zip(choices, texts, strict=True)
     ]

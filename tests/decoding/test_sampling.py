@@ -143,3 +143,27 @@ def test_draws_are_pinned():
     assert draws.uniform(3, ids, [5, 6]).tolist() == [0.6991497337652545, 0.29701566213729735, 0.4399477797387016]
     assert draws.uniform(3, ids, "xtc").tolist() == [0.83216343704421, 0.9280287116147677, 0.04405311173354176]
     assert one(table(log(SIX)), strategy="sample", seed=1, max_new_tokens=24).text == "abdcebbeedbcbdebdeddbceb"
+
+
+@pytest.mark.parametrize(
+    ("keys", "chances"),
+    [
+        ({}, [0.5, 0.25, 0.125, 0.125]),
+        ({"top_k": 2}, [2 / 3, 1 / 3]),
+        ({"temperature": 0.5, "min_p": 0.2}, [0.8, 0.2]),
+        ({"temperature": 0}, [1]),
+        ({"strategy": "greedy"}, [1]),
+        ({"strategy": "beam", "num_beams": 2}, [1]),
+    ],
+)
+def test_final_entropy_is_that_of_the_distribution_drawn_from(keys, chances):
+    token = first_token(table(HALVING), **keys)
+    assert token.final_entropy == pytest.approx(-sum(p * math.log(p) for p in chances), abs=1e-6)
+    assert token.to_dict()["final_entropy"] == token.final_entropy
+
+
+def test_a_forced_or_scored_token_has_no_final_entropy():
+    bench = table(HALVING)
+    [scored] = bench.score([{"prompt": "a", "reference": "b"}])
+    for token in first_token(bench, prefix="b"), scored.tokens[0]:
+        assert "final_entropy" not in token.to_dict()
