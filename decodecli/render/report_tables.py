@@ -34,7 +34,10 @@ _COUNTS = {
 
 # These metrics come right after the leading one. The rest follow in the report's order.
 _FIRST_IF_GRADED = ("tokens_per_prompt", "finish_error")
-_FIRST_OTHERWISE = ("coherence", "bleu", "chrf", "rouge_l", "exact_match", "diversity", "mean_logprob", "length")
+_FIRST_OTHERWISE = (
+    *("coherence", "bleu", "chrf", "rouge_l", "exact_match"),
+    *("diversity", "mean_logprob", "length", "entropy", "self_bleu"),
+)
 _ONLY_IF_ASKED = ("rows_per_prompt",)  # These metrics describe the engine, not the outputs.
 
 
@@ -126,11 +129,12 @@ def one_prompt_remark(report: Report) -> list[str]:
 def main_table(report: Report, *, name_room: int | None = None, detailed: bool = False) -> ReportTable:
     """Intervals and differences go with the leading metric and those asked for, or else with plug-ins' metrics."""
     rows = shown_rows(report)
-    from_plugins = [name for name in report.better if is_plugin_metric(name) and declared_column(name).title]
+    recorded = report.collection.method_fields
+    from_plugins = [name for name in report.better if is_plugin_metric(name, recorded) and declared_column(name).title]
     in_full = dict.fromkeys(filter(None, [report.metric, *(report.asked or from_plugins)]))
 
     def group(metric: str) -> list[TableColumn]:
-        values, interval = _estimates(metric, [row.metrics.get(metric) for row in rows], *describe(metric))
+        values, interval = _estimates(metric, [row.metrics.get(metric) for row in rows], *describe(metric, recorded))
         if not detailed and metric not in in_full:
             return [values]
         return [values, *non_empty([interval]), *_differences(report, metric, rows)]

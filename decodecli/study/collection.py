@@ -23,6 +23,7 @@ from decodecli.study.fields import (
     Thought,
     as_text,
     field_names,
+    final_entropies,
     given_text,
     look_up,
     method_metrics,
@@ -58,6 +59,7 @@ class Sample:
     loops: bool | None = None
     rows: float | None = None
     logprob: float | None = None
+    entropies: tuple[float, int] | None = None  # The sum and the number of the tokens' entropies after all stages.
     seconds: float | None = None
     finish_reason: str | None = None
     is_completion: bool = False  # The text continues its prompt, with no chat template.
@@ -286,6 +288,7 @@ class Collection:
             sample.is_scored = record.perplexity is not None
             sample.given = "" if sample.is_scored else given_text(record, fields)
             sample.is_ranked = record.score is not None
+            sample.entropies = final_entropies(fields)
             numbers = method_metrics(fields)
             sample.numbers = {name: value for name, value in numbers.items() if name not in THINKING_FIELDS}
             self.method_fields += [name for name in sample.numbers if name not in self.method_fields]

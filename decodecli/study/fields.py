@@ -13,6 +13,8 @@ from decodecli.records.saved import Saved, listed
 from decodecli.records.thinking import saved_reference, saved_thinking_fields
 from decodecli.study.words import words
 
+_TOO_LARGE = 1e150  # The square of a sum of larger numbers could overflow.
+
 
 class _Timing(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
@@ -116,9 +118,17 @@ def given_text(record: Record, fields: Mapping[str, Any]) -> str:
     return max(kept, as_text(record.settings.get("prefix") or ""), key=len)
 
 
+def final_entropies(fields: Mapping[str, Any]) -> tuple[float, int] | None:
+    """The sum and the number of the tokens' entropies after all stages, or None if no token has one."""
+    tokens = fields.get("tokens")
+    given = (one.get("final_entropy") for one in tokens if isinstance(one, dict)) if isinstance(tokens, list) else ()
+    entropies = [value for value in given if isinstance(value, int | float) and abs(value) < _TOO_LARGE]
+    return (math.fsum(entropies), len(entropies)) if entropies else None
+
+
 def method_metrics(fields: Mapping[str, Any]) -> dict[str, float]:
     """The numbers that methods added to a record, less any that are NaN or too large to sum."""
-    return {name: value for name, value in method_numbers(fields).items() if abs(value) < 1e150}
+    return {name: value for name, value in method_numbers(fields).items() if abs(value) < _TOO_LARGE}
 
 
 def references_of(fields: Mapping[str, Any]) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """Which metrics a collection has, and how each is named, ordered and printed."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from decodecli.errors import DecodeError, Option, suggest
 from decodecli.plugin import Column, Method
@@ -12,6 +12,7 @@ from decodecli.study.metrics.accuracy import accuracy_metrics
 from decodecli.study.metrics.labels import LABEL_METRICS, label_metrics
 from decodecli.study.metrics.metric import Direction, Metric, per_output, pooled, ratio
 from decodecli.study.metrics.overlap import overlap_metrics
+from decodecli.study.metrics.self_bleu import self_bleu_metrics
 from decodecli.study.metrics.text import text_metrics
 from decodecli.study.metrics.thinking import thinking_metrics
 from decodecli.study.words import splitter
@@ -36,6 +37,8 @@ _BUILT_IN = {
     **{f"rep_{n}": Column(f"rep-{n}", f"% of word {n}-grams that repeat") for n in (2, 3, 4)},
     "diversity": Column("diversity", "100 if no n-gram repeats"),
     **{f"distinct_{n}": Column(f"distinct-{n}", f"% of distinct {n}-grams") for n in (1, 2)},
+    "self_bleu": Column("self-BLEU", "overlap between a prompt's samples; lower is more diverse"),
+    "entropy": Column("entropy", "nats per token, after all stages"),
     "mean_logprob": Column("mean logprob", "log-probability per token"),
     "perplexity": Column("perplexity", "exp(-mean logprob)"),
     "coherence": Column("coherence", "the judge's mean logprob"),
@@ -63,6 +66,8 @@ _IN_A_SENTENCE = {
     "tokens_per_prompt": ("cost", "tokens/prompt"),
     "rows_per_prompt": ("cost", "rows/prompt"),
 }
+# A plug-in's field may be older than these metrics. If it has one of their names, it takes that metric's place.
+_REPLACEABLE = (*LABEL_METRICS, "self_bleu", "entropy")
 _GRADED = ("accuracy", "answered", "majority_at_K", "pass_at_K")
 _TWO_DECIMALS = ("mean_logprob", "coherence", "perplexity", "rep_2", "rep_3", "rep_4", "diversity")
 _DIRECTIONS: dict[str, Direction] = {"max": "higher", "min": "lower"}
@@ -78,14 +83,15 @@ def available_metrics(collection: Collection, seed: int, tokenize: str | None) -
     found = {}
     for name, cell in collection.cells.items():
         samples = cell.every_sample()
-        metrics = [*text_metrics(finish_reasons, splitter([sample.answer for sample in samples])), *shared]
+        split = splitter([sample.answer for sample in samples])
+        metrics = [*text_metrics(finish_reasons, split), *self_bleu_metrics(cell, split)]
         if cell is not collection.reference_cell:
             metrics += thinking_metrics(samples, collection.thought_units)
         if collection.grader:
             metrics += accuracy_metrics(cell, seed, with_answers=collection.grader.extracts_answers)
-            # A plug-in's field keeps its name, since it may be older than these metrics.
-            metrics += [one for one in label_metrics(samples) if one.name not in collection.method_fields]
-        found[name] = [one for one in in_order(metrics).values() if any(one.usable([sample]) for sample in samples)]
+            metrics += label_metrics(samples)
+        by_name = in_order([*metrics, *shared])  # A method's field comes last, and so replaces a metric of its name.
+        found[name] = [one for one in by_name.values() if any(one.usable([sample]) for sample in samples)]
     return found
 
 
@@ -104,10 +110,16 @@ def declared_column(name: str) -> Column:
     return catalog.columns().get(name) or Column(name.replace("_", " "))
 
 
-def is_plugin_metric(name: str) -> bool:
+def is_plugin_metric(name: str, recorded: Container[str] = ()) -> bool:
+    """`recorded` names the numbers that methods recorded, here and in the functions below."""
     declared_by = [owner for owner in catalog.declarations() if name in owner.record_columns]
-    is_built_in = _family(name)[0] in _BUILT_IN and not (name in LABEL_METRICS and declared_by)
-    return not is_built_in and all(map(_is_plugin, declared_by))
+    return not _built_in_column(name, recorded) and all(map(_is_plugin, declared_by))
+
+
+def _built_in_column(name: str, recorded: Container[str] = ()) -> Column | None:
+    if name in _REPLACEABLE and (name in recorded or name in catalog.columns()):
+        return None
+    return _BUILT_IN.get(name) or _BUILT_IN.get(_family(name)[0])
 
 
 def _is_plugin(owner: type) -> bool:
@@ -154,11 +166,11 @@ def built_in_name(typed: str) -> str | None:
 
 def is_taken(field: str) -> bool:
     """Whether a method's field is left out of reports, because a built-in metric has its name."""
-    return built_in_name(field) not in (None, *LABEL_METRICS)
+    return built_in_name(field) not in (None, *_REPLACEABLE)
 
 
 def metric_name(typed: str, recorded: Iterable[str] = ()) -> str:
-    """The metric that a user means by a name or a title. `recorded` names the numbers that methods recorded."""
+    """The metric that a user means by a name or a title."""
     typed = split_direction(typed)[0]
     titled = [*recorded, *(name for name, column in catalog.columns().items() if column.better)]
     known = [*titled, *catalog.columns()]
@@ -198,7 +210,7 @@ def check_direction(flag: str, typed: str) -> None:
     """Refuse to pick a winner by a metric for which neither higher nor lower is known to be better."""
     name = metric_name(typed)
     fixes = [f"write {name}:max or {name}:min"]
-    if built_in_name(name):
+    if _built_in_column(name):
         every = [*text_metrics((), str.split), *thinking_metrics((), ("tokens", "words"))]
         undirected = [metric.name for metric in every if metric.better is None]
         has_direction = name not in undirected and not name.startswith("finish_")
@@ -221,10 +233,10 @@ def noun_and_unit(metric: str) -> tuple[str, str]:
     return _IN_A_SENTENCE.get(metric, (f"{member} rate" if family == "finish_REASON" else title(metric), ""))
 
 
-def describe(metric: str) -> tuple[str, str]:
+def describe(metric: str, recorded: Container[str] = ()) -> tuple[str, str]:
     """A metric's title, and its meaning for a legend."""
-    family, member = _family(metric)
-    if column := _BUILT_IN.get(metric) or _BUILT_IN.get(family):
+    if column := _built_in_column(metric, recorded):
+        member = _family(metric)[1]
         return str(column.title).format(member), column.meaning.format(member)
     column = declared_column(metric)
     unit = "in %" if column.percent_of else "mean per output"
@@ -234,7 +246,7 @@ def describe(metric: str) -> tuple[str, str]:
 def format_value(metric: str, value: float) -> str:
     if metric in ("brier", "ece"):
         return format_fixed(value, 3)
-    if _family(metric)[0] not in _BUILT_IN and not declared_column(metric).percent_of:
+    if (metric == "entropy" or not _built_in_column(metric)) and not declared_column(metric).percent_of:
         return format_unknown_scale(value)
     return format_fixed(value, 2 if metric in _TWO_DECIMALS else 1)
 

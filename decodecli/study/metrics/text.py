@@ -29,6 +29,7 @@ _SIZES = (2, 3, 4)
 
 def text_metrics(finish_reasons: Iterable[str], split: Split) -> list[Metric]:
     logprob = pooled(lambda sample: sample.logprob, lambda sample: sample.scored_tokens)
+    entropy = pooled(lambda sample: sample.entropies[0], lambda sample: sample.entropies[1])
     seconds = pooled(lambda sample: sample.seconds, lambda sample: sample.tokens)
     tokens = per_prompt(lambda samples: sum(sample.spent_tokens for sample in samples))
     rows = per_prompt(lambda samples: sum(sample.rows for sample in samples))
@@ -48,6 +49,7 @@ def text_metrics(finish_reasons: Iterable[str], split: Split) -> list[Metric]:
         *(percentage(f"distinct_{size}", distinct[size], ratio(100), "higher", samples_needed=None) for size in (1, 2)),
         likelihood("mean_logprob", logprob, applies_to=has_logprob),
         Metric("perplexity", logprob, lambda sums: np.exp(-ratio()(sums)), "lower", has_logprob, bounds=(1, math.inf)),
+        Metric("entropy", entropy, ratio(), None, having("entropies")),
         likelihood("coherence", per_output(lambda sample: sample.coherence), applies_to=having("coherence")),
         Metric("tokens_per_second", seconds, lambda sums: 1 / ratio()(sums), "higher", having("seconds", "tokens")),
         cost("tokens_per_prompt", tokens, applies_to=having("spent_tokens")),
