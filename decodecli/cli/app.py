@@ -38,7 +38,7 @@ app = App(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _SAMPLING = "--profile --temperature --top-p --top-k --seed --max-new-tokens"
-_GRID = "--profile --grid --seed --max-new-tokens --prompts --template --grade --model --out --resume"
+_GRID = "--study --profile --grid --seed --max-new-tokens --prompts --template --grade --model --out --resume"
 
 # The commands by job, each with the options that its `-h` shows.
 _COMMANDS: dict[str, dict[Callable[..., int], str]] = {

@@ -1,6 +1,6 @@
 """What `run`, `compare`, `sweep` and `tune` share: the output file, resuming, the models, and writing each output."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -26,6 +26,8 @@ from decodecli.render.page import PageSink
 from decodecli.render.parts import counted
 from decodecli.render.sinks import Sink
 
+Models = ModelPool | Cluster
+
 
 class BatchRun(ExitStack):
     """One run of some profiles over some prompts. A command uses it like this:
@@ -48,8 +50,12 @@ class BatchRun(ExitStack):
         self._job = job
         self._progress: Progress | None = None  # What the output file holds already, with `--resume`.
         self._stamp: dict[str, Any] | None = None  # The field `job` of each record, if the run can be resumed.
+        self._models: Models | None = None
+        self.record_fields: dict[str, Any] = {}  # Further fields for every record.
 
-    def open(self, piped_format: str, *, tree: bool = False, picked_seed: int | None = None) -> Self:
+    def open(
+        self, piped_format: str, *, tree: bool = False, picked_seed: int | None = None, match: str | None = None
+    ) -> Self:
         """Open the output file, and check it against this command if resuming. No model is loaded yet.
 
         `piped_format` is the format off a terminal. `picked_seed` is saved, so that `--resume` can find it again.
@@ -58,6 +64,7 @@ class BatchRun(ExitStack):
         if job.workers and job.ray is None:
             raise DecodeError("--workers needs --ray")
         self._tree = tree
+        self._match = match
         with ExitStack() as opened:
             self._destination = opened.enter_context(
                 Destination(output.out, overwrite=output.overwrite, resume=job.resume)
@@ -84,6 +91,32 @@ class BatchRun(ExitStack):
             return iter([self._progress.remaining(self._prompts) if self._progress else self._prompts])
         return self._prompts.transform(self._progress.remaining) if self._progress else self._prompts
 
+    def load(self, model: ModelOptions | ModelsOptions, server: ServerOptions, *, isolate: bool = False) -> Models:
+        """Load the models, unless that is done already, and check the profiles against them."""
+        if self._models is not None:
+            return self._models
+        servers = server.for_each([model.model] if isinstance(model.model, str) else model.model or ())
+        arguments = model.arguments()
+        if not servers:
+            refuse_unused(vars(server), "a server")
+        if all(cell.about.model in servers for cell in self._cells):
+            refuse_unused(arguments, "a local model")
+        if self._job.ray is None:
+            self._models = ModelPool(arguments, warm_up=isolate, servers=servers)
+        elif servers:
+            raise DecodeError("--ray spreads local models, not a server", "remove it, and set --concurrency")
+        else:
+            with signals.kept_handlers():
+                self._models = self.enter_context(cluster(self._job.ray, arguments, self._job.workers))
+        self._models.check(self._cells)
+        return self._models
+
+    def use_matched(self, cells: Sequence[Profile], solution: Mapping[str, Any]) -> None:
+        """Run the cells that `--match` gave. The solution is saved, so that `--resume` need not solve again."""
+        self._cells = cells
+        if self._stamp:
+            self._stamp |= self._identity() | {"matched": solution}
+
     def start(
         self,
         model: ModelOptions | ModelsOptions,
@@ -99,20 +132,7 @@ class BatchRun(ExitStack):
         `view` is the class that draws tables, and `page` writes HTML. Without `all_run`, some cells skip some prompts.
         """
         self._isolate = isolate
-        self._models: ModelPool | Cluster
-        servers = server.for_each([model.model] if isinstance(model.model, str) else model.model or ())
-        if not servers:
-            refuse_unused(vars(server), "a server")
-        if all(cell.about.model in servers for cell in self._cells):
-            refuse_unused(model.arguments(), "a local model")
-        if self._job.ray is None:
-            self._models = ModelPool(model.arguments(), warm_up=isolate, servers=servers)
-        elif servers:
-            raise DecodeError("--ray spreads local models, not a server", "remove it, and set --concurrency")
-        else:
-            with signals.kept_handlers():
-                self._models = self.enter_context(cluster(self._job.ray, model.arguments(), self._job.workers))
-        self._models.check(self._cells)
+        models = self.load(model, server, isolate=isolate)
 
         source = None if isinstance(self._prompts, Prompt) else self._prompts
         counts = {cell.name: cell.outputs for cell in self._cells}
@@ -121,17 +141,18 @@ class BatchRun(ExitStack):
             self._destination, self.format, counts, source, strict=output.strict, full=output.full
         )
         if progress := self._progress:
-            progress.check_models(self._models.runtimes)
+            progress.check_models(models.runtimes)
             self._destination.keep(progress.size)
             for profile, prompt_id in progress.cut_short:
                 writer.notes.count_cut_short(profile, prompt_id)
         if view:
-            view = partial(view, usage=lambda: self._models.usage, full=output.full)
+            view = partial(view, usage=lambda: models.usage, full=output.full)
         self.push(self._finish)
         self.enter_context(writer.writing(view, page=page, saved=progress.records if progress else 0, all_run=all_run))
 
     def generate(self, prompts: Iterable[Prompt], cells: Sequence[Profile]) -> Iterator[Output]:
         options = {"alternatives": self._output.alternatives, "truncate": self._inputs.truncate}
+        assert self._models is not None
         outputs = self._models.generate(
             iter(prompts), cells, watch=self._writer.watch, isolate=self._isolate, dead_ends=self._tree, **options
         )
@@ -139,9 +160,8 @@ class BatchRun(ExitStack):
 
     def write(self, output: Output) -> Output:
         """Returns the output as it was written."""
-        if self._stamp:
-            output = replace(output, extra=output.extra | {"job": self._stamp})
-        return self._writer.write(output)
+        extra = output.extra | {name: value for name, value in self.record_fields.items() if name not in output.extra}
+        return self._writer.write(replace(output, extra=extra | ({"job": self._stamp} if self._stamp else {})))
 
     @property
     def status(self) -> int:
@@ -156,7 +176,7 @@ class BatchRun(ExitStack):
             "alternatives": self._output.alternatives,
             "truncate": self._inputs.truncate,
             "shard": self._job.shard,
-        }
+        } | ({"match": self._match} if self._match else {})
 
     def _read_progress(self, progress: Progress) -> None:
         self._progress = progress

@@ -1,4 +1,4 @@
-"""Our additions to Typer: groups of options, `--quiet` and `--plugin`, a short `-h`, and examples in the help."""
+"""Our additions to Typer: groups of options, `--quiet`, `--plugin`, `--study`, a short `-h`, and help examples."""
 
 import dataclasses
 import functools
@@ -15,6 +15,7 @@ from rich.text import Text
 from typer.core import TyperCommand, TyperGroup
 
 from decodecli.cli import guard
+from decodecli.cli.study_file.reading import apply_study_file
 from decodecli.cli.terminal import be_quiet, make_console, say
 from decodecli.profiles.catalog import load_plugin
 from decodecli.records.identity import is_url
@@ -23,6 +24,7 @@ from decodecli.remote.address import Address
 _EXAMPLES = re.compile(r"\n\nExamples:\s+")
 _MODEL_OPTIONS = ("model", "adapter", "judge")
 _PANELS = (
+    "Study",
     "Decoding",
     "Tuning",
     "Server",
@@ -74,8 +76,6 @@ def _with_flat_options(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def command(*, plugin: list[Path] | None, quiet: bool, **values: Any) -> Any:
-        for path in plugin or ():
-            load_plugin(path)
         built = {}
         for name, group in groups.items():
             built[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
@@ -98,6 +98,10 @@ class _Command(TyperCommand):
         if ctx.resilient_parsing:  # The shell is asking for completions.
             return rest
         be_quiet(ctx.params["quiet"])
+        for path in ctx.params["plugin"] or ():
+            load_plugin(Path(path))
+        if ctx.params.get("study"):  # The file is read after the plug-ins, whose profile keys it may set.
+            apply_study_file(ctx)
         for url in filter(is_url, self._values_of("model", ctx)):
             Address.parse(url)  # A URL that holds a secret is refused before any message can quote it.
         for note in self._repeated_flags(ctx, typed):

@@ -38,6 +38,7 @@ class ModelPool:
     ) -> None:
         """`arguments` go to each local `Workbench`. `warm_up` runs its slow first pass before anything is timed.
 
+        The argument `revision` may also map each model to its own revision.
         `servers` has the arguments for each URL that the user gave. No other URL is contacted, whatever names it.
         """
         self.runtimes: dict[str, dict[str, Any]] = {}
@@ -112,13 +113,17 @@ class ModelPool:
         if model not in self._loaded:
             if self._loaded and not self._has_room_for(model):
                 self._drop_all()
-            bench = Workbench(model, **self._arguments)
+            bench = Workbench(model, **self._arguments_for(model))
             if self._warm_up:
                 list(bench.generate([[0]], {"strategy": "greedy", "max_new_tokens": 2}))
             self._loaded[model] = bench
             self._uncounted[model] = bench.usage
             self.runtimes[model] = bench.runtime
         return self._loaded[model]
+
+    def _arguments_for(self, model: str) -> Mapping[str, Any]:
+        revision = self._arguments.get("revision")
+        return {**self._arguments, "revision": revision.get(model)} if isinstance(revision, dict) else self._arguments
 
     def _server(self, url: str) -> Workbench:
         if url not in self._servers:
@@ -131,7 +136,7 @@ class ModelPool:
     def _has_room_for(self, model: str) -> bool:
         if self._takes_turns:
             return False
-        given = self._arguments
+        given = self._arguments_for(model)
         needed = bytes_to_load(model, given["revision"], given["trust_remote_code"], given.get("runner", "auto"))
         return all(needed <= bench.free_memory for bench in self._loaded.values())
 

@@ -104,6 +104,13 @@ def read_text(path: Path) -> str:
 
 
 def entries(path: Path, if_empty: str) -> Iterator[tuple[str, yaml.Node, str]]:
+    """As `mapping_in`, for a file whose keys are profile keys."""
+    for key, node, origin in mapping_in(path, if_empty):
+        check_key(key, origin)
+        yield key, node, origin
+
+
+def mapping_in(path: Path, if_empty: str) -> Iterator[tuple[str, yaml.Node, str]]:
     """Yield each key of a file, with its value's node and its origin. `if_empty` is the fix for an empty file."""
     shown = path.name if path.parent == SHIPPED else str(path)
     root = values.parse_yaml(read_text(path), shown)
@@ -118,7 +125,6 @@ def entries(path: Path, if_empty: str) -> Iterator[tuple[str, yaml.Node, str]]:
         key = name.value if isinstance(name, yaml.ScalarNode) else "?"
         line = name.start_mark.line + 1
         origin = f"{shown}:{line}"
-        check_key(key, origin)
         if key in lines:
             raise DecodeError(f"{key} is set twice, on lines {lines[key]} and {line}", "remove one", key=key).at(origin)
         lines[key] = line

@@ -41,14 +41,25 @@ def read_grid(specs: Iterable[str]) -> Grid:
     return grid
 
 
+def own_values(key: str, text: str, origin: str) -> list[str] | None:
+    """The values that one profile's override lists, as in 0.5|0.9 or in a range. None if it is a single value."""
+    files.check_key(key, origin)
+    if not values.number_type(key) or not ("|" in text or _RANGE.fullmatch(text)):
+        return None
+    items = [yaml.ScalarNode("", part.strip()) for part in text.split("|")]
+    return [point.typed for point in _points(key, yaml.SequenceNode("", items) if "|" in text else items[0], origin)]
+
+
 def axis(key: str, texts: Sequence[str], flag: str) -> list[Point]:
-    """The values of a flag that was repeated. Each is quoted only if it could not otherwise be typed after `-p`."""
+    """The values of a flag that was repeated."""
     nodes = [yaml.ScalarNode("", text, style='"') for text in texts]
     points = _points(key, yaml.SequenceNode("", nodes), flag)
-    return [
-        point._replace(typed=text) if re.fullmatch(r"[^\s,\"'{}\[\]]+", text) else point
-        for point, text in zip(points, texts, strict=True)
-    ]
+    return [point._replace(typed=as_override(text)) for point, text in zip(points, texts, strict=True)]
+
+
+def as_override(text: str) -> str:
+    """A text in a cell's name. It is quoted only if it could not otherwise be typed after `-p`."""
+    return text if re.fullmatch(r"[^\s,\"'{}\[\]]+", text) else json.dumps(text, ensure_ascii=False)
 
 
 def _points(key: str, node: yaml.Node, origin: str) -> list[Point]:

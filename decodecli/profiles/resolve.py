@@ -1,5 +1,7 @@
 """Merges the sources of settings. From the strongest: inline overrides, flags, the profile, and what it extends."""
 
+import json
+import math
 import os
 import re
 from collections.abc import Container, Iterable, Mapping
@@ -13,7 +15,7 @@ from decodecli.errors import DecodeError
 from decodecli.profiles import catalog, files, values
 from decodecli.profiles.common import About
 from decodecli.profiles.files import Setting, Settings
-from decodecli.profiles.grid import Grid, Point, check_size
+from decodecli.profiles.grid import Grid, Point, check_size, own_values
 from decodecli.profiles.profile import Profile, build, build_strategy, validate
 
 MAX_EXTENDS = 32
@@ -104,7 +106,7 @@ def _read(spec: ProfileSpec) -> _Unchecked:
     text = os.fspath(spec)
     name, typed = split_overrides(text)
     path = files.find(name)
-    inline = from_assignments(_OVERRIDE.findall(typed), f"-p {text}")
+    inline = from_assignments(overrides_of(text), f"-p {text}")
     if "extends" in inline:
         raise DecodeError(f"-p {text}: extends belongs in a profile file")
     if "name" in inline:
@@ -118,6 +120,34 @@ def split_overrides(text: str) -> tuple[str, str]:
     if first is None or os.path.isfile(text):  # noqa: PTH113 - Path raises on overlong names.
         return text, ""
     return text[: first.start()], text[first.start() :]
+
+
+def overrides_of(text: str) -> list[tuple[str, str]]:
+    """Each key and value after a profile's name, as they were typed."""
+    return _OVERRIDE.findall(split_overrides(text)[1])
+
+
+def expand_own_grid(spec: ProfileSpec) -> list[ProfileSpec]:
+    """Expand a profile's own grid, as in `top_p,top_p=0.5|0.9`, into a spec for each cell."""
+    if not isinstance(spec, str):
+        return [spec]
+    pairs = overrides_of(spec)
+    axes = {key: listed for key, text in pairs if (listed := own_values(key.replace("-", "_"), text, f"-p {spec}"))}
+    if not axes:
+        return [spec]
+    check_size(math.prod(map(len, axes.values())))
+    own_name = from_assignments([pair for pair in pairs if pair[0] == "name"], f"-p {spec}").get("name")
+    specs: list[ProfileSpec] = []
+    for point in product(*axes.values()):
+        chosen = dict(zip(axes, point, strict=True))
+        if own_name and own_name.value:  # An explicit name hides the overrides, but the cells' names must differ.
+            chosen["name"] = json.dumps(own_name.value + _joined(chosen.items()), ensure_ascii=False)
+        specs.append(split_overrides(spec)[0] + _joined((key, chosen.get(key, text)) for key, text in pairs))
+    return specs
+
+
+def _joined(overrides: Iterable[tuple[str, str]]) -> str:
+    return "".join(f",{key}={text}" for key, text in overrides)
 
 
 def _inherit(settings: Settings, chain: list[Path]) -> Settings:
@@ -152,7 +182,7 @@ def _cells(unchecked: list[_Unchecked], flags: Settings, grid: Grid) -> list[_Un
         seen: set[str] = set()
         for points in product(*grid.values()):
             cell = _points_taken(dict(zip(grid, points, strict=True)), flags, source, alone=len(unchecked) == 1)
-            typed = source.typed + "".join(f",{key}={point.typed}" for key, point in cell.items())
+            typed = source.typed + _joined((key, point.typed) for key, point in cell.items())
             if typed not in seen:
                 seen.add(typed)
                 used.update(cell)

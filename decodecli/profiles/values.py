@@ -1,5 +1,6 @@
 """Parsing the values of profile keys. A value gets the type that its key declares, not the one YAML 1.1 would guess."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -65,9 +66,13 @@ def about_key(key: str, error: DecodeError) -> DecodeError:
     return DecodeError(f"{key}: {error.cause}", *error.fixes, key=key)
 
 
+def is_null(node: yaml.Node) -> bool:
+    return isinstance(node, yaml.ScalarNode) and node.style is None and node.value in _NULLS
+
+
 def from_node(key: str, node: yaml.Node) -> Any:
     """Convert a node to the key's type. The value's range is checked later, when the profile is built."""
-    if isinstance(node, yaml.ScalarNode) and node.style is None and node.value in _NULLS:
+    if is_null(node):
         return None
     try:
         return _Converter().convert(node, key_schema(key))
@@ -101,10 +106,30 @@ def from_text(key: str, text: str) -> Any:
     return from_node(key, node)
 
 
+def as_typed(node: yaml.Node) -> str:
+    """A node as text that means the same after `--set KEY=`, in `--grid` and among the overrides of `-p`."""
+    _Converter().convert(node, {})  # This refuses aliases that expand too far, and keys that are not text.
+
+    def typed(node: yaml.Node) -> str:
+        if isinstance(node, yaml.SequenceNode):
+            return f"[{','.join(map(typed, node.value))}]"
+        if isinstance(node, yaml.MappingNode):
+            return "{" + ",".join(f"{typed(name)}: {typed(item)}" for name, item in node.value) + "}"
+        assert isinstance(node, yaml.ScalarNode)
+        if not node.style and not node.value:
+            raise DecodeError("a key has no value", 'quote text that starts with #, as in "###"', "write null")
+        if not node.style and re.fullmatch(r"[\w.+|/:~-]+", node.value):
+            return str(node.value)
+        # An equals sign is escaped, since it could be taken for the start of the next override.
+        return json.dumps(node.value, ensure_ascii=False).replace("=", r"\u003d")
+
+    return typed(node)
+
+
 def from_python(key: str, value: Any) -> Any:
     """Convert a Python value, accepting tuples, NumPy values, and a single item where a list is expected."""
     value = _to_builtin(value)
-    if isinstance(value, float) and value.is_integer() and _kinds(key_schema(key)) - {"null"} == {"integer"}:
+    if isinstance(value, float) and value.is_integer() and number_type(key) is int:
         return int(value)  # Some JSON writers have only one kind of number.
     wants_list = isinstance(value, str | int) and _is_a_lone_item(value, key_schema(key))
     return [value] if wants_list else value
@@ -130,6 +155,14 @@ def _kinds(schema: Schema) -> set[str]:
     if any("type" not in variant for variant in variants):
         return set(_ANY)
     return {variant["type"] for variant in variants}
+
+
+def number_type(key: str) -> type[int] | type[float] | None:
+    """The type of a key that takes only numbers, and None for any other key."""
+    kinds = _kinds(key_schema(key)) - {"null"}
+    if kinds == {"integer"}:
+        return int
+    return float if kinds <= {"integer", "number"} else None
 
 
 def _is_a_lone_item(value: object, schema: Schema) -> bool:

@@ -4,17 +4,21 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Annotated
 
+import typer
+
 from decodecli import DecodeError
 from decodecli.cli.batch_run import BatchRun
 from decodecli.cli.commands.report import save_winner
 from decodecli.cli.destination import Destination
-from decodecli.cli.options.grid import GridOptions, cells_of, count_work, report_console, with_one_seed
+from decodecli.cli.options.grid import GridOptions, announce_seed, cells_of, report_console, with_one_seed
 from decodecli.cli.options.inputs import InputOptions, Prompts, read_prompts
 from decodecli.cli.options.model import ModelsOptions
 from decodecli.cli.options.output import JobOptions, OutputOptions
 from decodecli.cli.options.profiles import KeyOptions
 from decodecli.cli.options.report import ReportOptions
 from decodecli.cli.options.server import ServerOptions
+from decodecli.cli.options.study import StudyOptions
+from decodecli.cli.study_outputs import StudyOutputs, dry_run
 from decodecli.cli.terminal import say
 from decodecli.cli.typer_app import option
 from decodecli.prompts.prompt import Prompt
@@ -29,6 +33,8 @@ from decodecli.study.winner import is_a_saved_winner
 
 
 def tune(
+    context: typer.Context,
+    files: StudyOptions,
     inputs: InputOptions,
     model: ModelsOptions,
     grid: GridOptions,
@@ -52,20 +58,21 @@ def tune(
         decode tune --prompts q.jsonl -p greedy -p beam --metric chrf --save a.yaml
     """
     study = _study(reporting, metric)
-    cells = cells_of(grid, keys, model, inputs)
-    picked_seed = None
-    if not grid.dry_run:
-        cells, picked_seed = with_one_seed(cells, output, job)
+    cells, picked_seed = with_one_seed(cells_of(context, grid, keys, model, inputs), output, job)
     tuning = Tuning(study, [cell.name for cell in cells], cells[0].common.seed or 0, holdout)
     prompts = read_prompts(inputs, cells, job.shard)
     _enter_prompts(tuning, prompts)
     if grid.dry_run:
-        return count_work(cells, prompts)
+        return dry_run(context, files, output, cells, prompts, picked_seed)
 
+    announce_seed(picked_seed, job)
     report = cache(tuning.report)
     piped_format = "jsonl" if output.out else "table"
     saved_before = job.resume and save is not None and is_a_saved_winner(save)
-    with Destination(save, overwrite=output.overwrite or saved_before) as profile_file:
+    with (
+        Destination(save, overwrite=output.overwrite or saved_before) as profile_file,
+        StudyOutputs(context, files, output, job) as outputs,
+    ):
         with BatchRun(cells, prompts, inputs, output, job).open(piped_format, picked_seed=picked_seed) as batch:
             if batch.format == "text":
                 raise DecodeError(
@@ -73,6 +80,7 @@ def tune(
                 )
             for saved in batch.saved_records():
                 study.add(saved)
+            batch.record_fields = outputs.save_study(cells, picked_seed, batch.load(model, server).runtimes)
             batch.start(model, server, page=partial(SweepPage, report), all_run=False)
             for round_prompts, names in _rounds(tuning, list(batch.prompts_left())):
                 for record in batch.generate(round_prompts, [cell for cell in cells if cell.name in names]):
@@ -83,6 +91,7 @@ def tune(
         made = sum(len(cell.every_sample()) for cell in study.collection.cells.values())
         in_a_sweep = sum(cell.outputs for cell in cells) * sum(map(len, tuning.race.prompts))
         report_view.show_race(console, tuning, made, in_a_sweep)
+        outputs.write_reports(report())
         if save and not save_winner(report(), profile_file):
             say(f"{save} was not written, since no cell won; try other values, more prompts or another metric", "error")
             return 1

@@ -1,7 +1,8 @@
 """Expands profiles into cells. A cell is one profile with one model, one template and one value of each grid key."""
 
 import os
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from decodecli import DecodeError
@@ -12,27 +13,37 @@ from decodecli.cli.terminal import say
 from decodecli.jobs.model_pool import url_outside_flag
 from decodecli.profiles.common import DEFAULT_MODEL
 from decodecli.profiles.files import Setting, Settings
-from decodecli.profiles.grid import axis, read_grid
+from decodecli.profiles.grid import Point, axis, check_size, read_grid
 from decodecli.profiles.profile import Profile
-from decodecli.profiles.resolve import ProfileSpec, from_mapping, resolve
+from decodecli.profiles.resolve import ProfileSpec, expand_own_grid, from_mapping, resolve
 from decodecli.records.identity import is_folder, is_url
 
-Specs = ProfileSpec | Iterable[ProfileSpec]
+Specs = ProfileSpec | Sequence[ProfileSpec]
 
 
 def read_cells(
-    specs: Specs, flags: Settings, models: ModelsOptions, inputs: InputOptions, grid: Sequence[str] = ()
+    specs: Specs,
+    flags: Settings,
+    models: ModelsOptions,
+    inputs: InputOptions,
+    grid: Sequence[str] = (),
+    template_names: Sequence[str] = (),
 ) -> list[Profile]:
     """Given once, `--template` and `--model` act as any flag does. Given more often, each is an axis of the grid."""
+    listed = specs if isinstance(specs, Sequence) and not isinstance(specs, str) else [specs]
+    expanded = [cell for spec in listed for cell in expand_own_grid(spec)]
+    check_size(len(expanded))
     axes = read_grid(grid)
     for key, values in (("template", inputs.template or []), ("model", models.model or [])):
         if values and key in axes:
             raise DecodeError(f"--{key} and --grid set the same key", "remove one")
-        if len(values) == 1:
+        if key == "template" and template_names:
+            axes[key] = _named_templates(values, template_names)
+        elif len(values) == 1:
             flags = flags | from_mapping({key: values[0]}, f"--{key}")
         elif values:
             axes[key] = axis(key, [_normalised(value) for value in values] if key == "model" else values, f"--{key}")
-    return _with_models(resolve(specs, flags, axes), models.adapter or DEFAULT_MODEL, models.model or [])
+    return _with_models(resolve(expanded, flags, axes), models.adapter or DEFAULT_MODEL, models.model or [])
 
 
 def read_cell(spec: ProfileSpec, flags: Settings, model: ModelOptions, inputs: InputOptions) -> Profile:
@@ -41,8 +52,21 @@ def read_cell(spec: ProfileSpec, flags: Settings, model: ModelOptions, inputs: I
     if len(templates) > 1:
         say(f"--template is given {len(templates)} times; only the last is used, but compare and sweep use all")
     models = ModelsOptions(model=None if model.model is None else [model.model], adapter=model.adapter)
-    [cell] = read_cells(spec, flags, models, replace(inputs, template=templates[-1:]))
+    cell, *others = read_cells(spec, flags, models, replace(inputs, template=templates[-1:]))
+    if others:
+        raise DecodeError(f"-p {spec} lists several values, but this command runs one profile", "use compare or sweep")
     return cell
+
+
+def _named_templates(templates: Sequence[str], names: Sequence[str]) -> list[Point]:
+    if len(names) != len(templates):
+        cause = f"--template is given {len(templates)} times, and --template-name {len(names)}"
+        raise DecodeError(cause, "give each template one name, in the same order")
+    for name in names:
+        if not re.fullmatch(r"[\w.+-]+", name) or names.count(name) > 1:
+            raise DecodeError(f"a template cannot be named {name!r}", "give each its own word, such as short or steps")
+    points = axis("template", templates, "--template")
+    return [point._replace(typed=name) for point, name in zip(points, names, strict=True)]
 
 
 def _normalised(model: str) -> str:

@@ -3,9 +3,10 @@
 import secrets
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
 
+import typer
 from rich.console import Console
 
 from decodecli.cli.options.cells import read_cells
@@ -13,9 +14,10 @@ from decodecli.cli.options.inputs import InputOptions, Prompts
 from decodecli.cli.options.model import ModelsOptions
 from decodecli.cli.options.output import JobOptions, OutputOptions
 from decodecli.cli.options.profiles import KeyOptions, profile_option
+from decodecli.cli.study_file.reading import study_file_of
 from decodecli.cli.terminal import make_console, say
 from decodecli.cli.typer_app import option
-from decodecli.jobs.resume import saved_seed
+from decodecli.jobs.resume import whole_records
 from decodecli.profiles.files import MAIN_FILES, Setting
 from decodecli.profiles.profile import Profile, build
 from decodecli.profiles.resolve import ProfileSpec
@@ -39,24 +41,44 @@ class GridOptions:
             metavar="KEY=VALUES",
         ),
     ] = None
+    template_name: Annotated[
+        list[str] | None,
+        option("Input", "A short name for a --template. Give one for each, in the same order.", metavar="NAME"),
+    ] = None
     dry_run: Annotated[bool, option("Other", "Check and count the work, without a model.", "--dry-run")] = False
 
 
-def cells_of(options: GridOptions, keys: KeyOptions, models: ModelsOptions, inputs: InputOptions) -> list[Profile]:
+def cells_of(
+    context: typer.Context, options: GridOptions, keys: KeyOptions, models: ModelsOptions, inputs: InputOptions
+) -> list[Profile]:
     flags = keys.settings()
     specs: Sequence[ProfileSpec] = options.profile or ([{"extends": "sample"}] if "strategy" in flags else MAIN_FILES)
-    return read_cells(specs, flags, models, inputs, options.grid or ())
+    cells = read_cells(specs, flags, models, inputs, options.grid or (), options.template_name or ())
+    source = study_file_of(context)
+    return [replace(cell, name=source.as_written(cell.name)) for cell in cells] if source else cells
+
+
+def saved_job(output: OutputOptions, job: JobOptions) -> dict[str, Any]:
+    """The field `job` of the run that is being resumed, which holds what that run picked or solved for."""
+    match next(whole_records(output.out), None) if job.resume and output.out and output.out.is_file() else None:
+        case (_, {"job": dict(saved)}), _:
+            return saved
+    return {}
 
 
 def with_one_seed(cells: list[Profile], output: OutputOptions, job: JobOptions) -> tuple[list[Profile], int | None]:
     """Give the cells one seed, so that they use the same random numbers. Also returns the seed if it was picked."""
     if all(cell.common.seed is not None for cell in cells):
         return cells, None
-    seed = saved_seed(output.out) if job.resume else None
-    if seed is None:
+    seed = saved_job(output, job).get("seed")
+    if type(seed) is not int:
         seed = secrets.randbits(32)
-    say(f"seed {seed}; give every shard the same --seed" if job.shard else f"seed {seed}")
     return [build(cell.name, {"seed": Setting(seed, "the sweep")} | cell.given) for cell in cells], seed
+
+
+def announce_seed(picked: int | None, job: JobOptions) -> None:
+    if picked is not None:
+        say(f"seed {picked}; give every shard the same --seed" if job.shard else f"seed {picked}")
 
 
 def report_console(output: OutputOptions, piped_format: str) -> Console:

@@ -30,6 +30,7 @@ _MODEL_HELP = (
     "OWNER/REPO:Q4_K_M or ollama:NAME. A server, for run, compare, sweep and tune, is http://HOST:PORT/v1, with #MODEL "
     f"after it if it has several. Default: the profile's, or {DEFAULT_MODEL}."
 )
+_REVISION_HELP = "A branch, tag or commit on the Hub."
 _RUNNER_HELP = (
     "auto, fast, generic or llama.cpp. auto is fast where it can, and llama.cpp for a GGUF file if that is installed. "
     "fast and generic dequantise a GGUF file."
@@ -58,7 +59,6 @@ class LoadingOptions:
         str | None,
         option("Model", "A PEFT adapter, for --model or for the base model that it names.", metavar="FOLDER"),
     ] = None
-    revision: Annotated[str | None, option("Model", "A branch, tag or commit on the Hub.")] = None
     trust_remote_code: Annotated[
         bool, option("Model", "Run code that comes with the model.", "--trust-remote-code")
     ] = False
@@ -99,13 +99,13 @@ class LoadingOptions:
     ] = None
 
     def arguments(self) -> dict[str, Any]:
-        """The keyword arguments for `Workbench`."""
         return {field.name: getattr(self, field.name) for field in fields(LoadingOptions)}
 
 
 @dataclass
 class _OneModel:
     model: Annotated[str | None, option("Model", _MODEL_HELP, "--model", "-m", metavar="NAME")] = None
+    revision: Annotated[str | None, option("Model", _REVISION_HELP)] = None
 
 
 @dataclass
@@ -113,16 +113,35 @@ class _SeveralModels:
     model: Annotated[
         list[str] | None, option("Model", f"{_MODEL_HELP} May be repeated.", "--model", "-m", metavar="NAME")
     ] = None
+    revision: Annotated[
+        list[str] | None,
+        option("Model", f"{_REVISION_HELP} Repeat it with MODEL= to give each its own.", metavar="[MODEL=]REVISION"),
+    ] = None
 
 
 @dataclass
 class ModelOptions(LoadingOptions, _OneModel):
-    pass
+    def arguments(self) -> dict[str, Any]:
+        """The keyword arguments for `Workbench`."""
+        return super().arguments() | {"revision": self.revision}
 
 
 @dataclass
 class ModelsOptions(LoadingOptions, _SeveralModels):
-    pass
+    def arguments(self) -> dict[str, Any]:
+        """The arguments for `ModelPool`. They are `Workbench`'s, except that the revision may be one for each model."""
+        given = self.revision or []
+        if not any("=" in text for text in given):
+            if len(given) > 1:
+                say(f"--revision is given {len(given)} times; only the last, {given[-1]!r:.60}, is used")
+            return super().arguments() | {"revision": given[-1] if given else None}
+        revisions: dict[str, str] = {}
+        for text in given:
+            model, _, revision = text.rpartition("=")
+            if model not in (self.model or ()) or model in revisions or not revision:
+                raise DecodeError(f"--revision {text}: expected MODEL=REVISION, once for each --model that has one")
+            revisions[model] = revision
+        return super().arguments() | {"revision": revisions}
 
 
 def refuse_servers(models: Iterable[str | None], command: str) -> None:
