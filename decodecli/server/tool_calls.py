@@ -156,7 +156,7 @@ class ParsedCalls(ReplyReader):
 
     def __init__(self, scan: ThoughtScan, *, choice: ToolChoice, template: Json | None, prompt: str) -> None:
         """`template` is the tokenizer's response template. The end of the `prompt` may have begun the reply."""
-        super().__init__(scan)
+        super().__init__(scan._replace(only_at_start=True))  # Thinking tags in a call's arguments are ordinary text.
         self._choice = choice
         self._template = template
         # The splitter takes out a thought that the prompt opened, so the parser must not wait for its closing tag.

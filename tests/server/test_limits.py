@@ -212,7 +212,9 @@ def test_a_half_sent_body_does_not_delay_shutdown(monkeypatch, caplog):
         served.server.handle_exit(0, None)
         assert connection.recv(12) == b"HTTP/1.1 503"
         until(lambda: not served.server.server_state.connections)
-    assert caplog.records == []
+    assert [line.partition("failed with ")[2] for line in caplog.messages] == [
+        "status 503: the server is shutting down"
+    ]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -293,6 +293,7 @@ MARKUP = "<tool_call>\n<function=weather>\n<parameter=city>\n12\n</parameter>\n<
         ('<tool_call>{"name": "weather", "parameters": "{\\"days\\": 1}"}</tool_call>', "", [("weather", {"days": 1})]),
         (MARKUP + "</tool_call>", "", [("weather", {"city": "12", "days": 3})]),
         (f"<think>{CALL}</think>No.", "No.", []),
+        (CALL.replace("Oslo", "<think>a</think>"), "", [("weather", {"city": "<think>a</think>"})]),
     ],
 )
 @pytest.mark.parametrize("special", [SPECIAL, [*SPECIAL, "<tool_call>", "</tool_call>"]], ids=["text", "special"])
