@@ -46,12 +46,12 @@ _COMMANDS: dict[str, dict[Callable[..., int], str]] = {
         run.run: f"{_SAMPLING} -n --set --model --prompts --format --out",
         compare.compare: f"{_SAMPLING} --set --model --prompts --tree --format --out",
         explore.explore: f"{_SAMPLING} --set --model --from --out",
-        explain.explain: "--step --token --alternatives --id --profile --index --format",
+        explain.explain: "--step --at --token --alternatives --id --last --profile --index --format",
         outcomes.outcomes: "--profile --max-new-tokens --top --budget --grade --reference --from --prompts --model "
         "--tree --format --out",
         score.score: "--text --profile --eos --stride --prompts --model --format --out",
         diff.diff: "--prompts --profile --request --tokens --grade --check --max-kl --save --format --out",
-        show.show: "--id --profile --index --full --tree --format --out",
+        show.show: "--id --last --profile --index --full --tree --format --out",
     },
     "Find the best settings": {
         sweep.sweep: f"{_GRID} --baseline --dry-run",

@@ -2,9 +2,13 @@
 
 import math
 import os
-from collections.abc import Generator, Iterator, Mapping, Sequence
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +23,9 @@ from decodecli.prompts.prompt import Prompt
 from decodecli.records.output import Output, Usage
 
 _RETRIES = 3  # Retries are limited, because the chunk itself may be what kills the worker.
+# A worker that cannot be reached gets about two minutes, in which Ray declares its node dead and restarts it elsewhere.
+_UNREACHABLE_RETRIES = 20
+_RETRY_SECONDS = 5
 _SEQUENCES_PER_CHUNK = 64
 _MIN_CHUNKS_PER_WORKER = 4  # Several chunks each let the workers finish at about the same time.
 
@@ -54,46 +61,67 @@ class Cluster:
     """A replacement for `ModelPool` that runs on Ray, with the same `check`, `generate`, `runtimes` and `usage`."""
 
     def __init__(self, ray: Any, arguments: Mapping[str, Any], workers: int | None) -> None:
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
         resources = ray.cluster_resources()
-        nodes = sum(node["Alive"] for node in ray.nodes())
+        nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
         cpus = resources.get("CPU", 1)
         gpus = 0 if arguments["device"] == "cpu" else resources.get("GPU", 0)
-        count = workers or int(gpus) or max(nodes, 2)
+        count = workers or int(gpus) or max(len(nodes), 2)
         share = {"num_cpus": _round_share(cpus / count), "num_gpus": min(_round_share(gpus / count), 1)}
-        if gpus or nodes > 1:
+        if gpus or len(nodes) > 1:
             share["num_cpus"] = 0  # Reserving no cores lets every worker be placed, however the cores are spread.
-        remote = ray.remote(max_restarts=-1, max_task_retries=_RETRIES, scheduling_strategy="SPREAD", **share)(_Worker)
+        # Ray's SPREAD may put workers that reserve nothing on one node. A soft affinity lets them leave a dead node.
+        places = [NodeAffinitySchedulingStrategy(node, soft=True) for node in nodes if not gpus] or ["SPREAD"]
+        remote = ray.remote(max_restarts=-1, max_task_retries=_RETRIES, **share)(_Worker)
         self._ray = ray
         self._workers = [
-            remote.remote(arguments, max(int(cpus / count), 1), catalog.plugin_sources) for _ in range(count)
+            remote.options(scheduling_strategy=place).remote(
+                arguments, max(int(cpus / count), 1), catalog.plugin_sources
+            )
+            for place in islice(cycle(places), count)
         ]
         self.usage = Usage()
         self.runtimes: dict[str, dict[str, Any]] = {}
 
     def check(self, profiles: Sequence[Profile]) -> None:
-        with self._translating_errors():
-            self._unpack(self._ray.get(self._workers[0].decode.remote(None, profiles)))
+        submit = partial(self._workers[0].decode.remote, None, profiles)
+        self._unpack(self._result(submit(), submit))
 
     def generate(
         self, prompts: Iterator[Prompt], profiles: Sequence[Profile], *, watch: object = None, **options: Any
     ) -> Generator[Output]:
         """`watch` is never called, since the outputs are made in other processes."""
-        from ray.util import ActorPool
-
         size = max(_SEQUENCES_PER_CHUNK // sequences_per_prompt(profiles), 1)
         if total := getattr(prompts, "total", None):
             size = min(size, math.ceil(total / (_MIN_CHUNKS_PER_WORKER * len(self._workers))))
-        pool: Any = ActorPool(self._workers * 2)  # Each worker is listed twice, so that its next chunk is queued.
-        with self._translating_errors():
-            while True:
-                while pool.has_free() and (is_ready(prompts) or not pool.has_next()):
-                    chunk = next_chunk(prompts, size)
-                    if not chunk:
-                        break
-                    pool.submit(lambda worker, some: worker.decode.remote(some, profiles, **options), chunk)
-                if not pool.has_next():
-                    return
-                yield from self._unpack(pool.get_next())
+        free = deque(self._workers * 2)  # Each worker is listed twice, so that its next chunk is queued.
+        pending: deque[tuple[Any, Any, Callable[[], Any]]] = deque()  # Each worker, its task, and how to repeat it.
+        while True:
+            while free and (is_ready(prompts) or not pending) and (chunk := next_chunk(prompts, size)):
+                worker = free.popleft()
+                submit = partial(worker.decode.remote, chunk, profiles, **options)
+                pending.append((worker, submit(), submit))
+            if not pending:
+                return
+            worker, task, submit = pending.popleft()
+            yield from self._unpack(self._result(task, submit))
+            free.append(worker)
+
+    def _result(self, task: Any, submit: Callable[[], Any]) -> _Decoded | DecodeError:
+        """Wait for a task. Ray's own retries end before it notices that a node has died, so this keeps trying."""
+        errors = self._ray.exceptions
+        for _ in range(_UNREACHABLE_RETRIES):
+            try:
+                result: _Decoded | DecodeError = self._ray.get(task)
+                return result
+            except errors.RayError as error:
+                cause = first_line(getattr(error, "cause", None) or error)
+                if not isinstance(error, errors.ActorUnavailableError):
+                    break
+            time.sleep(_RETRY_SECONDS)
+            task = submit()
+        raise RunError(f"a Ray worker kept failing: {cause}", "finished work is saved, so try --resume")
 
     def _unpack(self, result: _Decoded | DecodeError) -> list[Output]:
         if isinstance(result, DecodeError):
@@ -104,14 +132,6 @@ class Cluster:
         self.usage = replace(result.usage, passes=passes, rows=rows)
         self.runtimes |= result.runtimes
         return result.outputs
-
-    @contextmanager
-    def _translating_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except self._ray.exceptions.RayError as error:
-            cause = first_line(getattr(error, "cause", None) or error)
-            raise RunError(f"a Ray worker kept failing: {cause}", "finished work is saved, so try --resume") from None
 
 
 @contextmanager

@@ -3,11 +3,13 @@
 import logging
 import os
 import secrets
+from contextlib import AbstractContextManager
 from typing import Any
 
 from decodecli.errors import needs_extra
 
 LOCAL = "local"
+NO_TPUS = {"TPU": 0}  # Without this, a node searches for TPUs, which queries a cloud metadata address.
 
 
 def connect(address: str, cpus: int) -> Any:
@@ -25,16 +27,12 @@ def connect(address: str, cpus: int) -> Any:
     if address != LOCAL:
         ray.init(address, **quiet)
         return ray
-    from unittest import mock
-
-    # Ray starts its API server even when the dashboard and usage reports are off. That server and the search for TPUs
-    # both query cloud metadata addresses, so both are disabled.
-    with mock.patch("ray._private.node.Node.start_api_server", _no_server):
+    with without_api_server():
         ray.init(
             LOCAL,
             include_dashboard=False,
             num_cpus=cpus,
-            resources={"TPU": 0},
+            resources=NO_TPUS,
             object_store_memory=256 << 20,
             _node_ip_address="127.0.0.1",
             **quiet,
@@ -42,5 +40,11 @@ def connect(address: str, cpus: int) -> Any:
     return ray
 
 
-def _no_server(node: Any, **_: Any) -> None:
-    node._webui_url = ""
+def without_api_server() -> AbstractContextManager[object]:
+    """Ray starts its API server even with the dashboard and usage reports off, and it queries cloud metadata."""
+    from unittest import mock
+
+    def no_server(node: Any, **_: Any) -> None:
+        node._webui_url = ""
+
+    return mock.patch("ray._private.node.Node.start_api_server", no_server)

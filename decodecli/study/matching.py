@@ -230,10 +230,12 @@ def _search(target: _Target) -> _Search:
 
     # Each round's outputs are moved along the slope to one position, so that all of them estimate the same root.
     shifted = np.zeros((0, 2))
+    rounds = []
     start = _BISECTION_OUTPUTS
     for size in _ROUNDS:
         sums = yield _Trial(scale.value(position), range(start, start + size))
         start += size
+        rounds.append(sums)
         at_zero = sums[:, 0] - slope * _exact_position(target.key, scale, position) * sums[:, 1]
         shifted = np.concatenate([shifted, np.column_stack([at_zero, sums[:, 1]])])
         position = min(max((target.entropy - _mean(shifted)) / slope, scale.low), scale.high)
@@ -246,6 +248,9 @@ def _search(target: _Target) -> _Search:
     note = f"{target.cell.name}: {target.key}={value} gives entropy {expected:.2f} ± {2 * error:.2f}"
     if abs(expected - target.entropy) > TOLERANCE:
         note += f", and no value comes closer to {target.entropy:g}"
+    elif abs((measured := _mean(np.concatenate(rounds[1:]))) - expected) > max(TOLERANCE, 3 * error):
+        # The slope does not hold this far, as when the filter is as good as off and the target is still higher.
+        note = f"{target.cell.name}: {target.key}={value} may miss {target.entropy:g}; its trials gave {measured:.2f}"
     elif 2 * error > TOLERANCE:
         note += ", which is rough, since the outputs vary so much"
     log.warning("%s", note)

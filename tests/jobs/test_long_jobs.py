@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from decodecli.errors import ModelError, Option, as_flag
+from decodecli.errors import ModelError, Option, RunError, as_flag
 from decodecli.jobs import cluster
 from decodecli.models import kernel
 from decodecli.profiles.resolve import resolve
@@ -212,3 +212,19 @@ def test_a_workers_error_keeps_its_parts_when_it_is_sent_back(monkeypatch):
 
 def test_a_workers_error_is_one_line():
     process("run", "w4", "-m", tiny.folder("gpt2"), "--system", "w5", "--ray").refused("no chat template")
+
+
+@pytest.mark.parametrize(("failures", "is_finished"), [(3, True), (cluster._UNREACHABLE_RETRIES, False)])
+def test_a_chunk_waits_for_a_worker_whose_node_has_died(monkeypatch, failures, is_finished):
+    from ray import exceptions
+
+    def get(attempt):
+        if attempt < failures:
+            raise exceptions.ActorUnavailableError("the node is gone", None)
+        return "decoded"
+
+    monkeypatch.setattr(cluster, "_RETRY_SECONDS", 0)
+    waiting = object.__new__(cluster.Cluster)
+    waiting._ray = SimpleNamespace(get=get, exceptions=exceptions)
+    with contextlib.nullcontext() if is_finished else pytest.raises(RunError, match="kept failing"):
+        assert waiting._result(0, iter(range(1, 99)).__next__) == "decoded"

@@ -66,6 +66,17 @@ def test_a_note_says_when_no_whole_number_is_close(caplog):
     assert "no value comes closer to 0.35" in caplog.text
 
 
+def test_a_note_says_when_the_first_few_outputs_overstated_what_can_be_reached(caplog):
+    """After the bisection, every draw has a distribution whose entropy is at most log 4."""
+    wide, narrow = table(np.zeros(26)), table([0] * 4 + [-np.inf] * 22)
+
+    def generate(draws, profiles):
+        return (wide if draws[0].id == "0" else narrow).generate(draws, profiles)
+
+    Matching("entropy=2", cells("top_k")).solve([to_prompt("a", 1)], generate)
+    assert "may miss 2; its trials gave 1.39" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("typed", "spec", "words"),
     [
