@@ -34,6 +34,7 @@ class _SavedPrompt:
     done: set[tuple[str, int]] = field(default_factory=set)  # The profile and index of each saved output.
     prefixes: dict[str, str | None] = field(default_factory=dict)  # The prefix, by profile.
     own_settings: dict[tuple[str, str], str] = field(default_factory=dict)  # Per-prompt keys' digests, by profile.
+    shots: dict[str, Any] = field(default_factory=dict)  # The ids of the examples before the prompt, by profile.
     seed: int | None = None  # The random seed that was picked for this prompt.
 
 
@@ -118,6 +119,10 @@ class Progress:
             own = prompt.for_template(self._profiles[name].about.template)
             if before != digest([own.as_given, own.reference]):
                 self._refuse(f"prompt {prompt.id}, or its reference, differs from the one at {seen.where}")
+            if seen.shots[name] != own.fields.get("shots"):
+                self._refuse(
+                    f"prompt {prompt.id} had other examples; they depend on --shots, --shots-from and the seed"
+                )
         for name, prefix in seen.prefixes.items():
             common = self._profiles[name].common
             now = common.prefix_for(prompt, continued_text(prompt.messages))
@@ -139,6 +144,8 @@ class Progress:
         per_prompt_keys = {"tools", "chat_template_kwargs", *profile.per_prompt_keys}
         varying = {"prefix", *per_prompt_keys}
         varying |= {key for key in ("chat", "seed") if profile.settings[key] in ("auto", None)}
+        if "shots" in output.fields and not profile.common.stop_strings:
+            varying.add("stop_strings")  # Examples that are laid out as text bring their own.
         for key, value in profile.settings.items():
             if key not in varying and (before := output.settings.get(key, value)) != value:
                 self._refuse(f"in {profile.name}, {key} was {before}, and is now {strict_json(value)}", key)
@@ -147,6 +154,7 @@ class Progress:
         seen.digests.setdefault(profile.name, digest([output.prompt, output.reference]))
         if (output.profile, output.index) in seen.done and not output.error:
             raise InputError(f"a duplicate of an earlier record (id {output.id})", "remove that line").at(where)
+        seen.shots[profile.name] = output.fields.get("shots")
         seen.prefixes[profile.name] = output.settings.get("prefix")
         for key in output.settings.keys() & per_prompt_keys:
             seen.own_settings[profile.name, key] = digest(output.settings[key])

@@ -1,7 +1,7 @@
 """Reading a file or folder of prompts, in any supported format, as a stream of rows."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -30,15 +30,35 @@ def is_folder(location: str) -> bool:
     return location != STDIN and os.path.isdir(location)  # noqa: PTH112 - Path raises on an overlong name.
 
 
-def read_rows(location: str, input_format: InputFormat | None, layout: Layout) -> Iterator[Row]:
+def is_plain_text(location: str, input_format: InputFormat | None) -> bool:
+    return not is_folder(location) and (input_format or _format_of(location) or "text") == "text"
+
+
+def read_rows(location: str, input_format: InputFormat | None, layout: Layout, columns: Sequence[str]) -> Iterator[Row]:
     """Yield an input's rows. A bad row carries its own error, and `InputError` means that no more can be read."""
+    input_format = input_format or _format_of(location)
+    if columns and (is_folder(location) or input_format not in ("csv", "tsv")):
+        cause = f"--columns names the columns of CSV or TSV, but {name_of(location)} is not read as either"
+        raise DecodeError(cause, "pass --input-format csv or tsv", "remove it")
     if is_folder(location):
         yield from _document_rows(Path(location), layout)
         return
     before = _size_and_mtime(location)
-    yield from _file_rows(location, input_format or _format_of(location), layout)
+    yield from _file_rows(location, input_format, layout, columns)
     if _size_and_mtime(location) != before:
         raise InputError(f"{location} changed while it was being read", "run this again when the file is complete")
+
+
+def short_names(locations: Sequence[str]) -> list[str]:
+    """Each input's name without its ending, or with as much more of its path as it takes to tell the inputs apart."""
+    paths = [Path(location).absolute() for location in locations]
+    shared = os.path.commonpath([path.parent for path in paths])
+    whole = [path.relative_to(shared) for path in paths]
+    bare = [path.with_name(Path(path.name.removesuffix(".gz")).stem) if path.name else path for path in whole]
+    for names in ([path.name for path in bare], [path.as_posix() for path in bare]):
+        if len(set(names)) == len(names):
+            return names
+    return [path.as_posix() for path in whole]
 
 
 def _format_of(location: str | Path) -> InputFormat | None:
@@ -52,7 +72,9 @@ def _size_and_mtime(location: str) -> tuple[int, int] | None:
     return status.st_size, status.st_mtime_ns
 
 
-def _file_rows(location: str, input_format: InputFormat | None, layout: Layout) -> Iterator[Row]:
+def _file_rows(
+    location: str, input_format: InputFormat | None, layout: Layout, columns: Sequence[str]
+) -> Iterator[Row]:
     name = name_of(location)
     if input_format == "parquet":
         if not is_file(location):
@@ -66,7 +88,7 @@ def _file_rows(location: str, input_format: InputFormat | None, layout: Layout) 
             case "jsonl":
                 yield from _refuse_json_document(json_line_rows(lines(file, name), name), layout)
             case "csv" | "tsv":
-                yield from table_rows(lines(file, name), name, "," if input_format == "csv" else "\t", layout)
+                yield from table_rows(lines(file, name), name, "," if input_format == "csv" else "\t", layout, columns)
             case "text":
                 yield from text_rows(lines(file, name), name)
             case None:

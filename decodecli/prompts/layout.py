@@ -61,15 +61,24 @@ class Layout:
     """The field mapping of one input. All its records share one layout, so that each note is logged only once."""
 
     def __init__(
-        self, template: str | None = None, assignments: Sequence[str] = (), key_fields: Sequence[str] = ()
+        self,
+        template: str | None = None,
+        assignments: Sequence[str] = (),
+        key_fields: Sequence[str] = (),
+        splits: Sequence[str] = (),
     ) -> None:
-        """`assignments` are the values of `--field`. `key_fields` are the profile keys that a prompt may set itself."""
+        """`assignments` and `splits` are the values of `--field` and `--split`.
+
+        `key_fields` are the profile keys that a prompt may set itself.
+        """
         self.template = template
         self.key_fields = [key for key in key_fields if key not in FIELDS]
         self.field_names = [*FIELDS, *self.key_fields]
         self.sources: dict[str, str] = {}  # The path that `--field` gives each name. An empty path unsets the field.
         self._placeholders = paths.placeholders(template or "")
         self._template_fields = {normal_name(head(path)) for path in self._placeholders}
+        self._separators = _parse_splits(splits)
+        self._was_split: dict[str, bool] = {}  # For each name of `--split` that was found, whether a separator was.
         self._found: set[str] = set()
         self._notes: set[str] = set()
         self._shapes_noted: set[str] = set()
@@ -78,7 +87,10 @@ class Layout:
 
     @staticmethod
     def for_each(
-        templates: Iterable[str | None], assignments: Sequence[str] = (), key_fields: Sequence[str] = ()
+        templates: Iterable[str | None],
+        assignments: Sequence[str] = (),
+        key_fields: Sequence[str] = (),
+        splits: Sequence[str] = (),
     ) -> "list[Layout]":
         """A layout for each distinct template. The layouts read the same records, so they share their notes."""
         layouts: list[Layout] = []
@@ -86,7 +98,7 @@ class Layout:
             if template is not None and not paths.placeholders(template):
                 cause = "--template has no {prompt} or other {field}, so the input would be dropped"
                 raise DecodeError(cause, "add one", key="template")
-            layouts.append(Layout(template, assignments, key_fields))
+            layouts.append(Layout(template, assignments, key_fields, splits))
             layouts[-1]._notes = layouts[0]._notes
         return layouts
 
@@ -108,6 +120,22 @@ class Layout:
         literal = paths.literal_paths(self.template, offered)
         return all(starts_in(offered, path) for path in self._placeholders if path not in literal)
 
+    def with_lists(self, record: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The record with `--split` applied to its own fields."""
+        if not self._separators:
+            return record
+        lists = {key: self.listed(normal_name(key), value) for key, value in record.items()}
+        return Cells(lists) if isinstance(record, Cells) else lists
+
+    def listed(self, name: str, value: Any) -> Any:
+        """A text as a list, if `--split` names its field. Spaces around the items, and empty items, are dropped."""
+        separator = self._separators.get(name)
+        if separator is None or value is None:
+            return value
+        is_text = isinstance(value, str)
+        self._was_split[name] = self._was_split.get(name) or not is_text or separator in value
+        return [item.strip() for item in value.split(separator) if item.strip()] if is_text else value
+
     def split(self, record: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The record's known fields, under the names in `field_names`, and its other fields."""
         sources = self._sources_for(record)
@@ -120,13 +148,15 @@ class Layout:
                 self.note(f"--field {name}={path} finds nothing in some records, which are left without that field")
                 continue
             self._found.add(name)
-            known[name] = None if value == "" and isinstance(record, Cells) else value
+            known[name] = self.listed(name, None if value == "" and isinstance(record, Cells) else value)
+        if _holds_several(sources.get("reference", ""), known.get("reference")):
+            self.note(f"{sources['reference']} is read as one reference; for several, add --split 'reference=;'")
         if isinstance(record, Cells) and isinstance(known.get("id"), str):
             known["id"] = known["id"].strip()
         used = {key_for(record, path) for path in sources.values()}
         return known, {key: value for key, value in record.items() if key not in used}
 
-    def fill(self, record: Mapping[str, Any], known: Mapping[str, Any]) -> tuple[str, tuple[tuple[int, int], ...]]:
+    def fill(self, record: Mapping[str, Any], known: Mapping[str, Any]) -> paths.Filled:
         """Fill in the template, which may call a field by its name in the record or its name from `--field`."""
         assert self.template is not None
         values = dict(record)
@@ -137,13 +167,21 @@ class Layout:
                 values[key_for(record, name) or name] = value
         for path in paths.literal_paths(self.template, values):
             self.note(f"{{{path}}} in --template matches no field, so it stays as it is written")
+        for typed in paths.unknown_forms(self.template, values):
+            self.note(f"{typed} in --template stays as it is written; lettered options look like {{choices:A.}}")
         return paths.fill_template(self.template, values)
 
     def check_all_found(self, name: str) -> None:
-        """Refuse a `--field` path that no record of the input had, since it is probably misspelt."""
+        """Refuse a name in `--field` or `--split` that no record of the input had, since it is probably misspelt."""
         for field, path in self.sources.items():
             if path and field not in self._found:
                 raise DecodeError(f"--field {field}={path} finds nothing in any record of {name}", "check its spelling")
+        for field, separator in self._separators.items():
+            if field not in self._was_split:
+                fixes = "check its spelling", f"add --field {field}=SOURCE" if field in self.field_names else ""
+                raise DecodeError(f"--split names {field}, which no record of {name} has", *fixes)
+            if not self._was_split[field]:
+                self.note(f"--split finds no {separator!r} in any {field} of {name}")
 
     def note(self, message: str) -> None:
         if message not in self._notes and len(self._notes) < _MAX_NOTES:
@@ -209,8 +247,29 @@ class Layout:
         if shape.remark:
             message += f"; {shape.remark}"
         elif unseen:
-            message += f"; the model does not see {', '.join(unseen):.200} (--template can use any field)"
+            listed = [key for key in unseen if normal_name(key) in ("choices", "options")]
+            lettered = f", and lays out {{{listed[0]}:A.}} as lettered lines" if listed else ""
+            message += f"; the model does not see {', '.join(unseen):.200} (--template can use any field{lettered})"
         self.note(message)
+
+
+def _parse_splits(splits: Sequence[str]) -> dict[str, str]:
+    separators = {}
+    for typed in splits:
+        name, _, separator = typed.partition("=")
+        if not name.strip() or not separator:
+            raise DecodeError(
+                f"--split {typed}: expected NAME=SEPARATOR, such as 'reference=;'", "quote it for the shell"
+            )
+        if normal_name(name) in separators:
+            raise DecodeError(f"--split gives {name} twice", "keep one")
+        separators[normal_name(name)] = separator
+    return separators
+
+
+def _holds_several(path: str, reference: object) -> bool:
+    """Whether a field such as TruthfulQA's `Correct Answers` has several references in one text."""
+    return path.lower().endswith(("answers", "references")) and isinstance(reference, str) and ";" in reference
 
 
 def _merge_sources(sources: Mapping[str, str], chosen: Mapping[str, str]) -> dict[str, str]:

@@ -8,6 +8,7 @@ from decodecli.errors import InputError
 Message = dict[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+INSTRUCTING_ROLES = ("system", "developer")
 
 _SHAREGPT_ROLES = {
     "human": "user",

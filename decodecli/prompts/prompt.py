@@ -1,27 +1,25 @@
 """`Prompt`, and how text, token ids, chat messages or a record become one."""
 
-import ast
-import contextlib
 import copy
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
-from typing import Any, Literal
+from string import ascii_uppercase
+from typing import Any, Literal, NamedTuple
 
 from decodecli.errors import InputError
 from decodecli.files.frames import frame_records, parse_cell, to_json_value
+from decodecli.prompts.choices import READINGS, Choices, Reading
 from decodecli.prompts.layout import BODY_FIELDS, Cells, Layout
 from decodecli.prompts.messages import ROLES, is_chat, parse_messages, text_of
+from decodecli.prompts.shots import Shots
 
 Truncation = Literal["left", "right"]  # The side on which a prompt that is too long is cut.
 LastMessage = Literal["continue", "reference"]  # What to do with a chat's last message if it is the assistant's.
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
-# NumPy prints a list with no commas, and Python would join its texts into one. So this pattern requires the commas.
-_PYTHON_LIST = re.compile(rf"\[\s*{_QUOTED}(?:\s*,\s*{_QUOTED})*+\s*\]")
 
 
 @dataclass(frozen=True)
@@ -42,6 +40,9 @@ class Prompt:
     seed: int | None = None  # The random seed that the earlier run picked for this prompt.
     data_spans: tuple[tuple[int, int], ...] | None = None  # The parts of `text` that the template took from fields.
     variants: "dict[str | None, Prompt]" = field(default_factory=dict)  # The same input in a job's other templates.
+    shots: Shots | None = None  # The solved examples that come before this prompt.
+    choices: Choices | None = None  # The options that the template lays out, or else those that `classify` scores.
+    is_lettered: bool = False  # Whether the template lays out the options, so that the answer is a letter.
 
     def check(self) -> None:
         """Raise the prompt's error, if it has one."""
@@ -60,11 +61,29 @@ class Prompt:
     def content(self) -> list[Any]:
         """The values that a job's digest covers. Any change to this list would stop saved jobs from resuming."""
         others = [variant.content for variant in self.variants.values()]
-        return [self.id, self.as_given, self.token_ids, self.prefix, self.reference, *others]
+        shots = [self.shots.examples] if self.shots else []
+        return [self.id, self.as_given, self.token_ids, self.prefix, self.reference, *others, *shots]
+
+    @property
+    def references(self) -> list[str]:
+        """The references that are not blank."""
+        return [
+            one
+            for one in ([self.reference] if isinstance(self.reference, str) else self.reference or ())
+            if one.strip()
+        ]
 
     @property
     def as_given(self) -> str | list[dict[str, Any]] | None:
         return self.text if self.messages is None else self.messages
+
+
+class Entry(NamedTuple):
+    """A row of an input, once it is read."""
+
+    where: str
+    prompt: Prompt | None  # A blank row has none.
+    is_line: bool = False  # Whether the row is a line of plain text.
 
 
 PromptSpec = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Prompt
@@ -86,7 +105,7 @@ def read_specs(specs: Iterable[object], layouts: Sequence[Layout]) -> Iterator[P
     """Read and number the prompts lazily. A prompt that repeats an earlier id fails."""
     seen: set[str] = set()
     for position, spec in enumerate(specs, 1):
-        prompt = read_variants(spec, position, layouts)
+        prompt = spec if isinstance(spec, Prompt) else with_letters(read_variants(spec, position, layouts))
         if prompt.id in seen and not prompt.error:
             error = InputError(f"the id {prompt.id!r} is repeated", "give each prompt its own")
             prompt = replace(prompt, error=error, variants={})
@@ -106,6 +125,26 @@ def read_variants(spec: object, position: int, layouts: Sequence[Layout], where:
 def to_prompt(spec: object, position: int, template: str | None = None) -> Prompt:
     """Read a prompt that is not part of a larger input."""
     return read_variants(spec, position, [Layout(template)])
+
+
+def with_letters(prompt: Prompt, readings: Sequence[Reading] = READINGS, where: str | None = None) -> Prompt:
+    """Turn references into letters, if the options are laid out with letters or have labels that grading cannot see."""
+
+    def change(one: Prompt) -> Prompt:
+        choices = one.choices
+        if one.error or not one.references or not choices or not (one.is_lettered or choices.labels):
+            return one
+        letters = []
+        for reference in one.references:
+            if (at := choices.position(reference, readings)) is None:
+                ways = " or ".join(dict.fromkeys(readings))
+                error = InputError(f"the reference {reference!r:.40} is no option's {ways}", "correct it")
+                return replace(one, error=error.at(where) if where else error)
+            letters.append(ascii_uppercase[at] if at < len(ascii_uppercase) else choices.texts[at])
+        reference_now = letters if isinstance(one.reference, list) else letters[0]
+        return replace(one, reference=reference_now, choices=Choices(choices.texts))
+
+    return prompt.with_each_variant(change) if prompt.choices or prompt.variants else prompt
 
 
 def with_last_message(prompt: Prompt, choice: LastMessage | None, *, scoring: bool = False) -> Prompt:
@@ -151,15 +190,16 @@ def _read_prompt(spec: object, position: int, layout: Layout, where: str | None)
             return None
 
     try:
-        record = _as_record(spec)
+        record = layout.with_lists(_as_record(spec))
         known, others = layout.split(record)
         parts["fields"] = others
         if known.get("id") not in (None, ""):
             parts["id"] = _id(known["id"])
         if layout.template is not None:
-            text, parts["data_spans"] = layout.fill(record, known)
+            text, parts["data_spans"], parts["choices"] = layout.fill(record, known)
+            parts["is_lettered"] = parts["choices"] is not None
             known.update(prompt=text, messages=None, prompt_ids=None)
-        _check_encoding(known)
+        check_encoding(known)
         # A failed prompt is part of its job's digest too, so the order and grouping of these updates must not change.
         parts.update(text=_text(known, "prompt"), reference=optional("reference", _reference))
         parts.update(prefix=_text(known, "prefix"), messages=_messages(known, layout))
@@ -171,8 +211,13 @@ def _read_prompt(spec: object, position: int, layout: Layout, where: str | None)
         )
         # A prompt's own profile keys stay among its fields, where the stage that declares each key looks for it.
         for name in layout.key_fields:
-            if known.get(name) is not None:
-                others[name] = _choices(known[name]) if name == "choices" else _text(known, name)
+            if name == "choices" and parts.get("is_lettered"):
+                others[name] = parts["choices"].letters
+            elif name == "choices" and known.get(name) is not None:
+                parts["choices"] = Choices.parse(known[name])
+                others[name] = list(parts["choices"].texts)
+            elif known.get(name) is not None:
+                others[name] = _text(known, name)
         return _with_one_body(Prompt(**parts), record, known)
     except InputError as error:
         # A copy has no traceback, which would keep the record and the callers' frames in memory.
@@ -215,7 +260,7 @@ def _with_one_body(prompt: Prompt, record: Mapping[str, Any], known: Mapping[str
     raise InputError(cause, "name one with --field prompt=NAME", "use --template")
 
 
-def _check_encoding(known: Mapping[str, Any]) -> None:
+def check_encoding(known: Mapping[str, Any]) -> None:
     for name, value in known.items():
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         if _SURROGATE.search(text):
@@ -225,7 +270,7 @@ def _check_encoding(known: Mapping[str, Any]) -> None:
 def _id(value: object) -> str:
     if type(value) not in (str, int, float):
         raise InputError(f"id should be text, got {value!r:.40}", "to number the prompts instead, pass --field id=")
-    _check_encoding({"id": value})
+    check_encoding({"id": value})
     return str(value)
 
 
@@ -234,20 +279,6 @@ def _text(known: Mapping[str, Any], name: str) -> str | None:
     if value is not None and not isinstance(value, str):
         raise InputError(f"{name} should be text, got {value!r:.40}")
     return value
-
-
-def _choices(value: object) -> list[str]:
-    """A prompt's own choices. A table's cell holds them as JSON, or as Python prints a list."""
-    items = parse_cell(value)
-    if isinstance(items, str) and _PYTHON_LIST.fullmatch(items.strip()):
-        with contextlib.suppress(SyntaxError, ValueError):
-            items = ast.literal_eval(items.strip())
-    if isinstance(items, dict):
-        inner = next((name for name, item in items.items() if name != "label" and isinstance(item, list)), "NAME")
-        raise InputError("choices should be a list, but is a mapping", f"try --field choices=choices.{inner}")
-    if not isinstance(items, list) or not items or any(item is None or isinstance(item, list | dict) for item in items):
-        raise InputError(f'choices should be a list of texts, such as ["yes", "no"], got {value!r:.40}')
-    return [item if isinstance(item, str) else json.dumps(item) for item in items]
 
 
 def _messages(known: Mapping[str, Any], layout: Layout) -> list[dict[str, Any]] | None:

@@ -2,23 +2,21 @@
 
 import hashlib
 import json
-import os
 import queue
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
 from typing import NamedTuple
 
 from decodecli.errors import DecodeError, InputError, RunError, first_line
-from decodecli.files.rows import Row
 from decodecli.files.spool import Spool
-from decodecli.files.text import STDIN, files_in, is_file, name_of
-from decodecli.prompts.formats import InputFormat, is_folder, read_rows
+from decodecli.prompts.examples import Draw, Examples
+from decodecli.prompts.formats import InputFormat
 from decodecli.prompts.layout import Layout
-from decodecli.prompts.prompt import LastMessage, Prompt, read_variants, with_last_message
+from decodecli.prompts.prompt import LastMessage, Prompt
+from decodecli.prompts.reader import Reader
 
 _READ_AHEAD = 256
 
@@ -56,28 +54,35 @@ class PromptSource:
         fields: Sequence[str] = (),
         key_fields: Sequence[str] = (),
         last_message: LastMessage | None = None,
+        columns: Sequence[str] = (),
+        splits: Sequence[str] = (),
+        references: Sequence[str] = (),
+        limit: int | None = None,
+        shots: Draw | None = None,
     ) -> None:
-        """Each location is a file, a folder, or `-` for standard input. `fields` and `key_fields` go to `Layout`."""
-        locations = [locations] if isinstance(locations, str) else locations
-        self.name = " and ".join(map(name_of, locations))
-        self.total: int | None = None  # The total and the digest are None if any input is a pipe.
+        """Each location is a file, a folder, or `-` for standard input. The keywords are the options of that name."""
+        templates = [template] if template is None or isinstance(template, str) else template
+        self._layouts = Layout.for_each(templates, fields, key_fields, splits)
+        reader = Reader(input_format, self._layouts, last_message, columns)
+        given = reader.open(
+            [locations] if isinstance(locations, str) else locations, references, keep=bool(shots and not shots.source)
+        )
+        self.name = given.name
+        self.total: int | None = None  # The total and the digest are None if a pipe is streamed.
         self.digest: str | None = None
         self.rows = 0  # The number of rows read so far, including blank ones.
         self.failure: DecodeError | None = None  # The error that stopped a pipe from being read to its end.
-        templates = [template] if template is None or isinstance(template, str) else template
-        self._layouts = Layout.for_each(templates, fields, key_fields)
-        self._layout = self._layouts[0]
-        self._locations = _expand_locations(locations, input_format)
-        self._format = input_format
+        self._entries = given.entries
+        self._examples = Examples(shots, reader, given) if shots else None
         self._shard = shard
-        self._last_message = last_message
+        self._limit = limit
         self._spool: Spool[Prompt] | None = None
         self._queue: queue.Queue[Prompt | None] | None = None
-        if all(is_file(location) or is_folder(location) for location in self._locations):
+        if given.is_pipe:
+            self._prompts = self._stream()
+        else:
             self._spool = self._validate_and_spool()
             self._prompts = iter(self._spool)
-        else:
-            self._prompts = self._stream()
 
     def __iter__(self) -> "PromptSource":
         return self
@@ -104,36 +109,20 @@ class PromptSource:
         return self
 
     def _read(self) -> Iterator[tuple[Prompt, str, bool]]:
-        """Yield every prompt, with its place in the input and whether it is in this shard."""
-        position = 0  # Positions continue from one input to the next.
-        earlier_ids: set[str] = set()
-        for location in self._locations:
-            start = position
-            ids = set()
-            for row in read_rows(location, self._format, self._layout):
-                if row.blank:
-                    if self._shard == WHOLE:
-                        self.rows += 1
-                    continue
-                position += 1
-                in_shard = self._shard.holds(position)
-                if in_shard:
+        """Yield every prompt up to the limit, with its place in the input and whether it is in this shard."""
+        position = 0
+        for where, prompt, _ in self._entries:
+            if prompt is None:
+                if self._shard == WHOLE:
                     self.rows += 1
-                prompt = self._prompt(row, position)
-                if prompt.id in earlier_ids:
-                    self._layout.note(f"ids in {name_of(location)} that an earlier input used get its name as a prefix")
-                    prompt = replace(prompt, id=f"{location}:{prompt.id}")
-                ids.add(prompt.id)
-                yield replace(prompt, row=self.rows), row.where, in_shard
-            if position == start and len(self._locations) > 1:
-                self._layout.note(f"{name_of(location)} holds no prompts")
-            earlier_ids |= ids
-
-    def _prompt(self, row: Row, position: int) -> Prompt:
-        if row.error:
-            own_id = row.value.get("id") if isinstance(row.value, dict) else None
-            return Prompt(own_id or str(position), error=row.error.at(row.where))
-        return with_last_message(read_variants(row.value, position, self._layouts, row.where), self._last_message)
+                continue
+            position += 1
+            in_shard = self._shard.holds(position)
+            if in_shard:
+                self.rows += 1
+            yield replace(self._examples.give(prompt) if self._examples else prompt, row=self.rows), where, in_shard
+            if position == self._limit:
+                return
 
     def _validate_and_spool(self) -> Spool[Prompt]:
         """Read all the files and copy their prompts, so that the files may change or disappear while the job runs."""
@@ -158,7 +147,7 @@ class PromptSource:
             raise InputError(f"{self.name} holds no prompts")
         for example in examples.values():
             example.check()
-        self._layout.check_all_found(self.name)
+        self._layouts[0].check_all_found(self.name)
         self.total = len(spool)
         self.digest = digest.hexdigest()[:16]
         return spool
@@ -185,21 +174,3 @@ class PromptSource:
             self.failure = RunError(f"cannot read {self.name}: {first_line(error)}")
         finally:
             arrivals.put(None)
-
-
-def _expand_locations(locations: Sequence[str], input_format: InputFormat | None) -> list[str]:
-    """Check that each input exists. If a format is given, replace each folder with the files in it."""
-    expanded: dict[str, str] = {}
-    for location in locations:
-        if location != STDIN:
-            try:
-                os.stat(location)  # noqa: PTH116 - Path would take an empty name for the current folder.
-            except OSError as error:
-                raise InputError(f"cannot read {location}: {error.strerror}") from None
-        members = map(str, files_in(Path(location))) if input_format and is_folder(location) else [location]
-        for member in members:
-            key = member if member == STDIN else os.path.realpath(member)
-            if key in expanded:
-                raise DecodeError(f"--prompts names {name_of(member)} twice", "for several outputs a prompt, use -n")
-            expanded[key] = member
-    return list(expanded.values())

@@ -3,18 +3,21 @@
 import contextlib
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice, tee
 from typing import NamedTuple
 
-from decodecli.errors import InputError, log
+from decodecli.errors import DecodeError, InputError, log
 from decodecli.files.rows import FENCE, MAX_LINE, Row
 from decodecli.prompts.layout import SHAPES, Cells, Layout
-from decodecli.prompts.paths import head, normal_name
+from decodecli.prompts.paths import head, normal_name, starts_in
 
 _MAX_TITLE_LINES = 20
+_MAX_ROW_LINES = 1000  # The first row of a table with no header is looked for in this many lines.
 _DELIMITERS = ",;\t|"
 _SHAPE_COLUMNS = {head(path) for shape in SHAPES for path in (shape.source, *shape.optional)}
+_NAME_COLUMNS = "if it has no header, name its columns with --columns A,B,..."
+_DATA_CELL = re.compile(r"[-+]?[0-9.]+|.* .*[.?!]")  # A number or a sentence is seldom a column's name.
 
 
 class _Header(NamedTuple):
@@ -26,8 +29,15 @@ class _Header(NamedTuple):
     fenced: bool = False  # Whether the table was pasted with a Markdown code fence around it.
 
 
-def table_rows(source: Iterator[str], name: str, default_delimiter: str, layout: Layout) -> Iterator[Row]:
-    header, read_ahead = _find_header(source, name, default_delimiter, layout)
+def table_rows(
+    source: Iterator[str], name: str, default_delimiter: str, layout: Layout, columns: Sequence[str] = ()
+) -> Iterator[Row]:
+    """`columns` are the names for a table that has no header."""
+    csv.field_size_limit(MAX_LINE)
+    if columns:
+        header, read_ahead = _given_header(source, name, default_delimiter, layout, columns)
+    else:
+        header, read_ahead = _find_header(source, name, default_delimiter, layout)
     delimiter = header.delimiter
     # Spaces in a prompt are kept, unless the header and the first row both show that they follow every delimiter.
     first_row = read_ahead[-1] if read_ahead else ""
@@ -36,7 +46,6 @@ def table_rows(source: Iterator[str], name: str, default_delimiter: str, layout:
         log.warning("%s has a space after each %r; such spaces are not part of a cell unless quoted", name, delimiter)
     elif _is_spaced(header.line, delimiter) and f"{delimiter} " in first_row:
         log.warning("%s has a space after only some %r; such spaces are kept as part of their cells", name, delimiter)
-    csv.field_size_limit(MAX_LINE)
     for_parser, as_typed = tee(chain(read_ahead, source))
     reader = csv.reader(for_parser, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     while True:
@@ -79,7 +88,9 @@ def _find_header(source: Iterator[str], name: str, default_delimiter: str, layou
     first_line = ""
     header: _Header | None = None
     after: list[str] = []
+    read: list[str] = []
     for number, line in enumerate(source, 1):
+        read.append(line)
         first_line = first_line or line.strip()
         found = _parse_header(line, number, default_delimiter, layout)
         if found and (not header or found.score > header.score):
@@ -97,7 +108,10 @@ def _find_header(source: Iterator[str], name: str, default_delimiter: str, layou
         absent = [path for path in layout.required_paths if normal_name(head(path)) not in first_line.lower()]
         columns = " and ".join(absent or layout.required_paths) or "prompt, messages or prompt_ids"
         cause = f"no header has a column named {columns} (the file starts {first_line[:60]!r})"
-        raise InputError(cause, "name a column in --field prompt=COLUMN or --template '{column}'").at(f"{name}:1")
+        fix = "name a column in --field prompt=COLUMN or --template '{column}'"
+        raise InputError(cause, fix, _NAME_COLUMNS).at(f"{name}:1")
+    if _may_be_data(header, read[: header.line_number - 1]):
+        layout.note(f"the rows of {name} start after line {header.line_number}, which is its header; {_NAME_COLUMNS}")
     names = [normal_name(column) for column in header.columns]
     has_prompt = layout.template is not None or "prompt" in (*names, *layout.sources)
     shape_columns = [] if has_prompt else sorted(_SHAPE_COLUMNS)
@@ -105,6 +119,67 @@ def _find_header(source: Iterator[str], name: str, default_delimiter: str, layou
         if names.count(column) > 1:
             raise InputError(f"two columns are named {column}", "rename one").at(f"{name}:{header.line_number}")
     return header._replace(columns=_number_duplicates(header.columns), fenced=first_line.startswith(FENCE)), after
+
+
+def _may_be_data(header: _Header, above: Sequence[str]) -> bool:
+    """Whether a row may have been taken for the header, because one of its cells happens to be a field's name."""
+    widths = (sum(bool(cell.strip()) for cell in line.split(header.delimiter)) for line in above)
+    return any(width >= max(len(header.columns), 2) for width in widths) or any(
+        map(_DATA_CELL.fullmatch, header.columns)
+    )
+
+
+def _given_header(
+    source: Iterator[str], name: str, default_delimiter: str, layout: Layout, columns: Sequence[str]
+) -> tuple[_Header, list[str]]:
+    """The header of `--columns`, with the delimiter under which the first row fits it, and the lines that were read."""
+    if not layout.fits(columns):
+        wanted = " and ".join(path for path in layout.required_paths if not starts_in(dict.fromkeys(columns), path))
+        fixes = "add it", "name another with --field prompt=COLUMN" if not wanted else ""
+        raise DecodeError(f"--columns has no column named {wanted or 'prompt'}", *fixes)
+    read: list[str] = []
+    for line in source:
+        read.append(line)
+        if line.strip(f"{_DELIMITERS} \r\n") and not line.startswith(FENCE):
+            break
+    start = len(read) - 1
+    if not read:
+        raise InputError(f"{name} holds no prompts")
+
+    def first_row(delimiter: str) -> list[str]:
+        """A quoted cell may span lines, and the parser asks for no more of them than the row has."""
+        more = (read.append(line) or line for line in islice(source, _MAX_ROW_LINES))  # type: ignore[func-returns-value]
+        cells = next(csv.reader(chain(read[start:], more), delimiter=delimiter, skipinitialspace=True), [])
+        while len(cells) > len(columns) and not cells[-1].strip():
+            cells.pop()
+        return cells
+
+    fitting = (one for one in default_delimiter + _DELIMITERS if len(first_row(one)) == len(columns))
+    delimiter = default_delimiter if len(columns) == 1 else next(fitting, None)
+    if delimiter is None:
+        count = max(len(first_row(one)) for one in _DELIMITERS)
+        cause = f"--columns names {len(columns)} columns, but the first row has {count}"
+        raise InputError(cause, "name each one, and remove any title above the table").at(f"{name}:{start + 1}")
+    same = [
+        normal_name(cell) == normal_name(column) for cell, column in zip(first_row(delimiter), columns, strict=False)
+    ]
+    if all(same):
+        layout.note(f"the first row of {name} repeats --columns, so it is skipped as a header")
+        start += 1
+    elif any(is_same and len(column) > 1 for is_same, column in zip(same, columns, strict=False)):
+        layout.note(f"the first row of {name} is read as a prompt; if it is a header, remove --columns")
+    is_fenced = any(line.startswith(FENCE) for line in read[:start])
+    line = read[-1] if len(columns) > 1 else ""  # The commas in a lone column are not delimiters, spaced or not.
+    return _Header(list(columns), delimiter, start, line, (0, 0), is_fenced), read[start:]
+
+
+def parse_columns(typed: str | None) -> list[str]:
+    """The names in the value of `--columns`. An empty name leaves its column out."""
+    columns = [column.strip() for column in typed.split(",")] if typed is not None else []
+    names = [normal_name(column) for column in columns if column]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise DecodeError(f"--columns names {repeated[0]} twice", "rename one")
+    return columns
 
 
 def _number_duplicates(columns: list[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from decodecli.errors import DecodeError, InputError, Option
 from decodecli.models.chat import continued_text
 from decodecli.profiles.dialects import translate
 from decodecli.profiles.dialects.conversion import Loss
+from decodecli.profiles.few_shot import after_text_shots
 from decodecli.profiles.profile import Profile
 from decodecli.prompts.prompt import Prompt
 from decodecli.remote.api import Api, Json, Query
@@ -24,6 +25,7 @@ class Request(NamedTuple):
     query: Query
     fields: Json  # The sampling settings, in the engine's own names.
     lost: list[Loss]
+    notes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -68,12 +70,17 @@ class Plan:
             chat_template_kwargs=None if "chat_template_kwargs" in keys else query.chat_template_kwargs,
         )
         dropped = {_FIELDS_OF.get(key) for key in keys}
-        return Request(query, {name: value for name, value in self.fields.items() if name not in dropped}, lost)
+        fields, notes = self.fields, list[str]()
+        if prompt.shots and not query.is_chat:
+            profile, notes = after_text_shots(self.profile, prompt.shots)
+            fields = translate.to_request_fields(profile, self.api.engine).result
+        return Request(query, {name: value for name, value in fields.items() if name not in dropped}, lost, notes)
 
     def needs_chat(self, prompt: Prompt) -> bool:
         """Whether the prompt or the profile has anything that only a chat can hold."""
         common = self.profile.common
-        return prompt.messages is not None or bool(common.chat_keys) or any(common.chat_settings(prompt).values())
+        has_messages = prompt.messages is not None or bool(prompt.shots and prompt.shots.need_chat)
+        return has_messages or bool(common.chat_keys) or any(common.chat_settings(prompt).values())
 
     def _query(self, prompt: Prompt) -> Query:
         common = self.profile.common
@@ -85,11 +92,13 @@ class Plan:
         if common.chat is False and needs_chat:
             raise InputError("messages and tools need a chat template, but chat is false", "give a plain prompt")
         if common.chat is False or not (needs_chat or self.api.has_chat_template):
-            if not (prompt.text or prefix):  # llama.cpp and Ollama would return an empty text and no error.
+            text = prompt.shots.before_text(prompt.text or "") if prompt.shots else prompt.text or ""
+            if not (text or prefix):  # llama.cpp and Ollama would return an empty text and no error.
                 raise InputError("the prompt is empty, which a server cannot continue", "give some text")
-            return Query(raw=prompt.text or "", prefix=prefix)
+            return Query(raw=text, prefix=prefix)
 
         messages = prompt.messages or [{"role": "user", "content": prompt.text}]
+        messages = prompt.shots.before_messages(messages) if prompt.shots else messages
         if common.system is not None:
             if messages[0]["role"] == "system":
                 raise DecodeError("the messages have a system message, and system is set too", "keep one", key="system")

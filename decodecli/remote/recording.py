@@ -43,7 +43,7 @@ def empty_record(plan: Plan, prompt: Prompt, seed: int | None, sample: int, runt
 def with_request(record: Output, plan: Plan, request: Request) -> Output:
     """The record with what is sent, and what had to be left out of that."""
     query = request.query
-    notes = [*plan.notes, *(f"left out for {plan.api.title}: {loss}" for loss in request.lost)]
+    notes = [*plan.notes, *request.notes, *(f"left out for {plan.api.title}: {loss}" for loss in request.lost)]
     if query.is_chat and not plan.api.has_chat_template:
         notes.append("the model has no chat template, so the server lays out the messages in its own way")
     elif query.is_chat and plan.profile.common.chat == "auto" and isinstance(record.prompt, str):

@@ -23,6 +23,7 @@ class Chat(NamedTuple):
 
 def render_chat(template: ChatTemplate, prompt: Prompt, common: Common) -> Chat:
     given = prompt.messages or [{"role": "user", "content": prompt.text}]
+    given = prompt.shots.before_messages(given) if prompt.shots else given
     messages = [_with_known_role(template, message) for message in given]
     first_number = 1
     if common.system is not None:

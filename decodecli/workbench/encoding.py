@@ -6,7 +6,7 @@ from typing import Any
 
 from decodecli.decoding.detokenize import Detokenizer, is_in_a_word, label
 from decodecli.errors import DecodeError, InputError, Option
-from decodecli.models.chat import check_variables
+from decodecli.models.chat import ChatTemplate, check_variables
 from decodecli.models.model import Model, opens_turns
 from decodecli.models.tokenizer import Tokenizer
 from decodecli.profiles.common import Common
@@ -23,7 +23,9 @@ class Encoded:
     notes: tuple[str, ...] = ()
     continued: str = ""  # The assistant's last message, if the output continues it.
     rolled_back: int | None = None  # The prompt's last token, if a method had it removed from `ids`.
-    templated: Prompt | None = None  # The prompt, if a template surrounds its text. Truncation spares the template.
+    templated: Prompt | None = (
+        None  # The prompt, if a template or examples surround its text, which truncation treats apart.
+    )
 
 
 def check_prompt_keys(model: Model, common: Common) -> None:
@@ -78,15 +80,20 @@ def join_notes(what: str, text: str | None, before: Detokenizer) -> list[str]:
     return [f"{what} follows the word before it directly; if it starts a new word, start it with a space"]
 
 
+def chat_template(model: Model, common: Common) -> ChatTemplate | None:
+    """The template that prompts go through under this profile, if any."""
+    return None if common.chat is False else model.tokenizer.chat_template
+
+
 def encode_text(model: Model, prompt: Prompt, common: Common) -> Encoded:
     tokenizer = model.tokenizer
-    template = None if common.chat is False else tokenizer.chat_template
+    template = chat_template(model, common)
     own_keys = [key for key, value in common.chat_settings(prompt).items() if value]
     if template is None and (prompt.messages is not None or own_keys):
         what = "messages" if prompt.messages is not None else own_keys[0]
         cause = "chat is false" if tokenizer.chat_template else "this model has none"
         raise InputError(f"{what} need a chat template, but {cause}", "give a plain prompt")
-    from_nothing = prompt.text == "" and not common.chat_keys and not own_keys
+    from_nothing = prompt.text == "" and not common.chat_keys and not own_keys and not prompt.shots
     if template is None or from_nothing:
         return _encode_plain(model, prompt, common)
     chat = render_chat(template, prompt, common)
@@ -98,7 +105,7 @@ def encode_text(model: Model, prompt: Prompt, common: Common) -> Encoded:
 
 
 def _encode_plain(model: Model, prompt: Prompt, common: Common) -> Encoded:
-    text = prompt.text or ""
+    text = prompt.shots.before_text(prompt.text or "") if prompt.shots else prompt.text or ""
     ids = with_special_tokens(model, text, common)
     notes = []
     if ids[:2] == [model.bos] * 2 and model.tokenizer.encode(text)[:2] != ids[:2]:
@@ -111,7 +118,7 @@ def _encode_plain(model: Model, prompt: Prompt, common: Common) -> Encoded:
             raise InputError("the prompt is empty, and this model has no BOS token to start from", "give some text")
         ids = [model.bos]
         notes += _chat_marker_note(model.tokenizer, model.bos)
-    return Encoded(tuple(ids), notes=tuple(notes), templated=prompt if prompt.data_spans else None)
+    return Encoded(tuple(ids), notes=tuple(notes), templated=prompt if prompt.data_spans or prompt.shots else None)
 
 
 def with_special_tokens(model: Model, text: str, common: Common) -> list[int]:

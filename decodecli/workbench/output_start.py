@@ -1,30 +1,14 @@
 """Where a `Ranker`'s choices start: after any prefix, outside any thought, and with the space that they need."""
 
-import unicodedata
 from dataclasses import replace
 
 from decodecli.decoding.detokenize import spelled_out
 from decodecli.decoding.thinking import scan_after_prompt
 from decodecli.models.vocabulary import Codec
 from decodecli.prompts.prompt import Prompt
+from decodecli.prompts.spacing import needs_space
 
-_OPENING = "([{\N{LEFT DOUBLE QUOTATION MARK}\N{LEFT SINGLE QUOTATION MARK}"
-_QUOTES = "\"'`"
 _CONTEXT_TOKENS = 8  # This many tokens hold at least the last two characters.
-
-
-def needs_space(text: str) -> bool:
-    """Whether a word that follows this text starts with a space.
-
-    None is needed after whitespace, an opening bracket or quote, or Chinese or Japanese, which put none between words.
-    """
-    last = text[-1:]
-    if not last.strip() or last in _OPENING:
-        return False
-    if last in _QUOTES:
-        return bool(text[-2:-1].strip()) and text[-2] not in f"{_OPENING}:="
-    is_wide = unicodedata.east_asian_width(last) in ("W", "F") and unicodedata.category(last) != "So"  # So is emoji.
-    return not is_wide or unicodedata.name(last, "").startswith("HANGUL")
 
 
 def space_after(codec: Codec, tokens: tuple[int, ...]) -> str:

@@ -15,8 +15,9 @@ from decodecli.engine.prefix_cache import CacheRoot
 from decodecli.engine.task import LogitsRequest
 from decodecli.errors import DecodeError, Option
 from decodecli.models.model import Model
+from decodecli.profiles.few_shot import after_text_shots
 from decodecli.prompts.prompt import Prompt, Truncation
-from decodecli.workbench.encoding import Encoded, encode, encode_like, output_detokenizer
+from decodecli.workbench.encoding import Encoded, chat_template, encode, encode_like, output_detokenizer
 from decodecli.workbench.output_start import space_after, thought_closing, without_last_space, without_trailing_space
 from decodecli.workbench.plan import Plan
 from decodecli.workbench.truncation import fit_to_window
@@ -28,6 +29,7 @@ class Request:
     """`ScoreRequest` and `Replay` override the steps of `prepare` in which they differ from generating."""
 
     rolls_back_prefix = True  # Whether a method may roll back the last token of the prefix.
+    writes_output = True  # Whether the model chooses the output, which may then need stop strings.
 
     def __init__(self, plan: Plan, prompt: Prompt, seed: int | None, truncate: Truncation | None = None) -> None:
         self.plan = plan
@@ -37,6 +39,10 @@ class Request:
         self.prefix = plan.profile.common.prefix_for(prompt)
         self.encoded: Encoded | None = None  # This stays None if the prompt cannot be encoded or does not fit.
         self.notes: list[str] = []
+        is_text = chat_template(plan.model, plan.profile.common) is None and not plan.model.runner.shape.encoder_decoder
+        if prompt.shots and is_text and self.writes_output:
+            profile, self.notes = after_text_shots(plan.profile, prompt.shots)
+            self.plan = replace(plan, profile=profile)
 
     @property
     def rows(self) -> int:

@@ -29,6 +29,7 @@ from decodecli.workbench.truncation import fit_to_window
 
 class ScoreRequest(Request):
     rolls_back_prefix = False
+    writes_output = False
     rows = 1
     ranker = None  # The text to score is the reference, and not the strategy's own.
 

@@ -10,12 +10,11 @@ from decodecli.models.chat import continued_text, joined_text
 from decodecli.models.model import Model
 from decodecli.models.tokenizer import Tokenizer
 from decodecli.profiles.common import Common
+from decodecli.prompts.messages import INSTRUCTING_ROLES
 from decodecli.prompts.prompt import Prompt, Truncation
 from decodecli.workbench.encoding import Encoded, encode_text, with_special_tokens
 
 Fits = Callable[[Prompt], bool]
-
-_INSTRUCTING_ROLES = ("system", "developer")
 
 
 def fit_to_window(model: Model, encoded: Encoded, common: Common, side: Truncation | None, reserve: int = 0) -> Encoded:
@@ -30,12 +29,22 @@ def fit_to_window(model: Model, encoded: Encoded, common: Common, side: Truncati
         subject = "the prompt and text have" if after else "the prompt has"
         cause = f"{subject} {length + after} tokens, but the model's window holds {window}"
         cuts = Option("pass {}", "truncate", "left"), Option("{}", "truncate", "right")
-        raise DecodeError(cause, "shorten it", *cuts, kind="context_length")
+        fix = "lower --shots" if encoded.templated and encoded.templated.shots else "shorten it"
+        raise DecodeError(cause, fix, *cuts, kind="context_length")
     size = window if shape.encoder_decoder else window - (reserve or min(common.max_new_tokens, window // 2))
-    if encoded.templated is None:
+    prompt = encoded.templated
+    if prompt is None:
         ids = _cut_ids(model, encoded.ids, common, side, size)
     else:
-        ids = _cut_text(model, encoded.templated, common, side, size)
+        cut = _cut_text(model, prompt, common, side, size)
+        ids = encode_text(model, cut, common).ids
+        if prompt.shots and cut.shots:
+            note = (
+                f"the window has room for only {len(cut.shots.examples)} of the {len(prompt.shots.examples)} examples"
+            )
+            encoded = replace(encoded, notes=(*encoded.notes, note))
+            if (cut.text, cut.messages) == (prompt.text, prompt.messages):
+                return replace(encoded, ids=ids)
     note = f"the prompt was cut on the {side}, from {length} tokens to {len(ids)}"
     return replace(encoded, ids=ids, notes=(*encoded.notes, note))
 
@@ -49,10 +58,15 @@ def _cut_ids(model: Model, ids: Sequence[int], common: Common, side: Truncation,
     return (*ids[:front], *ids[len(ids) - (size - front) :])
 
 
-def _cut_text(model: Model, prompt: Prompt, common: Common, side: Truncation, size: int) -> tuple[int, ...]:
+def _cut_text(model: Model, prompt: Prompt, common: Common, side: Truncation, size: int) -> Prompt:
     def fits(shorter: Prompt) -> bool:
         return len(encode_text(model, shorter, common).ids) <= size
 
+    if shots := prompt.shots:  # Whole examples go first, whichever side is cut.
+        for first in range(1, len(shots.examples) + 1):
+            prompt = replace(prompt, shots=replace(shots, examples=shots.examples[first:]))
+            if fits(prompt):
+                return prompt
     cut = _shortened(prompt, side, model.tokenizer, fits)
     if cut is None:
         raise DecodeError(
@@ -60,7 +74,7 @@ def _cut_text(model: Model, prompt: Prompt, common: Common, side: Truncation, si
             "shorten them, or lower max_new_tokens",
             kind="context_length",
         )
-    return encode_text(model, cut, common).ids
+    return cut
 
 
 def _shortened(prompt: Prompt, side: Truncation, tokenizer: Tokenizer, fits: Fits) -> Prompt | None:
@@ -86,7 +100,7 @@ def _without_oldest_turns(prompt: Prompt, fits: Fits) -> Prompt:
     messages = prompt.messages or []
 
     def starting_at(first: int) -> Prompt:
-        kept = [one for at, one in enumerate(messages) if at >= first or one["role"] in _INSTRUCTING_ROLES]
+        kept = [one for at, one in enumerate(messages) if at >= first or one["role"] in INSTRUCTING_ROLES]
         return replace(prompt, messages=kept)
 
     turns = [at for at, message in enumerate(messages) if message["role"] == "user"]
@@ -102,9 +116,7 @@ def _user_texts(prompt: Prompt) -> dict[int, str]:
         return {at: text[start:end] for at, (start, end) in enumerate(_spans(prompt))}
     # A message that the output continues is part of the output.
     messages = prompt.messages if continued_text(prompt.messages) is None else prompt.messages[:-1]
-    return {
-        at: joined_text(message) for at, message in enumerate(messages) if message["role"] not in _INSTRUCTING_ROLES
-    }
+    return {at: joined_text(message) for at, message in enumerate(messages) if message["role"] not in INSTRUCTING_ROLES}
 
 
 def _with_texts(prompt: Prompt, texts: dict[int, str]) -> Prompt:

@@ -15,7 +15,7 @@ from decodecli import DecodeError, Workbench
 from decodecli.plugin import Stage, Strategy
 from decodecli.profiles.files import shipped_names
 from decodecli.profiles.resolve import resolve
-from decodecli.workbench.output_start import needs_space
+from decodecli.prompts.spacing import needs_space
 from tests.support import gguf_files, tiny
 from tests.support.command import decode
 from tests.support.real import GPT2, SMOL, T5, real_bench
@@ -151,7 +151,7 @@ def test_duplicate_and_empty_choices_are_refused(choices, message):
         ([], "should be a list of texts"),
         ("b, c", "should be a list of texts"),
         ("['b' 'c']", "should be a list of texts"),
-        ({"label": ["A"], "text": ["b"]}, "--field choices=choices.text"),
+        ({"label": ["A"], "options": ["b"]}, "--field choices=choices.options"),
         (["b", "B"], "makes no tokens of the choice 'B'"),
         (["b", "Bb"], "the same tokens"),
         (None, "no choices for this prompt"),

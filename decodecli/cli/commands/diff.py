@@ -10,7 +10,7 @@ import decodecli
 from decodecli import DecodeError, Diff
 from decodecli.cli import guard, live
 from decodecli.cli.destination import Destination, format_by_suffix
-from decodecli.cli.options.inputs import InputOptions, read_prompts
+from decodecli.cli.options.inputs import DatasetOptions, InputOptions, read_prompts, refuse_file_options
 from decodecli.cli.options.output import FileOptions
 from decodecli.cli.options.profiles import profile_option
 from decodecli.cli.options.server import ServerOptions
@@ -22,7 +22,7 @@ from decodecli.diffing.result import FAULTS
 from decodecli.errors import needs_extra
 from decodecli.models.devices import Dtype
 from decodecli.models.loading import RunnerChoice
-from decodecli.profiles.resolve import resolve
+from decodecli.profiles.resolve import from_mapping, resolve
 from decodecli.prompts.formats import InputFormat
 from decodecli.records.identity import is_url
 from decodecli.remote.address import Address
@@ -42,6 +42,7 @@ def diff(
     candidates: Annotated[list[str], typer.Argument(metavar="CANDIDATE...", help="Anything that --model takes.")],
     file: FileOptions,
     server: ServerOptions,
+    dataset: DatasetOptions,
     prompts: Annotated[
         list[str] | None, option("Input", "Your own prompts, in place of the built-in ones.", metavar="FILE")
     ] = None,
@@ -100,8 +101,9 @@ def diff(
         Address.parse(url)  # A URL that holds a secret is refused before any message can quote it.
     if max_kl is not None and not (check and 0 <= max_kl < math.inf):
         raise DecodeError("--max-kl is a limit for --check", "give both, with a finite limit of at least 0")
-    if prompts is None and (field or input_format):
-        raise DecodeError(f"{'--field' if field else '--input-format'} describes --prompts", "add --prompts FILE")
+    inputs = InputOptions(prompts=prompts, input_format=input_format, field=field, **vars(dataset))
+    if prompts is None:
+        refuse_file_options(inputs)
     if save and save.suffix.lower() != ".jsonl":
         raise DecodeError("--save writes records as JSON Lines", "end the file's name with .jsonl")
     guard.protect_models([reference, *candidates])
@@ -109,10 +111,8 @@ def diff(
     chosen = format_by_suffix(file.out, _ENDINGS, "diff cannot write") if output_format == "auto" else output_format
     if chosen in plots.FIGURE_FORMATS or (chosen == "html" and len(candidates) > 1):
         needs_extra("matplotlib", "metrics")
-    [cell] = resolve([profile or WRITING_PROFILE])
-    source = (
-        read_prompts(InputOptions(prompts=prompts, input_format=input_format, field=field), [cell]) if prompts else None
-    )
+    [cell] = resolve([profile or WRITING_PROFILE], from_mapping({} if seed is None else {"seed": seed}, "--seed"))
+    source = read_prompts(inputs, [cell]) if prompts else None
 
     with (
         Destination(file.out, overwrite=file.overwrite) as destination,

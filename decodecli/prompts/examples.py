@@ -1,0 +1,134 @@
+"""Drawing the examples of `--shots` from a set of solved prompts, and giving them to each prompt."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from decodecli.errors import InputError
+from decodecli.prompts.choices import Choices, Reading, best_reading
+from decodecli.prompts.messages import INSTRUCTING_ROLES, Message, text_of
+from decodecli.prompts.paths import opening_text
+from decodecli.prompts.prompt import Prompt, with_last_message
+from decodecli.prompts.reader import Input, Reader
+from decodecli.prompts.shots import SEPARATOR, Example, Shots
+
+
+@dataclass(frozen=True)
+class Draw:
+    """What `--shots` asks for."""
+
+    count: int
+    seed: int = 0
+    source: str | None = None  # The file of `--shots-from`. Without one, the examples come from the prompts.
+    choices: Choices | None = None  # The profiles' choices, which a reference may name if its prompt has none.
+
+
+class Examples:
+    """The same examples for every prompt and template. A spare one stands in for an example that is the prompt."""
+
+    def __init__(self, draw: Draw, reader: Reader, prompts: Input | None = None) -> None:
+        """`prompts` are drawn from if `draw` has no source. All of them count, whatever the limit and the shard."""
+        are_prompts = draw.source is None
+        pool = prompts if draw.source is None else reader.open([draw.source])
+        assert pool is not None
+        name = pool.name
+        self._count = draw.count
+        self._templates = templates = [layout.template for layout in reader.layouts]
+        self._note = note = reader.layouts[0].note
+        candidates = [with_last_message(prompt, None, scoring=True) for _, prompt, _ in pool.entries if prompt]
+        if candidates and all(prompt.error for prompt in candidates):
+            candidates[0].check()
+        rows = [[prompt.for_template(template) for template in templates] for prompt in candidates]
+        solved = [row for row in rows if all(map(_is_solved, row))]
+        if solved and len(solved) < len(rows) and not are_prompts:
+            note(f"{len(rows) - len(solved):,} rows of {name} are not used as examples: they fail, or lack a reference")
+        drawn = _distinct(_shuffled(solved, draw.seed), draw.count + 1)
+        if len(drawn) < draw.count + are_prompts:
+            raise _too_few(name, draw.count, len(drawn), are_prompts)
+
+        self._examples: dict[str | None, list[Example]] = {}
+        self._stops: dict[str | None, tuple[str, ...]] = {}
+        for at, template in enumerate(templates):
+            questions = ((row[at].choices or draw.choices, row[at].references[0]) for row in solved)
+            reading = best_reading((choices, reference) for choices, reference in questions if choices)
+            self._examples[template] = [_as_example(row[at], draw.choices, reading) for row in drawn]
+            self._stops[template] = _stops(template, self._examples[template])
+
+    def give(self, prompt: Prompt) -> Prompt:
+        variants = {template: self._give(one, template) for template, one in prompt.variants.items()}
+        return replace(self._give(prompt, self._templates[0]), variants=variants)
+
+    def _give(self, prompt: Prompt, template: str | None) -> Prompt:
+        stops = self._stops[template]
+        # A failed prompt gets the stop strings too, since all the records of a cell must have the same settings.
+        prompt = replace(prompt, shots=Shots((), stops))
+        if prompt.error:
+            return prompt
+        if prompt.as_given is None or prompt.token_ids is not None:
+            return replace(prompt, error=InputError("--shots cannot put examples before prompt_ids", "give the text"))
+        own = _wording(prompt.as_given)
+        examples = [one for one in self._examples[template] if _wording(one.question) != own][: self._count]
+        if len(examples) < self._count:
+            self._note(f"prompt {prompt.id} is one of the examples, and there is no spare, so it gets one fewer")
+        ids = [example.id for example in examples]
+        return replace(prompt, shots=Shots(tuple(examples), stops), fields={"shots": ids} | prompt.fields)
+
+
+def _is_solved(prompt: Prompt) -> bool:
+    is_open = bool(prompt.messages) and (prompt.messages or [])[-1]["role"] == "assistant"
+    return not prompt.error and not is_open and bool(prompt.as_given and prompt.references)
+
+
+def _shuffled(rows: Sequence[list[Prompt]], seed: int) -> list[list[Prompt]]:
+    """Sort by a hash, which unlike `random` gives the same order in every version of Python."""
+    order = sorted(range(len(rows)), key=lambda at: hashlib.sha256(f"{seed};{at}".encode()).digest())
+    return [rows[at] for at in order]
+
+
+def _distinct(rows: Iterable[list[Prompt]], count: int) -> list[list[Prompt]]:
+    """The first `count` rows that differ from each other under every template, so that one spare is enough."""
+    kept: list[list[Prompt]] = []
+    seen: set[tuple[int, str]] = set()
+    for row in rows:
+        wordings = {(at, _wording(prompt.as_given or "")) for at, prompt in enumerate(row)}
+        if seen.isdisjoint(wordings):
+            seen |= wordings
+            kept.append(row)
+        if len(kept) == count:
+            break
+    return kept
+
+
+def _wording(question: str | list[Message]) -> str:
+    """What makes two questions duplicates: the user's words, whatever their letter case and spacing."""
+    if not isinstance(question, str):
+        turns = [message for message in question if message["role"] not in INSTRUCTING_ROLES]
+        turns = turns[:-1] if turns and turns[-1]["role"] == "assistant" else turns
+        question = " ".join(text_of(message) or json.dumps(message) for message in turns)
+    return "".join(question.casefold().split())
+
+
+def _as_example(prompt: Prompt, default: Choices | None, reading: Reading) -> Example:
+    """Where `classify` scores the options' texts, an example is answered with a text too, and not with an index."""
+    answer = prompt.references[0]
+    choices = prompt.choices or default
+    if choices and not prompt.is_lettered and (at := choices.position(answer, [reading, "letter"])) is not None:
+        answer = choices.texts[at]
+    return Example(prompt.id, prompt.as_given or "", answer.strip())
+
+
+def _stops(template: str | None, examples: Sequence[Example]) -> tuple[str, ...]:
+    """The texts that start a next question, less any that an example's answer holds, such as a blank line."""
+    opening = opening_text(template or "").strip().partition("\n")[0].rstrip()
+    starts = [SEPARATOR, *([f"\n{opening}"] if opening else [])]
+    return tuple(start for start in starts if not any(start in example.answer for example in examples))
+
+
+def _too_few(name: str, count: int, found: int, are_prompts: bool) -> InputError:
+    if not found:
+        cause = f"--shots needs solved examples, but no row of {name} has a prompt and a reference"
+        return InputError(cause, "name one with --field reference=NAME")
+    besides = " besides the prompt itself" if are_prompts else ""
+    cause = f"--shots {count} needs as many different solved examples{besides}, but {name} has {found} in all"
+    return InputError(cause, "lower it", "add --shots-from FILE" if are_prompts else "")
