@@ -22,6 +22,7 @@ from benchmarks import (
     reuse,
     sampler,
     serving,
+    shots,
 )
 from benchmarks.workload import LARGE_MODEL, MODELS
 from decodecli.models.kernel import CPU_BACKEND, default_threads
@@ -41,6 +42,7 @@ def parts(prompts: Path | None) -> dict[str, Callable[[int], None]]:
         "torch": families.torch_scaling,
         "start-up": peers.start_up,
         "reuse": reuse.reuse,
+        "shots": shots.cost_of_examples,
         "explorer": exploring.latency,
         "methods": partial(methods.speed_ups, prompts),
         "classify": classify.against_harness,

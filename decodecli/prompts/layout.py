@@ -12,6 +12,7 @@ from decodecli.prompts.paths import MISSING, head, key_for, look_up, normal_name
 BODY_FIELDS = ("prompt", "messages", "prompt_ids")  # These are the three ways to give the prompt itself.
 FIELDS = (*BODY_FIELDS, "id", "prefix", "reference", "reference_ids", "tools", "chat_template_kwargs")
 
+_OPTIONS = ("choices", "options")  # The usual names of a multiple-choice question's options.
 _MAX_NOTES = 20
 
 
@@ -167,6 +168,8 @@ class Layout:
                 values[key_for(record, name) or name] = value
         for path in paths.literal_paths(self.template, values):
             self.note(f"{{{path}}} in --template matches no field, so it stays as it is written")
+        for path in self._lists_as_json(values):
+            self.note(f"{{{path}}} in --template is written as JSON; {{{path}:A.}} lays it out as lettered lines")
         for typed in paths.unknown_forms(self.template, values):
             self.note(f"{typed} in --template stays as it is written; lettered options look like {{choices:A.}}")
         return paths.fill_template(self.template, values)
@@ -187,6 +190,12 @@ class Layout:
         if message not in self._notes and len(self._notes) < _MAX_NOTES:
             self._notes.add(message)
             log.warning("%s", message)
+
+    def _lists_as_json(self, values: Mapping[str, Any]) -> list[str]:
+        if paths.has_options(self.template or ""):
+            return []
+        named = [path for path in self._placeholders if normal_name(path) in _OPTIONS]
+        return [path for path in named if isinstance(look_up(values, path), list | dict)]
 
     def _assign(self, assignment: str) -> None:
         name, equals, source = assignment.partition("=")
@@ -247,7 +256,7 @@ class Layout:
         if shape.remark:
             message += f"; {shape.remark}"
         elif unseen:
-            listed = [key for key in unseen if normal_name(key) in ("choices", "options")]
+            listed = [key for key in unseen if normal_name(key) in _OPTIONS]
             lettered = f", and lays out {{{listed[0]}:A.}} as lettered lines" if listed else ""
             message += f"; the model does not see {', '.join(unseen):.200} (--template can use any field{lettered})"
         self.note(message)
