@@ -56,23 +56,21 @@ class Examples:
             self._stops[template] = _stops(template, self._examples[template])
 
     def give(self, prompt: Prompt) -> Prompt:
-        variants = {template: self._give(one, template) for template, one in prompt.variants.items()}
-        return replace(self._give(prompt, self._templates[0]), variants=variants)
+        first, *others = (self._give(prompt.for_template(template), template) for template in self._templates)
+        return replace(first, variants=dict(zip(self._templates[1:], others, strict=True)))
 
     def _give(self, prompt: Prompt, template: str | None) -> Prompt:
-        stops = self._stops[template]
-        # A failed prompt gets the stop strings too, since all the records of a cell must have the same settings.
-        prompt = replace(prompt, shots=Shots((), stops))
-        if prompt.error:
-            return prompt
-        if prompt.as_given is None or prompt.token_ids is not None:
-            return replace(prompt, error=InputError("--shots cannot put examples before prompt_ids", "give the text"))
-        own = _wording(prompt.as_given)
-        examples = [one for one in self._examples[template] if _wording(one.question) != own][: self._count]
-        if len(examples) < self._count:
-            self._note(f"prompt {prompt.id} is one of the examples, and there is no spare, so it gets one fewer")
-        ids = [example.id for example in examples]
-        return replace(prompt, shots=Shots(tuple(examples), stops), fields={"shots": ids} | prompt.fields)
+        """A failed prompt gets the stop strings too, since all the records of a cell must have the same settings."""
+        examples = []
+        if prompt.token_ids is not None and not prompt.error:
+            prompt = replace(prompt, error=InputError("--shots cannot put examples before prompt_ids", "give the text"))
+        if not prompt.error:
+            own = _wording(prompt.as_given or "")
+            examples = [one for one in self._examples[template] if _wording(one.question) != own][: self._count]
+            if len(examples) < self._count:
+                self._note(f"prompt {prompt.id} is one of the examples, and there is no spare, so it gets one fewer")
+        fields = {"shots": [example.id for example in examples]} | prompt.fields
+        return replace(prompt, shots=Shots(tuple(examples), self._stops[template]), fields=fields)
 
 
 def _is_solved(prompt: Prompt) -> bool:

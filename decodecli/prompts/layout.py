@@ -134,7 +134,7 @@ class Layout:
         if separator is None or value is None:
             return value
         is_text = isinstance(value, str)
-        self._was_split[name] = self._was_split.get(name) or not is_text or separator in value
+        self._was_split[name] = self._was_split.get(name, False) or (is_text and separator in value)
         return [item.strip() for item in value.split(separator) if item.strip()] if is_text else value
 
     def split(self, record: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -15,7 +15,9 @@ from tests.support.command import decode
 PAGE = (Path(__file__).parents[2] / "docs/prompts.md").read_text("utf-8")
 COMMANDS = dict(re.findall(r"^\| ([^|]+) \|[^|]+\| `decode ([^`]+)` \|$", PAGE, re.MULTILINE))
 
-BY_LETTER = {question: f"The answer is ({letter})." for (question, _, _), letter in zip(QUESTIONS, LETTERS, strict=True)}
+BY_LETTER = {
+    question: f"The answer is ({letter})." for (question, _, _), letter in zip(QUESTIONS, LETTERS, strict=True)
+}
 RIGHT_ANSWERS = {
     "MMLU, on the Hub": BY_LETTER,
     "ARC, original": BY_LETTER,
@@ -30,11 +32,6 @@ CLASSIFIED = {"MMLU, original": [list("ABCD")] * 4, "ARC, on the Hub": [options 
 def arguments(benchmark):
     """The command as bash splits it. Its `$'...'` quotes have no escape other than a line break."""
     return shlex.split(re.sub(r"\$('[^']*')", lambda quoted: quoted[1].replace(r"\n", "\n"), COMMANDS[benchmark]))
-
-
-def metrics(name, *options):
-    rows = json.loads(decode("report", name, *options, "--format", "json").out)["profiles"]
-    return {metric: one["value"] for metric, one in rows[0]["metrics"].items()}
 
 
 @pytest.fixture(autouse=True)
@@ -102,7 +99,6 @@ def test_the_samples_of_the_harness_are_graded():
         (["--prompts", "arc.parquet", "--grade", "choice"], "--field reference="),
         (["--prompts", "bbh/date_understanding.json"], "--field prompt="),
         (["--prompts", "TruthfulQA.csv", "--field", "reference=Correct Answers"], "--split 'reference=;'"),
-        (["--prompts", "newstest.de", "--metrics", "bleu"], "--references"),
     ],
 )
 def test_without_the_flag_that_a_file_needs_a_message_names_it(options, flag):

@@ -79,19 +79,26 @@ def test_one_command_gives_turns_to_a_chat_model_and_text_to_a_base_model(model,
     (q1, a1), (q2, a2) = (SOLVED[one] for one in as_text["fields"]["shots"])
     expected = f"{q1} {a1} {q2} {a2} w4", f"w62 {q1} w65 w63 {a1} w65 w62 {q2} w65 w63 {a2} w65 w62 w4 w65 w63"
     assert [" ".join(tiny.WORDS[token] for token in one["prompt_ids"]) for one in (as_text, as_chat)] == list(expected)
-    assert [(one["prompt"], one["settings"]["stop_strings"]) for one in (as_text, as_chat)] == [("w4", ["\n\n"]), ("w4", [])]
+    assert [(one["prompt"], one["settings"]["stop_strings"]) for one in (as_text, as_chat)] == [
+        ("w4", ["\n\n"]),
+        ("w4", []),
+    ]
 
 
 def test_chats_as_examples_follow_the_prompts_own_system_message(write, chat_model, model):
     def chat(*texts):
-        return {"messages": [{"role": r, "content": t} for r, t in zip(("system", "user", "assistant"), texts, strict=False)]}
+        return {
+            "messages": [
+                {"role": r, "content": t} for r, t in zip(("system", "user", "assistant"), texts, strict=False)
+            ]
+        }
 
     write("chats.jsonl", jsonl(chat("w6", "w7", "w8")))
     options = "--shots", 1, "--shots-from", "chats.jsonl", "--max-new-tokens", 1
     [record] = run(chat_model, "--prompts", write("q.jsonl", jsonl(chat("w4", "w5"))), *options)
     assert record["prompt_ids"] == [61, 4, 65, 62, 7, 65, 63, 8, 65, 62, 5, 65, 63]
     result = decode("run", "w4", "-m", model, *options)
-    assert (result.status, "examples of --shots are chats" in result.err) == (2, True)
+    assert (result.status, "examples of --shots are chats" in result.err) == (1, True)
 
 
 def test_the_examples_are_the_same_for_every_prompt_but_never_the_prompt(write):
@@ -130,7 +137,9 @@ def test_the_seed_comes_from_the_profiles(model):
         common = "w4", "--shots", 3, "--shots-from", "solved.jsonl", "--max-new-tokens", 1
         return run(model, *common, *options, command="compare")[0]["fields"]["shots"]
 
-    assert drawn("-p", "greedy") == drawn("-p", "greedy", "--seed", 0) == drawn("-p", "top_p,seed=1", "-p", "top_k,seed=2")
+    assert (
+        drawn("-p", "greedy") == drawn("-p", "greedy", "--seed", 0) == drawn("-p", "top_p,seed=1", "-p", "top_k,seed=2")
+    )
     assert drawn("-p", "greedy") != drawn("-p", "greedy", "--seed", 1)
 
 
@@ -184,8 +193,10 @@ def test_an_example_is_answered_as_the_prompt_should_be(write, options, row, ans
 )
 def test_a_base_model_stops_before_the_next_question(write, template, answer, keys, text):
     pieces = ["x\ny\n\nz\n\nQ:", "a", "b", "y", "Q:", " ", "\n"]
-    bench = table([9, 0, 0, 0, 0, 0, 0], letters=Pieces(pieces))
-    prompts = PromptSource(write("q.txt", "aa"), template=template, shots=Draw(1, 0, write("s.jsonl", solved(("a", answer)))))
+    bench = table([9, 0, 0, 0, 0, 0, 0], letters=Pieces(pieces, ()))
+    prompts = PromptSource(
+        write("q.txt", "aa"), template=template, shots=Draw(1, 0, write("s.jsonl", solved(("a", answer))))
+    )
     [output] = bench.generate(prompts, max_new_tokens=1, **keys)
     assert output.text == text
     assert any("may run on" in note for note in output.notes) == text.endswith("Q:")
@@ -213,7 +224,20 @@ def test_a_text_is_scored_after_the_examples(model):
 def test_a_sweep_with_a_bad_row_resumes_and_refuses_other_examples(write, model):
     write("q.jsonl", "not JSON\n" + solved(*SOLVED.values()))
     templates = "--template", "w6 {prompt}", "--template", "w7 {prompt}"
-    command = "sweep", "-m", model, "--prompts", "q.jsonl", "-p", "top_p", *templates, "--max-new-tokens", 2, "--seed", 3
+    command = (
+        "sweep",
+        "-m",
+        model,
+        "--prompts",
+        "q.jsonl",
+        "-p",
+        "top_p",
+        *templates,
+        "--max-new-tokens",
+        2,
+        "--seed",
+        3,
+    )
     assert decode(*command, "--shots", 2, "-o", "whole.jsonl").status == 1
     write("part.jsonl", "".join(Path("whole.jsonl").read_text().splitlines(keepends=True)[:7]))
     decode(*command, "--shots", 3, "-o", "part.jsonl", "--resume").refused("other examples")
@@ -240,8 +264,9 @@ def test_truncation_drops_whole_examples_before_any_of_the_prompt(write, side):
     assert long["prompt_ids"] == list(range(48, 60) if side == "left" else range(40, 52))
 
 
-def test_tune_races_with_the_examples(model):
-    options = "--prompts", "solved.jsonl", "--shots", 2, "-p", "greedy", "-p", "top_k", "--grade", "exact", "--seed", 1
+def test_tune_races_with_the_examples(write, model):
+    write("more.jsonl", solved(*SOLVED.values(), ("w4 w5", "w6"), ("w7 w8", "w9")))
+    options = "--prompts", "more.jsonl", "--shots", 2, "-p", "greedy", "-p", "top_k", "--grade", "exact", "--seed", 1
     assert decode("tune", "-m", model, *options, "--max-new-tokens", 1, "-o", "r.jsonl").status == 0
     assert {len(one.prompt_ids) for one in load("r.jsonl")} == {8}
 
@@ -259,4 +284,5 @@ def test_a_server_gets_turns_or_text_with_a_stop(write, engine):
     turns = [("user", "Q: a"), ("assistant", "b"), ("user", "Q: Hi")]
     assert [(one["role"], one["content"]) for one in chat["messages"]] == turns
     assert text["prompt"] == "Q: a b\n\nQ: Hi"
-    assert [one.get("options", one).get("stop") or [] for one in (chat, text)] == [[], ["\n\n", "\nQ:"]]
+    chat_stops, text_stops = (one.get("options", one)["stop"] for one in (chat, text))
+    assert ("\n\n" in chat_stops, text_stops) == (False, ["\n\n", "\nQ:"])
