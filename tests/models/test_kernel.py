@@ -132,6 +132,25 @@ def test_attention_over_a_tree(heads, kv_heads, width, window, scale):
     agree(attended, tolerance=1e-4)
 
 
+@pytest.mark.parametrize(("heads", "kv_heads"), [(2, 2), (6, 2)])
+@pytest.mark.parametrize("shared", [0, 13, 128, 200])
+def test_rows_that_share_slots_get_the_bits_that_each_gets_alone(heads, kv_heads, shared):
+    keys, values = noise(2, kv_heads, 700, 32)
+    paths = [[*range(shared), *range(200 + 60 * at, 200 + 60 * at + own)] for at, own in enumerate([1, 60, 9, 3, 140])]
+    queries = noise(len(paths), heads, 32)
+
+    def attended(rows):
+        ends = np.cumsum([0, *(len(paths[row]) for row in rows)])
+        table = np.concatenate([paths[row] for row in rows]).astype(np.int32)
+        spans = np.stack([ends[:-1], ends[1:]], axis=1).astype(np.int32)
+        out = np.empty((len(rows), heads * 32), np.float32)
+        kernel.native.attend(queries[rows], keys, values, table, spans, None, None, 0, out, 0, 0)
+        return out
+
+    every = list(range(len(paths)))
+    assert np.array_equal(attended(every), np.concatenate([attended([row]) for row in every]))
+
+
 @pytest.mark.parametrize("count", [1, 7, 513, 50257])
 def test_moments(count):
     values = noise(count, scale=8)
