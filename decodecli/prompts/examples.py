@@ -29,31 +29,37 @@ class Examples:
 
     def __init__(self, draw: Draw, reader: Reader, prompts: Input | None = None) -> None:
         """`prompts` are drawn from if `draw` has no source. All of them count, whatever the limit and the shard."""
-        are_prompts = draw.source is None
         pool = prompts if draw.source is None else reader.open([draw.source])
         assert pool is not None
-        name = pool.name
         self._count = draw.count
-        self._templates = templates = [layout.template for layout in reader.layouts]
-        self._note = note = reader.layouts[0].note
-        candidates = [with_last_message(prompt, None, scoring=True) for _, prompt, _ in pool.entries if prompt]
-        if candidates and all(prompt.error for prompt in candidates):
-            candidates[0].check()
-        rows = [[prompt.for_template(template) for template in templates] for prompt in candidates]
-        solved = [row for row in rows if all(map(_is_solved, row))]
-        if solved and len(solved) < len(rows) and not are_prompts:
-            note(f"{len(rows) - len(solved):,} rows of {name} are not used as examples: they fail, or lack a reference")
+        self._templates = [layout.template for layout in reader.layouts]
+        self._note = reader.layouts[0].note
+        solved = self._solved(pool)
         drawn = _distinct(_shuffled(solved, draw.seed), draw.count + 1)
-        if len(drawn) < draw.count + are_prompts:
-            raise _too_few(name, draw.count, len(drawn), are_prompts)
+        if len(drawn) < draw.count + (pool is prompts):
+            raise _too_few(pool.name, draw.count, len(drawn), are_prompts=pool is prompts)
+        ids = ", ".join(row[0].id for row in drawn[: draw.count])
+        self._note(f"the seed {draw.seed} draws the examples with these ids from {pool.name}: {ids:.200}")
 
         self._examples: dict[str | None, list[Example]] = {}
         self._stops: dict[str | None, tuple[str, ...]] = {}
-        for at, template in enumerate(templates):
+        for at, template in enumerate(self._templates):
             questions = ((row[at].choices or draw.choices, row[at].references[0]) for row in solved)
             reading = best_reading((choices, reference) for choices, reference in questions if choices)
             self._examples[template] = [_as_example(row[at], draw.choices, reading) for row in drawn]
             self._stops[template] = _stops(template, self._examples[template])
+
+    def _solved(self, pool: Input) -> list[list[Prompt]]:
+        """The rows that can be examples, each as a prompt for every template."""
+        prompts = [with_last_message(prompt, None, scoring=True) for _, prompt, _ in pool.entries if prompt]
+        rows = [[prompt.for_template(template) for template in self._templates] for prompt in prompts]
+        solved = [row for row in rows if all(map(_is_solved, row))]
+        if rows and not solved:
+            for prompt in rows[0]:
+                prompt.check()
+        elif len(solved) < len(rows):
+            self._note(f"only {len(solved):,} of the {len(rows):,} rows of {pool.name} are solved, and can be examples")
+        return solved
 
     def give(self, prompt: Prompt) -> Prompt:
         first, *others = (self._give(prompt.for_template(template), template) for template in self._templates)
@@ -74,8 +80,8 @@ class Examples:
 
 
 def _is_solved(prompt: Prompt) -> bool:
-    is_open = bool(prompt.messages) and (prompt.messages or [])[-1]["role"] == "assistant"
-    return not prompt.error and not is_open and bool(prompt.as_given and prompt.references)
+    is_answered_already = prompt.messages and prompt.messages[-1]["role"] == "assistant"
+    return bool(prompt.as_given and prompt.references and not prompt.error and not is_answered_already)
 
 
 def _shuffled(rows: Sequence[list[Prompt]], seed: int) -> list[list[Prompt]]:
@@ -123,10 +129,11 @@ def _stops(template: str | None, examples: Sequence[Example]) -> tuple[str, ...]
     return tuple(start for start in starts if not any(start in example.answer for example in examples))
 
 
-def _too_few(name: str, count: int, found: int, are_prompts: bool) -> InputError:
+def _too_few(name: str, count: int, found: int, *, are_prompts: bool) -> InputError:
+    other_file = "add --shots-from FILE" if are_prompts else ""
     if not found:
         cause = f"--shots needs solved examples, but no row of {name} has a prompt and a reference"
-        return InputError(cause, "name one with --field reference=NAME")
+        return InputError(cause, "name one with --field reference=NAME", other_file)
     besides = " besides the prompt itself" if are_prompts else ""
     cause = f"--shots {count} needs as many different solved examples{besides}, but {name} has {found} in all"
-    return InputError(cause, "lower it", "add --shots-from FILE" if are_prompts else "")
+    return InputError(cause, "lower it", other_file)

@@ -1,6 +1,7 @@
 """Reading a file or folder of prompts, in any supported format, as a stream of rows."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -53,12 +54,13 @@ def short_names(locations: Sequence[str]) -> list[str]:
     """Each input's name without its ending, or with as much more of its path as it takes to tell the inputs apart."""
     paths = [Path(location).absolute() for location in locations]
     shared = os.path.commonpath([path.parent for path in paths])
-    whole = [path.relative_to(shared) for path in paths]
-    bare = [path.with_name(Path(path.name.removesuffix(".gz")).stem) if path.name else path for path in whole]
-    for names in ([path.name for path in bare], [path.as_posix() for path in bare]):
-        if len(set(names)) == len(names):
-            return names
-    return [path.as_posix() for path in whole]
+    whole = [path.relative_to(shared).as_posix() for path in paths]
+    bare = [
+        re.sub(r"(?<=[^/.])\.[^/.]+(?:\.gz)?$", "", name) if is_file(path) else name
+        for name, path in zip(whole, paths, strict=True)
+    ]
+    last = [name.rpartition("/")[2] for name in bare]
+    return next((names for names in (last, bare) if len(set(names)) == len(names)), whole)
 
 
 def _format_of(location: str | Path) -> InputFormat | None:

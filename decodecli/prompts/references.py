@@ -10,6 +10,9 @@ from decodecli.files.text import name_of, open_text
 from decodecli.prompts.layout import Layout
 from decodecli.prompts.prompt import Entry, Prompt, check_encoding
 
+_NO_PROMPT = "some blank lines among the prompts have a reference, which is skipped with them"
+_NO_REFERENCE = "some prompts have a blank line in --references, and so no reference"
+
 
 def with_references(entries: Iterable[Entry], name: str, locations: Sequence[str], layout: Layout) -> Iterator[Entry]:
     """Give each prompt its line of every file. Whether the files are aligned is known only after the last entry."""
@@ -32,14 +35,10 @@ def with_references(entries: Iterable[Entry], name: str, locations: Sequence[str
         last_reference = max((number for number, line in enumerate(own, 1) if line.strip()), default=0)
         # Blank lines at the end are padding, unless they stand for missing references in a file of the right length.
         if last_reference != last_prompt and (len(own) != count or not last_reference or _NO_PROMPT in unpaired):
-            cause = f"--references {file} has {last_reference:,} lines, but {name} has {last_prompt:,}"
+            cause = f"--references {file} ends at line {last_reference:,}, but {name} needs {last_prompt:,}"
             raise InputError(cause, "give one line for each prompt, and keep blank lines in step")
     for problem, where in unpaired.items():
         layout.note(f"{problem}; the first is at {where}")
-
-
-_NO_PROMPT = "some blank lines among the prompts have a reference, which is skipped with them"
-_NO_REFERENCE = "some prompts have a blank line in --references, and so no reference"
 
 
 def _read_lines(location: str) -> list[str]:

@@ -42,6 +42,7 @@ def test_a_limit_ends_a_pipe_and_its_text_output(model):
         (["x/law.jsonl", "y/art.v2.jsonl"], ["law", "art.v2"]),
         (["x/law.jsonl", "y/law.jsonl"], ["x/law", "y/law"]),
         (["law.jsonl", "law.ndjson"], ["law.jsonl", "law.ndjson"]),
+        (["law.jsonl.gz", "art.v2.jsonl.gz"], ["law", "art.v2"]),
         (["law.jsonl"], [None]),
     ],
 )
@@ -166,7 +167,7 @@ def test_blank_lines_do_not_shift_the_references(write, caplog, source, referenc
 )
 def test_misaligned_references_are_refused_before_a_model_loads(write, source, references):
     files = "--prompts", write("s.txt", source), "--references", write("r.txt", references)
-    decode("run", "-m", "./no-such-model", *files, "--limit", 1).refused("--references r.txt has", "but s.txt has")
+    decode("run", "-m", "./no-such-model", *files, "--limit", 1).refused("--references r.txt ends", "but s.txt needs")
 
 
 def test_references_from_several_files_for_rows_of_any_format(write):
@@ -180,7 +181,7 @@ def test_piped_prompts_are_checked_against_their_references_first(write):
     result = process(
         "run", "-m", "./no-such-model", "--prompts", "-", "--references", write("r.txt", "A\n"), stdin="a\nb\n"
     )
-    result.refused("has 1 line", "standard input has 2")
+    result.refused("ends at line 1", "standard input needs 2")
 
 
 def test_the_references_cannot_be_overwritten(write):
