@@ -120,9 +120,7 @@ class Progress:
             if before != digest([own.as_given, own.reference]):
                 self._refuse(f"prompt {prompt.id}, or its reference, differs from the one at {seen.where}")
             if seen.shots[name] != own.fields.get("shots"):
-                self._refuse(
-                    f"prompt {prompt.id} had other examples; they depend on --shots, --shots-from and the seed"
-                )
+                self._refuse(f"prompt {prompt.id} had other examples, which --shots, --shots-from and the seed choose")
         for name, prefix in seen.prefixes.items():
             common = self._profiles[name].common
             now = common.prefix_for(prompt, continued_text(prompt.messages))

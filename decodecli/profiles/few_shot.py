@@ -18,10 +18,8 @@ def after_text_shots(profile: Profile, shots: Shots) -> tuple[Profile, list[str]
         problem = "the examples' answers have blank lines, so the output may run on into a next question"
         return profile, [f"{problem}; start the template with fixed text such as 'Question:', or set stop_strings"]
     common = profile.common.model_copy(update={"stop_strings": list(shots.stops)})
-    stops = " or ".join(map(repr, shots.stops))
-    return replace(profile, common=common), [
-        f"after the examples, an output ends at {stops}; stop_strings changes that"
-    ]
+    note = f"after the examples, an output ends at {' or '.join(map(repr, shots.stops))}; stop_strings changes that"
+    return replace(profile, common=common), [note]
 
 
 def _ends_by_itself(profile: Profile) -> bool:

@@ -20,6 +20,7 @@ _QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 # NumPy prints a list with no commas, and Python would join its texts into one. So this pattern requires the commas.
 _PYTHON_LIST = re.compile(rf"\[\s*{_QUOTED}(?:\s*,\s*{_QUOTED})*+\s*\]")
 _LETTER = re.compile(r"\(?([A-Za-z])[).]?")
+_LETTERS = re.compile(r"[A-Z](?:,? ?[A-Z])+")
 _INDEX = re.compile(r"([0-9]{1,9})(?:\.0)?")  # pandas writes 2.0 in a column that has gaps.
 
 
@@ -74,6 +75,15 @@ class Choices(NamedTuple):
             "text": texts.index(reference) if reference in texts else -1,
         }
         return next((found[reading] for reading in readings if 0 <= found[reading] < len(texts)), None)
+
+    def letter_of(self, reference: str, readings: Sequence[Reading]) -> str:
+        """Several letters, as in `AC` or `A, C`, are one answer for the rule `choice`, and stay as they are."""
+        if (at := self.position(reference, readings)) is not None:
+            return self.letters[at]
+        if _LETTERS.fullmatch(reference.strip()) and set(reference) <= {*self.letters, ",", " "}:
+            return reference
+        ways = " or ".join(dict.fromkeys(readings))
+        raise InputError(f"the reference {reference!r:.40} is no option's {ways}", "correct it")
 
 
 def best_reading(questions: Iterable[tuple[Choices, str]]) -> Reading:

@@ -267,9 +267,8 @@ def _parse_splits(splits: Sequence[str]) -> dict[str, str]:
     for typed in splits:
         name, _, separator = typed.partition("=")
         if not name.strip() or not separator:
-            raise DecodeError(
-                f"--split {typed}: expected NAME=SEPARATOR, such as 'reference=;'", "quote it for the shell"
-            )
+            cause = f"--split {typed}: expected NAME=SEPARATOR, such as 'reference=;'"
+            raise DecodeError(cause, "quote it for the shell")
         if normal_name(name) in separators:
             raise DecodeError(f"--split gives {name} twice", "keep one")
         separators[normal_name(name)] = separator

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
-from string import ascii_uppercase
 from typing import Any, Literal, NamedTuple
 
 from decodecli.errors import InputError
@@ -67,11 +66,8 @@ class Prompt:
     @property
     def references(self) -> list[str]:
         """The references that are not blank."""
-        return [
-            one
-            for one in ([self.reference] if isinstance(self.reference, str) else self.reference or ())
-            if one.strip()
-        ]
+        given = [self.reference] if isinstance(self.reference, str) else self.reference or []
+        return [one for one in given if one.strip()]
 
     @property
     def as_given(self) -> str | list[dict[str, Any]] | None:
@@ -134,15 +130,12 @@ def with_letters(prompt: Prompt, readings: Sequence[Reading] = READINGS, where: 
         choices = one.choices
         if one.error or not one.references or not choices or not (one.is_lettered or choices.labels):
             return one
-        letters = []
-        for reference in one.references:
-            if (at := choices.position(reference, readings)) is None:
-                ways = " or ".join(dict.fromkeys(readings))
-                error = InputError(f"the reference {reference!r:.40} is no option's {ways}", "correct it")
-                return replace(one, error=error.at(where) if where else error)
-            letters.append(ascii_uppercase[at] if at < len(ascii_uppercase) else choices.texts[at])
-        reference_now = letters if isinstance(one.reference, list) else letters[0]
-        return replace(one, reference=reference_now, choices=Choices(choices.texts))
+        try:
+            letters = [choices.letter_of(reference, readings) for reference in one.references]
+        except InputError as error:
+            return replace(one, error=error.at(where) if where else copy.copy(error))
+        reference = letters if isinstance(one.reference, list) else letters[0]
+        return replace(one, reference=reference, choices=Choices(choices.texts))  # The labels no longer apply.
 
     return prompt.with_each_variant(change) if prompt.choices or prompt.variants else prompt
 

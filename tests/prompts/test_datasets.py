@@ -232,6 +232,12 @@ def test_the_whole_file_decides_how_references_are_read(write, caplog, answers, 
     assert f"an option's {reading}," in caplog.text
 
 
+def test_several_right_options(write):
+    rows = [{"question": "Q", "choices": ["x", "y", "z"], "reference": one} for one in ([0, 2], "A, C", "BC")]
+    found = pairs(write("p.jsonl", jsonl(*rows)), template=LETTERED)
+    assert [reference for _, reference in found] == [["A", "C"], "A, C", "BC"]
+
+
 def test_a_letter_is_not_taken_for_an_options_text(write):
     rows = [{"question": "Q", "choices": choices, "reference": "A"} for choices in (["O", "A"], ["x", "y"])]
     assert [reference for _, reference in pairs(write("p.jsonl", jsonl(*rows)), template=LETTERED)] == ["A", "A"]
