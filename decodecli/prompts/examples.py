@@ -44,7 +44,7 @@ class Examples:
         self._examples: dict[str | None, list[Example]] = {}
         self._stops: dict[str | None, tuple[str, ...]] = {}
         for at, template in enumerate(self._templates):
-            questions = ((row[at].choices or draw.choices, row[at].references[0]) for row in solved)
+            questions = ((row[at].choices or draw.choices, _answer(row[at])) for row in solved)
             reading = best_reading((choices, reference) for choices, reference in questions if choices)
             self._examples[template] = [_as_example(row[at], draw.choices, reading) for row in drawn]
             self._stops[template] = _stops(template, self._examples[template])
@@ -81,7 +81,14 @@ class Examples:
 
 def _is_solved(prompt: Prompt) -> bool:
     is_answered_already = prompt.messages and prompt.messages[-1]["role"] == "assistant"
-    return bool(prompt.as_given and prompt.references and not prompt.error and not is_answered_already)
+    return bool(prompt.as_given and _answer(prompt) and not prompt.error and not is_answered_already)
+
+
+def _answer(prompt: Prompt) -> str:
+    """The first reference, or an empty text. A reference that is a JSON object is kept among the prompt's fields."""
+    if not prompt.references and isinstance(structured := prompt.fields.get("reference"), dict | list):
+        return json.dumps(structured, ensure_ascii=False)
+    return next(iter(prompt.references), "")
 
 
 def _shuffled(rows: Sequence[list[Prompt]], seed: int) -> list[list[Prompt]]:
@@ -115,7 +122,7 @@ def _wording(question: str | list[Message]) -> str:
 
 def _as_example(prompt: Prompt, default: Choices | None, reading: Reading) -> Example:
     """Where `classify` scores the options' texts, an example is answered with a text too, and not with an index."""
-    answer = prompt.references[0]
+    answer = _answer(prompt)
     choices = prompt.choices or default
     if choices and not prompt.is_lettered and (at := choices.position(answer, [reading, "letter"])) is not None:
         answer = choices.texts[at]

@@ -178,7 +178,8 @@ def _read_prompt(spec: object, position: int, layout: Layout, where: str | None)
         try:
             return None if known.get(name) in (None, [], {}) else convert(known[name])
         except TypeError as expected:
-            layout.note(f"{name} should be {expected}; other values are unused, and kept under the record's fields")
+            use = "only for --grade json" if name == "reference" else "unused"
+            layout.note(f"{name} should be {expected}; other values are {use}, and kept under the record's fields")
             others[name] = known[name]
             return None
 

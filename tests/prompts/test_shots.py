@@ -172,6 +172,7 @@ def test_mistakes_are_refused_before_a_model_loads(options, message):
         ({"key_fields": ["choices"]}, {"choices": ["x", "y"]}, "y"),
         ({"key_fields": ["choices"]}, {"choices": {"text": ["x", "y"], "label": ["1", "2"]}}, "x"),
         ({}, {}, "good"),
+        ({}, {"reference": {"total": 5, "to": "Zoë"}}, '{"total": 5, "to": "Zoë"}'),
     ],
 )
 def test_an_example_is_answered_as_the_prompt_should_be(write, options, row, answer):
