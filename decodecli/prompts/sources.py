@@ -64,9 +64,8 @@ class PromptSource:
         templates = [template] if template is None or isinstance(template, str) else template
         self._layouts = Layout.for_each(templates, fields, key_fields, splits)
         reader = Reader(input_format, self._layouts, last_message, columns)
-        given = reader.open(
-            [locations] if isinstance(locations, str) else locations, references, keep=bool(shots and not shots.source)
-        )
+        locations = [locations] if isinstance(locations, str) else locations
+        given = reader.open(locations, references, keep=shots is not None and shots.source is None)
         self.name = given.name
         self.total: int | None = None  # The total and the digest are None if a pipe is streamed.
         self.digest: str | None = None

@@ -16,6 +16,7 @@ _MAX_TITLE_LINES = 20
 _MAX_ROW_LINES = 1000  # The first row of a table with no header is looked for in this many lines.
 _DELIMITERS = ",;\t|"
 _SHAPE_COLUMNS = {head(path) for shape in SHAPES for path in (shape.source, *shape.optional)}
+_QUOTING = 'quote the whole cell and double each " in it'
 _NAME_COLUMNS = "if it has no header, name its columns with --columns A,B,..."
 _DATA_CELL = re.compile(r"[-+]?[0-9.]+|.* .*[.?!]")  # A number or a sentence is seldom a column's name.
 
@@ -56,8 +57,7 @@ def table_rows(
             list(islice(as_typed, reader.line_num - before))  # Keep the raw lines in step with the parser.
         except csv.Error as error:
             if delimiter != "\t" or reader.line_num > before + 1:
-                fix = 'quote the whole cell and double each " in it'
-                raise InputError(f"bad quoting ({error})", fix).at(where) from None
+                raise InputError(f"bad quoting ({error})", _QUOTING).at(where) from None
             cells = next(as_typed).rstrip("\r\n").split("\t")  # Most TSV has no quoting, so its quotes are text.
         if cells is None:
             return
@@ -124,9 +124,8 @@ def _find_header(source: Iterator[str], name: str, default_delimiter: str, layou
 def _may_be_data(header: _Header, above: Sequence[str]) -> bool:
     """Whether a row may have been taken for the header, because one of its cells happens to be a field's name."""
     widths = (sum(bool(cell.strip()) for cell in line.split(header.delimiter)) for line in above)
-    return any(width >= max(len(header.columns), 2) for width in widths) or any(
-        map(_DATA_CELL.fullmatch, header.columns)
-    )
+    has_row_above = any(width >= max(len(header.columns), 2) for width in widths)
+    return has_row_above or any(map(_DATA_CELL.fullmatch, header.columns))
 
 
 def _given_header(
@@ -142,14 +141,22 @@ def _given_header(
         read.append(line)
         if line.strip(f"{_DELIMITERS} \r\n") and not line.startswith(FENCE):
             break
-    start = len(read) - 1
-    if not read:
+    else:
         raise InputError(f"{name} holds no prompts")
+    start = len(read) - 1
+
+    def lines_from_start() -> Iterator[str]:
+        """A quoted cell may span lines. The parser asks for no more of them than the row has."""
+        yield from read[start:]
+        for line in islice(source, _MAX_ROW_LINES):
+            read.append(line)
+            yield line
 
     def first_row(delimiter: str) -> list[str]:
-        """A quoted cell may span lines, and the parser asks for no more of them than the row has."""
-        more = (read.append(line) or line for line in islice(source, _MAX_ROW_LINES))  # type: ignore[func-returns-value]
-        cells = next(csv.reader(chain(read[start:], more), delimiter=delimiter, skipinitialspace=True), [])
+        try:
+            cells = next(csv.reader(lines_from_start(), delimiter=delimiter, skipinitialspace=True))
+        except csv.Error as error:
+            raise InputError(f"bad quoting ({error})", _QUOTING).at(f"{name}:{start + 1}") from None
         while len(cells) > len(columns) and not cells[-1].strip():
             cells.pop()
         return cells
@@ -160,9 +167,8 @@ def _given_header(
         count = max(len(first_row(one)) for one in _DELIMITERS)
         cause = f"--columns names {len(columns)} columns, but the first row has {count}"
         raise InputError(cause, "name each one, and remove any title above the table").at(f"{name}:{start + 1}")
-    same = [
-        normal_name(cell) == normal_name(column) for cell, column in zip(first_row(delimiter), columns, strict=False)
-    ]
+    cells = map(normal_name, first_row(delimiter))
+    same = [cell == normal_name(column) for cell, column in zip(cells, columns, strict=False)]
     if all(same):
         layout.note(f"the first row of {name} repeats --columns, so it is skipped as a header")
         start += 1

@@ -82,7 +82,6 @@ def test_classify_is_graded_by_the_right_option(benchmark, tmp_path):
     assert ("birds_test (2)" in result.out) == (benchmark == "MMLU, original")
 
 
-@pytest.mark.xfail(reason="report does not read this layout yet", strict=True)
 def test_the_samples_of_the_harness_are_graded():
     result = decode(*arguments("lm-evaluation-harness"))
     assert (result.status, "accuracy 100.0%" in result.out) == (0, True)

@@ -80,6 +80,16 @@ def test_columns_may_be_left_out_or_be_only_one(write):
     assert pairs(write("p.csv", "Well, hello\nb\n"), columns=["prompt"]) == [("Well, hello", None), ("b", None)]
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("\n,\n", "holds no prompts"), ('a,"b\n' + ("x" * 99_999 + "\n") * 50, "p.csv:1: bad quoting")],
+    ids=["blank", "open quote"],
+)
+def test_unusable_tables_with_no_header(write, text, message):
+    with pytest.raises(DecodeError, match=message):
+        PromptSource(write("p.csv", text), columns=["prompt", "reference"])
+
+
 def test_a_header_that_columns_do_not_repeat_gets_a_note(write, caplog):
     assert len(pairs(write("p.csv", "prompt,gold\na,b\n"), columns=["prompt", "reference"])) == 2
     assert "remove --columns" in caplog.text
