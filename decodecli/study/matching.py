@@ -29,7 +29,8 @@ _FLAG = "--match"
 _BISECTION_OUTPUTS = 16
 _ROUNDS = (32, 32, 64, 64, 64, 128, 128)  # The outputs in each round after the bisection.
 _WANTED_ERROR = 0.03  # The rounds end early at this standard error, in nats.
-_WIDEST_BRACKET = 1.5  # The bisection ends once its ends differ by this many nats, or by less for a small range.
+_NEAR = 0.15  # Rounds whose settings differ by more nats than this are not averaged.
+_NARROW_BRACKET = 0.7  # The bisection ends once its ends differ by fewer nats than this.
 _MOST_BISECTIONS = 8
 # These filters reweight the distribution rather than truncate it.
 _NOT_TRUNCATION = ("temperature", "smoothing_factor", "dynatemp_high", "xtc_probability", "adaptive_target")
@@ -51,6 +52,11 @@ class _Scale(NamedTuple):
     low: float
     high: float
     value: Callable[[float], float]
+    is_whole: bool = False  # The key takes only whole numbers.
+
+    def exact(self, position: float) -> float:
+        """The position of the value that is really used."""
+        return math.log(self.value(position)) if self.is_whole else position
 
 
 @dataclass(frozen=True)
@@ -155,7 +161,7 @@ def _scale(key: str) -> _Scale:
     least = limits.get("minimum", limits.get("exclusiveMinimum", 0))
     most = limits.get("maximum", limits.get("exclusiveMaximum", math.inf))
     if values.number_type(key) is int:
-        return _Scale(math.log(max(least, 1)), math.log(min(most, 1e6)), lambda at: round(math.exp(at)))
+        return _Scale(math.log(max(least, 1)), math.log(min(most, 1e6)), lambda at: round(math.exp(at)), is_whole=True)
     if most <= 1:
         return _Scale(-14, 10, lambda at: most * _share(at))
     return _Scale(math.log(max(least, 0.02)), math.log(min(most, 50)), lambda at: _rounded(math.exp(at)))
@@ -227,39 +233,32 @@ def _mean(sums: Floats) -> float:
 def _search(target: _Target) -> _Search:
     scale = _scale(target.key)
     position, slope = yield from _bisect(target, scale)
-
-    # Each round's outputs are moved along the slope to one position, so that all of them estimate the same root.
-    shifted = np.zeros((0, 2))
-    rounds = []
+    rounds: list[tuple[float, Floats]] = []  # Each round's position and sums.
     start = _BISECTION_OUTPUTS
     for size in _ROUNDS:
-        sums = yield _Trial(scale.value(position), range(start, start + size))
+        rounds.append((scale.exact(position), (yield _Trial(scale.value(position), range(start, start + size)))))
         start += size
-        rounds.append(sums)
-        at_zero = sums[:, 0] - slope * _exact_position(target.key, scale, position) * sums[:, 1]
-        shifted = np.concatenate([shifted, np.column_stack([at_zero, sums[:, 1]])])
+        # The slope is rough, so only the rounds near the latest one are used. Each is moved along the slope to 0.
+        near = [(at, sums) for at, sums in rounds if abs(slope * (at - rounds[-1][0])) <= _NEAR]
+        shifted = np.concatenate([sums - np.outer(sums[:, 1], [slope * at, 0]) for at, sums in near])
         position = min(max((target.entropy - _mean(shifted)) / slope, scale.low), scale.high)
         error = float(np.linalg.norm(shifted[:, 0] - _mean(shifted) * shifted[:, 1]) / shifted[:, 1].sum())
-        if error <= _WANTED_ERROR and len(shifted) > _ROUNDS[0]:
+        if error <= _WANTED_ERROR and len(near) > 1:
             break
 
     value = scale.value(position)
-    expected = _mean(shifted) + slope * _exact_position(target.key, scale, position)
+    expected = _mean(shifted) + slope * scale.exact(position)
+    measured = _mean(np.concatenate([sums for _, sums in near]))
     note = f"{target.cell.name}: {target.key}={value} gives entropy {expected:.2f} ± {2 * error:.2f}"
-    if abs(expected - target.entropy) > TOLERANCE:
-        note += f", and no value comes closer to {target.entropy:g}"
-    elif abs((measured := _mean(np.concatenate(rounds[1:]))) - expected) > max(TOLERANCE, 3 * error):
+    if abs(measured - expected) > max(TOLERANCE, 3 * error):
         # The slope does not hold this far, as when the filter is as good as off and the target is still higher.
         note = f"{target.cell.name}: {target.key}={value} may miss {target.entropy:g}; its trials gave {measured:.2f}"
+    elif abs(expected - target.entropy) > TOLERANCE:
+        note += f", and no value comes closer to {target.entropy:g}"
     elif 2 * error > TOLERANCE:
         note += ", which is rough, since the outputs vary so much"
     log.warning("%s", note)
     return value
-
-
-def _exact_position(key: str, scale: _Scale, position: float) -> float:
-    """The position of the value that is really used, which differs for a key that takes whole numbers."""
-    return math.log(scale.value(position)) if values.number_type(key) is int else position
 
 
 def _bisect(target: _Target, scale: _Scale) -> Generator[_Trial, Floats, tuple[float, float]]:
@@ -275,14 +274,12 @@ def _bisect(target: _Target, scale: _Scale) -> Generator[_Trial, Floats, tuple[f
         raise DecodeError(f"{_FLAG}: {target.cell.name} cannot reach entropy {target.entropy:g}; {reach}", *fixes)
 
     # The slope is taken from the last wide bracket, because noise would swamp the difference in a narrow one.
-    widest = min(_WIDEST_BRACKET, (above[0] - below[0]) / 3)
-    slope = 0.0
+    narrow = min(_NARROW_BRACKET, target.entropy, (above[0] - below[0]) / 4)
     for _ in range(_MOST_BISECTIONS):
-        if above[0] - below[0] >= widest / 2:
-            slope = (above[0] - below[0]) / (above[1] - below[1])
-        if above[0] - below[0] <= widest:
-            break
+        slope = (above[0] - below[0]) / (above[1] - below[1])
         middle = (below[1] + above[1]) / 2
         entropy = _mean((yield _Trial(scale.value(middle), draws)))
         below, above = ((entropy, middle), above) if entropy < target.entropy else (below, (entropy, middle))
+        if above[0] - below[0] < narrow:
+            break
     return float(np.interp(target.entropy, [below[0], above[0]], [below[1], above[1]])), slope

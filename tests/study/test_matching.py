@@ -9,6 +9,7 @@ import pytest
 from decodecli import DecodeError
 from decodecli.profiles.resolve import expand_own_grid, resolve
 from decodecli.prompts.prompt import to_prompt
+from decodecli.study import matching
 from decodecli.study.matching import TOLERANCE, Matching
 from tests.support.command import decode
 from tests.support.table import final_chances, markov, table
@@ -22,8 +23,8 @@ def cells(*specs):
 
 
 def solved(typed, *specs, starts="abcdefgh"):
-    matching = Matching(typed, cells(*specs))
-    return matching.cells(matching.solve([to_prompt(text, 1) for text in starts], table(CHAIN).generate))
+    match = Matching(typed, cells(*specs))
+    return match.cells(match.solve([to_prompt(text, 1) for text in starts], table(CHAIN).generate))
 
 
 def exact_entropy(cell, starts):
@@ -58,6 +59,30 @@ def test_several_targets_give_a_curve_and_a_swept_key_keeps_its_values():
     found = solved("entropy=1,2", "greedy", "min_p,min_p=0.01|0.05")
     assert [cell.settings.get("min_p") for cell in found] == [None, 0.01, 0.01, 0.05, 0.05]
     assert [exact_entropy(cell, "abcdefgh") for cell in found[1:]] == pytest.approx([1, 2, 1, 2], abs=TOLERANCE)
+
+
+@pytest.mark.parametrize("target", [0.5, 1, 2, 3])
+def test_the_search_is_unbiased_on_a_noisy_curve_that_is_flat_at_both_ends(target):
+    """The curve has the shape of GPT-2's entropy under min-p, against minus the logit of min_p."""
+
+    def entropy(min_p):
+        return np.interp(np.log(1 / min_p - 1), [-2, 0, 1.4, 3.7, 6.3, 9, 14], [0, 0.35, 0.9, 2, 3, 3.7, 4.1])
+
+    def error(seed):
+        noise = np.random.default_rng(seed)
+        search = matching._search(matching._Target(resolve("min_p")[0], "min_p", target))
+        trial = next(search)
+        try:
+            while True:
+                mean = entropy(trial.value)
+                drawn = noise.normal(mean, min(mean, 0.2 + 0.13 * mean), len(trial.draws))
+                trial = search.send(np.column_stack([drawn, np.ones_like(drawn)]))
+        except StopIteration as found:
+            return entropy(found.value) - target
+
+    errors = np.array([error(seed) for seed in range(100)])
+    assert abs(errors.mean()) < 0.015
+    assert np.quantile(abs(errors), 0.95) < 0.08
 
 
 def test_a_note_says_when_no_whole_number_is_close(caplog):
