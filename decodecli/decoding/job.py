@@ -225,7 +225,7 @@ class Job(Task):
             terms={name: term(token) if callable(term) else term for name, term in options.terms.items()} | terms,
         )
         if not is_forced and options.holds(token):
-            choice.final_entropy = options.moments.entropy if self.strategy.samples else 0.0
+            choice.final_entropy = options.moments.entropy if self.strategy.samples and choice.kept > 1 else 0.0
         if retries := self.draws.retries.get(branch.length):
             choice.terms[RETRIES] = retries
         child = Branch(self, branch, branch.length + 1, choice, branch.logprob + choice.logprob)

@@ -104,8 +104,8 @@ class Cluster:
                 pending.append((worker, submit(), submit))
             if not pending:
                 return
-            worker, task, submit = pending.popleft()
-            yield from self._unpack(self._result(task, submit))
+            worker, task, repeat = pending.popleft()
+            yield from self._unpack(self._result(task, repeat))
             free.append(worker)
 
     def _result(self, task: Any, submit: Callable[[], Any]) -> _Decoded | DecodeError:

@@ -186,11 +186,3 @@ def whole_records(path: Path) -> Iterator[tuple[Saved, int]]:
             if not isinstance(fields, dict):
                 raise InputError("this line is not a record", "delete it, and --resume will redo it").at(where)
             yield Saved(where, fields), end
-
-
-def saved_seed(path: Path | None) -> int | None:
-    """The random seed that an earlier run of a sweep picked, from the first record that it saved."""
-    match next(whole_records(path), None) if path and path.is_file() else None:
-        case (_, {"job": {"seed": int(seed)}}), _:
-            return seed
-    return None

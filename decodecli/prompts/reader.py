@@ -33,6 +33,7 @@ class Reader:
     layouts: Sequence[Layout]
     last_message: LastMessage | None = None
     columns: Sequence[str] = ()
+    folder: Path | None = None  # If given, a path in an id is relative to this folder, rather than as it was typed.
 
     def open(self, locations: Sequence[str], references: Sequence[str] = (), *, keep: bool = False) -> Input:
         """With `keep`, the entries can be iterated more than once. Otherwise they are read lazily, if they can be."""
@@ -65,7 +66,8 @@ class Reader:
                 prompt = self._prompt(row, position)
                 if prompt.id in earlier_ids:
                     note(f"ids in {name_of(location)} that an earlier input used get its name as a prefix")
-                    prompt = replace(prompt, id=f"{location}:{prompt.id}")
+                    path = os.path.relpath(location, self.folder) if self.folder and location != STDIN else location
+                    prompt = replace(prompt, id=f"{path}:{prompt.id}")
                 ids.add(prompt.id)
                 if are_named:
                     prompt = prompt.with_each_variant(partial(_with_file, file))

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 from typing import NamedTuple
 
 from decodecli.errors import DecodeError, InputError, RunError, first_line
@@ -59,11 +60,12 @@ class PromptSource:
         references: Sequence[str] = (),
         limit: int | None = None,
         shots: Draw | None = None,
+        folder: Path | None = None,
     ) -> None:
         """Each location is a file, a folder, or `-` for standard input. The keywords are the options of that name."""
         templates = [template] if template is None or isinstance(template, str) else template
         self._layouts = Layout.for_each(templates, fields, key_fields, splits)
-        reader = Reader(input_format, self._layouts, last_message, columns)
+        reader = Reader(input_format, self._layouts, last_message, columns, folder)
         locations = [locations] if isinstance(locations, str) else locations
         given = reader.open(locations, references, keep=shots is not None and shots.source is None)
         self.name = given.name

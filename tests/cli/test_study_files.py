@@ -79,7 +79,11 @@ def test_a_study_copied_with_its_data_gives_the_same_records_from_any_folder(wri
     write("mine.yaml", "strategy: sample\ntemperature: 0.5")
     write("grid.yaml", "top_k: [2, 3]")
     shutil.copytree(tiny.folder("llama"), "other")
-    lines = BASE.replace("q.csv", "[q.csv, more.csv]").replace("tiny", "[tiny, other]")
+    lines = (
+        BASE.replace("q.csv", "[q.csv, more.csv]")
+        .replace("prompt: q", "prompt: q, id: a")
+        .replace("tiny", "[tiny, other]")
+    )
     write("s.yaml", lines + "profile: [mine.yaml, 'top_p,draft_model=tiny']\ngrid: grid.yaml\nout: r.jsonl")
     shutil.copytree(tmp_path, copy := tmp_path.with_name(tmp_path.name + " copy"))
     assert decode("sweep", "--study", "s.yaml").status == 0
@@ -93,7 +97,7 @@ def test_a_study_copied_with_its_data_gives_the_same_records_from_any_folder(wri
     for record in first + second:
         record["settings"].pop("draft_model")
     assert essence(first) == essence(second)
-    assert (len(names(first)), first[-1]["id"]) == (8, "24")
+    assert (len(names(first)), first[-1]["id"]) == (8, "more.csv:w20")
     digest = hashlib.sha256(Path("s.yaml").read_bytes()).hexdigest()
     assert first[0]["study"] == second[-1]["study"] == {"file": "s.yaml", "sha256": digest}
 
@@ -181,6 +185,23 @@ def test_no_profile_key_lets_a_file_name_a_server(write, monkeypatch, line):
     monkeypatch.setattr(model_pool, "Workbench", None)
     write("s.yaml", f"prompt: w4\n{line.replace('URL', 'http://127.0.0.1:1/v1')}")
     decode("sweep", "--study", "s.yaml").refused("server")
+
+
+def test_misaligned_references_are_refused_before_a_model_loads(write, monkeypatch):
+    monkeypatch.setattr(model_pool, "Workbench", None)
+    write("d/source.txt", "w4\nw5\nw6\n")
+    write("d/target.txt", "w7\nw8\n")
+    write("d/s.yaml", "prompts: source.txt\nreferences: target.txt")
+    decode("sweep", "--study", "d/s.yaml").refused("d/target.txt ends at line 2", "needs 3")
+
+
+def test_a_file_reads_a_benchmark_as_the_flags_do(write):
+    write("d/t.csv", "".join(f"w{4 + number},w8;w9\n" for number in range(6)))
+    lines = "prompts: t.csv\ncolumns: [prompt, reference]\nsplit: {reference: ;}\nshots: 1\nshots_from: t.csv\nlimit: 3"
+    found = records("--study", write("d/s.yaml", f"{lines}\nmodel: ../tiny\nprofile: top_p\nseed: 5"))
+    flags = "--columns=prompt,reference", "--split=reference=;", "--shots=1", "--shots-from=d/t.csv", "--limit=3"
+    assert essence(found) == essence(records("--prompts=d/t.csv", *flags, "-mtiny", "-ptop_p", "--seed=5"))
+    assert (len(found), found[0]["reference"]) == (3, ["w8", "w9"])
 
 
 def test_a_missing_or_empty_study_and_one_that_would_be_overwritten(write):

@@ -158,7 +158,7 @@ def test_draws_are_pinned():
 )
 def test_final_entropy_is_that_of_the_distribution_drawn_from(keys, chances):
     token = first_token(table(HALVING), **keys)
-    assert token.final_entropy == pytest.approx(-sum(p * math.log(p) for p in chances), abs=1e-6)
+    assert token.final_entropy == pytest.approx(-sum(p * math.log(p) for p in chances), rel=1e-5, abs=0)
     assert token.to_dict()["final_entropy"] == token.final_entropy
 
 

@@ -65,11 +65,12 @@ def run(
             raise DecodeError(
                 "--from takes its prompt from the record", "remove other inputs, and options for long jobs or servers"
             )
-        record = saved.pick(records, which.prompt_id, profile[0] if profile else None, which.index)
+        record = saved.pick(records, which.prompt_id, profile[0] if profile else None, which.index, which.last)
         refuse_replay(model, record, "run --from")
         return _branch(record, which.required_step(record), force or (), flags, model, output, tree)
     if force is not None or which != RecordOptions():
-        raise DecodeError("--step, --force, --id and --index need --from RECORDS", "to start an output, use --prefix")
+        cause = "--step, --force, --id, --index and --last need --from RECORDS"
+        raise DecodeError(cause, "to start an output, use --prefix")
 
     cells = [read_cell(profile[0] if profile else default_profile(flags), flags, model, inputs)]
     prompts = read_prompts(inputs, cells, job.shard)

@@ -56,7 +56,7 @@ def sweep(
     cells, picked_seed = with_one_seed(cells_of(context, grid, keys, model, inputs), output, job)
     study.check_names([cell.name for cell in cells])
     matching = None if match is None else Matching(match, cells, study.settings.baseline)
-    prompts = read_prompts(inputs, cells, job.shard)
+    prompts = read_prompts(inputs, cells, job.shard, files.study)
     if isinstance(prompts, Prompt):
         study.check_prompts([prompts])
     elif prompts.total:  # A pipe's prompts are not known yet, so only a file's can be checked now.
@@ -82,7 +82,7 @@ def sweep(
             models = batch.load(model, server)
             batch.record_fields = outputs.save_study(cells, picked_seed, models.runtimes)
             if matching:
-                every_prompt = read_prompts(inputs, cells) if job.shard and not solution else prompts
+                every_prompt = read_prompts(inputs, cells, None, files.study) if job.shard and not solution else prompts
                 solution = solution or _solve(matching, models, every_prompt, inputs)
                 to_run = matching.cells(solution)
                 batch.use_matched(to_run, solution)

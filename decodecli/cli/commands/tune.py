@@ -60,7 +60,7 @@ def tune(
     study = _study(reporting, metric)
     cells, picked_seed = with_one_seed(cells_of(context, grid, keys, model, inputs), output, job)
     tuning = Tuning(study, [cell.name for cell in cells], cells[0].common.seed or 0, holdout)
-    prompts = read_prompts(inputs, cells, job.shard)
+    prompts = read_prompts(inputs, cells, job.shard, files.study)
     _enter_prompts(tuning, prompts)
     if grid.dry_run:
         return dry_run(context, files, output, cells, prompts, picked_seed)

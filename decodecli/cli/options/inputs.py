@@ -111,8 +111,13 @@ class InputOptions(DatasetOptions, _PromptOptions):
         return [Path(location) for location in self.locations if location != STDIN]
 
 
-def read_prompts(options: InputOptions, profiles: Sequence[Profile], shard: str | None = None) -> Prompts:
-    """One prompt, or a lazy source of many. The templates, and the seed for `--shots`, come from the profiles."""
+def read_prompts(
+    options: InputOptions, profiles: Sequence[Profile], shard: str | None = None, study: Path | None = None
+) -> Prompts:
+    """One prompt, or a lazy source of many. The templates, and the seed for `--shots`, come from the profiles.
+
+    With a `study` file, the prompts' ids do not depend on the current folder.
+    """
     ways = {"the argument": options.argument, "--prompt": options.prompt, "--prompts": options.prompts}
     given = [way for way, value in ways.items() if value is not None]
     if len(given) > 1:
@@ -139,6 +144,7 @@ def read_prompts(options: InputOptions, profiles: Sequence[Profile], shard: str 
         references=options.references or (),
         limit=options.limit,
         shots=_draw(options, profiles),
+        folder=study and study.parent,
     )
 
 
