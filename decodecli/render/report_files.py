@@ -7,30 +7,19 @@ from dataclasses import replace
 from typing import Any
 
 from decodecli.records.output import strict_json
-from decodecli.render.report_tables import STAR, WITHIN_NOISE, ReportTable, facts, further_tables, main_table, remarks
+from decodecli.render import latex
+from decodecli.render.report_tables import ReportTable, facts, further_tables, main_table, remarks
 from decodecli.render.safe import inline, json_line
 from decodecli.render.sinks import csv_line
 from decodecli.render.tables import legend_of
+from decodecli.study.metrics.catalog import title
 from decodecli.study.report import Counts, Report, Row
 
 _MAX_OPTIONAL_METRICS = 4  # A printed page cannot scroll.
+_ENGINE_METRICS = ("tokens_per_second", "rows_per_prompt")  # A paper's table has these only if they are asked for.
+_NAME_ROOM = 32  # In LaTeX, longer names are split into a column for each key, unless that makes too many.
+_MAX_NAME_COLUMNS = 4
 _COUNTS = list(Counts.__dataclass_fields__)
-_LATEX = str.maketrans(
-    {
-        **{character: f"\\{character}" for character in "&%$#_{}"},
-        **{character: f"{{{character}}}" for character in "[*"},  # After \\, LaTeX would read these as options.
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "·": r"$\cdot$",
-        "…": r"\,\dots{}",
-        STAR: r"$\star$",
-        WITHIN_NOISE: r"$\approx$",
-    }
-)
 
 
 def as_json(report: Report) -> str:
@@ -137,36 +126,6 @@ def _markdown(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
 
 
-def as_latex(report: Report) -> str:
-    """Tables to paste into a paper that loads booktabs."""
-    main = _printed(report)
-    caption = " ".join([inline(report.verdict.sentence), f"{'; '.join(facts(report))}.", _notes(report, main)])
-    tables = [_latex_table(main, caption)]
-    tables += [_latex_table(table, table.heading or "") for table in further_tables(report) if table.lines]
-    return "% Needs \\usepackage{booktabs}\n" + "\n".join(tables)
-
-
-def _latex_table(table: ReportTable, caption: str) -> str:
-    def line(cells: Any) -> str:
-        return " & ".join(cell.translate(_LATEX) for cell in cells) + r" \\"
-
-    alignment = "".join("r" if column.numeric else "l" for column in table.columns)
-    lines = [
-        r"\begin{table}",
-        r"\centering",
-        rf"\caption{{{caption.translate(_LATEX)}}}",
-        rf"\begin{{tabular}}{{{alignment}}}",
-        r"\toprule",
-        line(column.title for column in table.columns),
-        r"\midrule",
-        *map(line, table.lines),
-        r"\bottomrule",
-        r"\end{tabular}",
-        r"\end{table}",
-    ]
-    return "\n".join(lines) + "\n"
-
-
 def _printed(report: Report) -> ReportTable:
     table = main_table(report)
     return replace(table, groups=dict(list(table.groups.items())[: table.required + _MAX_OPTIONAL_METRICS]))
@@ -174,3 +133,40 @@ def _printed(report: Report) -> ReportTable:
 
 def _notes(report: Report, table: ReportTable) -> str:
     return " ".join([f"{legend_of(table.columns)}.", *remarks(report, table.columns)])
+
+
+def as_latex(report: Report) -> str:
+    """Tables to paste into a paper. The verdict and the columns' meanings are comments, for the paper's author."""
+    has_few_keys = len(main_table(report, name_room=_NAME_ROOM).names) <= _MAX_NAME_COLUMNS
+    name_room = _NAME_ROOM if has_few_keys else None
+    main = _for_a_paper(report, main_table(report, name_room=name_room))
+    tables = [(main, _caption(report, main), title(report.metric or "results"))]
+    for table in further_tables(report, name_room=name_room):
+        heading = table.heading or ""
+        tables += [(table, f"{heading}.", re.split("[:,] ", heading)[0])] if table.lines else []
+    comments = [r"Needs \usepackage{booktabs}", inline(report.verdict.sentence), legend_of(main.columns)]
+    return "".join(f"% {comment}\n" for comment in comments if comment) + latex.floats(tables)
+
+
+def _for_a_paper(report: Report, table: ReportTable) -> ReportTable:
+    """The metrics that lead or were asked for, and then a few others if they fit beside those."""
+    # How many more prompts a comparison needs is advice for the study's author.
+    groups = {name: [one for one in group if one.title != "needs"] for name, group in table.groups.items()}
+    kept = {
+        name: group for at, (name, group) in enumerate(groups.items()) if at < table.required or name in report.axes
+    }
+    for name in [name for name in groups if name not in (*kept, *_ENGINE_METRICS)][:_MAX_OPTIONAL_METRICS]:
+        if latex.fits(replace(table, groups=kept).columns + groups[name]):
+            kept[name] = groups[name]
+    return replace(table, groups=kept)
+
+
+def _caption(report: Report, table: ReportTable) -> str:
+    """What was measured, and how to read the marks. The counts of doubtful grades are left to the table's columns."""
+    about = facts(replace(report, grade=None, tokenizer=report.tokenizer if "bleu" in table.groups else None))
+    about += [inline(f"graded by {report.grade}")] if report.grade else []
+    sentences = [f"Results for {', '.join(about)}."]
+    if any(map(latex.is_interval, table.columns)):
+        sentences.append("Brackets are 95% confidence intervals.")
+    sentences += [f"Change is {one.meaning}." for one in table.columns if one.title == "change"][:1]
+    return " ".join([*sentences, *remarks(report, table.columns)])
