@@ -3,22 +3,25 @@
 import contextlib
 import math
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import islice
 from typing import Any
+
+from rich.cells import cell_len
 
 from decodecli.errors import DecodeError
 from decodecli.records.output import Output, Token
 from decodecli.render import parts, plots
 from decodecli.render.choice_table import choices_line
-from decodecli.render.report_tables import facts, further_tables, main_table, remarks
+from decodecli.render.report_tables import ReportTable, facts, further_tables, main_table, remarks
 from decodecli.render.safe import inline, token_label, visible
 from decodecli.render.score_view import BOUNDARY, ScoreSummary
 from decodecli.render.settings import describe_profiles, differences
 from decodecli.render.sinks import GroupSink, Write
 from decodecli.render.summary import Summary
-from decodecli.render.tables import legend_of, non_empty, text_column
+from decodecli.render.tables import TableColumn, legend_of, non_empty, split_to_fit, text_column, width_of
 from decodecli.render.thought import thought_of
 from decodecli.render.token_table import is_chosen, terms_line, token_columns
 from decodecli.render.view import runtime_line
@@ -26,6 +29,9 @@ from decodecli.study.collection import Sample
 from decodecli.study.report import Report, Row
 
 _MAX_OUTPUTS = 6000  # The cells share this limit on the outputs in one page.
+_TABLE_ROOM = 136  # The characters of a table that fit in a window of 1,280 pixels, in a wide font.
+_NAME_ROOM = 48  # Longer names are split into a column for each key.
+_WRAPPED_WIDTH = 24  # Text that is longer than this wraps, and so does a title that is longer than half of this.
 
 
 @cache
@@ -36,8 +42,12 @@ def macros(name: str) -> Any:
     jinja = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    jinja.filters.update(visible=visible, inline=inline, legend=legend_of)
+    jinja.filters.update(visible=visible, inline=inline, legend=legend_of, wraps=_wraps)
     return jinja.get_template(name).module
+
+
+def _wraps(column: TableColumn) -> bool:
+    return not column.numeric and any(cell_len(str(cell)) > _WRAPPED_WIDTH for cell in column.cells)
 
 
 class PageSink(GroupSink):
@@ -150,7 +160,7 @@ class SweepPage(PageSink):
             report = self._report()
         except DecodeError:
             return  # The sweep asks for its report again once the outputs are saved, and fails then.
-        charts = {}
+        charts = []
         with contextlib.suppress(DecodeError):  # The tables need no matplotlib.
             charts = plots.charts(report)
         self._write_page(_report_content(report, charts))
@@ -160,21 +170,35 @@ def report_page(report: Report) -> str:
     return str(macros("report.html").page(_report_content(report, plots.charts(report))))
 
 
-def _report_content(report: Report, charts: dict[str, str]) -> Any:
+def _report_content(report: Report, charts: Sequence[plots.Chart]) -> Any:
     anchors = {row.name: f"profile-{position}" for position, row in enumerate(report.profiles)}
     limit = min(max(_MAX_OUTPUTS // len(report.profiles), 3), 200)
-    main = main_table(report)
+    main = main_table(report, name_room=_NAME_ROOM)
     return macros("report.html").content(
         verdict=report.verdict.sentence,
         facts=facts(report),
         main=main,
         remarks=remarks(report, main.columns),
-        detailed=None if report.asked else main_table(report, detailed=True),
-        further=further_tables(report),
+        detailed=None if report.asked else main_table(report, name_room=_NAME_ROOM, detailed=True),
+        further=further_tables(report, name_room=_NAME_ROOM),
         links=lambda table: [anchors[row.name] for row in table.rows],
+        fitted=_fitted,
         charts=charts,
         outputs=[(row, _outputs(report, row, limit)) for row in report.profiles],
     )
+
+
+def _fitted(table: ReportTable) -> Iterator[list[TableColumn]]:
+    """Split a table into as many as it takes to fit a window. Each has the names, and some of the groups."""
+
+    def wrapped(column: TableColumn) -> TableColumn:
+        cells = ["x" * _WRAPPED_WIDTH] if _wraps(column) else column.cells
+        return replace(column, title=column.title[: _WRAPPED_WIDTH // 2], cells=cells)
+
+    room = _TABLE_ROOM - width_of(map(wrapped, table.names))
+    columns = iter(table.columns[len(table.names) :])
+    for part in split_to_fit((list(map(wrapped, group)) for group in table.groups.values()), room):
+        yield [*table.names, *islice(columns, len(part))]
 
 
 def _outputs(report: Report, row: Row, limit: int) -> list[tuple[str, str, Sample]]:
