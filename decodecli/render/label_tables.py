@@ -1,6 +1,6 @@
 """The tables of a report on labels: the confusion matrix, and accuracy against coverage."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -19,9 +19,9 @@ _LONGEST_LABEL = 24
 Table = tuple[str, list[TableColumn]]  # A heading, and the columns.
 
 
-def label_tables(rows: Sequence[Row]) -> Iterator[Table]:
-    """`rows` are the cells, best first."""
-    labelled = [(row.name, row.labels) for row in rows if row.labels]
+def label_tables(rows: Sequence[Row], names: Mapping[str, str]) -> Iterator[Table]:
+    """`rows` are the cells, best first. `names` maps their names to those to show."""
+    labelled = [(names[row.name], row.labels) for row in rows if row.labels]
     shown = 1 if len(labelled) > _MAX_CELLS else _MAX_CELLS
     for name, labels in labelled[:shown]:
         of = f" of {name}" if len(rows) > 1 else ""

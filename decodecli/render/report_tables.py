@@ -1,29 +1,30 @@
 """A report's tables as columns of plain text, which the terminal, HTML, Markdown and LaTeX each draw."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from decodecli.plugin import Column
 from decodecli.render import parts
 from decodecli.render.label_tables import label_facts, label_tables
+from decodecli.render.mistake_tables import LONGEST_ANSWER, mistake_columns
 from decodecli.render.safe import inline
 from decodecli.render.tables import GAP, TableColumn, non_empty, text_column, width_of
+from decodecli.render.traffic_tables import MAX_ERRORS, error_columns, traffic_columns
 from decodecli.study.collection import Cell
+from decodecli.study.grading import JSON_FIELD, SCORE
 from decodecli.study.intervals import Difference, Estimate
 from decodecli.study.metrics.catalog import declared_column, describe, format_value, is_plugin_metric, title
 from decodecli.study.metrics.labels import LABEL_METRICS
 from decodecli.study.metrics.thinking import THINKING_METRICS
 from decodecli.study.names import distinguishing_parts, short_names, split_name, without_model
 from decodecli.study.report import Miss, Report, Row
-from decodecli.study.settings import settings_lines
+from decodecli.study.settings import settings_lines, template_texts
 from decodecli.study.verdict import roughly
 
 STAR = "★"
 WITHIN_NOISE = "≈"
 
 _FEW_PROMPTS = 20
-_LONGEST_ANSWER = 60
-_LONGEST_PROMPT = 200
 
 _COUNTS_GROUP = ""  # Among a table's groups, which are named after metrics, this one holds the counts.
 _COUNTS = {
@@ -38,6 +39,7 @@ _FIRST_OTHERWISE = (
     *("coherence", "bleu", "chrf", "rouge_l", "exact_match"),
     *("diversity", "mean_logprob", "length", "entropy", "self_bleu"),
 )
+_FOR_A_LOG = ("length", "tokens_per_second")
 _ONLY_IF_ASKED = ("rows_per_prompt",)  # These metrics describe the engine, not the outputs.
 
 
@@ -48,7 +50,7 @@ class ReportTable:
     groups: dict[str, list[TableColumn]]  # A group's columns stay side by side, such as a metric and its interval.
     rows: Sequence[Row] = ()  # Each line's cell, if the lines are about cells.
     required: int = 0  # This many leading groups are shown even when room is short.
-    is_about_labels: bool = False  # Such a table is split to fit a terminal, and is unfolded on a page.
+    is_about_labels: bool = False  # Its lines are not cells, but it is split to fit a terminal, and open on a page.
 
     @property
     def columns(self) -> list[TableColumn]:
@@ -65,6 +67,8 @@ class ReportTable:
 
 def shown_rows(report: Report) -> list[Row]:
     """The rows to show, best first. References that are only answers to grade by get no row."""
+    if report.traffic:  # A log's cells are not ranked, so the busiest comes first.
+        return sorted(report.profiles, key=lambda row: -row.outputs)
     shown = []
     for row in report.ranked:
         if _is_references(report, row.name):
@@ -85,10 +89,13 @@ def facts(report: Report) -> list[str]:
     rows = [row for row in report.profiles if not _is_references(report, row.name)]
     sizes = sorted({row.prompts for row in rows})
     found = list(dict.fromkeys(row.model for row in rows if row.model))
+    if traffic := report.traffic:
+        found += ["a server's log", *([f"{traffic.first} to {traffic.last}"] if traffic.first else [])]
+        return [inline(fact) for fact in found]
     found.append(parts.counted(sizes[0], "prompt") if len(sizes) == 1 else f"{sizes[0]:,} to {sizes[-1]:,} prompts")
     if report.grade:
         found.append(f"graded by {report.grade}")
-        found.append(_count_totals(rows))
+        found.append(_count_totals(report, rows))
     if any(row.prior for row in rows):
         found.append("calibrated")
     found += label_facts(rows)
@@ -97,23 +104,30 @@ def facts(report: Report) -> list[str]:
     return [inline(fact) for fact in found]
 
 
-def _count_totals(rows: Sequence[Row]) -> str:
+def _count_totals(report: Report, rows: Sequence[Row]) -> str:
     totals = []
     for name, column in _COUNTS.items():
         counts = [count for row in rows if (count := getattr(row.counts, name)) is not None]
-        totals += [f"{sum(counts):,} {column.title}"] if counts else []
+        kind = "not valid JSON" if name == "no_answer" and _main_rules(report) == {"json"} else column.title
+        totals += [f"{sum(counts):,} {kind}"] if counts else []
     return f"of {parts.counted(sum(row.outputs for row in rows), 'output')}: {', '.join(totals)}"
 
 
 def remarks(report: Report, columns: Sequence[TableColumn]) -> list[str]:
     """Sentences that explain the marks in these columns, and say what the intervals hold for."""
-    lines = []
+    lines: list[str] = []
+    if report.traffic and not report.asked:
+        return lines
     if report.by_trade_off:
         lines.append(f"{STAR} marks each line that no other beats in both {title(report.likelihood)} and diversity.")
     elif report.verdict.best and report.metric:
         lines.append(f"{STAR} Best in {title(report.metric)}.")
     if any(str(cell).startswith(WITHIN_NOISE) for column in columns for cell in column.cells):
         lines.append(f"{WITHIN_NOISE} Within noise.")
+    for prefix, meaning in ((SCORE, "mean score in %"), (JSON_FIELD, "% with the field right")):
+        titles = {title(name) for name in report.better if name.startswith(prefix)}
+        if shown := [column.title for column in columns if column.title in titles]:
+            lines.append(f"{', '.join(shown)}: {meaning}.")
     resampled = report.metric != "accuracy" or report.asked
     if resampled and any(1 < row.prompts < _FEW_PROMPTS for row in report.profiles):
         lines.append("So few prompts can miss a rare, extreme output that would move a mean.")
@@ -121,7 +135,7 @@ def remarks(report: Report, columns: Sequence[TableColumn]) -> list[str]:
 
 
 def one_prompt_remark(report: Report) -> list[str]:
-    rows = shown_rows(report)
+    rows = [] if report.traffic and not report.asked else shown_rows(report)
     sizes = [*(row.prompts for row in rows), *(group.prompts for row in rows for group in row.by.values())]
     return ["An interval from one prompt is over its samples, and holds for that prompt only."] if 1 in sizes else []
 
@@ -139,10 +153,21 @@ def main_table(report: Report, *, name_room: int | None = None, detailed: bool =
             return [values]
         return [values, *non_empty([interval]), *_differences(report, metric, rows)]
 
+    if report.traffic:
+        groups = {_COUNTS_GROUP: traffic_columns([row.traffic for row in rows if row.traffic])}
+        groups |= {metric: group(metric) for metric in report.asked or _FOR_A_LOG if metric in report.better}
+        return ReportTable(None, _names(report, rows, name_room), groups, rows, 1 + len(report.asked))
+
     groups = {metric: group(metric) for metric in in_full}
+    if (graders := report.collection.grader) and not report.asked:
+        scores = set(report.collection.score_names) - {graders.same_as_accuracy}
+        groups |= {metric: group(metric) for metric in report.better if metric in ("accuracy", *scores) and scores}
     if not report.asked and any(row.labels for row in rows):
         groups |= {metric: group(metric) for metric in LABEL_METRICS if metric in report.better}
-    if counts := count_columns(rows):
+    counts = count_columns(rows)
+    if "valid_json" in groups and _main_rules(report) == {"json"}:  # That metric says the same.
+        counts = [column for column in counts if column.title != _COUNTS["no_answer"].title]
+    if counts:
         groups[_COUNTS_GROUP] = counts
     groups |= {metric: group(metric) for metric in THINKING_METRICS if metric in report.better and not report.asked}
     required = len(groups)
@@ -170,28 +195,46 @@ def settings_column(cells: Sequence[Cell]) -> list[TableColumn]:
 
 
 def further_tables(report: Report, *, name_room: int | None = None) -> Iterator[ReportTable]:
-    """The settings that differ, the tables of labels, the breakdown of `--by`, and the lists of `--wrong`."""
-    rows = [row for row in report.ranked if not _is_references(report, row.name)]
-    if settings := settings_column(report.cells_of(rows)):
+    """A log's errors, the breakdown of `--by`, the templates and settings, the labels, and the lists of `--wrong`."""
+    rows = [row for row in shown_rows(report) if not _is_references(report, row.name)]
+    names = report.names
+    if report.traffic and report.traffic.errors:
+        heading = "Errors" if len(report.traffic.errors) <= MAX_ERRORS else f"The {MAX_ERRORS} commonest errors"
+        yield _open_table(heading, error_columns(report.traffic))
+    yield from _breakdowns(report, rows, name_room)
+    if texts := template_texts(report.cells_of(rows), report.collection.names):
+        yield _open_table("Templates", [text_column("template", list(texts)), text_column("text", [*texts.values()])])
+    if not report.traffic and (settings := settings_column(report.cells_of(rows))):
         yield ReportTable("How the cells differ", _names(report, rows, name_room), {"settings": settings}, rows)
 
-    for heading, columns in label_tables(rows):
+    for heading, columns in label_tables(rows, names):
         groups = {str(place): [column] for place, column in enumerate(columns[1:])}
         yield ReportTable(inline(heading), columns[:1], groups, is_about_labels=bool(columns))
+    for row in report.ranked:
+        if row.wrong is not None:
+            yield _misses(report, row, row.wrong, names)
 
-    rows = [row for row in report.ranked if row.by]
+
+def _open_table(heading: str, columns: Sequence[TableColumn]) -> ReportTable:
+    return ReportTable(heading, list(columns[:1]), {heading: list(columns[1:])}, is_about_labels=True)
+
+
+def _breakdowns(report: Report, rows: Sequence[Row], name_room: int | None) -> Iterator[ReportTable]:
+    """For each metric, the cells against the values of `--by`. A metric that was asked for gets every interval."""
     values = sorted({value for row in rows for value in row.by}, key=_value_order)
     for metric in dict.fromkeys(name for row in rows for group in row.by.values() for name in group.metrics):
         groups = {}
         for value in values:
             own = [row.by.get(value) for row in rows]
-            heading = f"{value[:_LONGEST_ANSWER]} ({max(one.prompts for one in own if one):,})"
-            groups[value] = _estimates(metric, [one.metrics.get(metric) if one else None for one in own], heading)
+            heading = f"{value[:LONGEST_ANSWER]} ({max(one.prompts for one in own if one):,})"
+            columns = _estimates(metric, [one.metrics.get(metric) if one else None for one in own], heading)
+            groups[f"value {value}"] = columns if metric in report.asked else columns[:1]
+        means = [(row.by_mean or {}).get(metric) for row in rows]
+        if any(means):
+            meaning = f"each {report.by} counts equally, whatever its number of prompts"
+            groups["mean"] = non_empty(_estimates(metric, means, "mean", meaning))
         heading = inline(f"{title(metric)} by {report.by}, with the number of prompts")
         yield ReportTable(heading, _names(report, rows, name_room), groups, rows)
-    for row in report.ranked:
-        if row.wrong is not None:
-            yield _misses(report, row, row.wrong)
 
 
 def _value_order(value: str) -> tuple[float, str]:
@@ -227,10 +270,11 @@ def _names(report: Report, rows: Sequence[Row], room: int | None) -> list[TableC
         return text_column("profile", cells)
 
     models = several_models(rows)
+    labelled = report.names
+    names = [labelled[row.name] for row in rows]
     layouts = []
     if all("model" in split_name(row.name)[1] for row in rows if row.model in models):
-        layouts.append([starred(short_names(row.name for row in rows).values())])
-    names = [row.name for row in rows]
+        layouts.append([starred(short_names(names).values())])
     model_column = []
     if models:
         names = list(map(without_model, names))
@@ -289,29 +333,18 @@ def _signed(metric: str, difference: Difference | None) -> str:
     return f"{WITHIN_NOISE} {value}" if difference.within_noise else value
 
 
-def _misses(report: Report, row: Row, misses: Sequence[Miss]) -> ReportTable:
-    """A line for each prompt. Against a baseline, a second line under each one gives the baseline's result."""
-
-    def text(heading: str, texts: Iterable[str | None], longest: int = _LONGEST_ANSWER) -> TableColumn:
-        return text_column(heading, [parts.shorten(one or "", longest) for one in texts])
-
-    heading = f"{row.name} missed {len(misses):,} of {parts.counted(row.prompts, 'prompt')}"
-    lines = list(misses)
-    columns = []
-    if report.baseline is not None and not _is_references(report, report.baseline):
+def _misses(report: Report, row: Row, misses: Sequence[Miss], names: Mapping[str, str]) -> ReportTable:
+    heading = f"{names[row.name]} missed {len(misses):,} of {parts.counted(row.prompts, 'prompt')}"
+    with_baseline = report.baseline is not None and not _is_references(report, report.baseline)
+    if with_baseline:
         wins = sum(miss.score > (miss.baseline_score or 0) for miss in misses)
-        heading = f"{row.name} against {report.baseline}: worse on {len(misses) - wins:,}, better on {wins:,}"
-        lines = [line for miss in misses for line in (miss, _baseline_line(miss))]
-        columns.append(text("cell", ["this", "baseline"] * len(misses)))
-    columns.append(TableColumn("right", [f"{line.score:.0%}" for line in lines]))
-    if any(line.answer for line in lines):
-        columns.append(text("answer", [line.answer or "(none)" for line in lines]))
-    columns.append(text("reference", [" | ".join(line.reference) for line in lines]))
-    if any(line.passage != line.answer for line in lines):  # A passage that is only the answer is not repeated.
-        columns.append(text("passage", [line.passage for line in lines], _LONGEST_PROMPT))
-    columns.append(text("prompt", [parts.prompt_as_text(line.prompt) for line in lines], _LONGEST_PROMPT))
-    return ReportTable(inline(heading), [text("id", [line.id for line in lines])], {"misses": non_empty(columns)})
+        outcome = f"worse on {len(misses) - wins:,}, better on {wins:,}"
+        heading = f"{names[row.name]} against {names[str(report.baseline)]}: {outcome}"
+    [cell] = report.cells_of([row])
+    ids, *columns = mistake_columns(cell, misses, with_baseline=with_baseline, is_json=_main_rules(report) == {"json"})
+    return ReportTable(inline(heading), [ids], {"misses": columns})
 
 
-def _baseline_line(miss: Miss) -> Miss:
-    return Miss("", miss.baseline_score or 0, miss.baseline_answer, [], "", miss.baseline_passage or "")
+def _main_rules(report: Report) -> set[str]:
+    graders = report.collection.grader
+    return {grader.name for grader in graders.main_graders} if graders else set()

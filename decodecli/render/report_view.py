@@ -13,6 +13,7 @@ from decodecli.study.metrics.catalog import noun_and_unit, title
 from decodecli.study.race import Round
 from decodecli.study.report import Report
 from decodecli.study.tuning import Tuning
+from decodecli.study.verdict import NO_WINNER
 
 _NARROWEST_PROMPT = 20
 _MAX_CELLS = 8
@@ -36,6 +37,8 @@ def show(console: Console, report: Report) -> None:
         if len(shown) >= required:  # An optional metric is shown only if it fits beside the required ones.
             break
     hint = [] if report.asked else ["--metrics all shows more."]
+    if report.verdict.sentence.startswith(NO_WINNER):
+        hint.append("--grade RULE or --sort METRIC picks a winner.")
     console.print(parts.facts(" ".join([*remarks(report, shown), *hint])))
 
     for further in further_tables(report, name_room=name_room):

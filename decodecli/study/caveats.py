@@ -25,9 +25,11 @@ def refuse_given_texts(collection: Collection, option: str) -> None:
         raise InputError(cause, "give less of each text, so that the model writes the answer")
 
 
-def warn_of_caveats(collection: Collection, cells: Sequence[Cell]) -> None:
+def warn_of_caveats(collection: Collection, cells: Sequence[Cell], *, are_compared: bool) -> None:
     for name in filter(catalog.is_taken, collection.method_fields):
         log.warning("the field %s is left out, because a built-in metric has that name; rename the field", name)
+    if not are_compared:
+        return
     if len({frozenset(cell.samples) for cell in cells}) > 1:
         log.warning("the cells have different prompts; each is measured on its own, and compared on those shared")
     if any(sample.is_scored for cell in cells for sample in cell.every_sample()):
@@ -80,13 +82,17 @@ def _was_given_the_answer(sample: Sample) -> bool:
 
 def _warn_of_grades(collection: Collection, cells: Sequence[Cell]) -> None:
     assert collection.grader
-    grades = [(key, sample.grade) for cell in cells for key, own in cell.samples.items() for sample in own.values()]
-    if ungraded := list(dict.fromkeys(key for key, grade in grades if grade is None)):
+    samples = [(key, sample) for cell in cells for key, own in cell.samples.items() for sample in own.values()]
+    if ungraded := list(dict.fromkeys(key for key, sample in samples if sample.grade is None)):
         log.warning("outputs without a reference are not graded; their prompts are %s", listed(ungraded))
-    unanswerable = list(dict.fromkeys(key for key, grade in grades if grade and not grade.expected))
-    if unanswerable and collection.grader.extracts_answers:
-        problem = f"the rule {collection.grader.name} finds no answer in some references"
-        log.warning("%s, so no output can be right for the prompts %s", problem, listed(unanswerable))
+    unanswerable: dict[str, dict[str, None]] = {}  # The prompts' ids, for each rule.
+    for key, sample in samples:
+        grader = collection.grader.main(sample.group)
+        if sample.grade and not sample.grade.expected and grader.extracts_answers:
+            unanswerable.setdefault(grader.name, {})[key] = None
+    for rule, prompt_ids in unanswerable.items():
+        problem = f"the rule {rule} finds no answer in some references"
+        log.warning("%s, so no output can be right for the prompts %s", problem, listed(list(prompt_ids)))
     for cell in cells:
         if len(sizes := outputs_per_prompt(cell)) > 1:
             span = f"{min(sizes)} to {max(sizes)} outputs for each prompt"

@@ -2,15 +2,15 @@
 
 import copy
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from statistics import median
 from typing import Any
 
 from decodecli.decoding.history import ends_in_a_loop
-from decodecli.errors import InputError, log
+from decodecli.errors import InputError, Option, log
 from decodecli.profiles import catalog
 from decodecli.records import saved
 from decodecli.records.choices import choice_scores
@@ -18,7 +18,9 @@ from decodecli.records.identity import is_named, is_remote, model_key
 from decodecli.records.output import SCHEMA, reported_length
 from decodecli.records.saved import Saved
 from decodecli.records.thinking import THINKING_FIELDS
+from decodecli.study.field_map import FieldMap
 from decodecli.study.fields import (
+    Logged,
     Record,
     Thought,
     as_text,
@@ -27,17 +29,23 @@ from decodecli.study.fields import (
     given_text,
     look_up,
     method_metrics,
+    read_logged,
     read_record,
     read_thought,
     references_of,
 )
-from decodecli.study.grading import Grade, Grader, exact_grader
+from decodecli.study.graders import Graders
+from decodecli.study.grading import Grade
 from decodecli.study.labels import Choices, Labelled
+from decodecli.study.names import file_names
 from decodecli.study.words import first_words, words
 
 REFERENCES = "references"
+FILE = "file"  # Under `--by file`, each file is a task of its own.
+MAX_SCORES = 50  # Objects whose keys are data would otherwise give a metric for every key.
 _COPIES_IN_A_LOOP = 3
 _OWN_PROFILE = "give each system or setting its own name in the field `profile`"
+_BY_FILE = Option("for files of different tasks, use {}", "by", FILE)
 
 
 def per_prompt_settings(strategy: object) -> list[str]:
@@ -65,6 +73,8 @@ class Sample:
     is_completion: bool = False  # The text continues its prompt, with no chat template.
     is_ranked: bool = False  # A search or `select` ranked it among its prompt's outputs, so it is no random sample.
     group: str | None = None  # The value of the field that `--by` names.
+    file: str | None = None  # The task's file: that of the prompts if the record names it, or else that of the records.
+    logged: Logged | None = None  # Only a record from the log of `decode serve` has this.
     coherence: float | None = None  # The mean log-probability under the judge.
     grade: Grade | None = None
     has_no_answer: bool = False  # The grading rule found no answer, or there was no text for it to grade.
@@ -75,6 +85,10 @@ class Sample:
     @property
     def failed(self) -> bool:
         return self.finish_reason == "error"
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.thought is not None and not self.thought.is_finished
 
     @property
     def answer(self) -> str:
@@ -105,26 +119,41 @@ class Cell:
         left_out = set(prompt_ids)
         return replace(self, samples={key: own for key, own in self.samples.items() if key not in left_out})
 
+    def by_group(self) -> "dict[str | None, Cell]":
+        """The cell's part for each value of the field that `--by` names."""
+        groups: dict[str | None, Cell] = {}
+        for prompt_id, own in self.samples.items():
+            for index, sample in own.items():
+                if sample.group not in groups:
+                    groups[sample.group] = replace(self, samples={})
+                groups[sample.group].samples.setdefault(prompt_id, {})[index] = sample
+        return groups
+
     def by_prompt(self) -> dict[str, list[Sample]]:
         """The samples, sorted so that no result depends on the order of the records."""
         return {key: [own[index] for index in sorted(own)] for key, own in sorted(self.samples.items())}
 
 
 class Collection:
-    def __init__(self, grader: Grader | None = None, by: str | None = None) -> None:
+    def __init__(self, grader: Graders | None = None, by: str | None = None) -> None:
         self.grader = grader
         self.by = by
         self.references: dict[str, tuple[str, ...]] = {}
         self.token_id_prompts: set[str] = set()  # The prompts that were given as token ids, with no text.
         self.field_names: list[str] = []  # The first record's fields, for suggestions.
         self.method_fields: list[str] = []  # The names in any sample's `numbers`.
+        self.planned: list[str] = []  # The cells that a sweep or a race is to run, in order.
         self.thought_units: set[str] = set()  # The units, tokens or words, in which thoughts' lengths are known.
         self.reference_cell: Cell | None = None
         self._cells: dict[str, list[Cell]] = {}  # Each profile has a cell for each model.
         self._prompts: dict[tuple[str, str], Any] = {}  # Cells share one copy for each id and template.
         self._referenced: dict[str, Sample] = {}  # Each prompt's first sample that has a reference.
-        self._unnamed: Counter[int] = Counter()  # Each cell's count of records without an id.
+        self._unnamed: Counter[tuple[int, str | None]] = Counter()  # The records without an id, by cell and task.
         self._unindexed: dict[tuple[int, str], set[str]] = {}  # This file's unindexed texts, by cell and id.
+        self._files: set[tuple[int, str | None]] = set()  # Each cell's files.
+        self._ids_may_collide = False  # Several files hold a task each, so an id is prefixed with its task.
+        self._score_counts: Counter[str] = Counter()  # How many grades have each named score.
+        self._not_scores: set[str] = set()  # The names that a grader gave a number beyond 0 to 1.
         self._ungraded: list[Sample] = []
         self._warnings: set[str] = set()
 
@@ -135,63 +164,106 @@ class Collection:
             every.append(self.reference_cell)
         return {cell.name: cell for cell in every}
 
+    @property
+    def names(self) -> list[str]:
+        """The cells' names, with any that a subset lacks, in the order that numbers their templates."""
+        return list(dict.fromkeys([*self.planned, *self.cells]))
+
+    @property
+    def score_names(self) -> list[str]:
+        """The named scores that are metrics, in the order of their first appearance."""
+        commonest = dict(self._score_counts.most_common(MAX_SCORES))
+        return [name for name in self._score_counts if name in commonest and name not in self._not_scores]
+
+    @property
+    def recorded(self) -> list[str]:
+        """The metrics whose names come from the records and their grades."""
+        return [*self.method_fields, *self.score_names]
+
+    @property
+    def is_a_log(self) -> bool:
+        return all(sample.logged for sample in self.every_sample())
+
     def every_sample(self) -> list[Sample]:
         return [sample for cell in self.cells.values() for sample in cell.every_sample()]
 
     def every_reference(self) -> list[str]:
         return [reference for own in self.references.values() for reference in own]
 
-    def read(self, *locations: str) -> None:
-        """Add the records in some files. A record without a profile takes its file's name as its profile."""
-        stems = ["input" if location == "-" else Path(location.removesuffix(".gz")).stem for location in locations]
-        for location, stem in zip(locations, stems, strict=True):
+    def read(self, *locations: str, field_map: FieldMap | None = None) -> None:
+        """Add the records in some files. A record without a profile takes one from its file's name."""
+        self._ids_may_collide = self.by == FILE and len(locations) > 1
+        for location, (profile, file) in zip(locations, file_names(locations, as_tasks=self.by == FILE), strict=True):
             self._unindexed.clear()
-            for record in saved.read(location):
-                self.add(record, stem if stems.count(stem) == 1 else location)
+            for record in (field_map or FieldMap()).apply(saved.read(location), self.rules_for(file)):
+                self.add(record, profile, file)
 
-    def add(self, saved_record: Saved, default_profile: str = "outputs") -> None:
+    def rules_for(self, file: str | None) -> list[str]:
+        """The names of the rules that may grade a file's records."""
+        if self.grader is None:
+            return []
+        return [grader.name for grader in (self.grader.of(file) if self.by == FILE else self.grader.every)]
+
+    def add(self, saved_record: Saved, default_profile: str = "outputs", file: str | None = None) -> None:
         where, fields = saved_record
         record, unusable = read_record(saved_record)
         for name in unusable:
             self.warn_once(f"{name} is not in the form that decode writes, so the report ignores it", where)
         self.field_names = self.field_names or field_names(fields)
 
-        cell = self._cell(record.profile or default_profile, record, where)
-        prompt_id, index = self._key(cell, record, where)
+        logged = None if self.planned else read_logged(record, fields)
+        own_file = look_up(fields, FILE)
+        task = file if own_file is None else as_text(own_file)
+        cell = self._cell(record.profile or default_profile, record, where, task, is_logged=logged is not None)
+        prompt_id, index = self._key(cell, record, where, task if self._ids_may_collide else None)
         own = cell.samples.setdefault(prompt_id, {})
         if index in own and record.error:
             return  # This is a piped prompt that was refused for repeating an id.
         if index in own:
             key = f"id {prompt_id}, profile {cell.name}, index {index}"
-            raise InputError(f"{where}: a duplicate of an earlier record ({key})", "remove one", _OWN_PROFILE)
+            raise InputError(f"{where}: a duplicate of an earlier record ({key})", "remove one", *self._fixes)
         own[index] = self._sample(prompt_id, record, saved_record)
+        own[index].file, own[index].logged = task, logged
+        own[index].group = task if self.by == FILE else self._group(record, fields)
         for setting, by_prompt in cell.varied.items():
             by_prompt[prompt_id] = record.every_setting.get(setting)
         own[index].prompt = self._prompt(prompt_id, record, where)
         if self.grader:
-            self.grader.submit(saved_record)
+            self.grader.submit(saved_record, own[index].group)
             self._ungraded.append(own[index])
+
+    def grade_by(self, grader: Graders) -> None:
+        """Choose the rules after the records were added. Such rules see only the answers and the references."""
+        self.grader = grader
+        self._ungraded += self.every_sample()
+        for sample in self._ungraded:
+            references = list(sample.references or ())
+            reference = references[0] if len(references) == 1 else references
+            fields = {"text": sample.answer, "reference": reference, "error": sample.failed}
+            grader.submit(Saved("a record", fields), sample.group)
 
     def grade(self) -> None:
         """Grade the samples that were added since the last call. Choices with references need no rule to be named."""
         if not self.grader and any(sample.choices and sample.references for sample in self.every_sample()):
-            self.grader = exact_grader()
-            self._ungraded += self.every_sample()
-            for sample in self._ungraded:
-                fields = {"text": sample.answer, "reference": list(sample.references or ()), "error": sample.failed}
-                self.grader.submit(Saved("a record", fields))
+            self.grade_by(Graders(["exact"]))
         if self.grader:
             for sample, grade in zip(self._ungraded, self.grader.collect(), strict=True):
                 sample.grade = grade
-                is_unanswered = grade and self.grader.extracts_answers and grade.answer is None
+                is_unanswered = grade and self.grader.main(sample.group).extracts_answers and grade.answer is None
                 sample.has_no_answer = bool(is_unanswered or sample.failed or not sample.answer.strip())
+                if grade and grade.scores:
+                    self._count_scores(grade)
             self._ungraded.clear()
+
+    def replace_cells(self, cells: Iterable[Cell]) -> None:
+        self._cells = {cell.name: [cell] for cell in cells}
 
     def subset(self, names: Sequence[str], prompt_ids: Sequence[str]) -> "Collection":
         """A view of some cells on some prompts, which shares this collection's samples."""
         cells = self.cells
         view = copy.copy(self)
         view.reference_cell = None
+        view.planned = self.names
         view._cells = {}
         for name in names:
             samples = {prompt_id: cells[name].samples[prompt_id] for prompt_id in prompt_ids}
@@ -203,7 +275,7 @@ class Collection:
         cells = self.cells.values()
         for prompt_id, references in self.references.items():
             samples = [sample for cell in cells for sample in cell.samples.get(prompt_id, {}).values()]
-            lengths = [len(words(sample.answer)) for sample in samples if not sample.failed and _has_answered(sample)]
+            lengths = [len(words(sample.answer)) for sample in samples if not (sample.failed or sample.is_unfinished)]
             length = round(median(lengths or [0]))
             self.references[prompt_id] = tuple(first_words(one, length) for one in references)
             for sample in samples:
@@ -225,7 +297,21 @@ class Collection:
             self._warnings.add(warning)
             log.warning("%s: %s%s", where, warning, details and f": {details}")
 
-    def _cell(self, profile: str, record: Record, where: str) -> Cell:
+    @property
+    def _fixes(self) -> list[str | Option]:
+        """The fixes for records that clash with earlier ones."""
+        has_several_files = self.by != FILE and len({file for _, file in self._files}) > 1
+        return [_OWN_PROFILE, _BY_FILE] if has_several_files else [_OWN_PROFILE]
+
+    def _count_scores(self, grade: Grade) -> None:
+        self._score_counts.update(grade.scores.keys())
+        for name in [name for name, score in grade.scores.items() if not 0 <= score <= 1]:
+            self._not_scores.add(name)
+            self.warn_once(f"{name} is left out, because its values are not all from 0 to 1", "--grade")
+        if len(self._score_counts) > MAX_SCORES:
+            self.warn_once(f"only the {MAX_SCORES} commonest scores and fields are metrics", "--grade")
+
+    def _cell(self, profile: str, record: Record, where: str, file: str | None, *, is_logged: bool) -> Cell:
         model = record.model_name
         cells = self._cells.setdefault(profile, [])
         # A prompt that failed before it was encoded does not say whether the chat template would have applied.
@@ -245,24 +331,29 @@ class Collection:
         if (dtype := record.runtime.get("dtype")) and cell.runtime.get("dtype", dtype) != dtype:
             self.warn_once(f"{cell.name} had another dtype in earlier records; they are reported together", where)
 
+        # Each task may have settings of its own, and so may each request to a server. Each text that `decode score`
+        # scored has its own length limit.
+        may_differ = (self.by == FILE and (id(cell), file) not in self._files) or is_logged or record.perplexity
+        self._files.add((id(cell), file))
         for key in [key for key, value in cell.settings.items() if settings.get(key, value) != value]:
-            # The settings of scored texts may differ too, because each text sets its own length limit.
-            if key not in (*per_prompt_settings(settings.get("strategy")), "template") and record.perplexity is None:
-                raise InputError(f"{where}: {cell.name} had another {key} in earlier records", _OWN_PROFILE)
+            if key not in (*per_prompt_settings(settings.get("strategy")), "template") and not may_differ:
+                raise InputError(f"{where}: {cell.name} had another {key} in earlier records", *self._fixes)
             cell.varied[key] = dict.fromkeys(cell.samples, cell.settings.pop(key))
         return cell
 
-    def _key(self, cell: Cell, record: Record, where: str) -> tuple[str, int]:
+    def _key(self, cell: Cell, record: Record, where: str, task: str | None) -> tuple[str, int]:
         """The prompt's id and the output's index. Without an index, a file's records with one id are samples."""
         prompt_id = record.id
         if prompt_id is None:
-            self._unnamed[id(cell)] += 1
-            prompt_id = str(self._unnamed[id(cell)])
+            self._unnamed[id(cell), task] += 1
+            prompt_id = str(self._unnamed[id(cell), task])
+        if task is not None and not re.match(rf"{re.escape(task)}\W", prompt_id):
+            prompt_id = f"{task}/{prompt_id}"
         if record.index is not None:
             return prompt_id, record.index
         earlier = self._unindexed.setdefault((id(cell), prompt_id), set())
         if record.text in earlier:
-            fixes = "remove one", "give each an index if they are equal samples", _OWN_PROFILE
+            fixes = "remove one", "give each an index if they are equal samples", *self._fixes
             raise InputError(f"{where}: a duplicate of an earlier record (id {prompt_id}, profile {cell.name})", *fixes)
         earlier.add(record.text)
         return prompt_id, len(earlier) - 1
@@ -271,7 +362,8 @@ class Collection:
         """The shared copy of a record's prompt. Under one template, an id must stand for one prompt."""
         key = (prompt_id, as_text(record.template))
         if record.prompt is not None and self._prompts.setdefault(key, record.prompt) != record.prompt:
-            raise InputError(f"{where}: the id {prompt_id} stood for another prompt earlier", "give each its own")
+            cause = f"{where}: the id {prompt_id} stood for another prompt earlier"
+            raise InputError(cause, "give each its own", *self._fixes[1:])
         if record.prompt is None and record.prompt_ids:
             self.token_id_prompts.add(prompt_id)
         return self._prompts.get(key)
@@ -309,12 +401,15 @@ class Collection:
         if record.timing:
             sample.seconds = record.timing.seconds
             sample.rows = record.timing.rows
-        if self.by is not None:
-            value = look_up(fields, self.by)
-            if value is None:
-                value = {"model": record.model_name, **record.every_setting}.get(self.by)
-            sample.group = None if value is None else as_text(value)
         return sample
+
+    def _group(self, record: Record, fields: dict[str, Any]) -> str | None:
+        if self.by is None:
+            return None
+        value = look_up(fields, self.by)
+        if value is None:
+            value = {"model": record.model_name, **record.every_setting}.get(self.by)
+        return None if value is None else as_text(value)
 
 
 def _read_choices(record: Record, fields: dict[str, Any]) -> Choices | None:
@@ -336,10 +431,6 @@ def _read_server_tokens(sample: Sample, fields: dict[str, Any]) -> None:
         as_ids = [numbers.setdefault(as_text(token.get("label")), len(numbers)) for token in tokens]
         sample.scored_tokens = len(tokens)
         sample.loops = sample.finish_reason in ("length", "context") and ends_in_a_loop(as_ids, _COPIES_IN_A_LOOP)
-
-
-def _has_answered(sample: Sample) -> bool:
-    return sample.thought is None or sample.thought.is_finished
 
 
 def _is_of_model(cell: Cell, record: Record) -> bool:

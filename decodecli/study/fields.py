@@ -2,17 +2,19 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from decodecli.errors import InputError
+from decodecli.errors import InputError, Option
 from decodecli.records.output import method_numbers
 from decodecli.records.saved import Saved, listed
 from decodecli.records.thinking import saved_reference, saved_thinking_fields
 from decodecli.study.words import words
 
+_RESPONSE_ID = re.compile(r"(chat)?cmpl-[0-9a-f]{24}(-\d+)?")  # The id of a record in the log of `decode serve`.
 _TOO_LARGE = 1e150  # The square of a sum of larger numbers could overflow.
 
 
@@ -74,7 +76,8 @@ def read_record(saved: Saved) -> tuple[Record, list[str]]:
     if fields.get("error"):
         fields.setdefault("text", "")
     if "text" not in saved.fields and "text" not in fields:
-        raise InputError(f"{saved.where}: a record needs `text`, but this has {listed(list(map(str, saved.fields)))}")
+        cause = f"{saved.where}: a record needs `text`, but this has {listed(list(map(str, saved.fields)))}"
+        raise InputError(cause, Option("name the output's field with {}", "field", "text=NAME"))
     for name in fields.keys() & {"id", "profile"}:
         fields[name] = as_text(fields[name])
 
@@ -110,6 +113,30 @@ def read_thought(saved: Saved, text: str) -> Thought | None:
     return Thought(len(words(as_text(found.get("thinking", "")))), tokens, found.get("thinking_finished", True), answer)
 
 
+class Logged(NamedTuple):
+    """What only a report on a server's log needs."""
+
+    id: str
+    time: str | None
+    seconds: float | None
+    includes_waiting: bool  # An older log has only the time that the engine spent on the output.
+    error: str
+
+
+def read_logged(record: Record, fields: Mapping[str, Any]) -> Logged | None:
+    """The record's entry in a log of `decode serve`, or None if it is not from one."""
+    # A job that took a log as its prompts has the log's ids too.
+    inputs = fields.get("fields")
+    is_from_a_job = "job" in fields or (isinstance(inputs, Mapping) and "schema" in inputs)
+    if fields.get("schema") is None or is_from_a_job or not _RESPONSE_ID.fullmatch(record.id or ""):
+        return None
+    timing = record.timing or _Timing()
+    whole = timing.request_seconds
+    time = fields["time"] if isinstance(fields.get("time"), str) else None
+    error = re.sub(r"^prompt \S+: (step \d+: )?", "", as_text(record.error or ""))  # Equal causes are counted together.
+    return Logged(str(record.id), time, timing.seconds if whole is None else whole, whole is not None, error)
+
+
 def given_text(record: Record, fields: Mapping[str, Any]) -> str:
     """The start of one of decode's own outputs that a prefix or a branch supplied."""
     tokens = fields.get("tokens")
@@ -136,6 +163,14 @@ def references_of(fields: Mapping[str, Any]) -> tuple[str, ...]:
     given = saved_reference(fields)
     listing = given if isinstance(given, list | tuple) else [given]
     return tuple(as_text(one) for one in listing if one is not None and one == one)  # NaN marks a missing value.
+
+
+def with_object_reference(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The record with its reference in place. A prompt's reference that is not text is saved among its `fields`."""
+    match fields:
+        case {"fields": {"reference": dict() | list() as reference}} if fields.get("reference") is None:
+            return {**fields, "reference": reference}
+    return dict(fields)
 
 
 def as_text(value: Any) -> str:

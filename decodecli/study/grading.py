@@ -5,24 +5,31 @@ import inspect
 import json
 import numbers
 import tempfile
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import IO, Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import IO, Any, overload
 
 from decodecli.decoding.answers import RULE_NAMES, RULES, Rule, folded, plain, read_rule
 from decodecli.decoding.answers.equivalence import MATH_SECONDS, Undecided, math_rule
 from decodecli.decoding.answers.rule import passage
 from decodecli.decoding.answers.text import printable
 from decodecli.errors import DecodeError, InputError, RunError, first_line, log, suggest
+from decodecli.files.frames import parse_cell
 from decodecli.records.saved import Saved, listed
 from decodecli.records.thinking import saved_reference, saved_thinking_fields
 from decodecli.study.command import run_grader
-from decodecli.study.fields import as_text, field_names, look_up, plain_value, references_of
+from decodecli.study.fields import as_text, field_names, look_up, plain_value, references_of, with_object_reference
+from decodecli.study.json_fields import FieldPair, pair_fields
 from decodecli.study.words import find_phrase
 
 GRADE_TIMEOUT = 60.0
 GRADE_NAMES = [*RULE_NAMES, "math", "contains", "field:NAME", "command:CMD"]
 MAX_NOTATIONS = 16  # An answer under `math` is compared with this many of its prompt's other answers.
+
+# The name of a score starts with one of these, so that it cannot be the name of any other metric.
+SCORE = "score."
+JSON_FIELD = "json."
 
 GradeRule = str | Callable[..., Any]
 
@@ -34,6 +41,8 @@ class Grade:
     expected: tuple[str, ...] = ()  # The answers that the rule extracted from the references.
     passage: str = ""  # One short line of the output, which holds the answer.
     is_ambiguous: bool = False  # The output had several different candidate answers, and the rule had to guess.
+    scores: Mapping[str, float] = field(default_factory=dict)  # Further scores, each of which is a metric.
+    wrong_fields: tuple[FieldPair, ...] = ()  # The fields in which a JSON answer differs from its reference.
 
 
 class Grader:
@@ -46,6 +55,16 @@ class Grader:
         self.name = name
         self._grades: list[Grade | None] = []
         self._failure: DecodeError | None = None
+
+    @property
+    def score_name(self) -> str:
+        """The name of this rule's column, among those of several rules."""
+        kind, _, argument = self.name.partition(":")
+        return argument if kind == "field" else kind.strip("<>")
+
+    def possible_scores(self, references: Sequence[object] | None) -> list[str] | None:
+        """The names that a grade's `scores` can have, or None if only grading will tell."""
+        return [] if self.needs_reference else None
 
     def submit(self, record: Saved) -> None:
         if self._failure:
@@ -77,9 +96,17 @@ class Grader:
         return grades
 
 
-def grader_for(grade: GradeRule | None, timeout: float) -> Grader | None:
+def check_timeout(timeout: float) -> None:
     if not 0 < timeout <= 86_400:
         raise DecodeError(f"the grader's timeout should be above 0 seconds and at most a day, got {timeout}")
+
+
+@overload
+def grader_for(grade: GradeRule, timeout: float) -> Grader: ...
+@overload
+def grader_for(grade: None, timeout: float) -> None: ...
+def grader_for(grade: GradeRule | None, timeout: float) -> Grader | None:
+    check_timeout(timeout)
     if grade is None:
         return None
     if callable(grade):
@@ -91,6 +118,8 @@ def grader_for(grade: GradeRule | None, timeout: float) -> Grader | None:
         return _ByContaining(grade)
     if grade == "math":
         return _ByMath()
+    if grade == "json":
+        return _ByJson(read_rule(grade))
     if kind == "field" and argument:
         return _ByField(grade)
     if kind == "command" and argument.strip():
@@ -99,10 +128,6 @@ def grader_for(grade: GradeRule | None, timeout: float) -> Grader | None:
         return _ByAnswer(read_rule(grade))
     fix = suggest(grade, GRADE_NAMES) or f"choose from {', '.join(GRADE_NAMES)}"
     raise DecodeError(f"--grade: no rule is named {grade!r:.60}", fix)
-
-
-def exact_grader() -> Grader:
-    return _ByAnswer(read_rule("exact"))
 
 
 class _ByAnswer(Grader):
@@ -114,11 +139,9 @@ class _ByAnswer(Grader):
         self._rule = rule
 
     def grade(self, record: Saved) -> Grade | None:
-        references = _references(record.fields)
+        references = self._references(record.fields)
         if not references:
             return None
-        if self.name == "json" and isinstance(record.fields["reference"], list):
-            references.append(as_text(record.fields["reference"]))  # The list may itself be the value.
         expected = tuple(filter(None, map(self._rule.expected, references)))
         if reason := _why_no_answer(record.fields):
             return Grade(0.0, None, expected, reason)
@@ -126,8 +149,42 @@ class _ByAnswer(Grader):
         wrong = Grade(0.0, answer, expected, source, is_ambiguous)
         return wrong if answer is None else self._compared(wrong, answer, record)
 
+    def _references(self, fields: Mapping[str, Any]) -> list[str]:
+        return _references(fields)
+
     def _compared(self, grade: Grade, answer: str, record: Saved) -> Grade:
         return replace(grade, score=float(any(self._rule.matches(answer, one) for one in grade.expected)))
+
+
+class _ByJson(_ByAnswer):
+    """Grades the whole value. If the reference is an object, each of its fields gets a score too."""
+
+    def grade(self, record: Saved) -> Grade | None:
+        if (grade := super().grade(record)) is None:
+            return None
+        scores = {"valid_json": float(grade.answer is not None)}
+        reference = parse_cell(grade.expected[0]) if len(grade.expected) == 1 else None
+        if not reference or not isinstance(reference, dict):
+            return replace(grade, scores=scores)
+        answer = parse_cell(grade.answer)
+        pairs = list(pair_fields(answer, reference))
+        by_field = {JSON_FIELD + one.field: float(one.is_right) for one in pairs if one.reference is not None}
+        wrong = tuple(one for one in pairs if not one.is_right) if isinstance(answer, dict) else ()
+        scores |= {"field_accuracy": fmean(by_field.values()), **by_field}
+        return replace(grade, scores=scores, wrong_fields=wrong)
+
+    def possible_scores(self, references: Sequence[object] | None) -> list[str] | None:
+        if references is None:
+            return None
+        grades = (self.grade(Saved("", {"after_thinking": "", "reference": one})) for one in references)
+        return list({name: None for grade in grades if grade for name in grade.scores})
+
+    def _references(self, fields: Mapping[str, Any]) -> list[str]:
+        fields = with_object_reference(fields)
+        references = _references(fields)
+        if references and isinstance(fields["reference"], list):
+            references.append(as_text(fields["reference"]))  # The list may itself be the value.
+        return references
 
 
 class _ByMath(_ByAnswer):
@@ -193,7 +250,7 @@ class _ByField(Grader):
             names = field_names(record.fields)
             fix = suggest(name, names) or f"it has {listed(names)}"
             raise InputError(f"{record.where}: --grade {self.name}: this record has no value for {name}", fix)
-        return Grade(_score(value, f"{record.where}: {name} is"))
+        return _given_grade(value, f"{record.where}: {name} is")
 
 
 class _ByFunction(Grader):
@@ -207,7 +264,7 @@ class _ByFunction(Grader):
             raise DecodeError(f"grade: {self.name} should take a record, or a text and its reference")
 
     def grade(self, record: Saved) -> Grade | None:
-        fields = record.fields
+        fields = with_object_reference(record.fields)
         if not self._takes_record and not _references(fields):
             return None
         if reason := _why_no_answer(fields):
@@ -219,7 +276,7 @@ class _ByFunction(Grader):
             problem = f"{type(error).__name__}: {first_line(error)}"
             given = "the record as a dict" if self._takes_record else "the text and its reference"
             raise RunError(f"{record.where}: the grader {self.name}, given {given}, raised {problem}") from error
-        return Grade(_score(value, f"{record.where}: the grader {self.name} returned"))
+        return _given_grade(value, f"{record.where}: the grader {self.name} returned")
 
 
 class _ByCommand(Grader):
@@ -251,7 +308,7 @@ class _ByCommand(Grader):
 
         def read(index: int, line: str) -> Grade | None:
             where, reason = waiting[index]
-            return Grade(0.0, passage=reason) if reason else Grade(_score(line, f"{where}: the grader printed"))
+            return Grade(0.0, passage=reason) if reason else _given_grade(line, f"{where}: the grader printed")
 
         with self._file as records:
             self._file = None
@@ -291,14 +348,31 @@ def _accepts(function: Callable[..., Any], arguments: int) -> bool:
     return True
 
 
-def _score(given: Any, source: str) -> float:
-    """Parse a boolean or a number from 0 to 1, which may be given as text. `source` starts the error message."""
-    value = given.tolist() if hasattr(given, "tolist") else given
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            value = json.loads(value.lower())
+def _given_grade(given: Any, source: str) -> Grade:
+    """Parse a score, or an object of named scores, either of which may be JSON text. `source` starts the error message.
+
+    An object's main score is `score`, or else its last number. Its other values, such as a reason, are passed over.
+    """
+    value = _plain(given)
+    scores = {}
     if isinstance(value, Mapping):
-        value = value.get("score")
-    if not isinstance(value, numbers.Real) or not 0 <= value <= 1:  # type: ignore[operator]
+        named = {str(name): one.tolist() if hasattr(one, "tolist") else one for name, one in value.items()}
+        main = next((name for name in named if name.lower() == "score"), None)
+        scores = {SCORE + name: one for name, one in named.items() if _is_number(one) and name != main}
+        value = next(reversed(scores.values()), None) if main is None else named[main]
+    if not _is_number(value) or not 0 <= value <= 1:
         raise DecodeError(f"{source} {given!r:.60}, but a score is true, false, or a number from 0 to 1")
-    return float(value)
+    # A report leaves out a name that has values beyond 0 to 1, so such a value need only stay beyond that range.
+    return Grade(float(value), scores={name: float(min(max(one, -1), 2)) for name, one in scores.items()})
+
+
+def _plain(given: Any) -> Any:
+    value = given.tolist() if hasattr(given, "tolist") else given
+    for text in (value, value.lower()) if isinstance(value, str) else ():  # Python prints `True`.
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(text)
+    return value
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and value == value  # NaN marks a missing value.

@@ -1,7 +1,7 @@
 """Confidence intervals, computed from arrays that hold a number for each prompt, or each sample of one prompt."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 
@@ -63,6 +63,16 @@ def proportion(scores: Floats, value: float | None = None, level: float = LEVEL)
     low = betaincinv(right, trials - right + 1, tail) if value > 0 else 0.0
     high = betaincinv(right + 1, trials - right, 1 - tail) if value < 1 else 1.0
     return Estimate(value, float(low), float(high))
+
+
+def mean_of(estimates: Sequence[Estimate]) -> Estimate:
+    """The mean of independent estimates. Their intervals' arms add in quadrature, as in Newcombe's (1998) method."""
+    value = sum(one.value for one in estimates) / len(estimates)
+    if not all(math.isfinite(end) for one in estimates for end in (one.low, one.high)):
+        return Estimate(value, *UNKNOWN)
+    below = math.hypot(*(one.value - one.low for one in estimates))
+    above = math.hypot(*(one.high - one.value for one in estimates))
+    return Estimate(value, value - below / len(estimates), value + above / len(estimates))
 
 
 def paired_proportions(gains: Floats, value: float | None = None, level: float = LEVEL) -> Estimate:

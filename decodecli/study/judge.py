@@ -24,7 +24,6 @@ _WHOLE_SENTENCES = re.compile(r".*[.!?]\s", re.DOTALL)  # A number may go on aft
 class RuleJudge:
     def __init__(self, grade: Any, timeout: float | None) -> None:
         grader = grader_for(grade, GRADE_TIMEOUT if timeout is None else timeout)
-        assert grader is not None
         self._grader = grader
         self.name = grader.name
         self.extracts_answers = grader.extracts_answers

@@ -1,10 +1,11 @@
 """Calibrates and grades a collection's cells by label. The grades of `classify` come from here."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from decodecli.errors import InputError
 from decodecli.records.saved import listed
-from decodecli.study.collection import Cell, Collection
+from decodecli.study.collection import FILE, Cell, Collection
 from decodecli.study.labels import LABEL_RULES, LabelGrader, as_labelled, measure_prior
 
 _MAX_FOUND_LABELS = 200  # Generated texts with more different answers than this are not labels.
@@ -12,17 +13,34 @@ _MAX_FOUND_LABELS = 200  # Generated texts with more different answers than this
 
 def grade(collection: Collection, *, wants_labels: bool) -> None:
     """Give labels to the graded samples that have any. `wants_labels` takes any answers for labels."""
-    grader = collection.grader
-    if grader is None:
+    graders = collection.grader
+    if graders is None:
         return
-    for cell in collection.cells.values():
-        if grader.name in LABEL_RULES and _has_choices(cell):
-            _grade_choices(collection, cell)
-        elif grader.name in LABEL_RULES:
-            _label_answers(cell, wants_labels)
-        elif grader.needs_reference and _has_choices(cell):
-            problem = f"the rule {grader.name} compares texts, and takes no reference for a choice's letter or index"
-            collection.warn_once(f"{problem}; --grade exact does, and reports on the labels", cell.name)
+    for whole in collection.cells.values():
+        tasks = whole.by_group() if graders.tasks or collection.by == FILE else {None: whole}
+        for task, cell in tasks.items():
+            *of_texts, main = graders.of(task)
+            if main.name not in LABEL_RULES:
+                of_texts.append(main)
+            elif _has_choices(cell):
+                _grade_choices(collection, cell)
+            else:
+                _label_answers(cell, wants_labels)
+            for grader in [one for one in of_texts if one.needs_reference and _has_choices(cell)]:
+                problem = (
+                    f"the rule {grader.name} compares texts, and takes no reference for a choice's letter or index"
+                )
+                collection.warn_once(f"{problem}; --grade exact does, and reports on the labels", cell.name)
+        if len(tasks) > 1:
+            drop_partial_labels(whole)
+
+
+def drop_partial_labels(cell: Cell) -> None:
+    """Keep labels only if every task has them, since a confusion matrix of some would pass for one of all."""
+    samples = cell.every_sample()
+    if {sample.group for sample in samples if sample.labelled} != {sample.group for sample in samples}:
+        for sample in samples:
+            sample.labelled = None
 
 
 def _has_choices(cell: Cell) -> bool:
@@ -61,7 +79,8 @@ def _grade_choices(collection: Collection, cell: Cell) -> None:
     ]
     grader = LabelGrader([(choices, references) for *_, choices, references in graded])
     for prompt_id, sample, choices, references in graded:
-        sample.choices, sample.grade, sample.labelled = grader.grade(prompt_id, choices, references)
+        sample.choices, by_label, sample.labelled = grader.grade(prompt_id, choices, references)
+        sample.grade = replace(by_label, scores=sample.grade.scores) if sample.grade else by_label
         sample.has_no_answer = sample.grade.answer is None
     for problem, details in grader.warnings():
         collection.warn_once(problem, cell.name, details)

@@ -1,25 +1,27 @@
 """Building a report from a collection of records."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from decodecli.errors import DecodeError, InputError, Option, log, suggest
+from decodecli.errors import DecodeError, Option, log, suggest
 from decodecli.records.saved import listed
 from decodecli.study.caveats import refuse_given_texts, warn_of_caveats
-from decodecli.study.collection import Cell, Collection, Sample
+from decodecli.study.collection import Cell, Collection
 from decodecli.study.confusion import label_report
 from decodecli.study.differences import Levels
+from decodecli.study.intervals import UNKNOWN, Estimate, mean_of
 from decodecli.study.metrics import catalog
 from decodecli.study.metrics.metric import Direction, Metric
 from decodecli.study.metrics.overlap import OVERLAP_METRICS, choose_tokenizer
 from decodecli.study.mistakes import count_doubtful, misses
-from decodecli.study.names import find_baseline, find_cell
+from decodecli.study.names import find_baseline, find_cell, shown_names
 from decodecli.study.report import ALL, Group, Report, ReportSettings, Row, best_first, likelihood_metric
 from decodecli.study.settings import settings_of, swept_keys
 from decodecli.study.stats import CellStats
-from decodecli.study.verdict import all_of, give_verdict, rank
+from decodecli.study.traffic import count_traffic, traffic_verdict
+from decodecli.study.verdict import all_of, give_verdict, rank, without_a_winner
 
 MAX_GROUPS = 100
 NO_VALUE = "(none)"
@@ -28,23 +30,23 @@ NO_VALUE = "(none)"
 def resolve_settings(collection: Collection, settings: ReportSettings) -> ReportSettings:
     """Expand the names of cells, and refuse all that can be refused before the slow judging and measuring."""
     cells = collection.cells
+    names = [name for name in collection.names if name in cells]
+    graded = bool(collection.grader)
     if settings.baseline is not None:
-        settings = replace(settings, baseline=find_baseline(settings.baseline, cells))
+        settings = replace(settings, baseline=find_baseline(settings.baseline, names))
     if settings.best is not None:
-        settings = replace(settings, best=find_cell(settings.best, cells) or settings.best)
+        settings = replace(settings, best=find_cell(settings.best, names) or settings.best)
     for flag, typed in (*settings.named_metrics(cells), *settings.axes):
-        catalog.check_metric(flag, typed, graded=bool(collection.grader), recorded=collection.method_fields)
+        catalog.check_metric(
+            flag, typed, graded=graded, recorded=collection.method_fields, scores=collection.score_names
+        )
         if flag == "--best":
-            catalog.check_direction(flag, typed)
+            catalog.check_direction(flag, typed, collection.recorded)
         if catalog.metric_name(typed) in OVERLAP_METRICS:
             refuse_given_texts(collection, f"{flag} {typed}")
 
-    samples = collection.every_sample()
-    if collection.grader and not any(sample.grade for sample in samples):
-        fixes = "give the prompts a `reference`", "grade by field:NAME or command:CMD"
-        raise InputError(f"--grade {collection.grader.name}: no record has a reference to compare with", *fixes)
     if collection.by is not None:
-        groups = {sample.group for sample in samples} - {None}
+        groups = {sample.group for sample in collection.every_sample()} - {None}
         if not groups:
             fix = suggest(collection.by, collection.field_names) or f"they have {listed(collection.field_names)}"
             raise DecodeError(f"--by: no record has the field {collection.by!r}", fix)
@@ -60,7 +62,7 @@ def cell_stats(
     """Each cell's statistics for the `wanted` metrics, or for all of them; and the metrics that were available."""
     directions: dict[str, Direction] = {}
     for flag, typed in settings.named_metrics(collection.cells):
-        name = catalog.metric_name(typed, collection.method_fields)
+        name = catalog.metric_name(typed, collection.recorded)
         if (better := catalog.split_direction(typed)[1]) and directions.setdefault(name, better) != better:
             raise DecodeError(f"{flag} {typed}: the opposite direction is also given", "keep one")
 
@@ -79,12 +81,13 @@ def measure(collection: Collection, settings: ReportSettings) -> Report:
     """`settings` come from `resolve_settings`."""
     cells = collection.cells
     contenders = [cell for cell in cells.values() if cell is not collection.reference_cell]
-    warn_of_caveats(collection, contenders)
+    is_a_log = collection.is_a_log and not (collection.grader or settings.sort or settings.best or settings.baseline)
+    warn_of_caveats(collection, contenders, are_compared=not is_a_log)
 
     # The first requested metric leads the report.
-    requested = [catalog.metric_name(typed, collection.method_fields) for _, typed in settings.named_metrics(cells)]
+    requested = [catalog.metric_name(typed, collection.recorded) for _, typed in settings.named_metrics(cells)]
     requested += ["accuracy"] if collection.grader else []
-    axes = [catalog.metric_name(typed, collection.method_fields) for _, typed in settings.axes]
+    axes = [catalog.metric_name(typed, collection.recorded) for _, typed in settings.axes]
     wanted = [*requested, *axes] if settings.metrics and ALL not in settings.metrics else None
     stats, available = cell_stats(collection, settings, wanted)
     swept = swept_keys(contenders)
@@ -96,11 +99,15 @@ def measure(collection: Collection, settings: ReportSettings) -> Report:
 
     contending = [rows[cell.name] for cell in contenders]
     is_scored = any(sample.is_scored for sample in collection.every_sample())
-    leading = _leading_metric([*requested, "mean_logprob"] if is_scored else requested, metrics, contending)
-    if leading:
-        for name, place in rank(contending, leading).items():
+    implied = ["latency"] if is_a_log else ["mean_logprob"] if is_scored else []
+    leading = _leading_metric([*requested, *implied], metrics, contending)
+    if is_a_log:
+        for row in contending:
+            row.traffic = count_traffic(cells[row.name].every_sample())
+    else:
+        for name, place in (rank(contending, leading) if leading else {}).items():
             rows[name].rank = place
-    _mark_pareto_front(contending, likelihood_metric(metrics))
+        _mark_pareto_front(contending, likelihood_metric(metrics))
     compared = _baseline_comparisons(rows, settings.baseline)
     levels = _levels(compared, contending, leading, settings.baseline)
     for name, metric in compared:
@@ -113,6 +120,8 @@ def measure(collection: Collection, settings: ReportSettings) -> Report:
         for cell in contenders:
             own = [metric for name, metric in stats[cell.name].metrics.items() if name in shown]
             rows[cell.name].by = _groups(cell, own, settings.seed)
+        for row in contending:
+            row.by_mean = _mean_over_groups(row, contending) or None
     for cell in contenders if collection.grader else ():
         rows[cell.name].counts = count_doubtful(cell)
         rows[cell.name].labels = label_report(cell)
@@ -123,10 +132,20 @@ def measure(collection: Collection, settings: ReportSettings) -> Report:
 
     asked = []
     for typed in settings.metrics:
-        asked += list(metrics) if typed == ALL else [catalog.metric_name(typed, collection.method_fields)]
-    leads_by_default = not requested and leading is not None and leading.name == "diversity"
+        asked += list(metrics) if typed == ALL else [catalog.metric_name(typed, collection.recorded)]
+    # No metric of the text alone says which text is good: diversity would reward noise, and likelihood loops.
+    is_undecided = not (requested or implied) and leading is not None and leading.name not in OVERLAP_METRICS
+    traffic = count_traffic(collection.every_sample()) if is_a_log else None
+    names = shown_names(collection.names)
+    if traffic:
+        verdict = traffic_verdict(traffic)
+    elif leading and is_undecided and sum(row.rank is not None for row in contending) > 1:
+        verdict = without_a_winner(contending, names, leading, has_references=bool(collection.references))
+    else:
+        verdict = give_verdict(contending, names, cells, stats, leading, settings.baseline, levels.leading)
     return Report(
-        verdict=give_verdict(contending, cells, stats, leading, settings.baseline, levels.leading),
+        verdict=verdict,
+        traffic=traffic,
         metric=leading.name if leading else None,
         profiles=best_first(list(rows.values())) if settings.sort else list(rows.values()),
         better={name: metric.better for name, metric in metrics.items()},
@@ -140,7 +159,7 @@ def measure(collection: Collection, settings: ReportSettings) -> Report:
         winner=_winner(collection, contending, metrics, settings.best),
         asked=list(dict.fromkeys(asked)),
         axes=axes,
-        by_trade_off=leads_by_default and any(row.best_trade_off for row in contending),
+        by_trade_off=is_undecided and any(row.best_trade_off for row in contending),
         collection=collection,
     )
 
@@ -190,11 +209,21 @@ def _levels(
 
 def _groups(cell: Cell, metrics: Sequence[Metric], seed: int) -> dict[str, Group]:
     """The cell's metrics for each value of the field that `--by` names."""
-    groups: dict[str, dict[str, list[Sample]]] = defaultdict(lambda: defaultdict(list))
-    for prompt_id, samples in cell.by_prompt().items():
-        for sample in samples:
-            groups[NO_VALUE if sample.group is None else sample.group][prompt_id].append(sample)
+    groups = {NO_VALUE if value is None else value: part.by_prompt() for value, part in cell.by_group().items()}
     return {value: Group(len(own), CellStats(own, metrics).estimates(seed)) for value, own in sorted(groups.items())}
+
+
+def _mean_over_groups(row: Row, rows: Sequence[Row]) -> dict[str, Estimate]:
+    """Each metric's mean over the values of `--by`, if the cell lacks none that another cell has."""
+    are_independent = sum(group.prompts for group in row.by.values()) == row.prompts  # No prompt is in two groups.
+    means = {}
+    for name in row.metrics:
+        values = {value for other in rows for value, group in other.by.items() if name in group.metrics}
+        own = [group.metrics[name] for group in row.by.values() if name in group.metrics]
+        if len(own) == len(values) > 1:
+            mean = mean_of(own)
+            means[name] = mean if are_independent else Estimate(mean.value, *UNKNOWN)
+    return means
 
 
 def _mark_pareto_front(rows: Sequence[Row], likelihood: str) -> None:
@@ -213,7 +242,7 @@ def _winner(collection: Collection, rows: Sequence[Row], metrics: Mapping[str, M
     """`best` is the name of a metric or of a cell."""
     if best is None or any(row.name == best for row in rows):
         return best
-    metric = metrics.get(catalog.metric_name(best, collection.method_fields))
+    metric = metrics.get(catalog.metric_name(best, collection.recorded))
     ranks = rank(rows, metric) if metric else {}
     leaders = [name for name, place in ranks.items() if place == 1]
     if not metric or not leaders:

@@ -1,19 +1,47 @@
 """Cells' names: their parts, forms that are short enough to read, and finding the cell that a user means."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from itertools import count
+from pathlib import Path
 
 from decodecli.errors import DecodeError, suggest
 from decodecli.records.identity import is_url
 from decodecli.records.saved import listed
+from decodecli.study.lm_eval import task_name
 
-_OVERRIDE = re.compile(r",\s*([\w-]+)=")
+_QUOTED = r'"(?:[^"\\]|\\.)*"'
+# A quoted value, such as a template, may hold text that looks like another override.
+_OVERRIDE = re.compile(rf",\s*([\w-]+)=({_QUOTED}(?=,|$)|.*?(?=,\s*[\w-]+=|$))", re.DOTALL)
 
 
 def split_name(name: str) -> tuple[str, dict[str, str]]:
     """Split a name such as `top_p,top_p=0.5` into its profile and its overrides."""
-    profile, *pieces = _OVERRIDE.split(name)
-    return profile, dict(zip(pieces[::2], pieces[1::2], strict=True))
+    return _OVERRIDE.split(name)[0], dict(_OVERRIDE.findall(name))
+
+
+def template_labels(names: Iterable[str]) -> dict[str, str]:
+    """Map each template that the names spell out to `T1`, `T2` and so on. A template's own name has no braces."""
+    templates = dict.fromkeys(filter(None, (split_name(name)[1].get("template") for name in names)))
+    labels = (label for number in count(1) if (label := f"T{number}") not in templates)
+    return {template: next(labels) for template in templates if "{" in template}
+
+
+def with_template_labels(names: Collection[str]) -> dict[str, str]:
+    """Map each name to one that has its template's label in place of the template's text."""
+    labels = template_labels(names)
+
+    def relabelled(found: re.Match[str]) -> str:
+        return f",template={labels[found[2]]}" if found[1] == "template" and found[2] in labels else found[0]
+
+    return {name: _OVERRIDE.sub(relabelled, name) for name in names}
+
+
+def shown_names(names: Collection[str]) -> dict[str, str]:
+    """Map each name to the one that a report's sentences use, which has a template's label and a short model."""
+    labelled = with_template_labels(names)
+    short = short_names(labelled.values())
+    return {name: short[labelled[name]] for name in names}
 
 
 def short_names(names: Iterable[str]) -> dict[str, str]:
@@ -51,15 +79,32 @@ def distinguishing_parts(models: Iterable[str]) -> dict[str, str]:
     return {model: "".join(own).strip("-/") or model for model, own in pieces.items()}
 
 
+def file_names(locations: Sequence[str], *, as_tasks: bool) -> list[tuple[str, str]]:
+    """For each file of records, the profile of any record that names none, and the file's name as a task."""
+    paths = [Path("input" if location == "-" else location.removesuffix(".gz")) for location in locations]
+    stems = [path.stem for path in paths]
+    unique = [stem if stems.count(stem) == 1 else location for stem, location in zip(stems, locations, strict=True)]
+    if not as_tasks:
+        return list(zip(unique, unique, strict=True))
+    tasks = list(map(task_name, stems))
+    if len(set(tasks)) == len(tasks):
+        return [("outputs", task) for task in tasks]
+    if len(set(stems)) == 1 and tasks == stems:  # Only the folders can tell such tasks apart.
+        return [("outputs", location) for location in locations]
+    return [(path.absolute().parent.name, task) for path, task in zip(paths, tasks, strict=True)]
+
+
 def find_cell(typed: str, names: Collection[str]) -> str | None:
     """A cell's full name, given that name or the short one that tables show."""
     if typed in names:
         return typed
-    return next((name for name, short in short_names(names).items() if short == typed), None)
+    forms = shown_names(names), with_template_labels(names), short_names(names)
+    return next((name for form in forms for name, short in form.items() if short == typed), None)
 
 
 def find_baseline(typed: str, names: Collection[str]) -> str:
     if (name := find_cell(typed, names)) is not None:
         return name
-    fix = suggest(typed, names) or f"there are {listed(list(names))}"
+    labelled = list(with_template_labels(names).values())
+    fix = suggest(typed, labelled) or f"there are {listed(labelled)}"
     raise DecodeError(f"--baseline: no profile is named {typed!r}", fix)

@@ -9,8 +9,10 @@ from decodecli.records.output import Shown, strict_json
 from decodecli.study.collection import Cell, Collection
 from decodecli.study.confusion import LabelReport
 from decodecli.study.intervals import RESAMPLES, Difference, Estimate
+from decodecli.study.json_fields import FieldPair
 from decodecli.study.metrics.metric import Direction
 from decodecli.study.metrics.overlap import TOKENIZERS
+from decodecli.study.names import with_template_labels
 
 ALL = "all"  # Among `metrics`, this name stands for every metric that the records have.
 
@@ -73,6 +75,8 @@ class Miss:
     baseline_score: float | None = None
     baseline_answer: str | None = None
     baseline_passage: str | None = None
+    fields: list[FieldPair] | None = None  # The fields in which a JSON answer differs from its reference.
+    baseline_fields: list[FieldPair] | None = None
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,31 @@ class Counts:
     ambiguous: int
     cut_off: int | None  # The count is unknown if the records have no finish reasons.
     no_answer: int
+
+
+@dataclass(frozen=True)
+class Failure:
+    """One of the error messages in a server's log."""
+
+    error: str
+    count: int
+    id: str  # The id of one record that has the message.
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """A summary of the outputs in a server's log. The latencies are in seconds, and leave out failed outputs."""
+
+    outputs: int
+    failed: int
+    cut_off: int
+    latency_p50: float | None
+    latency_p95: float | None
+    latency_max: float | None
+    includes_waiting: bool  # An older log's latencies lack the time in the queue.
+    first: str | None  # The times of the first and the last request.
+    last: str | None
+    errors: list[Failure]  # The commonest comes first.
 
 
 @dataclass
@@ -99,6 +128,8 @@ class Row:
     settings: dict[str, Any] = field(default_factory=dict)  # The cell's value of each swept key.
     rank: int | None = None  # Ranks count from 1, by the leading metric. Tied cells share a rank.
     by: dict[str, Group] = field(default_factory=dict)
+    by_mean: dict[str, Estimate] | None = None  # The mean over the values in `by`, if the cell has them all.
+    traffic: Traffic | None = None
     counts: Counts | None = None
     wrong: list[Miss] | None = None
     labels: LabelReport | None = None
@@ -130,6 +161,7 @@ class Report(Shown):
     swept: list[str]
     by: str | None
     winner: str | None
+    traffic: Traffic | None = None  # The totals, if the records are a server's log and no comparison was asked for.
 
     # The remaining fields are for display, and are not saved.
     asked: list[str]  # The metrics that `--metrics` named.
@@ -146,6 +178,11 @@ class Report(Shown):
         """The cells, best first."""
         return best_first(self.profiles)
 
+    @property
+    def names(self) -> dict[str, str]:
+        """Map each cell's name to the one to show, which has a label such as `T1` in place of a template's text."""
+        return with_template_labels(self.collection.names)
+
     def cells_of(self, rows: Sequence[Row]) -> list[Cell]:
         cells = self.collection.cells
         return [cells[row.name] for row in rows]
@@ -157,6 +194,8 @@ class Report(Shown):
         """What `decode report --format json` prints."""
         fields = {name: value for name, value in vars(self).items() if name not in _NOT_SAVED}
         fields["verdict"] = asdict(self.verdict, dict_factory=_without_unset)
+        if traffic := fields.pop("traffic"):
+            fields["traffic"] = asdict(traffic)
         fields["profiles"] = [asdict(row, dict_factory=_without_unset) for row in self.profiles]
         return dict(strict_json(fields))
 
@@ -166,8 +205,8 @@ class Report(Shown):
 
 _NOT_SAVED = ("asked", "axes", "by_trade_off", "collection")
 _ONLY_IF_SET = (
-    *("more_prompts", "counts", "wrong", "labels", "prior"),
-    *("baseline_score", "baseline_answer", "baseline_passage"),
+    *("more_prompts", "counts", "wrong", "labels", "prior", "by_mean", "traffic"),
+    *("baseline_score", "baseline_answer", "baseline_passage", "fields", "baseline_fields"),
 )
 
 

@@ -8,11 +8,12 @@ from typing import Any
 from decodecli.profiles import catalog
 from decodecli.study.collection import Cell
 from decodecli.study.fields import as_text
-from decodecli.study.names import distinguishing_parts, split_name
+from decodecli.study.names import distinguishing_parts, split_name, template_labels
 
 VARIES = "(varies by prompt)"
 
 _LONGEST_VALUE = 60
+_LONGEST_TEMPLATE = 300
 _KEPT_AT_START = 20
 _KEPT_BEFORE_DIFFERENCE = 10
 
@@ -79,6 +80,17 @@ def contrast(cell: Cell, other: Cell) -> list[str]:
     return phrases
 
 
+def template_texts(cells: Sequence[Cell], names: Sequence[str]) -> dict[str, str]:
+    """The text of each template that a cell's name stands for, by its label or its name. `names` are all the cells'."""
+    texts = {label: text for text, label in template_labels(names).items()}
+    for cell in cells:
+        name = split_name(cell.name)[1].get("template")
+        if name and "{" not in name and (text := cell.settings.get("template")) not in (None, name):
+            texts[name] = as_text([text])[1:-1]
+    distinct = set(texts.values())
+    return {name: _abridged(text, distinct - {text}, _LONGEST_TEMPLATE) for name, text in texts.items()}
+
+
 def unnamed_keys(cells: Sequence[Cell]) -> list[str]:
     """The keys in which the cells differ, less those that all their names set."""
     return [key for key in differing_keys(cells) if not all(key in _named_keys(cell) for cell in cells)]
@@ -115,7 +127,7 @@ def _as_typed(values: Iterable[Any]) -> list[str]:
     """Several cells' values of one key, as text. A long value keeps its start, and the part where it differs."""
     texts = list(map(_value_text, values))
     distinct = set(texts)
-    return [text if len(text) <= _LONGEST_VALUE else _abridged(text, distinct - {text}) for text in texts]
+    return [_abridged(text, distinct - {text}, _LONGEST_VALUE) for text in texts]
 
 
 def _value_text(value: Any) -> str:
@@ -125,8 +137,10 @@ def _value_text(value: Any) -> str:
     return as_text(value) if is_bare else as_text([value])[1:-1]
 
 
-def _abridged(text: str, others: Iterable[str]) -> str:
+def _abridged(text: str, others: Iterable[str], longest: int) -> str:
+    if len(text) <= longest:
+        return text
     shared = max((len(os.path.commonprefix([text, other])) for other in others), default=0)  # noqa: RUF071
     if shared > _KEPT_AT_START + _KEPT_BEFORE_DIFFERENCE:
         text = f"{text[:_KEPT_AT_START]}…{text[shared - _KEPT_BEFORE_DIFFERENCE :]}"
-    return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 1]}…"
+    return text if len(text) <= longest else f"{text[: longest - 1]}…"

@@ -2,21 +2,25 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from decodecli.errors import DecodeError, InputError, Option, RunError
+from decodecli.profiles.profile import Profile
 from decodecli.prompts.prompt import Prompt
 from decodecli.records.identity import is_remote, is_url, needs_local_model
 from decodecli.records.output import Output
 from decodecli.records.saved import Saved
-from decodecli.study import labelling
+from decodecli.study import labelling, tasks
 from decodecli.study.caveats import refuse_given_texts
-from decodecli.study.collection import REFERENCES, Cell, Collection, Sample
-from decodecli.study.grading import GRADE_TIMEOUT, GradeRule, grader_for
+from decodecli.study.collection import FILE, REFERENCES, Cell, Collection, Sample
+from decodecli.study.field_map import Assignments, FieldMap
+from decodecli.study.fields import with_object_reference
+from decodecli.study.graders import Graders
+from decodecli.study.grading import GRADE_TIMEOUT, GradeRule, check_timeout
 from decodecli.study.labels import LABEL_RULES
 from decodecli.study.measure import measure, resolve_settings
-from decodecli.study.metrics.catalog import check_metric, metric_name
+from decodecli.study.metrics.catalog import check_metric, is_graded, metric_name
 from decodecli.study.metrics.overlap import OVERLAP_METRICS
 from decodecli.study.names import find_baseline
 from decodecli.study.report import Report, ReportSettings
@@ -32,7 +36,7 @@ class Study:
     def __init__(
         self,
         *,
-        grade: GradeRule | None = None,
+        grade: GradeRule | Sequence[GradeRule] | None = None,
         grade_timeout: float = GRADE_TIMEOUT,
         metrics: str | Sequence[str] | None = None,
         by: str | None = None,
@@ -40,30 +44,74 @@ class Study:
     ) -> None:
         listing = metrics if isinstance(metrics, str) else ",".join(metrics or ())
         self.settings = ReportSettings(metrics=tuple(filter(None, map(str.strip, listing.split(",")))), **settings)
-        if self.settings.wrong and grade is None:
-            raise DecodeError("--wrong lists outputs that were graded wrong", Option("it needs {}", "grade", "RULE"))
-        if self.settings.calibrate and grade not in (None, *LABEL_RULES):
+        check_timeout(grade_timeout)
+        rules: list[Any] = list(grade) if isinstance(grade, list | tuple) else [] if grade is None else [grade]
+        graders = Graders(rules, grade_timeout) if rules else None
+        if graders and graders.tasks and by is None:
+            cause = f"--grade {graders.tasks[0]}=... gives a rule for one value of the field that --by names"
+            raise DecodeError(cause, Option("add {}", "by", FILE), "write a rule's argument after a colon")
+        if self.settings.calibrate and graders and [one.name in LABEL_RULES for one in graders.every] != [True]:
             cause = "--calibrate changes which choice is output, so the outputs are graded by label"
             raise DecodeError(cause, Option("use {}", "grade", "exact"))
-        self.collection = Collection(grader_for(grade, grade_timeout), by)
+        self.collection = Collection(graders, by)
+        self._expects_choices = False
+
+    def expect(self, profiles: Iterable[Profile]) -> None:
+        """Tell the checks before decoding which profiles will run, since `classify` is graded without a rule."""
+        self._expects_choices = any(profile.strategy.key == "classify" for profile in profiles)
+
+    @property
+    def is_graded(self) -> bool:
+        return self.collection.grader is not None or self._expects_choices
 
     def check_names(self, cells: Sequence[str]) -> None:
         """Refuse a misspelt metric or baseline before any decoding."""
-        for flag, typed in (*self.settings.named_metrics(cells), *self.settings.axes):
-            check_metric(flag, typed, graded=bool(self.collection.grader))
+        self.collection.planned = list(cells)
+        self._check_wrong()
+        self._check_metrics()
         if self.settings.baseline not in (None, REFERENCES):
             find_baseline(str(self.settings.baseline), cells)
 
     def check_prompts(self, prompts: Iterable[Prompt]) -> None:
         """Refuse prompts that lack the references that the report needs, before any decoding."""
-        if self.needs_references and all(prompt.reference is None for prompt in prompts):
+        if not self.needs_references:
+            return
+        references = (reference for reference in map(self.reference_of, prompts) if reference is not None)
+        if (first := next(references, None)) is None:
             fixes = "name one with --field reference=NAME", "grade by command:CMD"
             raise InputError("no prompt has a reference to compare its outputs with", *fixes)
+        if self._grades_json and (self._named_metrics or self.settings.axes):
+            self._check_metrics([first, *references])
+
+    def check_metric(self, flag: str, typed: str, references: Sequence[object] | None = None) -> None:
+        """Refuse a metric that the records cannot have. The prompts' `references` tell which fields JSON has."""
+        graders = self.collection.grader
+        check_metric(flag, typed, graded=self.is_graded, scores=graders.possible_scores(references) if graders else [])
+
+    def reference_of(self, prompt: Prompt) -> Any:
+        """A prompt's reference, which only the rule `json` takes as an object."""
+        fields = {"reference": prompt.reference, "fields": prompt.fields}
+        return (with_object_reference(fields) if self._grades_json else fields)["reference"]
+
+    def _check_metrics(self, references: Sequence[object] | None = None) -> None:
+        for flag, typed in (*self.settings.named_metrics(self.collection.planned), *self.settings.axes):
+            self.check_metric(flag, typed, references)
+
+    def _check_wrong(self) -> None:
+        if self.settings.wrong and not self.is_graded:
+            raise DecodeError("--wrong lists outputs that were graded wrong", Option("it needs {}", "grade", "RULE"))
+
+    @property
+    def _grades_json(self) -> bool:
+        return self.collection.grader is not None and any(one.name == "json" for one in self.collection.grader.every)
 
     @property
     def needs_references(self) -> bool:
-        grader = self.collection.grader
-        return bool(grader and grader.needs_reference) or any(name in OVERLAP_METRICS for name in self._named_metrics)
+        if graders := self.collection.grader:
+            for_grades = any(grader.needs_reference for grader in graders.every)
+        else:
+            for_grades = self.settings.wrong or any(map(is_graded, self._named_metrics))
+        return for_grades or any(name in OVERLAP_METRICS for name in self._named_metrics)
 
     @property
     def _named_metrics(self) -> list[str]:
@@ -90,9 +138,17 @@ class Study:
         if is_url(judge) or (isinstance(judge, Workbench) and is_remote(judge.runtime)):
             raise needs_local_model("a judge")
         collection = self.collection
-        if collection.grader and not collection.grader.name.startswith("field:"):  # That rule does not read the text.
-            refuse_given_texts(collection, f"--grade {collection.grader.name}")
+        for grader in collection.grader.every if collection.grader else ():
+            if not grader.name.startswith("field:"):  # That rule does not read the text.
+                refuse_given_texts(collection, f"--grade {grader.name}")
+        if collection.by == FILE and not collection.grader and (evident := tasks.evident_graders(collection)):
+            collection.grade_by(evident)
         self.grade(collection)
+        if collection.grader:
+            collection.grader.check_all_used()
+        self._check_wrong()
+        if collection.by == FILE:
+            tasks.join_profiles(collection)
         if self.settings.cut_references:
             collection.cut_references()
         collection.add_reference_cell()
@@ -136,7 +192,8 @@ def _score_coherence(collection: Collection, judge: Workbench, progress: Progres
 def report(
     outputs: Source | Iterable[Source],
     *,
-    grade: GradeRule | None = None,
+    field: Assignments = (),
+    grade: GradeRule | Sequence[GradeRule] | None = None,
     grade_timeout: float = GRADE_TIMEOUT,
     metrics: str | Sequence[str] | None = None,
     sort: str | None = None,
@@ -157,8 +214,9 @@ def report(
     """Measure outputs, with intervals and a verdict. The options are those of `decode report`.
 
     `outputs` are `Output`s, mappings that have `text`, or paths of saved records. `grade` is a rule, or a function
-    of a record, or of a text and its reference, that returns true, false or a number from 0 to 1. `progress` is
-    called with the number of outputs that the judge has scored, and the total.
+    of a record, or of a text and its reference, that returns true, false, a number from 0 to 1, or a mapping of such
+    scores. It may also be a list of these. `field` maps a record's fields to those of another tool's log, as in
+    `{"text": "response"}`. `progress` is called with the number of outputs that the judge has scored, and the total.
     """
     study = Study(
         grade=grade,
@@ -177,21 +235,29 @@ def report(
         y=y,
     )
     paths: list[str] = []
+    field_map = FieldMap(field)
+    for record in field_map.apply(_records(outputs, paths), study.collection.rules_for(None)):
+        study.add(record)
+    if len({os.path.realpath(path) for path in paths}) < len(paths):
+        raise InputError("a file is named twice, which would duplicate its records", "name it once")
+    study.collection.read(*paths, field_map=field_map)
+    field_map.check_all_found()
+    if not study.collection.cells:
+        raise InputError(f"no records in {', '.join(paths) or 'what was given'}")
+    return study.report(judge, device, progress)
+
+
+def _records(outputs: Any, paths: list[str]) -> Iterator[Saved]:
+    """The records that are given as objects. Any paths among them are appended to `paths`."""
     for number, source in enumerate(_sources(outputs), 1):
         if isinstance(source, str | os.PathLike):
             paths.append(os.fspath(source))
         elif isinstance(source, Output):
-            study.add(Saved(f"output {number}", source.to_dict()))
+            yield Saved(f"output {number}", source.to_dict())
         elif isinstance(source, Mapping):
-            study.add(Saved(f"record {number}", dict(source)))
+            yield Saved(f"record {number}", dict(source))
         else:
             raise InputError(f"report takes Outputs, mappings or paths, not {type(source).__name__}")
-    if len({os.path.realpath(path) for path in paths}) < len(paths):
-        raise InputError("a file is named twice, which would duplicate its records", "name it once")
-    study.collection.read(*paths)
-    if not study.collection.cells:
-        raise InputError(f"no records in {', '.join(paths) or 'what was given'}")
-    return study.report(judge, device, progress)
 
 
 def _sources(outputs: Any) -> Iterable[Any]:

@@ -10,9 +10,9 @@ from decodecli.records.saved import listed
 from decodecli.study.collection import Collection
 from decodecli.study.intervals import Difference
 from decodecli.study.measure import cell_stats, measure, resolve_settings
-from decodecli.study.metrics.catalog import check_direction, metric_name, noun_and_unit
+from decodecli.study.metrics.catalog import built_in_name, check_direction, metric_name, noun_and_unit, title
 from decodecli.study.metrics.metric import Metric
-from decodecli.study.names import find_baseline, short_names
+from decodecli.study.names import find_baseline, shown_names
 from decodecli.study.race import HOLDOUT, Race, Trial, split
 from decodecli.study.report import Report, Verdict
 from decodecli.study.stats import CellStats
@@ -32,10 +32,15 @@ class Tuning:
     """A race on the study's `sort` metric. The caller runs each trial, and adds its records to the study."""
 
     def __init__(self, study: Study, cells: Sequence[str], seed: int, holdout: float = HOLDOUT) -> None:
+        if study.settings.sort is None and study.is_graded:
+            study.settings = replace(study.settings, sort="accuracy")
         if study.settings.sort is None:
             raise DecodeError("tune needs something to aim for", "pass --grade RULE", "--metric NAME such as chrf")
+        study.check_metric("--metric", study.settings.sort)
         study.check_names(cells)
-        check_direction("--metric", study.settings.sort)
+        scores = study.collection.grader.possible_scores() if study.collection.grader else []
+        if scores is not None or built_in_name(study.settings.sort):  # Otherwise it may be a score that a grader names.
+            check_direction("--metric", study.settings.sort, scores or ())
         if len(cells) < 2:
             raise DecodeError("tune needs several cells to compare", "add --grid KEY=VALUES", "repeat --profile")
         if not 0 < holdout < 1:
@@ -43,7 +48,7 @@ class Tuning:
         self.study = study
         self.cells = cells
         self.baseline = find_baseline(study.settings.baseline or cells[0], cells)
-        self.names = short_names(cells)
+        self.names = shown_names(cells)
         self.race: Race  # `split_prompts` sets this.
         self.metric: Metric  # The first round sets this.
         self._typed_metric = study.settings.sort
@@ -56,8 +61,8 @@ class Tuning:
         usable = [prompt for prompt in prompts if not prompt.error]
         self.study.check_prompts(usable)
         if self.study.needs_references:
-            unscored = [prompt.id for prompt in usable if prompt.reference is None]
-            usable = [prompt for prompt in usable if prompt.reference is not None]
+            unscored = [prompt.id for prompt in usable if self.study.reference_of(prompt) is None]
+            usable = [prompt for prompt in usable if self.study.reference_of(prompt) is not None]
             if unscored:
                 log.warning("prompts without a reference are left out: %s", listed(unscored))
         prompt_ids = [prompt.id for prompt in usable]
@@ -116,13 +121,14 @@ class Tuning:
 
     def _score(self, cells: list[str], prompts: list[str]) -> "_Scores":
         collection = self._subset(cells, prompts)
-        name = metric_name(self._typed_metric, collection.method_fields)
+        name = metric_name(self._typed_metric, collection.recorded)
         stats, available = cell_stats(collection, self.study.settings, [name])
         stats = {cell: own for cell, own in stats.items() if own.metrics}
         if stats:
+            check_direction("--metric", self._typed_metric, collection.recorded)
             self.metric = next(iter(stats.values())).metrics[name]
         elif not self.race.rounds:
-            fix = suggest(name, available.keys() & collection.method_fields)
+            fix = suggest(name, [*(available.keys() & collection.method_fields), *map(title, collection.score_names)])
             raise DecodeError(f"no cell has a value of {name}", fix or f"choose --metric from {', '.join(available)}")
         return _Scores(self.metric, stats, is_final=prompts == self.race.prompts.held_out)
 

@@ -10,10 +10,11 @@ from decodecli.study.differences import reaching_zero
 from decodecli.study.intervals import LEVEL, Difference, Estimate
 from decodecli.study.metrics.catalog import declared_column, format_value, noun_and_unit
 from decodecli.study.metrics.metric import Metric
-from decodecli.study.names import short_names
 from decodecli.study.report import Row, Verdict, best_first
 from decodecli.study.settings import contrast, unnamed_keys
 from decodecli.study.stats import CellStats
+
+NO_WINNER = "No cell is called best"
 
 _MAX_NAMED = 3
 _SHORT_NAME = 20  # A longer name is not repeated.
@@ -30,8 +31,19 @@ def rank(rows: Sequence[Row], metric: Metric) -> dict[str, int]:
     return {name: first_at[place] for name, place in places.items()}
 
 
+def without_a_winner(rows: Sequence[Row], names: Mapping[str, str], metric: Metric, *, has_references: bool) -> Verdict:
+    """The verdict on cells that nothing ranks by quality. It gives only the range of the leading metric."""
+    values = {names[row.name]: row.metrics[metric.name].value for row in rows if metric.name in row.metrics}
+    low, high = (pick(values, key=values.__getitem__) for pick in (min, max))
+    least, most = (with_unit(metric, values[name]) for name in (low, high))
+    extent = f"is {least} in all of them" if least == most else f"runs from {least} for {low} to {most} for {high}"
+    lacking = "a metric to rank by" if has_references else "a grade or a reference"
+    return Verdict(f"{NO_WINNER} without {lacking}. Their {noun_and_unit(metric.name)[0]} {extent}.", [])
+
+
 def give_verdict(
     rows: Sequence[Row],
+    names: Mapping[str, str],
     cells: Mapping[str, Cell],
     stats: Mapping[str, CellStats],
     metric: Metric | None,
@@ -42,7 +54,6 @@ def give_verdict(
     ranked = [row.name for row in best_first(list(rows)) if row.rank]
     if metric is None or not ranked:
         return Verdict("There is nothing to measure: every output failed.", [])
-    names = short_names(row.name for row in rows)
     leaders = [row.name for row in rows if row.rank == 1]
     first = ranked[0]
     estimate = next(row.metrics[metric.name] for row in rows if row.name == first)

@@ -34,6 +34,8 @@ def winner_note(report: Report) -> str:
 def as_profile(cell: Cell, report: Report) -> str:
     """The cell's settings as YAML. The seed is left out, because it belongs to the study."""
     name = cell.name
+    if "strategy" in cell.varied:
+        raise InputError(f"{name} cannot be saved as a profile: it has several strategies", "report on one task's file")
     if "strategy" not in cell.settings:
         raise InputError(f"{name} cannot be saved as a profile: its records are not decode's, and hold no settings")
     [profile] = resolve(cell.settings | {"seed": None} | _calibration(cell))

@@ -28,7 +28,7 @@ class LastWord(Grader):
 
 @pytest.fixture
 def doubtful(save, monkeypatch):
-    monkeypatch.setattr("decodecli.study.study.grader_for", lambda rule, timeout: LastWord(rule))
+    monkeypatch.setattr("decodecli.study.graders.grader_for", lambda rule, timeout: LastWord(rule))
     texts = ["yes or no"] * 3 + ["what?"] * 5 + ["yes"] * 12
     reasons = ["length"] * 4 + ["context"] * 2 + ["MAX_TOKENS"] + ["eos"] * 13
     records = [{"profile": "a", "text": text, "finish_reason": why} for text, why in zip(texts, reasons, strict=True)]

@@ -41,6 +41,10 @@ def report(
     files: Annotated[list[str], typer.Argument(help="Records, any JSON Lines with `text`, or - for stdin.")],
     options: ReportOptions,
     file: FileOptions,
+    field: Annotated[
+        list[str] | None,
+        option("Input", "Read another tool's field, as in text=response. May be repeated.", metavar="NAME=SOURCE"),
+    ] = None,
     seed: Annotated[int, option("Report", "The seed of the bootstrap. Default: 0.", min=0, metavar="N")] = 0,
     judge: Annotated[str | None, option("Model", "Measure coherence with this model.", metavar="MODEL")] = None,
     device: Annotated[str, option("Model", "The judge's device: auto, cpu, cuda, cuda:N or mps.")] = "auto",
@@ -85,7 +89,14 @@ def report(
             raise DecodeError(f"a terminal cannot show {chosen}", f"pass --out FILE.{chosen}")
         with _judging_bar() as progress:
             found = decodecli.report(
-                files, **vars(options), best=best, seed=seed, judge=judge, device=device, progress=progress
+                files,
+                field=field or (),
+                **vars(options),
+                best=best,
+                seed=seed,
+                judge=judge,
+                device=device,
+                progress=progress,
             )
         if save and best is None:
             found = _with_evident_winner(found)

@@ -13,8 +13,13 @@ class ReportOptions:
     """Each field is a keyword argument of `decodecli.report` and of `Study`."""
 
     grade: Annotated[
-        str | None,
-        option("Grading", f"Mark each output right or wrong. Rules: {', '.join(GRADE_NAMES)}.", metavar="RULE"),
+        list[str] | None,
+        option(
+            "Grading",
+            f"Mark each output right or wrong. Rules: {', '.join(GRADE_NAMES)}. May be repeated, and the last gives "
+            "the accuracy. TASK=RULE is for one value of --by.",
+            metavar="RULE",
+        ),
     ] = None
     grade_timeout: Annotated[
         float,
@@ -33,7 +38,9 @@ class ReportOptions:
         str | None,
         option("Report", "Rank the cells by this metric. Add :min or :max for a direction.", metavar="METRIC"),
     ] = None
-    by: Annotated[str | None, option("Report", "Break the result down by this field.", metavar="FIELD")] = None
+    by: Annotated[str | None, option("Report", "Break the result down by this field, or by file.", metavar="FIELD")] = (
+        None
+    )
     baseline: Annotated[str | None, option("Report", "Show paired differences from this cell.", metavar="NAME")] = None
     x: Annotated[str | None, option("Report", "The metric on the figure's horizontal axis.", metavar="METRIC")] = None
     y: Annotated[str | None, option("Report", "The metric on the figure's vertical axis.", metavar="METRIC")] = None

@@ -51,10 +51,15 @@ def text_metrics(finish_reasons: Iterable[str], split: Split) -> list[Metric]:
         Metric("perplexity", logprob, lambda sums: np.exp(-ratio()(sums)), "lower", has_logprob, bounds=(1, math.inf)),
         Metric("entropy", entropy, ratio(), None, having("entropies")),
         likelihood("coherence", per_output(lambda sample: sample.coherence), applies_to=having("coherence")),
+        Metric("latency", per_output(lambda sample: sample.logged.seconds), ratio(), "lower", _has_latency),
         Metric("tokens_per_second", seconds, lambda sums: 1 / ratio()(sums), "higher", having("seconds", "tokens")),
         cost("tokens_per_prompt", tokens, applies_to=having("spent_tokens")),
         cost("rows_per_prompt", rows, applies_to=having("rows")),
     ]
+
+
+def _has_latency(sample: Sample) -> bool:
+    return sample.logged is not None and sample.logged.seconds is not None
 
 
 def _finish_metric(reason: str) -> Metric:
