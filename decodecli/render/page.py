@@ -182,6 +182,7 @@ def _report_content(report: Report, charts: Sequence[plots.Chart]) -> Any:
         detailed=None if report.asked else main_table(report, name_room=_NAME_ROOM, detailed=True),
         further=further_tables(report, name_room=_NAME_ROOM),
         links=lambda table: [anchors[row.name] for row in table.rows],
+        names=report.names,
         fitted=_fitted,
         charts=charts,
         outputs=[(row, _outputs(report, row, limit)) for row in report.profiles],

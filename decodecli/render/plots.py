@@ -26,8 +26,9 @@ from decodecli.render.series import Methods, Series
 from decodecli.study.metrics.catalog import describe, format_value, is_graded, title
 from decodecli.study.metrics.labels import LABEL_METRICS
 from decodecli.study.metrics.thinking import THINKING_METRICS
+from decodecli.study.names import split_name
 from decodecli.study.report import Report, Row
-from decodecli.study.settings import settings_lines
+from decodecli.study.settings import settings_lines, template_texts
 
 FIGURE_FORMATS = ("pdf", "svg", "png")
 
@@ -90,7 +91,8 @@ class _Plots:
         self._report = report
         self._linked = linked
         self._urls = {row.name: f"#profile-{place}" for place, row in enumerate(report.profiles)} if linked else {}
-        self.titles = {url: name for name, url in self._urls.items()}
+        names = report.names
+        self.titles = {url: names[name] for name, url in self._urls.items()}
         self.methods = Methods(report)
 
     def each(self) -> Iterator[tuple[str, Draw]]:
@@ -108,11 +110,11 @@ class _Plots:
         labels_lead = any(row.labels and row.labels.coverage for row in labelled) or len(ranked) == 1
         if labels_lead and (draw := draw_labels(labelled, self.methods)):
             yield "Labels", lambda width: self._finish(draw(width))
-        is_unranked = report.by_trade_off or not any(row.rank for row in ranked)
+        is_ranked_elsewhere = has_trade_off and (self._linked or report.by_trade_off)  # A page's table ranks the cells.
         if metric and costs:
             if report.axes != [*costs, metric]:
                 yield self._against(costs, metric, "cost")
-        elif metric and ranked and not (has_trade_off and (self._linked or is_unranked)):  # A page's table ranks them.
+        elif metric and ranked and not is_ranked_elsewhere:
             yield f"Cells by {title(metric)}", partial(self._ranking, ranked[:_MAX_RANKED], metric)
         if has_trade_off:
             yield self._against(trade_off[:1], trade_off[1])
@@ -139,7 +141,7 @@ class _Plots:
         legend: dict[Any, tuple[str, Any]] = {}
         panels = {}
         for place, x in enumerate(xs, 1):
-            axes = figure.add_subplot(len(xs), 1, place, xlabel=_axis(x, width), ylabel=_axis(y, height))
+            axes = figure.add_subplot(len(xs), 1, place, xlabel=self._axis(x, width), ylabel=self._axis(y, height))
             curves = panels[axes] = []
             for method in self.methods.series:
                 if curve := self._curve(method, x, y):
@@ -206,7 +208,7 @@ class _Plots:
         names = [wrapped(self.methods.names.get(row.name, row.name), 0.45 * width) for row in rows]
         lines = max(name.count("\n") + 1 for name in names)
         figure = canvas.new_figure(width, 0.8 + (0.14 + 0.15 * lines) * len(rows))
-        axes = figure.add_subplot(xlabel=_axis(metric, width / 2), ylim=(len(rows) - 0.5, -0.5))
+        axes = figure.add_subplot(xlabel=self._axis(metric, width / 2), ylim=(len(rows) - 0.5, -0.5))
         for height, row in enumerate(rows):
             style = self.methods.of[row.name].style if row.name in self.methods.of else _REFERENCES
             point = self._point(row, metric, metric, style)
@@ -253,6 +255,12 @@ class _Plots:
             f"Against {key}", [panels[one] for one in shown], canvas.in_both_widths(draw_legend), folded, summary
         )
 
+    def _axis(self, metric: str, inches: float) -> str:
+        """An axis says what its metric means, since a figure may be seen without the table's legend."""
+        name, meaning = describe(metric, self._report.collection.method_fields)
+        text = f"{name} ({meaning})" if meaning and not is_graded(metric) else _unit_title(metric)
+        return wrapped(_COSTS.get(metric, text), 0.85 * inches)
+
     def _finish(self, figure: Any, legend: canvas.Legend = ()) -> Any:
         if legend:
             canvas.add_legend(figure, legend)
@@ -273,7 +281,9 @@ class _Plots:
             dict
         )  # The keys are the method's number, then the cell's name.
         for at, (row, settings) in enumerate(zip(rows, settings_lines(report.cells_of(rows)), strict=True)):
-            own = [settings, *(f"{column.cells[at]} {column.title}" for column in counts if column.cells[at])]
+            evident = f"strategy={split_name(row.name)[0]}"
+            own = [" ".join(word for word in settings.split(" ") if word != evident)]
+            own += [f"{column.cells[at]} {column.title}" for column in counts if column.cells[at]]
             for name in filter(row.metrics.__contains__, (*LABEL_METRICS, *THINKING_METRICS)):
                 own.append(f"{title(name)} {format_value(name, row.metrics[name].value)}")
             details[self.methods.of[row.name].number][self.methods.names[row.name]] = " · ".join(filter(None, own))
@@ -283,19 +293,14 @@ class _Plots:
             if len(set(texts.values())) == 1:  # One line is enough if all the method's cells would say the same.
                 texts = {method.name: next(iter(texts.values()))}
             about += [inline(f"{shorten(name)}: {text}") for name, text in texts.items() if text]
+        templates = template_texts(report.cells_of(rows), report.collection.names)
+        about += [f"{shorten(name)}: {shorten(text, 200)}" for name, text in templates.items()]
         more = [f"and {len(about) - _MAX_RANKED:,} more"] if len(about) > _MAX_RANKED else []
         return [*lines, *self.left_out(), *about[:_MAX_RANKED], *more]
 
 
 def _unit_title(metric: str) -> str:
     return inline(f"{title(metric)} (%)" if is_graded(metric) else title(metric))
-
-
-def _axis(metric: str, inches: float) -> str:
-    """An axis says what its metric means, since a figure may be seen without the table's legend."""
-    name, meaning = describe(metric)
-    text = f"{name} ({meaning})" if meaning and not is_graded(metric) else _unit_title(metric)
-    return wrapped(_COSTS.get(metric, text), 0.85 * inches)
 
 
 def _finite(row: Row, *metrics: str) -> bool:

@@ -16,7 +16,7 @@ from decodecli.study.metrics.catalog import title
 from decodecli.study.report import Counts, Report, Row
 
 _MAX_OPTIONAL_METRICS = 4  # A printed page cannot scroll.
-_ENGINE_METRICS = ("tokens_per_second", "rows_per_prompt")  # A paper's table has these only if they are asked for.
+_ENGINE_METRICS = ("latency", "tokens_per_second", "rows_per_prompt")  # LaTeX has these only if they are asked for.
 _NAME_ROOM = 32  # In LaTeX, longer names are split into a column for each key, unless that makes too many.
 _MAX_NAME_COLUMNS = 4
 _COUNTS = list(Counts.__dataclass_fields__)
@@ -143,7 +143,9 @@ def as_latex(report: Report) -> str:
     tables = [(main, _caption(report, main), title(report.metric or "results"))]
     for table in further_tables(report, name_room=name_room):
         heading = table.heading or ""
-        tables += [(table, f"{heading}.", re.split("[:,] ", heading)[0])] if table.lines else []
+        tables += (
+            [(table, " ".join([f"{heading}.", *_reading(table)]), re.split("[:,] ", heading)[0])] if table.lines else []
+        )
     comments = [r"Needs \usepackage{booktabs}", inline(report.verdict.sentence), legend_of(main.columns)]
     return "".join(f"% {comment}\n" for comment in comments if comment) + latex.floats(tables)
 
@@ -151,7 +153,9 @@ def as_latex(report: Report) -> str:
 def _for_a_paper(report: Report, table: ReportTable) -> ReportTable:
     """The metrics that lead or were asked for, and then a few others if they fit beside those."""
     # How many more prompts a comparison needs is advice for the study's author.
-    groups = {name: [one for one in group if one.title != "needs"] for name, group in table.groups.items()}
+    groups = {
+        name: [one for one in group if not (one.dim and one.title == "needs")] for name, group in table.groups.items()
+    }
     kept = {
         name: group for at, (name, group) in enumerate(groups.items()) if at < table.required or name in report.axes
     }
@@ -165,8 +169,11 @@ def _caption(report: Report, table: ReportTable) -> str:
     """What was measured, and how to read the marks. The counts of doubtful grades are left to the table's columns."""
     about = facts(replace(report, grade=None, tokenizer=report.tokenizer if "bleu" in table.groups else None))
     about += [inline(f"graded by {report.grade}")] if report.grade else []
-    sentences = [f"Results for {', '.join(about)}."]
-    if any(map(latex.is_interval, table.columns)):
-        sentences.append("Brackets are 95% confidence intervals.")
-    sentences += [f"Change is {one.meaning}." for one in table.columns if one.title == "change"][:1]
-    return " ".join([*sentences, *remarks(report, table.columns)])
+    return " ".join([f"Results for {', '.join(about)}.", *_reading(table), *remarks(report, table.columns)])
+
+
+def _reading(table: ReportTable) -> list[str]:
+    """Sentences on the statistics in a table. A paper explains its metrics itself."""
+    sentences = ["Brackets are 95% confidence intervals."] if any(map(latex.is_interval, table.columns)) else []
+    explained = [one for one in table.columns if one.title in ("change", "mean") and one.meaning]
+    return [*sentences, *dict.fromkeys(f"{one.title.capitalize()}: {one.meaning}." for one in explained)]

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from decodecli.render.report_tables import several_models
-from decodecli.study.names import distinguishing_parts, short_names, split_name
+from decodecli.study.names import distinguishing_parts, shown_names, split_name
 from decodecli.study.report import Report, Row
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Markers and dashes differ too, for print in grey.
@@ -54,7 +54,7 @@ class Methods:
         references = report.collection.reference_cell
         # The order is that of the records, so that `--sort` changes no colour.
         self._rows = [rows[name] for name, cell in report.collection.cells.items() if cell is not references]
-        self.names = _names(self._rows)
+        self.names = _names(report, self._rows)
         # References that are only answers to grade by are no text to compare with.
         self.references = rows[references.name] if references and not report.grade else None
         self.series = [one._replace(number=number) for number, one in enumerate(self._choose())]
@@ -123,9 +123,9 @@ class Methods:
         return value if is_number else None
 
 
-def _names(rows: Sequence[Row]) -> dict[str, str]:
+def _names(report: Report, rows: Sequence[Row]) -> dict[str, str]:
     """Each cell's short name. Among several models, it ends with the part of the model's name that differs."""
-    names = short_names(row.name for row in rows)
+    names = shown_names(report.collection.names)
     models = distinguishing_parts(several_models(rows))
     for row in rows:
         if row.model in models:

@@ -1,5 +1,6 @@
 """`report --x --y`: a curve for each method, on any two metrics."""
 
+import json
 import re
 from pathlib import Path
 from xml.etree import ElementTree
@@ -56,6 +57,17 @@ def test_models_templates_and_hidden_settings_are_never_joined():
     assert methods(by_model) == {"top_p,model=1B": [0.5, 0.9], "top_p,model=7B": [0.5, 0.9]}
     for other in ({"template": "Q: {prompt}"}, {"settings": {"strategy": "top_p", "top_p": 0.9, "temperature": 2}}):
         assert methods(cell(names[0]) + cell(names[1], **other)) == {name: [] for name in names}
+
+
+def test_templates_go_by_their_labels_and_the_caption_spells_them_out(write):
+    records = [
+        {"profile": f"top_p,template={json.dumps(text)},top_p={p}", "template": text, "settings": {"top_p": p}}
+        for text in ("Q: {prompt}", "Say {prompt}")
+        for p in (0.5, 0.9)
+    ]
+    records = [record | {"text": "a b", "token_ids": [1], "logprob": -1} for record in records]
+    assert methods(records) == {"top_p,template=T1": [0.5, 0.9], "top_p,template=T2": [0.5, 0.9]}
+    assert 'T2: "Say {prompt}"' in decode("report", write("r.jsonl", lines(records)), *AXES, "--format", "svg").out
 
 
 @pytest.mark.parametrize("names", [["a,seed=1", "a,seed=2"], ["a,chat=true", "a,chat=false"], ['a,k="1"', 'a,k="2"']])
