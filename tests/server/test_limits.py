@@ -139,11 +139,11 @@ def test_validating_one_request_does_not_hold_up_another(monkeypatch):
     started, released = threading.Event(), threading.Event()
     read_settings = completion.read_settings
 
-    def slowly(body, served):
+    def slowly(body, *others):
         if body.user:
             started.set()
             assert released.wait(30)
-        return read_settings(body, served)
+        return read_settings(body, *others)
 
     monkeypatch.setattr(completion, "read_settings", slowly)
     with serving(table(CHAIN)) as served, contextlib.closing(served.send(SMALL | {"user": "slow"})) as slow:
@@ -212,7 +212,9 @@ def test_a_half_sent_body_does_not_delay_shutdown(monkeypatch, caplog):
         served.server.handle_exit(0, None)
         assert connection.recv(12) == b"HTTP/1.1 503"
         until(lambda: not served.server.server_state.connections)
-    assert caplog.records == []
+    assert [line.partition("failed with ")[2] for line in caplog.messages] == [
+        "status 503: the server is shutting down"
+    ]
 
 
 @pytest.mark.parametrize("stream", [False, True])
