@@ -11,6 +11,7 @@ from decodecli.study.intervals import Estimate
 from decodecli.study.report import Row
 
 _MAX_CURVES = 6
+_MAX_WRAPPED = 6  # Among more labels than this, there is no room for a second line of a name.
 _BASELINE = {"color": "grey", "linestyle": ":"}
 
 
@@ -27,11 +28,12 @@ def draw_labels(rows: Sequence[Row], methods: Methods) -> Callable[[float], Any]
     def draw(width: float) -> Any:
         shape = (1, panels) if width == canvas.WIDE else (panels, 1)
         figure = canvas.new_figure(width, 3.8 * shape[0])
+        places = figure.subfigures(*shape, squeeze=False).ravel()  # Each panel has its own margins.
         if has_matrix:
             heading = canvas.wrapped(methods.names[best_name], 0.6 * width / shape[1])
-            _matrix(figure.add_subplot(*shape, 1), best, heading)
+            _matrix(places[0].add_subplot(), best, heading)
         if covered:
-            axes = figure.add_subplot(*shape, panels)
+            axes = places[-1].add_subplot()
             axes.axhline(best.majority_baseline, **_BASELINE)
             canvas.add_legend(figure, [*_coverage(axes, covered, methods), ("majority baseline", _BASELINE)])
         return figure
@@ -44,7 +46,8 @@ def _matrix(axes: Any, labels: LabelReport, heading: str) -> None:
     largest = max(map(max, counts))
     # A mesh is drawn as shapes. An image would be embedded as a URL, which a page does not load.
     axes.pcolormesh(counts, cmap="Blues", vmin=0)
-    names = [canvas.shorten(short_label(label)) for label in predicted]
+    inches = 1 if len(predicted) <= _MAX_WRAPPED else 2
+    names = [canvas.wrapped(short_label(label), inches) for label in predicted]
     axes.set_title(heading, fontsize=9)
     axes.set(xlabel="prediction", ylabel="reference")
     axes.set_xticks([at + 0.5 for at in range(len(names))], names, rotation=45, ha="right", rotation_mode="anchor")

@@ -74,7 +74,7 @@ def _floats(table: ReportTable, caption: str, label: str) -> Iterator[str]:
     blocks: list[list[str]] = [[]]
     room = _LINES_IN_A_FLOAT
     for columns, widths in _fitted(table):
-        rows = list(_rows(columns, widths, len(table.names)))
+        rows = list(_rows(columns, widths))
         while rows:
             room -= 4  # The header and the rules take about this many lines.
             if blocks[-1] and sum(height for _, height in rows) > room:
@@ -132,15 +132,14 @@ def _tabular(columns: Sequence[TableColumn], widths: Sequence[float | None], lin
     return "\n".join([*header, *lines, r"\bottomrule", r"\end{tabular}"])
 
 
-def _rows(columns: Sequence[TableColumn], widths: Sequence[float | None], names: int) -> Iterator[tuple[str, int]]:
-    """Each row that has more than its `names` columns, with an estimate of the lines that it takes."""
+def _rows(columns: Sequence[TableColumn], widths: Sequence[float | None]) -> Iterator[tuple[str, int]]:
+    """Each row, with an estimate of the lines that it takes."""
     for texts in zip(*map(_texts, columns), strict=True):
         cells, height = [], 1
         for text, column, width in zip(texts, columns, widths, strict=True):
             cells.append(_wrapped(text, width) if width else _number(text) if column.numeric else _escape(text))
             height = max(height, math.ceil(1.2 * _ems(text) / width) if width else 1)
-        if any(texts[names:]) or len(texts) == names:  # The references may have none of these metrics.
-            yield _line(cells, widths), height
+        yield _line(cells, widths), height
 
 
 def _line(cells: Sequence[str], widths: Sequence[float | None]) -> str:

@@ -17,7 +17,6 @@ from decodecli.render.report_tables import (
     facts,
     main_table,
     one_prompt_remark,
-    several_models,
     shown_rows,
 )
 from decodecli.render.safe import inline
@@ -60,7 +59,7 @@ def charts(report: Report) -> list[Chart]:
     """Every chart of a report's page."""
     plots = _Plots(report, linked=True)
     with canvas.styled():
-        found = []
+        found: list[Chart] = []
         for heading, draw in plots.each():
             svg = canvas.in_both_widths(draw, plots.titles)
             if report.axes and found:  # The first chart is the one that was asked for.
@@ -139,7 +138,7 @@ class _Plots:
         height = 4.4 if width == WIDE else 3.6
         figure = canvas.new_figure(width, height * len(xs))
         legend: dict[Any, tuple[str, Any]] = {}
-        panels = {}
+        panels: dict[Any, list[Curve]] = {}
         for place, x in enumerate(xs, 1):
             axes = figure.add_subplot(len(xs), 1, place, xlabel=self._axis(x, width), ylabel=self._axis(y, height))
             curves = panels[axes] = []
@@ -272,9 +271,8 @@ class _Plots:
     def _caption(self) -> list[str]:
         """The report's facts, and then what its tables would add about each cell: its settings, counts and thinking."""
         report = self._report
-        models = several_models(report.profiles)
-        known = facts(report if "bleu" in (report.axes or [report.metric]) else replace(report, tokenizer=None))
-        lines = [" · ".join([*known[len(models) :], "bars are 95% intervals"]), *one_prompt_remark(report)]
+        known = facts(report if "bleu" in (*report.axes, report.metric) else replace(report, tokenizer=None))
+        lines = [" · ".join([*known, "bars are 95% intervals"]), *one_prompt_remark(report)]
         rows = [row for row in report.ranked if row.name in self.methods.of]
         counts = count_columns(rows)
         details: dict[int, dict[str, str]] = defaultdict(
@@ -291,7 +289,8 @@ class _Plots:
         for method in self.methods.series:
             texts = details[method.number]
             if len(set(texts.values())) == 1:  # One line is enough if all the method's cells would say the same.
-                texts = {method.name: next(iter(texts.values()))}
+                each = " (each cell)" if counts and method.key else ""
+                texts = {method.name + each: next(iter(texts.values()))}
             about += [inline(f"{shorten(name)}: {text}") for name, text in texts.items() if text]
         templates = template_texts(report.cells_of(rows), report.collection.names)
         about += [f"{shorten(name)}: {shorten(text, 200)}" for name, text in templates.items()]

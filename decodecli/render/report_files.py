@@ -11,7 +11,7 @@ from decodecli.render import latex
 from decodecli.render.report_tables import ReportTable, facts, further_tables, main_table, remarks
 from decodecli.render.safe import inline, json_line
 from decodecli.render.sinks import csv_line
-from decodecli.render.tables import legend_of
+from decodecli.render.tables import TableColumn, legend_of
 from decodecli.study.metrics.catalog import title
 from decodecli.study.report import Counts, Report, Row
 
@@ -162,7 +162,16 @@ def _for_a_paper(report: Report, table: ReportTable) -> ReportTable:
     for name in [name for name in groups if name not in (*kept, *_ENGINE_METRICS)][:_MAX_OPTIONAL_METRICS]:
         if latex.fits(replace(table, groups=kept).columns + groups[name]):
             kept[name] = groups[name]
-    return replace(table, groups=kept)
+    table = replace(table, groups=kept)
+    # The references come last. They get no row if they have none of these metrics.
+    is_empty = bool(table.lines) and not any(table.lines[-1][len(table.names) :])
+    if is_empty and report.cells_of(table.rows)[-1] is report.collection.reference_cell:
+
+        def cut(columns: list[TableColumn]) -> list[TableColumn]:
+            return [replace(column, cells=column.cells[:-1]) for column in columns]
+
+        return replace(table, names=cut(table.names), groups={name: cut(group) for name, group in kept.items()})
+    return table
 
 
 def _caption(report: Report, table: ReportTable) -> str:

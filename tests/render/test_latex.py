@@ -69,3 +69,10 @@ def test_the_engines_metrics_come_only_when_asked_for(latex, write):
 
 def test_text_is_escaped_and_a_missing_character_is_not_dropped(latex):
     assert r"\textbackslash{}input\{a\} -{}- é {[}U+4E2D] " in latex(cell("\\input{a} -- é 中"))
+
+
+def test_only_the_references_lose_an_empty_row(latex):
+    records = [*cell("a", reference="w0 w1"), {"profile": "server", "text": "w0"}]
+    assert "\nreferences & " in latex(records, "--metrics", "mean_logprob,words")
+    tables = latex(records, "--metrics", "mean_logprob", "--x", "words", "--y", "diversity")
+    assert ("\nserver & " in tables, "\nreferences & " in tables) == (True, False)
