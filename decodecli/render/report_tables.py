@@ -25,6 +25,7 @@ STAR = "★"
 WITHIN_NOISE = "≈"
 
 _FEW_PROMPTS = 20
+_MAX_IN_A_LOG = 15  # Every change of a setting by a request makes a cell of its own.
 
 _COUNTS_GROUP = ""  # Among a table's groups, which are named after metrics, this one holds the counts.
 _COUNTS = {
@@ -68,7 +69,7 @@ class ReportTable:
 def shown_rows(report: Report) -> list[Row]:
     """The rows to show, best first. References that are only answers to grade by get no row."""
     if report.traffic:  # A log's cells are not ranked, so the busiest comes first.
-        return sorted(report.profiles, key=lambda row: -row.outputs)
+        return sorted(report.profiles, key=lambda row: -row.outputs)[:_MAX_IN_A_LOG]
     shown = []
     for row in report.ranked:
         if _is_references(report, row.name):
@@ -116,6 +117,8 @@ def _count_totals(report: Report, rows: Sequence[Row]) -> str:
 def remarks(report: Report, columns: Sequence[TableColumn]) -> list[str]:
     """Sentences that explain the marks in these columns, and say what the intervals hold for."""
     lines: list[str] = []
+    if report.traffic and (hidden := len(report.profiles[_MAX_IN_A_LOG:])):
+        lines.append(f"JSON and CSV also have the {hidden:,} least used settings.")
     if report.traffic and not report.asked:
         return lines
     if report.by_trade_off:
@@ -281,6 +284,9 @@ def _names(report: Report, rows: Sequence[Row], room: int | None) -> list[TableC
         short = distinguishing_parts(models)
         model_column.append(text_column("model", [short.get(row.model or "", "") for row in rows]))
         layouts.append([starred(names), *model_column])
+
+    if report.traffic:  # Requests change all sorts of keys, which would make as many columns.
+        return layouts[0]
 
     pieces = list(map(split_name, names))
     by_key = [starred(profile for profile, _ in pieces)]

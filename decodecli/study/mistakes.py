@@ -13,7 +13,7 @@ _CUT_OFF = ("length", "context", "max_tokens", "max_output_tokens", "model_conte
 
 
 def is_cut_off(sample: Sample) -> bool:
-    return (sample.finish_reason or "").lower() in _CUT_OFF
+    return (sample.finish_reason or "").lower() in _CUT_OFF and not sample.is_scored
 
 
 def count_doubtful(cell: Cell) -> Counts:

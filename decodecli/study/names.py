@@ -82,15 +82,13 @@ def distinguishing_parts(models: Iterable[str]) -> dict[str, str]:
 def file_names(locations: Sequence[str], *, as_tasks: bool) -> list[tuple[str, str]]:
     """For each file of records, the profile of any record that names none, and the file's name as a task."""
     paths = [Path("input" if location == "-" else location.removesuffix(".gz")) for location in locations]
-    stems = [path.stem for path in paths]
-    unique = [stem if stems.count(stem) == 1 else location for stem, location in zip(stems, locations, strict=True)]
+    tasks = [task_name(path.stem) for path in paths]
+    unique = [task if tasks.count(task) == 1 else location for task, location in zip(tasks, locations, strict=True)]
     if not as_tasks:
         return list(zip(unique, unique, strict=True))
-    tasks = list(map(task_name, stems))
-    if len(set(tasks)) == len(tasks):
-        return [("outputs", task) for task in tasks]
-    if len(set(stems)) == 1 and tasks == stems:  # Only the folders can tell such tasks apart.
-        return [("outputs", location) for location in locations]
+    if len(set(tasks)) == len(tasks) or {path.stem for path in paths} == {tasks[0]}:
+        return [("outputs", name) for name in unique]
+    # Some files hold the same task, as `small/gsm.jsonl` and `large/gsm.jsonl` do, so their folders name the systems.
     return [(path.absolute().parent.name, task) for path, task in zip(paths, tasks, strict=True)]
 
 

@@ -1,5 +1,6 @@
 """The settings in which cells differ, which every comparison of cells has to show."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -82,13 +83,20 @@ def contrast(cell: Cell, other: Cell) -> list[str]:
 
 def template_texts(cells: Sequence[Cell], names: Sequence[str]) -> dict[str, str]:
     """The text of each template that a cell's name stands for, by its label or its name. `names` are all the cells'."""
-    texts = {label: text for text, label in template_labels(names).items()}
+    texts = {label: _unquoted(typed) for typed, label in template_labels(names).items()}
     for cell in cells:
         name = split_name(cell.name)[1].get("template")
         if name and "{" not in name and (text := cell.settings.get("template")) not in (None, name):
-            texts[name] = as_text([text])[1:-1]
+            texts[name] = as_text(text)
     distinct = set(texts.values())
     return {name: _abridged(text, distinct - {text}, _LONGEST_TEMPLATE) for name, text in texts.items()}
+
+
+def _unquoted(typed: str) -> str:
+    try:
+        return str(json.loads(typed)) if typed.startswith('"') else typed
+    except ValueError:
+        return typed
 
 
 def unnamed_keys(cells: Sequence[Cell]) -> list[str]:
