@@ -120,8 +120,7 @@ def measure(collection: Collection, settings: ReportSettings) -> Report:
         for cell in contenders:
             own = [metric for name, metric in stats[cell.name].metrics.items() if name in shown]
             rows[cell.name].by = _groups(cell, own, settings.seed)
-        for row in contending:
-            row.by_mean = _mean_over_groups(row, contending) or None
+        _add_means_over_groups(contending, shown)
     for cell in contenders if collection.grader else ():
         rows[cell.name].counts = count_doubtful(cell)
         rows[cell.name].labels = label_report(cell)
@@ -213,17 +212,17 @@ def _groups(cell: Cell, metrics: Sequence[Metric], seed: int) -> dict[str, Group
     return {value: Group(len(own), CellStats(own, metrics).estimates(seed)) for value, own in sorted(groups.items())}
 
 
-def _mean_over_groups(row: Row, rows: Sequence[Row]) -> dict[str, Estimate]:
-    """Each metric's mean over the values of `--by`, if the cell lacks none that another cell has."""
-    are_independent = sum(group.prompts for group in row.by.values()) == row.prompts  # No prompt is in two groups.
-    means = {}
-    for name in row.metrics:
-        values = {value for other in rows for value, group in other.by.items() if name in group.metrics}
-        own = [group.metrics[name] for group in row.by.values() if name in group.metrics]
-        if len(own) == len(values) > 1:
-            mean = mean_of(own)
-            means[name] = mean if are_independent else Estimate(mean.value, *UNKNOWN)
-    return means
+def _add_means_over_groups(rows: Sequence[Row], metrics: Sequence[str]) -> None:
+    """Give each cell the metrics' means over the values of `--by`, unless it lacks a value that another cell has."""
+    for name in metrics:
+        values = {value for row in rows for value, group in row.by.items() if name in group.metrics}
+        for row in rows:
+            own = [group.metrics[name] for group in row.by.values() if name in group.metrics]
+            if len(own) == len(values) > 1:
+                mean = mean_of(own)
+                if sum(group.prompts for group in row.by.values()) > row.prompts:  # The groups share prompts.
+                    mean = Estimate(mean.value, *UNKNOWN)
+                row.by_mean = (row.by_mean or {}) | {name: mean}
 
 
 def _mark_pareto_front(rows: Sequence[Row], likelihood: str) -> None:

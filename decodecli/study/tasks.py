@@ -38,9 +38,10 @@ def _evident_rule(samples: Sequence[Sample]) -> str | None:
     references = {one.strip() for sample in samples for one in sample.references or ()}
     if not references:
         return None
-    if all(sample.choices or sample.failed for sample in samples):
-        return "exact"
-    return next((rule for rule, form in _FORMS.items() if all(map(form.fullmatch, references))), None)
+    rule = next((rule for rule, form in _FORMS.items() if all(map(form.fullmatch, references))), None)
+    if rule != "choice" and any(sample.choices for sample in samples):
+        return "exact"  # Among choices, a number may be an index.
+    return rule
 
 
 def join_profiles(collection: Collection) -> None:
