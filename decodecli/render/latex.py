@@ -138,7 +138,7 @@ def _rows(columns: Sequence[TableColumn], widths: Sequence[float | None]) -> Ite
         cells, height = [], 1
         for text, column, width in zip(texts, columns, widths, strict=True):
             cells.append(_wrapped(text, width) if width else _number(text) if column.numeric else _escape(text))
-            height = max(height, math.ceil(1.2 * _ems(text) / width) if width else 1)
+            height = max(height, _height(text, width) if width else 1)
         yield _line(cells, widths), height
 
 
@@ -176,14 +176,24 @@ def _wrapped(text: str, width: float) -> str:
 
 
 def _breakable(text: str, width: float) -> str:
-    """Escaped text in which a word that is wider than `width` may break after punctuation, or else anywhere."""
+    return " ".join(r"\allowbreak{}".join(map(_escape, pieces)) for pieces in _words(text, width))
 
-    def escaped(word: str) -> str:
+
+def _words(text: str, width: float) -> Iterator[list[str]]:
+    """Each word's pieces. Only a word that is wider than `width` breaks: after punctuation, or else anywhere."""
+    for word in unicodedata.normalize("NFC", text).split(" "):
         parts = re.split("(?<=[,=/_])(?=.)", word) if _ems(word) > width else [word]
-        pieces = [piece for part in parts for piece in (part if _ems(part) > width else [part])]
-        return r"\allowbreak{}".join(map(_escape, pieces))
+        yield [piece for part in parts for piece in (part if _ems(part) > width else [part])]
 
-    return " ".join(map(escaped, unicodedata.normalize("NFC", text).split(" ")))
+
+def _height(text: str, width: float) -> int:
+    """The number of lines that a text takes in a column of this width."""
+    lines, used = 1, 0.0
+    for pieces in _words(text, width):
+        for size in map(_ems, pieces):
+            lines, used = (lines + 1, size) if used + size > width else (lines, used + size)
+        used += _WIDTHS[" "]
+    return lines
 
 
 def _width(columns: Sequence[TableColumn]) -> float:
