@@ -24,7 +24,7 @@ _WIDTHS = {
     **dict.fromkeys("mMW%…—", 1.0),
 }
 _OTHER_WIDTH = 0.78
-_LINES_IN_A_FLOAT = 38  # A float cannot break across pages.
+_LINES_IN_A_FLOAT = 35  # A float cannot break across pages. At 12 points, this many lines leave room for a caption.
 _FLOATS_AT_ONCE = 16  # LaTeX fails if it has to hold back too many floats.
 _LONGEST_TITLE = 16
 _CONTINUED = r"\addtocounter{table}{-1}\caption[]{Continued.}"

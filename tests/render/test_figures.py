@@ -67,7 +67,7 @@ def test_templates_go_by_their_labels_and_the_caption_spells_them_out(write):
     ]
     records = [record | {"text": "a b", "token_ids": [1], "logprob": -1} for record in records]
     assert methods(records) == {"top_p,template=T1": [0.5, 0.9], "top_p,template=T2": [0.5, 0.9]}
-    assert 'T2: "Say {prompt}"' in decode("report", write("r.jsonl", lines(records)), *AXES, "--format", "svg").out
+    assert "T2: Say {prompt}" in decode("report", write("r.jsonl", lines(records)), *AXES, "--format", "svg").out
 
 
 @pytest.mark.parametrize("names", [["a,seed=1", "a,seed=2"], ["a,chat=true", "a,chat=false"], ['a,k="1"', 'a,k="2"']])
