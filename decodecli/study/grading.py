@@ -162,6 +162,9 @@ class _ByJson(_ByAnswer):
     def grade(self, record: Saved) -> Grade | None:
         if (grade := super().grade(record)) is None:
             return None
+        if not grade.score and all(one.startswith('"{') for one in grade.expected):
+            # The reference is an object that is not JSON, as Python prints one. A report has a note for this case.
+            grade = replace(grade, expected=())
         scores = {"valid_json": float(grade.answer is not None)}
         reference = parse_cell(grade.expected[0]) if len(grade.expected) == 1 else None
         if not reference or not isinstance(reference, dict):

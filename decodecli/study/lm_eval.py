@@ -90,8 +90,13 @@ def _requests(fields: Mapping[str, Any]) -> list[Any]:
     """Each request's arguments, as a list. Older releases of the harness save them that way."""
     given = fields.get("arguments")
     if isinstance(given, dict):
-        return [list(one.values()) if isinstance(one, dict) else one for one in given.values()]
+        return [_in_order(one) if isinstance(one, dict) else one for one in _in_order(given)]
     return given if isinstance(given, list) else []
+
+
+def _in_order(numbered: Mapping[str, Any]) -> list[Any]:
+    """The values of keys such as `arg_2` and `arg_10`, which another tool may have sorted as text."""
+    return [numbered[key] for key in sorted(numbered, key=lambda key: (len(key), key))]
 
 
 def _as_list(target: Any) -> list[Any]:

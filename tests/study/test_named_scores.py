@@ -48,6 +48,12 @@ def test_a_field_counts_only_where_the_reference_has_it():
     assert (found["json.a"], found["json.b"]) == (pytest.approx(100 / 3), 100)
 
 
+@pytest.mark.parametrize("reference", ["{'a': 1}", {"a": float("nan")}])
+def test_a_reference_that_is_a_broken_object_gets_a_note(reference, caplog):
+    assert values([{"id": "x", "text": '{"a": 1}', "reference": reference}], grade="json")["accuracy"] == 0
+    assert "no output can be right for the prompts x" in caplog.text
+
+
 def test_a_list_is_graded_only_as_a_whole():
     found = values([{"text": '[{"a": 1}]', "reference": [{"a": 1}]}], grade="json")
     assert (found["accuracy"], "json.a" in found) == (100, False)

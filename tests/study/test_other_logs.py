@@ -105,6 +105,11 @@ def test_multiple_choice_is_graded_by_label_as_the_harness_grades_it(save):
     assert (found["accuracy"], "brier" in found["metrics"]) == (75, True)
 
 
+def test_requests_keep_their_order_when_keys_are_sorted(save):
+    record = scored(0, "ABCDEFGHIJKL", [-1 if at == 10 else -5 for at in range(12)], "K", acc=1.0)
+    assert row(save([json.loads(json.dumps(record, sort_keys=True))]))["accuracy"] == 100
+
+
 def test_log_likelihoods_are_never_graded_as_text(save):
     save([scored(0, "AB", [-1, -2], -1, acc=0.0, acc_norm=1.0)], "unknown.jsonl")
     save([scored(0, "AB", [-1, -2], 0, acc=1.0)], "choices.jsonl")
