@@ -86,7 +86,7 @@ def _without_shared_text(prompts: Mapping[str, str]) -> dict[str, str]:
             start = len(varying) - 1
         kept[text] = "\n\n".join(varying[start:])
 
-    head = _cut(_common_prefix(kept.values()), r"(?s).*(\n|[:.!?] )")
+    head = _cut(_common_prefix(kept.values()), r"(?s).*(\n|: )")
     tail = _cut(_common_prefix(text[len(head) :][::-1] for text in kept.values()), r"(?s).*\n")
     return {prompt_id: kept[text][len(head) :].removesuffix(tail[::-1]).strip() for prompt_id, text in prompts.items()}
 
