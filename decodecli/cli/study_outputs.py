@@ -10,12 +10,13 @@ from typing import Any
 import typer
 
 from decodecli import Report
-from decodecli.cli.commands.report import _ENDINGS, _write
-from decodecli.cli.destination import Destination, format_by_suffix
+from decodecli.cli.destination import Destination
 from decodecli.cli.options.grid import count_work, saved_job
 from decodecli.cli.options.inputs import Prompts
 from decodecli.cli.options.output import JobOptions, OutputOptions
+from decodecli.cli.options.report import ReportOptions
 from decodecli.cli.options.study import StudyOptions
+from decodecli.cli.report_output import note_unused_axes, report_format, write_report
 from decodecli.cli.study_file.reading import StudyFile, study_file_of
 from decodecli.cli.study_file.writing import as_study_file
 from decodecli.profiles.profile import Profile
@@ -33,11 +34,7 @@ class StudyOutputs(ExitStack):
         with ExitStack() as opened:
             self._study_file = options.save_study and opened.enter_context(destination(options.save_study))
             self._reports = [
-                (
-                    format_by_suffix(path, _ENDINGS, "a report cannot be written as"),
-                    opened.enter_context(destination(path)),
-                )
-                for path in options.report or ()
+                (report_format(path), opened.enter_context(destination(path))) for path in options.report or ()
             ]
             self.push(opened.pop_all())
 
@@ -50,9 +47,12 @@ class StudyOutputs(ExitStack):
             self._study_file.write(source.text)
         return {"study": source.stamp} if source else {}
 
+    def check_axes(self, reporting: ReportOptions, records_format: str) -> None:
+        note_unused_axes(reporting, [records_format, *(chosen for chosen, _ in self._reports)], "--report")
+
     def write_reports(self, report: Report) -> None:
         for chosen, destination in self._reports:
-            _write(report, chosen, destination)
+            write_report(report, chosen, destination)
 
 
 def dry_run(

@@ -179,7 +179,8 @@ def _read_prompt(spec: object, position: int, layout: Layout, where: str | None)
             return None if known.get(name) in (None, [], {}) else convert(known[name])
         except TypeError as expected:
             use = "only for --grade json" if name == "reference" else "unused"
-            layout.note(f"{name} should be {expected}; other values are {use}, and kept under the record's fields")
+            if name != "reference" or not isinstance(known[name], dict):  # An object is that rule's usual reference.
+                layout.note(f"{name} should be {expected}; other values are {use}, and kept under the record's fields")
             others[name] = known[name]
             return None
 

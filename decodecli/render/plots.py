@@ -153,7 +153,7 @@ class _Plots:
                 legend["references"] = "references", style
             points = [point for curve in curves for point in curve]
             if any(point.starred for point in points):
-                best = "best trade-off" if self._report.by_trade_off else f"best in {title(str(self._report.metric))}"
+                best = f"best in {title(str(self._report.metric))}"
                 legend["star"] = best, {**scatter.STAR, "color": INK, "linestyle": "none"}
             scatter.draw(axes, curves)
             axes.margins(0.08)
@@ -166,9 +166,9 @@ class _Plots:
         return figure
 
     def _curve(self, method: Series, x: str, y: str) -> Curve:
-        """A star is shown only where the axes are the metrics that earned it."""
+        """A star is shown only where an axis is the metric that earned it."""
         report = self._report
-        has_stars = {x, y} == {"diversity", report.likelihood} if report.by_trade_off else report.metric in (x, y)
+        has_stars = report.metric in (x, y)
         texts = [f"{value:g}" for value in method.values] or [shorten(method.name)]
         return [
             self._point(row, x, y, method.style)._replace(label=text, starred=has_stars and report.is_starred(row))

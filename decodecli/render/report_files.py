@@ -50,10 +50,11 @@ def _estimates(report: Report) -> Iterator[list[Any]]:
             if one := row.differences.get(name):
                 difference = [one.value, one.low, one.high, one.within_noise, one.more_prompts]
             yield _line(report, row, [name, *vars(estimate).values(), *difference], [None] * len(by))
-        for line in _label_lines(row):
+        for line in (*_label_lines(row), *_traffic_lines(row)):
             yield _line(report, row, [*line, *[None] * len(paired)], [None] * len(by))
-        for value, part in row.by.items():
-            for name, estimate in part.metrics.items():
+        groups = [(value, part.metrics) for value, part in row.by.items()]
+        for value, metrics in [*groups, ("(mean)", row.by_mean or {})]:
+            for name, estimate in metrics.items():
                 yield _line(report, row, [name, *vars(estimate).values(), *[None] * len(paired)], [value])
 
 
@@ -76,16 +77,26 @@ def _label_lines(row: Row) -> Iterator[tuple[str, float, float | None, float | N
         yield line("accuracy_at", [point.threshold], point.accuracy, point.low, point.high)
 
 
+def _traffic_lines(row: Row) -> Iterator[tuple[str, float, None, None]]:
+    """The counts and latencies of a server's log."""
+    for name, value in vars(row.traffic).items() if row.traffic else ():
+        if type(value) in (int, float):
+            yield name, value, None, None
+
+
 def _misses(report: Report) -> Iterator[list[Any]]:
     fields = ["id", "score", "answer", "reference", "prompt"]
     passages = ["passage"]
     if report.baseline is not None:
         fields += ["baseline_score", "baseline_answer"]
         passages += ["baseline_passage"]
+    if any(miss.fields for row in report.profiles for miss in row.wrong or ()):
+        passages += ["fields"]
     yield _heading(report, ["profile", *fields], passages)
     for row in report.profiles:
         for miss in row.wrong or ():
-            yield _line(report, row, *([getattr(miss, name) for name in names] for names in (fields, passages)))
+            values = vars(miss) | {"fields": json_line([vars(pair) for pair in miss.fields or ()])}
+            yield _line(report, row, *([values[name] for name in names] for names in (fields, passages)))
 
 
 def _heading(report: Report, before: list[str], after: list[str]) -> list[str]:

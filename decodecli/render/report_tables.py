@@ -121,9 +121,7 @@ def remarks(report: Report, columns: Sequence[TableColumn]) -> list[str]:
         lines.append(f"JSON and CSV also have the {hidden:,} least used settings.")
     if report.traffic and not report.asked:
         return lines
-    if report.by_trade_off:
-        lines.append(f"{STAR} marks each line that no other beats in both {title(report.likelihood)} and diversity.")
-    elif report.verdict.best and report.metric:
+    if report.verdict.best and report.metric:
         lines.append(f"{STAR} Best in {title(report.metric)}.")
     if any(str(cell).startswith(WITHIN_NOISE) for column in columns for cell in column.cells):
         lines.append(f"{WITHIN_NOISE} Within noise.")
@@ -148,7 +146,7 @@ def main_table(report: Report, *, name_room: int | None = None, detailed: bool =
     rows = shown_rows(report)
     recorded = report.collection.method_fields
     from_plugins = [name for name in report.better if is_plugin_metric(name, recorded) and declared_column(name).title]
-    in_full = dict.fromkeys(filter(None, [report.metric, *(report.asked or from_plugins)]))
+    in_full = dict.fromkeys(filter(None, [report.metric, *(report.asked or from_plugins), *report.axes]))
 
     def group(metric: str) -> list[TableColumn]:
         values, interval = _estimates(metric, [row.metrics.get(metric) for row in rows], *describe(metric, recorded))

@@ -111,6 +111,7 @@ class Cell:
     runtime: dict[str, Any] = field(default_factory=dict)
     samples: dict[str, dict[int, Sample]] = field(default_factory=dict)  # The keys are prompt id, then index.
     prior: dict[str, float] | None = None  # The labels' mean log-probabilities, if `--calibrate` has removed them.
+    shots: int = 0  # The number of examples that `--shots` put before its prompts.
 
     def every_sample(self) -> list[Sample]:
         return [sample for own in self.samples.values() for sample in own.values()]
@@ -227,6 +228,9 @@ class Collection:
         own[index].group = task if self.by == FILE else self._group(record, fields)
         for setting, by_prompt in cell.varied.items():
             by_prompt[prompt_id] = record.every_setting.get(setting)
+        match fields:
+            case {"schema": _, "fields": {"shots": list(examples)}}:
+                cell.shots = max(cell.shots, len(examples))
         own[index].prompt = self._prompt(prompt_id, record, where)
         if self.grader:
             self.grader.submit(saved_record, own[index].group)

@@ -166,7 +166,7 @@ class Report(Shown):
     # The remaining fields are for display, and are not saved.
     asked: list[str]  # The metrics that `--metrics` named.
     axes: list[str]  # The metrics that `--x` and `--y` named, or neither.
-    by_trade_off: bool  # No metric says which cell is best, so the star marks the Pareto front.
+    by_trade_off: bool  # No metric says which cell is best, so the figure plots likelihood against diversity.
     collection: Collection = field(compare=False)
 
     @property
@@ -188,7 +188,7 @@ class Report(Shown):
         return [cells[row.name] for row in rows]
 
     def is_starred(self, row: Row) -> bool:
-        return row.best_trade_off if self.by_trade_off else row.name in self.verdict.best
+        return row.name in self.verdict.best
 
     def to_dict(self) -> dict[str, Any]:
         """What `decode report --format json` prints."""

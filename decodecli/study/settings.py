@@ -29,7 +29,7 @@ def settings_of(cell: Cell) -> dict[str, Any]:
     settings = cell.settings | dict.fromkeys(cell.varied, VARIES) or split_name(cell.name)[1]
     runtime = {key: cell.runtime.get(key) for key in ("dtype", "device", "left_out", *_MODEL_VERSION)}
     base_model = cell.runtime.get("model") if cell.runtime.get("adapter") else None
-    about = {"model": cell.model, "base_model": base_model, **runtime}
+    about = {"model": cell.model, "base_model": base_model, "shots": cell.shots, **runtime}
     return settings | {key: value for key, value in about.items() if value}
 
 

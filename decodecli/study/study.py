@@ -78,7 +78,7 @@ class Study:
             return
         references = (reference for reference in map(self.reference_of, prompts) if reference is not None)
         if (first := next(references, None)) is None:
-            fixes = "name one with --field reference=NAME", "grade by command:CMD"
+            fixes = "name one with --field reference=NAME", "give them with --references FILE", "grade by command:CMD"
             raise InputError("no prompt has a reference to compare its outputs with", *fixes)
         if self._grades_json and (self._named_metrics or self.settings.axes):
             self._check_metrics([first, *references])
@@ -114,8 +114,12 @@ class Study:
         return for_grades or any(name in OVERLAP_METRICS for name in self._named_metrics)
 
     @property
+    def needs_judge(self) -> bool:
+        return "coherence" in self._named_metrics
+
+    @property
     def _named_metrics(self) -> list[str]:
-        return [metric_name(typed) for _, typed in self.settings.named_metrics(())]
+        return [metric_name(typed) for _, typed in (*self.settings.named_metrics(()), *self.settings.axes)]
 
     def grade(self, collection: Collection, prior_from: Mapping[str, Cell] | None = None) -> None:
         """Grade the study's collection or a subset of it, after any calibration.

@@ -70,6 +70,8 @@ def depended_on(cell: Cell) -> Iterator[str]:
     """The conditions outside the profile that the records reveal. Their text is quoted, so each fits one line."""
     if "template" not in cell.settings:
         yield from _shared_text(cell)
+    if cell.shots:
+        yield f"the {cell.shots} examples of --shots"
     for key in cell.varied:
         if key != "seed":
             yield f"the {key} of each prompt, from the prompt file"

@@ -305,3 +305,20 @@ def test_the_shipped_examples_run_as_typed(example, monkeypatch):
     found = records(*command[1:], "--max-new-tokens", 3, command=command[0])
     assert len(names(found)) > 1
     assert not any(record["error"] for record in found)
+
+
+def test_a_report_says_that_one_cell_had_examples(write):
+    for name, shots in ("plain", 0), ("taught", 2):
+        assert decode("sweep", *FLAGS, f"-pgreedy,name={name}", "--shots", shots, "-o", f"{name}.jsonl").status == 0
+    result = decode("report", "plain.jsonl", "taught.jsonl", "--best=taught", "--save=best.yaml", "--format=json")
+    assert [cell["settings"]["shots"] for cell in json.loads(result.out)["profiles"]] == [None, 2]
+    assert "# - the 2 examples of --shots" in Path("best.yaml").read_text()
+
+
+def test_a_sweep_says_what_its_figure_lacks(model):
+    axes = *FLAGS, "-ptop_p", "--x=entropy"
+    assert "add --report FILE.svg" in decode("sweep", *axes, "--y=diversity").err
+    decode("sweep", *axes, "--y=coherence").refused("--judge")
+    result = decode("sweep", *axes, "--y=coherence", "--judge", model, "--report=f.svg")
+    assert "none is written" not in result.err
+    assert "coherence" in Path("f.svg").read_text()

@@ -168,3 +168,17 @@ def test_a_job_takes_objects_as_references_and_checks_a_fields_name_first(job, c
     assert "accuracy in total 0.0%" in decode(*command, "total", *job, "-o", "r.jsonl").out
     job[3] = "./missing"
     decode(*command, "totl", *job).refused("did you mean total")
+
+
+def test_csv_has_the_fields_that_differ_and_the_mean_over_tasks(write):
+    rows = [("x", '{"a": 1}'), ("y", '{"a": 2}'), ("y", '{"a": 2}')]
+    write("r.jsonl", "\n".join(json.dumps({"task": task, "text": text, "reference": {"a": 1}}) for task, text in rows))
+
+    def lines(*flags):
+        return list(
+            csv.DictReader(decode("report", "r.jsonl", "--grade=json", "--format=csv", *flags).out.splitlines())
+        )
+
+    assert json.loads(lines("--wrong")[0]["fields"]) == [{"field": "a", "answer": "2", "reference": "1"}]
+    means = {line["metric"]: line["value"] for line in lines("--by=task") if line["by"] == "(mean)"}
+    assert float(means["accuracy"]) == 50

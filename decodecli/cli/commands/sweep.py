@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from decodecli import DecodeError, Output
+from decodecli import DecodeError, Output, Report
 from decodecli.cli import live, signals
 from decodecli.cli.batch_run import BatchRun, Models
 from decodecli.cli.options.grid import GridOptions, announce_seed, cells_of, report_console, saved_job, with_one_seed
@@ -17,6 +17,7 @@ from decodecli.cli.options.profiles import KeyOptions
 from decodecli.cli.options.report import ReportOptions
 from decodecli.cli.options.server import ServerOptions
 from decodecli.cli.options.study import StudyOptions
+from decodecli.cli.report_output import judging_bar
 from decodecli.cli.study_outputs import StudyOutputs, dry_run
 from decodecli.cli.terminal import say
 from decodecli.cli.typer_app import option
@@ -53,7 +54,10 @@ def sweep(
     """
     study = Study(**vars(reporting))
     refuse_servers([judge], "a judge")
+    if judge is None and study.needs_judge:
+        raise DecodeError("coherence is measured by a judge", "add --judge MODEL")
     cells, picked_seed = with_one_seed(cells_of(context, grid, keys, model, inputs), output, job)
+    study.expect(cells)
     study.check_names([cell.name for cell in cells])
     matching = None if match is None else Matching(match, cells, study.settings.baseline)
     prompts = read_prompts(inputs, cells, job.shard, files.study)
@@ -71,12 +75,13 @@ def sweep(
     announce_seed(picked_seed, job)
     if not (output.out or files.report) and output.output_format == "auto" and sys.stdout.isatty():
         say("the records are not being kept; pass --out FILE.jsonl for that")
-    report = cache(partial(study.report, judge, model.device))
+    report = cache(partial(_report, study, judge, model.device))
     solution = saved_job(output, job).get("matched")
     to_run = matching.cells(solution) if matching and solution else cells
     batch = BatchRun(to_run, prompts, inputs, output, job)
     with StudyOutputs(context, files, output, job) as outputs:
         with batch.open("jsonl", picked_seed=picked_seed, match=match):
+            outputs.check_axes(reporting, batch.format)
             for saved in batch.saved_records():
                 study.add(saved)
             models = batch.load(model, server)
@@ -94,6 +99,11 @@ def sweep(
             report_view.show(report_console(output, "jsonl"), report())
             outputs.write_reports(report())
     return batch.status
+
+
+def _report(study: Study, judge: str | None, device: str) -> Report:
+    with judging_bar() as progress:
+        return study.report(judge, device, progress)
 
 
 def _solve(matching: Matching, models: Models, prompts: Prompts, inputs: InputOptions) -> Solution:

@@ -8,7 +8,6 @@ import typer
 
 from decodecli import DecodeError
 from decodecli.cli.batch_run import BatchRun
-from decodecli.cli.commands.report import save_winner
 from decodecli.cli.destination import Destination
 from decodecli.cli.options.grid import GridOptions, announce_seed, cells_of, report_console, with_one_seed
 from decodecli.cli.options.inputs import InputOptions, Prompts, read_prompts
@@ -18,6 +17,7 @@ from decodecli.cli.options.profiles import KeyOptions
 from decodecli.cli.options.report import ReportOptions
 from decodecli.cli.options.server import ServerOptions
 from decodecli.cli.options.study import StudyOptions
+from decodecli.cli.report_output import save_winner
 from decodecli.cli.study_outputs import StudyOutputs, dry_run
 from decodecli.cli.terminal import say
 from decodecli.cli.typer_app import option
@@ -25,7 +25,6 @@ from decodecli.prompts.prompt import Prompt
 from decodecli.records.saved import Saved
 from decodecli.render import report_view
 from decodecli.render.page import SweepPage
-from decodecli.study.metrics.catalog import check_metric
 from decodecli.study.race import HOLDOUT
 from decodecli.study.study import Study
 from decodecli.study.tuning import Tuning
@@ -59,6 +58,7 @@ def tune(
     """
     study = _study(reporting, metric)
     cells, picked_seed = with_one_seed(cells_of(context, grid, keys, model, inputs), output, job)
+    study.expect(cells)
     tuning = Tuning(study, [cell.name for cell in cells], cells[0].common.seed or 0, holdout)
     prompts = read_prompts(inputs, cells, job.shard, files.study)
     _enter_prompts(tuning, prompts)
@@ -78,6 +78,7 @@ def tune(
                 raise DecodeError(
                     "text has a line for every prompt and cell, but tune skips some", "use --out FILE.jsonl"
                 )
+            outputs.check_axes(reporting, batch.format)
             for saved in batch.saved_records():
                 study.add(saved)
             batch.record_fields = outputs.save_study(cells, picked_seed, batch.load(model, server).runtimes)
@@ -113,8 +114,6 @@ def _rounds(tuning: Tuning, prompts: list[Prompt]) -> Iterator[tuple[list[Prompt
 def _study(reporting: ReportOptions, metric: str | None) -> Study:
     if reporting.cut_references:
         raise DecodeError("--cut-references needs every cell's outputs, which a race does not make", "use sweep")
-    if metric is not None:
-        check_metric("--metric", metric, graded=reporting.grade is not None)
     if metric is not None and reporting.sort not in (None, metric):
         raise DecodeError("--metric and --sort both say what is best", "keep one")
     metric = metric or reporting.sort or ("accuracy" if reporting.grade else None)
