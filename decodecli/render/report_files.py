@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from decodecli.records.output import strict_json
@@ -95,7 +95,7 @@ def _misses(report: Report) -> Iterator[list[Any]]:
     yield _heading(report, ["profile", *fields], passages)
     for row in report.profiles:
         for miss in row.wrong or ():
-            values = vars(miss) | {"fields": json_line([vars(pair) for pair in miss.fields or ()])}
+            values = vars(miss) | {"fields": json_line([asdict(pair) for pair in miss.fields or ()])}
             yield _line(report, row, *([values[name] for name in names] for names in (fields, passages)))
 
 

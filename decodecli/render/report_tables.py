@@ -146,7 +146,7 @@ def main_table(report: Report, *, name_room: int | None = None, detailed: bool =
     rows = shown_rows(report)
     recorded = report.collection.method_fields
     from_plugins = [name for name in report.better if is_plugin_metric(name, recorded) and declared_column(name).title]
-    in_full = dict.fromkeys(filter(None, [report.metric, *(report.asked or from_plugins), *report.axes]))
+    in_full = dict.fromkeys(filter(None, [report.metric, *(report.asked or from_plugins)]))
 
     def group(metric: str) -> list[TableColumn]:
         values, interval = _estimates(metric, [row.metrics.get(metric) for row in rows], *describe(metric, recorded))

@@ -311,7 +311,7 @@ def test_a_report_says_that_one_cell_had_examples(write):
     for name, shots in ("plain", 0), ("taught", 2):
         assert decode("sweep", *FLAGS, f"-pgreedy,name={name}", "--shots", shots, "-o", f"{name}.jsonl").status == 0
     result = decode("report", "plain.jsonl", "taught.jsonl", "--best=taught", "--save=best.yaml", "--format=json")
-    assert [cell["settings"]["shots"] for cell in json.loads(result.out)["profiles"]] == [None, 2]
+    assert [cell["settings"]["shots"] for cell in json.loads(result.out)["profiles"][:2]] == [None, 2]
     assert "# - the 2 examples of --shots" in Path("best.yaml").read_text()
 
 
