@@ -117,7 +117,7 @@ def as_typed(node: yaml.Node) -> str:
             return "{" + ",".join(f"{typed(name)}: {typed(item)}" for name, item in node.value) + "}"
         assert isinstance(node, yaml.ScalarNode)
         if not node.style and not node.value:
-            raise DecodeError("a key has no value", 'quote text that starts with #, as in "###"', "write null")
+            raise DecodeError("a value is missing", 'quote text that starts with #, as in "###"', "write null")
         if not node.style and re.fullmatch(r"[\w.+|/:~-]+", node.value):
             return str(node.value)
         # An equals sign is escaped, since it could be taken for the start of the next override.

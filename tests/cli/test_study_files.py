@@ -151,6 +151,7 @@ def test_templates_have_names(write):
         ("profile: []", ["at least one value"]),
         ("template: {prompt}", ["has no value", "quote"]),
         ("system: {a: b}", ["mapping", "quote"]),
+        ("set: {min_p: }", ["min_p: a value is missing"]),
         ("prefix: #1", ["has no value"]),
         ("field: {id: q, id: a}", ["repeated"]),
         ("schema: 2", ["schema 1"]),

@@ -181,10 +181,10 @@ def _as_typed(key: str, node: yaml.Node, option: Any) -> list[str]:
     if key == "profile":
         return [_profile_spec(pairs)]
     if key == "set":
-        return [f"{name}={values.as_typed(value)}" for name, value in pairs.items()]
+        return [_assignment(name, [value]) for name, value in pairs.items()]
     if key in ("grid", "match"):
         lists = {name: one.value if isinstance(one, yaml.SequenceNode) else [one] for name, one in pairs.items()}
-        return [f"{name}={','.join(map(values.as_typed, items))}" for name, items in lists.items()]
+        return [_assignment(name, items) for name, items in lists.items()]
     return [f"{name}={_text(key, value, may_be_empty=True)}" for name, value in pairs.items()]
 
 
@@ -199,7 +199,14 @@ def _profile_spec(pairs: dict[str, yaml.Node]) -> str:
         raise DecodeError("a profile needs the key extends or strategy", "add `extends: sample`, for example")
     for key in pairs:
         files.check_key(key, "profile")
-    return base + "".join(f",{key}={values.as_typed(value)}" for key, value in pairs.items())
+    return base + "".join(f",{_assignment(key, [value])}" for key, value in pairs.items())
+
+
+def _assignment(key: str, nodes: list[yaml.Node]) -> str:
+    try:
+        return f"{key}={','.join(map(values.as_typed, nodes))}"
+    except DecodeError as error:
+        raise values.about_key(key, error) from None
 
 
 def _text(key: str, node: yaml.Node, *, may_be_empty: bool = False) -> str:
