@@ -54,11 +54,18 @@ class BatchRun(ExitStack):
         self.record_fields: dict[str, Any] = {}  # Further fields for every record.
 
     def open(
-        self, piped_format: str, *, tree: bool = False, picked_seed: int | None = None, match: str | None = None
+        self,
+        piped_format: str,
+        *,
+        tree: bool = False,
+        picked_seed: int | None = None,
+        match: str | None = None,
+        files: Sequence[str] = (),
     ) -> Self:
         """Open the output file, and check it against this command if resuming. No model is loaded yet.
 
-        `piped_format` is the format off a terminal. `picked_seed` is saved, so that `--resume` can find it again.
+        `piped_format` is the format off a terminal. `picked_seed`, and the other `files` that the command writes,
+        are saved so that `--resume` can find them again. `match` is the value of that option.
         """
         output, job = self._output, self._job
         if job.workers and job.ray is None:
@@ -75,7 +82,7 @@ class BatchRun(ExitStack):
                 raise DecodeError("--resume needs --out FILE.jsonl, and no --overwrite")
             if path:
                 identity = self._identity()
-                self._stamp = identity | {"seed": picked_seed}
+                self._stamp = identity | {"seed": picked_seed} | ({"files": list(files)} if files else {})
                 if job.resume:
                     self._read_progress(Progress(path, self._cells, identity))
             self.push(opened.pop_all())

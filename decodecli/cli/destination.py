@@ -40,7 +40,7 @@ def format_by_suffix(path: Path | None, formats: Mapping[str, str], refusal: str
     if path is None or not path.suffix:
         return "table"
     if path.suffix.lower() not in formats:
-        raise DecodeError(f"{refusal} {path.suffix}", f"use {', '.join(formats)}, or pass --format")
+        raise DecodeError(f"{refusal} {path.suffix}", f"use {', '.join(formats)}", "pass --format")
     return formats[path.suffix.lower()]
 
 

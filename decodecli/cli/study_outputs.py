@@ -1,18 +1,18 @@
 """The files that `sweep` and `tune` write beside their records: a study file, and the report in any formats."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import typer
 
-from decodecli import Report
+from decodecli import DecodeError, Report
 from decodecli.cli.destination import Destination
-from decodecli.cli.options.grid import count_work, saved_job
-from decodecli.cli.options.inputs import Prompts
+from decodecli.cli.options.grid import saved_job
+from decodecli.cli.options.model import ModelsOptions
 from decodecli.cli.options.output import JobOptions, OutputOptions
 from decodecli.cli.options.report import ReportOptions
 from decodecli.cli.options.study import StudyOptions
@@ -29,14 +29,21 @@ class StudyOutputs(ExitStack):
     def __init__(self, context: typer.Context, options: StudyOptions, output: OutputOptions, job: JobOptions) -> None:
         super().__init__()
         self._context = context
-        # The run that is being resumed may have written these files already.
-        destination = partial(Destination, overwrite=output.overwrite or bool(saved_job(output, job)))
+        self._output = output
+        self._saved_job = saved_job(output, job)
+        self.names: list[str] = []  # The files' paths from the records' folder, which the records keep for `--resume`.
         with ExitStack() as opened:
-            self._study_file = options.save_study and opened.enter_context(destination(options.save_study))
-            self._reports = [
-                (report_format(path), opened.enter_context(destination(path))) for path in options.report or ()
-            ]
+            self._study_file = options.save_study and opened.enter_context(self._open(options.save_study))
+            self._reports = [(_format(path), opened.enter_context(self._open(path))) for path in options.report or ()]
             self.push(opened.pop_all())
+
+    def _open(self, path: Path) -> Destination:
+        """A resumed job replaces the files that it named when it began, and no others."""
+        self.names.append(os.path.relpath(path, (self._output.out or path).parent))
+        is_own = self.names[-1] in self._saved_job.get("files", ())
+        if self._saved_job and not is_own and os.path.lexists(path):
+            raise DecodeError(f"{path} exists, and the job did not begin with it", "delete it", "choose another file")
+        return Destination(path, overwrite=self._output.overwrite or is_own)
 
     def save_study(self, cells: Sequence[Profile], seed: int | None, runtimes: Mapping[str, Runtime]) -> dict[str, Any]:
         """Write the study file, if one was asked for. Returns the field with which records name their study file."""
@@ -55,15 +62,24 @@ class StudyOutputs(ExitStack):
             write_report(report, chosen, destination)
 
 
+def _format(path: Path) -> str:
+    try:
+        return report_format(path)
+    except DecodeError as error:  # The other fix is `--format`, which here is about the records.
+        raise DecodeError(error.cause, error.fixes[0]) from None
+
+
 def dry_run(
     context: typer.Context,
     options: StudyOptions,
     output: OutputOptions,
+    model: ModelsOptions,
     cells: Sequence[Profile],
-    prompts: Prompts,
     seed: int | None,
-) -> int:
-    """Count the work, and write any study file. No model is loaded, so that file gets no revisions."""
+) -> None:
+    """Check the options that only a run would use, and write any study file, which gets no revisions."""
+    model.arguments()
+    for path in options.report or ():
+        _format(path)
     with StudyOutputs(context, replace(options, report=None), output, JobOptions()) as outputs:
         outputs.save_study(cells, seed, {})
-    return count_work(cells, prompts)

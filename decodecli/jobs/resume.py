@@ -27,6 +27,11 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def _prompt_digest(prompt: object, reference: object, fields: Mapping[str, Any]) -> str:
+    """A reference that is a JSON object is kept among the fields."""
+    return digest([prompt, reference, strict_json(fields.get("reference"))])
+
+
 @dataclass
 class _SavedPrompt:
     where: str  # The file and line of the prompt's first record.
@@ -117,7 +122,7 @@ class Progress:
     def _check_prompt(self, prompt: Prompt, seen: _SavedPrompt) -> None:
         for name, before in seen.digests.items():
             own = prompt.for_template(self._profiles[name].about.template)
-            if before != digest([own.as_given, own.reference]):
+            if before != _prompt_digest(own.as_given, own.reference, own.fields):
                 self._refuse(f"prompt {prompt.id}, or its reference, differs from the one at {seen.where}")
             if seen.shots[name] != own.fields.get("shots"):
                 self._refuse(f"prompt {prompt.id} had other examples, which --shots, --shots-from and the seed choose")
@@ -149,7 +154,7 @@ class Progress:
                 self._refuse(f"in {profile.name}, {key} was {before}, and is now {strict_json(value)}", key)
         self._runtimes.setdefault((str(profile.about.model), model_key(output.runtime)), output.runtime)
         seen = self._seen.setdefault(output.id, _SavedPrompt(where))
-        seen.digests.setdefault(profile.name, digest([output.prompt, output.reference]))
+        seen.digests.setdefault(profile.name, _prompt_digest(output.prompt, output.reference, output.fields))
         if (output.profile, output.index) in seen.done and not output.error:
             raise InputError(f"a duplicate of an earlier record (id {output.id})", "remove that line").at(where)
         seen.shots[profile.name] = output.fields.get("shots")

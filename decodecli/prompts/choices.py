@@ -76,6 +76,11 @@ class Choices(NamedTuple):
         }
         return next((found[reading] for reading in readings if 0 <= found[reading] < len(texts)), None)
 
+    def relabelled(self, reference: str) -> str:
+        """A reference that is a label such as ARC's 1 becomes its option's letter. Any other stays as it is."""
+        at = self.position(reference, ())
+        return reference if at is None else self.letters[at]
+
     def letter_of(self, reference: str, readings: Sequence[Reading]) -> str:
         """Several letters, as in `AC` or `A, C`, are one answer for the rule `choice`, and stay as they are."""
         if (at := self.position(reference, readings)) is not None:
@@ -86,9 +91,10 @@ class Choices(NamedTuple):
         raise InputError(f"the reference {reference!r:.40} is no option's {ways}", "correct it")
 
 
-def best_reading(questions: Iterable[tuple[Choices, str]]) -> Reading:
+def best_reading(
+    questions: Iterable[tuple[Choices, str]], candidates: Sequence[Reading] = (*READINGS, "index from 1")
+) -> Reading:
     """The reading that fits the most references. One row cannot tell, since the reference 2 may be an option's text."""
-    candidates: tuple[Reading, ...] = (*READINGS, "index from 1")
     fits = Counter(
         reading
         for choices, reference in questions

@@ -13,6 +13,9 @@ from decodecli.prompts.prompt import Prompt, with_last_message
 from decodecli.prompts.reader import Input, Reader
 from decodecli.prompts.shots import SEPARATOR, Example, Shots
 
+# These are the readings by which `classify` is graded, in its order, so that the examples teach what counts as right.
+_AS_GRADED: tuple[Reading, ...] = ("text", "letter", "index from 0")
+
 
 @dataclass(frozen=True)
 class Draw:
@@ -45,7 +48,7 @@ class Examples:
         self._stops: dict[str | None, tuple[str, ...]] = {}
         for at, template in enumerate(self._templates):
             questions = ((row[at].choices or draw.choices, _answer(row[at])) for row in solved)
-            reading = best_reading((choices, reference) for choices, reference in questions if choices)
+            reading = best_reading(((choices, answer) for choices, answer in questions if choices), _AS_GRADED)
             self._examples[template] = [_as_example(row[at], draw.choices, reading) for row in drawn]
             self._stops[template] = _stops(template, self._examples[template])
 

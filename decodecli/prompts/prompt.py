@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Integral
 from typing import Any, Literal, NamedTuple
 
@@ -131,7 +132,8 @@ def with_letters(prompt: Prompt, readings: Sequence[Reading] = READINGS, where: 
         if one.error or not one.references or not choices or not (one.is_lettered or choices.labels):
             return one
         try:
-            letters = [choices.letter_of(reference, readings) for reference in one.references]
+            to_letter = partial(choices.letter_of, readings=readings) if one.is_lettered else choices.relabelled
+            letters = list(map(to_letter, one.references))
         except InputError as error:
             return replace(one, error=error.at(where) if where else copy.copy(error))
         reference = letters if isinstance(one.reference, list) else letters[0]

@@ -45,10 +45,10 @@ class Reader:
         # Only the whole input shows whether the references are aligned, and how they name their options.
         if not (keep or references or any(has_options(layout.template or "") for layout in self.layouts)):
             is_pipe = not all(is_file(file) or is_folder(file) for file in files)
-            return Input(name, _with_letters(entries, READINGS), is_pipe)
+            return Input(name, self._with_letters(entries, READINGS), is_pipe)
         whole = _spooled(entries)
         readings: list[Reading] = [self._reading(whole, name), "letter"]
-        return Input(name, _spooled(_with_letters(whole, readings)), is_pipe=False)
+        return Input(name, _spooled(self._with_letters(whole, readings)), is_pipe=False)
 
     def _entries(self, locations: Sequence[str], *, are_named: bool) -> Iterator[Entry]:
         note = self.layouts[0].note
@@ -82,6 +82,13 @@ class Reader:
             return Prompt(own_id or str(position), error=row.error.at(row.where))
         return with_last_message(read_variants(row.value, position, self.layouts, row.where), self.last_message)
 
+    def _with_letters(self, entries: Iterable[Entry], readings: Sequence[Reading]) -> Iterator[Entry]:
+        for entry in entries:
+            prompt = entry.prompt and with_letters(entry.prompt, readings, entry.where)
+            if prompt and entry.prompt and not prompt.is_lettered and prompt.references != entry.prompt.references:
+                self.layouts[0].note("a reference that is an option's label, such as 2, becomes its letter, such as B")
+            yield entry._replace(prompt=prompt)
+
     def _reading(self, entries: Iterable[Entry], name: str) -> Reading:
         """How the references name the options that a template lays out."""
         variants = (one for _, prompt, _ in entries if prompt for one in (prompt, *prompt.variants.values()))
@@ -101,11 +108,6 @@ def _spooled(entries: Iterable[Entry]) -> Spool[Entry]:
     for entry in entries:
         spool.add(entry)
     return spool
-
-
-def _with_letters(entries: Iterable[Entry], readings: Sequence[Reading]) -> Iterator[Entry]:
-    for entry in entries:
-        yield entry._replace(prompt=with_letters(entry.prompt, readings, entry.where)) if entry.prompt else entry
 
 
 def _with_file(file: str, prompt: Prompt) -> Prompt:

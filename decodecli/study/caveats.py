@@ -85,6 +85,9 @@ def _warn_of_grades(collection: Collection, cells: Sequence[Cell]) -> None:
     samples = [(key, sample) for cell in cells for key, own in cell.samples.items() for sample in own.values()]
     if ungraded := list(dict.fromkeys(key for key, sample in samples if sample.grade is None)):
         log.warning("outputs without a reference are not graded; their prompts are %s", listed(ungraded))
+    has_fields = {key: "field_accuracy" in one.scores for key, one in samples if "valid_json" in one.scores}
+    if any(has_fields.values()) and (others := [key for key, has in has_fields.items() if not has]):
+        log.warning("the fields' scores leave out the prompts whose reference is not one object: %s", listed(others))
     unanswerable: dict[str, dict[str, None]] = {}  # The prompts' ids, for each rule.
     for key, sample in samples:
         grader = collection.grader.main(sample.group)

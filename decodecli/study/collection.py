@@ -4,7 +4,7 @@ import copy
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Any
@@ -77,6 +77,7 @@ class Sample:
     logged: Logged | None = None  # Only a record from the log of `decode serve` has this.
     coherence: float | None = None  # The mean log-probability under the judge.
     grade: Grade | None = None
+    scores: Mapping[str, float] = field(default_factory=dict)  # The named scores of all the rules.
     has_no_answer: bool = False  # The grading rule found no answer, or there was no text for it to grade.
     choices: Choices | None = None  # Only a record of `classify` has these.
     labelled: Labelled | None = None
@@ -251,12 +252,12 @@ class Collection:
         if not self.grader and any(sample.choices and sample.references for sample in self.every_sample()):
             self.grade_by(Graders(["exact"]))
         if self.grader:
-            for sample, grade in zip(self._ungraded, self.grader.collect(), strict=True):
-                sample.grade = grade
+            for sample, (grade, scores) in zip(self._ungraded, self.grader.collect(), strict=True):
+                sample.grade, sample.scores = grade, scores
                 is_unanswered = grade and self.grader.main(sample.group).extracts_answers and grade.answer is None
                 sample.has_no_answer = bool(is_unanswered or sample.failed or not sample.answer.strip())
-                if grade and grade.scores:
-                    self._count_scores(grade)
+                if scores:
+                    self._count_scores(sample)
             self._ungraded.clear()
 
     def replace_cells(self, cells: Iterable[Cell]) -> None:
@@ -307,9 +308,9 @@ class Collection:
         has_several_files = self.by != FILE and len({file for _, file in self._files}) > 1
         return [_OWN_PROFILE, _BY_FILE] if has_several_files else [_OWN_PROFILE]
 
-    def _count_scores(self, grade: Grade) -> None:
-        self._score_counts.update(grade.scores.keys())
-        for name in [name for name, score in grade.scores.items() if not 0 <= score <= 1]:
+    def _count_scores(self, sample: Sample) -> None:
+        self._score_counts.update(sample.scores.keys())
+        for name in [name for name, score in sample.scores.items() if not 0 <= score <= 1]:
             self._not_scores.add(name)
             self.warn_once(f"{name} is left out, because its values are not all from 0 to 1", "--grade")
         if len(self._score_counts) > MAX_SCORES:

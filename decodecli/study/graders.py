@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import PurePath
 
 from decodecli.errors import DecodeError, InputError, Option, suggest
@@ -10,6 +9,8 @@ from decodecli.records.saved import Saved, listed
 from decodecli.study.grading import GRADE_TIMEOUT, SCORE, Grade, Grader, GradeRule, grader_for
 
 _FOR_A_TASK = re.compile(r"([^:=]+)=(.+)", re.DOTALL)  # A rule's own argument comes after a colon.
+
+Graded = tuple[Grade | None, Mapping[str, float]]  # A rule may give a score even where the main one gives no grade.
 
 
 class Graders:
@@ -66,8 +67,8 @@ class Graders:
         for grader in self.of(task):
             grader.submit(record)
 
-    def collect(self) -> list[Grade | None]:
-        """The main rule's grade of each record since the last call, with the scores of all its rules."""
+    def collect(self) -> list[Graded]:
+        """The main rule's grade of each record since the last call, with the named scores of all its rules."""
         if without := [task for task in self._seen if not self.of(task)]:
             self._check_tasks_exist()
             fixes = [Option("add {}", "grade", f"{task}=RULE") for task in without[:1] if task is not None]
@@ -103,17 +104,17 @@ class Graders:
             return None
         return next((name for name in (task, PurePath(task).stem) if name in self._by_task), None)
 
-    def _joined(self, key: str | None, grades: Mapping[str, Grade | None]) -> Grade | None:
+    def _joined(self, key: str | None, grades: Mapping[str, Grade | None]) -> Graded:
         *earlier, main = grades.values()
-        if main is None or not earlier:
-            return main
+        if not earlier:
+            return main, main.scores if main else {}
         given = {rule: grade for rule, grade in grades.items() if grade}
         scores = {rule: grade.score for rule, grade in given.items()}
         for rule, grade in given.items():
             for name, score in grade.scores.items():
                 is_own = name not in grades and self._owners.setdefault((key, name), rule) == rule
                 scores[name if is_own else f"{rule}.{name.removeprefix(SCORE)}"] = score
-        return replace(main, scores=scores)
+        return main, scores
 
 
 def _unused(name: str, taken: Iterable[str]) -> str:

@@ -1,7 +1,6 @@
 """Calibrates and grades a collection's cells by label. The grades of `classify` come from here."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from decodecli.errors import InputError
 from decodecli.records.saved import listed
@@ -79,8 +78,7 @@ def _grade_choices(collection: Collection, cell: Cell) -> None:
     ]
     grader = LabelGrader([(choices, references) for *_, choices, references in graded])
     for prompt_id, sample, choices, references in graded:
-        sample.choices, by_label, sample.labelled = grader.grade(prompt_id, choices, references)
-        sample.grade = replace(by_label, scores=sample.grade.scores) if sample.grade else by_label
+        sample.choices, sample.grade, sample.labelled = grader.grade(prompt_id, choices, references)
         sample.has_no_answer = sample.grade.answer is None
     for problem, details in grader.warnings():
         collection.warn_once(problem, cell.name, details)

@@ -104,6 +104,14 @@ class Matching:
                 solution[target.cell.name].append(value)
         return solution
 
+    def unsolved(self) -> list[Profile]:
+        """A cell for each that `cells` will give, named after its target, for counting the work."""
+        return [
+            replace(cell, name=cell.name + suffix)
+            for cell in self._cells
+            for suffix in ([f" at entropy {one:g}" for one in self._entropies] if cell.name in self._keys else [""])
+        ]
+
     def cells(self, solution: Solution) -> list[Profile]:
         return [matched for cell in self._cells for matched in self._matched(cell, solution)]
 

@@ -169,6 +169,8 @@ def test_templates_have_names(write):
         ("overwrite: true", ["destroy"]),
         ("resume: true", ["--resume"]),
         ("out: ../r.jsonl", ["its own folder"]),
+        ('out: "a\\0b"', ["NUL"]),
+        ("grade: 'gsm=command:touch ran'", ["would run a command"]),
         ("report: ~/t.tex", ["its own folder"]),
     ],
 )
@@ -270,6 +272,13 @@ def test_each_model_has_its_own_revision_and_a_saved_study_pins_it(monkeypatch, 
     assert asked == {"own/a": "v1", "own/b": "v2", "own/c": None}
     records("--study", "s.yaml", "-m", "own/b", "-m", "own/d")
     assert (asked["own/b"], asked["own/d"]) == ("v2", None)
+    records("--study", "s.yaml", "--grid", "model=own/a,own/e")
+    assert (asked["own/a"], asked["own/e"]) == (None, None)
+
+    write("s.yaml", "prompt: w4\nprofile: greedy\nmodel: own/a\nrevision: v3")
+    for name in "own/a", "own/b":
+        records("--study", "s.yaml", "-m", name)
+    assert (asked["own/a"], asked["own/b"]) == ("v3", None)
     decode("compare", "w4", "-m", "own/a", "--revision", "own/b=v1").refused("MODEL=REVISION")
 
 
@@ -287,6 +296,47 @@ def test_a_study_resumes_and_then_writes_its_reports_again(write):
         list(map(json.loads, whole))
     )
     assert r"\toprule" in Path("t.tex").read_text()
+
+
+@pytest.mark.parametrize("flag", ["--report", "--save-study"])
+def test_resuming_replaces_no_file_that_the_job_did_not_begin_with(write, flag):
+    command = "sweep", *FLAGS, "-pgreedy", "-o", "r.jsonl", "--resume"
+    assert decode(*command).status == 0
+    decode(*command, flag, write("notes.md", "mine")).refused("notes.md exists", "delete it")
+    assert Path("notes.md").read_text() == "mine"
+
+
+def test_resuming_refuses_a_reference_that_is_another_object(write):
+    command = "sweep", "--prompts=j.jsonl", "-mtiny", "-pgreedy", "--grade=json", "-o", "r.jsonl", "--resume"
+    write("j.jsonl", '{"prompt": "w4", "reference": {"a": 1}}')
+    assert decode(*command).status == decode(*command).status == 0
+    write("j.jsonl", '{"prompt": "w4", "reference": {"a": 2}}')
+    decode(*command).refused("or its reference, differs")
+
+
+def test_a_dry_run_checks_and_counts_what_a_run_would(write):
+    command = "sweep", *FLAGS, "-ptop_p", "-pgreedy", "--dry-run"
+    assert "--format" not in decode(*command, "--report=x.foo").refused(".foo", ".tex")
+    decode(*command, "--revision=other=v1").refused("MODEL=REVISION")
+    assert "4 cells on 12 prompts: 48 records" in decode(*command, "--match=entropy=1,2,3").out
+    assert decode("sweep", "--study", write("s.yaml", BASE + "grade: 'regex:Command: (.*)'"), "--dry-run").status == 0
+
+
+def test_options_that_the_model_never_sees_lettered_keep_their_references(write):
+    choices = {"text": ["w5", "w6", "w7"], "label": ["1", "2", "3"]}
+    rows = [{"prompt": f"w{10 + at}", "choices": choices, "reference": one} for at, one in enumerate(["w6", "w7", "1"])]
+    write("c.jsonl", "\n".join(map(json.dumps, rows)))
+    for shots in 0, 1:
+        result = decode("sweep", "--prompts=c.jsonl", "-mtiny", "-pclassify", f"--shots={shots}")
+        assert [record["reference"] for record in result.records] == ["w6", "w7", "A"]
+        assert "becomes its letter" in result.err
+
+
+def test_examples_read_an_index_as_the_grader_does(write):
+    rows = [{"prompt": f"w{10 + at}", "choices": ["w5", "w6", "w7"], "reference": at} for at in (1, 2, 3)]
+    write("c.jsonl", "\n".join(map(json.dumps, rows)))
+    last = records("--prompts=c.jsonl", "-mtiny", "-pclassify", "--shots=2")[-1]
+    assert "w11 w6" in last["rendered_prompt"]
 
 
 def test_a_study_of_the_first_release_still_runs():

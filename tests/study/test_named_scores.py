@@ -182,3 +182,20 @@ def test_csv_has_the_fields_that_differ_and_the_mean_over_tasks(write):
     assert json.loads(lines("--wrong")[0]["fields"]) == [{"field": "a", "answer": "2", "reference": "1"}]
     means = {line["metric"]: line["value"] for line in lines("--by=task") if line["by"] == "(mean)"}
     assert float(means["accuracy"]) == 50
+
+
+def test_a_rule_keeps_its_score_where_the_last_rule_has_no_reference():
+    rows = [
+        {"text": "1", "ok": 1, "reference": "1"},
+        {"text": "2", "ok": 0},
+        {"text": "3", "ok": 0},
+        {"text": "4", "ok": 0},
+    ]
+    metrics = decodecli.report(rows, grade=["field:ok", "number"]).profiles[0].metrics
+    assert (metrics["score.ok"].value, metrics["accuracy"].value) == (25, 100)
+
+
+def test_a_note_names_the_prompts_that_the_fields_scores_leave_out(caplog):
+    rows = [{"text": '{"a": 1}', "reference": {"a": 1}}, {"text": '{"a": 9}', "reference": [{"a": 1}, {"a": 2}]}]
+    decodecli.report(rows, grade="json")
+    assert "whose reference is not one object: 2" in caplog.text

@@ -9,7 +9,15 @@ import typer
 from decodecli import DecodeError, Output, Report
 from decodecli.cli import live, signals
 from decodecli.cli.batch_run import BatchRun, Models
-from decodecli.cli.options.grid import GridOptions, announce_seed, cells_of, report_console, saved_job, with_one_seed
+from decodecli.cli.options.grid import (
+    GridOptions,
+    announce_seed,
+    cells_of,
+    count_work,
+    report_console,
+    saved_job,
+    with_one_seed,
+)
 from decodecli.cli.options.inputs import InputOptions, Prompts, read_prompts
 from decodecli.cli.options.model import ModelsOptions, refuse_servers
 from decodecli.cli.options.output import JobOptions, OutputOptions
@@ -68,9 +76,10 @@ def sweep(
     elif matching and job.shard and prompts.total is None:
         raise DecodeError("every shard must match on all the prompts, which a pipe cannot give twice", "use a file")
     if grid.dry_run:
+        dry_run(context, files, output, model, cells, picked_seed)
         if matching:
-            say(matching.plan)
-        return dry_run(context, files, output, cells, prompts, picked_seed)
+            say(f"{matching.plan}; the counts leave out the few hundred outputs that each solution takes")
+        return count_work(matching.unsolved() if matching else cells, prompts)
 
     announce_seed(picked_seed, job)
     if not (output.out or files.report) and output.output_format == "auto" and sys.stdout.isatty():
@@ -80,7 +89,7 @@ def sweep(
     to_run = matching.cells(solution) if matching and solution else cells
     batch = BatchRun(to_run, prompts, inputs, output, job)
     with StudyOutputs(context, files, output, job) as outputs:
-        with batch.open("jsonl", picked_seed=picked_seed, match=match):
+        with batch.open("jsonl", picked_seed=picked_seed, match=match, files=outputs.names):
             outputs.check_axes(reporting, batch.format)
             for saved in batch.saved_records():
                 study.add(saved)
@@ -96,8 +105,8 @@ def sweep(
             for record in batch.generate(batch.prompts_left(), to_run):
                 study.add(Saved(f"prompt {record.id}", batch.write(record).to_dict()))
         if study.collection.cells:
+            outputs.write_reports(report())  # The files come first, since a pipe's reader may have gone.
             report_view.show(report_console(output, "jsonl"), report())
-            outputs.write_reports(report())
     return batch.status
 
 

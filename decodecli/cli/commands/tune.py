@@ -9,7 +9,7 @@ import typer
 from decodecli import DecodeError
 from decodecli.cli.batch_run import BatchRun
 from decodecli.cli.destination import Destination
-from decodecli.cli.options.grid import GridOptions, announce_seed, cells_of, report_console, with_one_seed
+from decodecli.cli.options.grid import GridOptions, announce_seed, cells_of, count_work, report_console, with_one_seed
 from decodecli.cli.options.inputs import InputOptions, Prompts, read_prompts
 from decodecli.cli.options.model import ModelsOptions
 from decodecli.cli.options.output import JobOptions, OutputOptions
@@ -63,7 +63,8 @@ def tune(
     prompts = read_prompts(inputs, cells, job.shard, files.study)
     _enter_prompts(tuning, prompts)
     if grid.dry_run:
-        return dry_run(context, files, output, cells, prompts, picked_seed)
+        dry_run(context, files, output, model, cells, picked_seed)
+        return count_work(cells, prompts)
 
     announce_seed(picked_seed, job)
     report = cache(tuning.report)
@@ -73,7 +74,8 @@ def tune(
         Destination(save, overwrite=output.overwrite or saved_before) as profile_file,
         StudyOutputs(context, files, output, job) as outputs,
     ):
-        with BatchRun(cells, prompts, inputs, output, job).open(piped_format, picked_seed=picked_seed) as batch:
+        batch = BatchRun(cells, prompts, inputs, output, job)
+        with batch.open(piped_format, picked_seed=picked_seed, files=outputs.names):
             if batch.format == "text":
                 raise DecodeError(
                     "text has a line for every prompt and cell, but tune skips some", "use --out FILE.jsonl"
@@ -87,12 +89,12 @@ def tune(
                 for record in batch.generate(round_prompts, [cell for cell in cells if cell.name in names]):
                     study.add(Saved(f"prompt {record.id}", batch.write(record).to_dict()))
 
+        outputs.write_reports(report())
         console = report_console(output, piped_format)
         report_view.show(console, report())
         made = sum(len(cell.every_sample()) for cell in study.collection.cells.values())
         in_a_sweep = sum(cell.outputs for cell in cells) * sum(map(len, tuning.race.prompts))
         report_view.show_race(console, tuning, made, in_a_sweep)
-        outputs.write_reports(report())
         if save and not save_winner(report(), profile_file):
             say(f"{save} was not written, since no cell won; try other values, more prompts or another metric", "error")
             return 1

@@ -1,5 +1,6 @@
 """Which of a command's options a study file may hold. The file may come from anyone, so it must run no code."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,6 +9,7 @@ from decodecli.records.identity import is_url
 FORMAT = 1  # The value of the optional key `schema`.
 OUTPUTS = ("out", "report", "save")  # The keys that name files to write.
 MODELS = ("model", "adapter", "judge")
+_COMMAND = re.compile(r"(?:[^:=]+=)?\s*command:", re.IGNORECASE)  # A task's name may come before a grading rule.
 
 # These options are flags only, each for the given reason.
 FLAGS_ONLY = {
@@ -37,7 +39,7 @@ def takes_pairs(option: Any) -> bool:
 
 def why_flag_only(key: str, texts: Iterable[str] = ()) -> str | None:
     """Why a file may not give this key, or may not give it these values."""
-    if key == "grade" and any("command:" in text.lower() for text in texts):
+    if key == "grade" and any(map(_COMMAND.match, texts)):
         return "would run a command"
     if key in (*MODELS, "prompts") and any(map(is_url, texts)):
         return "names a URL"

@@ -67,8 +67,10 @@ def apply_study_file(context: Any) -> None:
     typed = {key: context.params[options[key].name if key in options else key] for key in typed_flags(context)}
     relocation = Relocation(path.parent, Path())
     used, overridden = [], []
-    for key, (texts, origin) in _entries(path, options).items():
-        kept = [text for text in texts if not _is_overridden(key, text, typed, options[key])]
+    entries = _entries(path, options)
+    models = entries["model"][0] if "model" in entries else []
+    for key, (texts, origin) in entries.items():
+        kept = [text for text in texts if not _is_overridden(key, text, typed, options[key], models)]
         if kept != texts:
             overridden.append(key)
         if not kept:
@@ -90,14 +92,18 @@ def apply_study_file(context: Any) -> None:
     context.meta["study_file"] = StudyFile(path, files.read_text(path), used, changes, relocation.moved)
 
 
-def _is_overridden(key: str, text: str, typed: Mapping[str, Any], option: Any) -> bool:
+def _is_overridden(key: str, text: str, typed: Mapping[str, Any], option: Any, models: list[str]) -> bool:
     """Whether flags replace this value. Of an option that takes pairs, they replace only those with the same name."""
     # A profile key has three spellings: its own flag, --set and --grid.
     profile_keys = {*typed, *(_name_in(pair) for flag in _SET_PROFILE_KEYS for pair in typed.get(flag, ()))}
     if key in _SET_PROFILE_KEYS:
         return _name_in(text) in profile_keys
-    if key == "revision":  # A revision belongs to one of the file's models.
-        return key in typed or ("model" in typed and text.rpartition("=")[0] not in typed["model"])
+    if key == "revision" and key not in typed and "model" in profile_keys:
+        # A revision belongs to the model that it names, or else to all the file's `models`.
+        chosen = typed.get("model", ())
+        return text.rpartition("=")[0] not in chosen if "=" in text else not (chosen and set(chosen) <= set(models))
+    if key == "revision":
+        return key in typed
     if option.multiple and takes_pairs(option):
         return _name_in(text) in map(_name_in, typed.get(key, ()))
     if key in _PROMPTS:
@@ -124,6 +130,8 @@ def _entries(path: Path, options: Mapping[str, Any]) -> Entries:
             for own_key, texts in _read_entry(key, node, options):
                 if own_key in entries:
                     raise DecodeError(f"{own_key} is set twice", "remove one")
+                if any("\0" in text for text in texts):
+                    raise DecodeError(f"{own_key} holds a NUL character, which no flag can", "remove it")
                 if reason := why_flag_only(own_key, texts):
                     raise _flag_only(own_key, reason)
                 entries[own_key] = texts, origin

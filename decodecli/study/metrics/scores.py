@@ -19,7 +19,7 @@ def _score_metric(name: str) -> Metric:
     def applies_to(sample: Sample) -> bool:
         # A user's grader is not asked about an output that failed or never finished thinking, which scores 0.
         was_not_asked = name.startswith(SCORE) and (sample.failed or sample.is_unfinished)
-        return sample.grade is not None and (name in sample.grade.scores or was_not_asked)
+        return name in sample.scores or (was_not_asked and sample.grade is not None)
 
-    sums = per_prompt(lambda samples: fmean(sample.grade.scores.get(name, 0) for sample in samples))
+    sums = per_prompt(lambda samples: fmean(sample.scores.get(name, 0) for sample in samples))
     return replace(proportion(name, sums, "higher", "grade"), applies_to=applies_to)
