@@ -11,6 +11,7 @@ class TokenChance:
     id: int
     text: str
     probability: float
+    cumulative: float  # The total probability of this token and all likelier ones. It is 0 for a removed token.
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Candidate:
     chosen: bool
     score: float | None
     terms: dict[str, Any]
+    hypothesis_ids: list[int]  # The tokens that the candidate extends.
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from rich.cells import cell_len, chop_cells
@@ -22,15 +23,17 @@ class Piece(NamedTuple):
 Row = list[Piece]
 
 
-def rows_of(tokens: Sequence[Token], width: int, marked: int | None = None, thought_steps: int = 0) -> list[Row]:
+def rows_of(
+    tokens: Sequence[Token], width: int, marked: int | None = None, thought_steps: int = 0, prompt: str = ""
+) -> list[Row]:
     """The token at step `marked` gets a mark, and the answer starts a new row after the first `thought_steps` tokens.
 
-    A token that holds only the start of a character gets no piece.
+    A token that holds only the start of a character gets no piece. The tokens continue `prompt`, whose step is 0.
     """
     if 0 < thought_steps < len(tokens):
-        thought = _wrap(_words(tokens[:thought_steps], 1, marked), width)
+        thought = _wrap(_words(tokens[:thought_steps], 1, marked, prompt), width)
         return thought + _wrap(_words(tokens[thought_steps:], thought_steps + 1, marked), width)
-    return _wrap(_words(tokens, 1, marked), width)
+    return _wrap(_words(tokens, 1, marked, prompt), width)
 
 
 def _wrap(words: Iterable[Row], width: int) -> list[Row]:
@@ -55,15 +58,16 @@ def _wrap(words: Iterable[Row], width: int) -> list[Row]:
     return rows if rows[-1] or len(rows) == 1 else rows[:-1]
 
 
-def _words(tokens: Sequence[Token], first_step: int, marked: int | None) -> Iterator[Row]:
+def _words(tokens: Sequence[Token], first_step: int, marked: int | None, prompt: str = "") -> Iterator[Row]:
     """Group the pieces that should stay on one row."""
     word: Row = []
-    for step, token in enumerate(tokens, first_step):
-        for piece in _pieces(step, token, step == marked):
-            if word and (_ends_a_line(word) or piece.text.startswith(" ")):
-                yield word
-                word = []
-            word.append(piece)
+    of_prompt = (_text_pieces(0, text) for text in re.split("(?= )", prompt))
+    of_tokens = (_pieces(step, token, step == marked) for step, token in enumerate(tokens, first_step))
+    for piece in chain(*of_prompt, *of_tokens):
+        if word and (_ends_a_line(word) or piece.text.startswith(" ")):
+            yield word
+            word = []
+        word.append(piece)
     if word:
         yield word
 
@@ -77,6 +81,10 @@ def _pieces(step: int, token: Token, is_marked: bool) -> Iterator[Piece]:
         yield Piece(step, _MARK, False)
     if not token.text and "\ufffd" not in token.label:  # The token is special, or a stop string has cut it.
         yield Piece(step, inline(token.label) or "∅", False)
+    yield from _text_pieces(step, text)
+
+
+def _text_pieces(step: int, text: str) -> Iterator[Piece]:
     for part in filter(None, re.split("(\n)", text)):
         yield Piece(step, _LINE_BREAK, False) if part == "\n" else Piece(step, visible(part), True)
 

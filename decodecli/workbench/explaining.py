@@ -6,9 +6,12 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from decodecli.decoding.branch import Branch
 from decodecli.decoding.detokenize import label
 from decodecli.decoding.job import Job
+from decodecli.decoding.options import Options
 from decodecli.decoding.strategy import Strategy
 from decodecli.decoding.teacher_forcing import TeacherForcing
 from decodecli.decoding.trace import Fate, Staged, Trace, removed_by
@@ -22,7 +25,7 @@ from decodecli.workbench.replay import Replay
 
 
 def run_explain(
-    replay: Replay, steps: range, top: int, followed: Sequence[int]
+    replay: Replay, steps: range, top: int, followed: Sequence[int], *, search: bool
 ) -> Generator[Job, None, list[Explanation]]:
     """Explain these steps, which count from 1. Each shows the `top` likeliest tokens, and those in `followed`."""
     if not steps:
@@ -35,13 +38,13 @@ def run_explain(
         tables[chosen] = _table(chosen, trail, top, followed)
 
     trace = Trace(replay.tokens, lengths, keep_table)
-    if replay.is_scored:
+    if replay.is_scored or not search:
         [branch] = yield from replay.teacher_force(TeacherForcing(), trace)
     else:
         _, branch = yield from replay.search_again(trace)
     mismatch = _mismatch(replay, branch)
     rounding = replay.batch_rounding(branch, len(record.tokens), chose_otherwise=mismatch is not None)
-    if rounding and mismatch is None and len(steps) == 1:
+    if rounding and mismatch is None and len(steps) == 1 and search:
         log.warning("the replay has the record's tokens, but %s", rounding)
     if tuple(branch.tokens()[: lengths[-1]]) != replay.tokens[: lengths[-1]]:
         # The search chose other tokens this time, so the record's own tokens are forced in order to explain them.
@@ -116,7 +119,10 @@ def _table(
 
     stages = []
     for name, options in trail:
-        chances = [TokenChance(one, text, math.exp(options.logprob(one))) for one, text in texts.items()]
+        sums = _cumulative(options, list(texts))
+        chances = [
+            TokenChance(one, text, math.exp(options.logprob(one)), sums.get(one, 0.0)) for one, text in texts.items()
+        ]
         stages.append(StageResult(name, options.kept, options.moments.entropy if options.kept else 0.0, chances))
     return stages, [
         TokenFate(one, text, ranks[one], one == token, one in followed, removed_by(trail, one))
@@ -124,11 +130,25 @@ def _table(
     ]
 
 
+def _cumulative(options: Options, tokens: Sequence[int]) -> dict[int, float]:
+    """For each of these tokens that remains, the total probability of it and of the tokens that rank above it."""
+    own = options.positions(tokens)
+    own = own[options.values[own] > -np.inf]
+    if not len(own):
+        return {}
+    head = np.flatnonzero(options.values >= options.values[own].min())  # Only this part needs to be sorted.
+    order = np.argsort(-options.values[head], kind="stable")
+    sums = np.empty(len(head))
+    sums[order] = np.exp(options.values[head[order]].astype(np.float64) - options.log_total).cumsum()
+    return dict(zip(options.ids[own].tolist(), np.minimum(sums[head.searchsorted(own)], 1).tolist(), strict=True))
+
+
 def _candidates(fates: Mapping[Branch, Fate], chosen: Branch, strategy: Strategy) -> Iterator[Candidate]:
-    texts = {parent: parent.text for parent in {branch.parent for branch in fates} if parent}
+    parents = {one: (one.text, one.tokens()) for one in {branch.parent for branch in fates} if one}
     for branch, fate in fates.items():
         assert branch.parent is not None
         token = branch.choice.token
         terms = as_record_data(branch.choice.terms | strategy.explain_candidate(branch), (), "a token's terms")
         text = label(branch.tokenizer, token)
-        yield Candidate(token, text, texts[branch.parent], fate, branch is chosen, branch.score, terms)
+        hypothesis, ids = parents[branch.parent]
+        yield Candidate(token, text, hypothesis, fate, branch is chosen, branch.score, terms, ids)

@@ -150,6 +150,17 @@ def record_submission(replay: Replay, question: Question) -> Submission[Outcomes
         return _refused(replay, question, error)
 
 
+def ending_submission(replay: Replay, step: int, question: Question) -> Submission[Outcomes]:
+    """The record's tokens before `step` are forced, so that each has a probability of 1."""
+    check_defined(replay.plan.profile)
+    replay.notes += replay.record.notes
+    kept = replay.tokens_before(step)
+    rollbacks = tuple(one for one in replay.rules.rollbacks if one.of != "force" or one.position < len(kept))
+    rules = replace(replay.rules_keeping(step - 1), forced_positions=frozenset(range(len(kept))), rollbacks=rollbacks)
+    question = replace(question, budget=question.budget + len(kept) * len(rules.prefills))
+    return _Listing(replay, rules, question, kept).submission()
+
+
 def _refused(request: Request, question: Question, error: DecodeError) -> Submission[Outcomes]:
     return Submission(request, [], [Outcomes(record=refused_record(request, error), budget=question.budget)].copy)
 

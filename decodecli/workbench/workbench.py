@@ -50,6 +50,7 @@ from decodecli.workbench.outcomes import (
     as_sampled,
     check_defined,
     checked_reference,
+    ending_submission,
     prompt_submission,
     record_submission,
 )
@@ -301,6 +302,21 @@ class Workbench:
         groups = ([prompt_submission(plan, prompt, truncate, question, self._engine.budget)] for prompt in each)
         return Call(self._engine, groups, has_next, watch)
 
+    def endings(
+        self, output: Output, step: int, *, top: int = DEFAULT_TOP, budget: int = DEFAULT_BUDGET, **overrides: Any
+    ) -> Call[Outcomes]:
+        """Yield one `Outcomes`, with the likeliest outputs that keep this one's tokens before `step`.
+
+        Their probabilities are conditional on those tokens, which do not count against `budget`. If the output's
+        strategy does not sample, they are those of sampling with its other settings.
+        """
+        _check_count("top", top, 1)
+        _check_count("budget", budget, 1)
+        _checked(output).token_at(step)
+        _refuse_fixed_keys(overrides)
+        replay = self._replay(as_sampled(output), overrides)
+        return Call(self._engine, [[ending_submission(replay, step, Question(top, budget, None))]], lambda: False)
+
     def step(self) -> None:
         """Run one step of the engine for all open calls. This is for a program that polls its calls.
 
@@ -372,8 +388,13 @@ class Workbench:
         alternatives: int = EXPLAINED_ALTERNATIVES,
         tokens: Iterable[str] = (),
         watch: Watcher | None = None,
+        search: bool = True,
     ) -> Call[Explanation]:
-        """`explain`, or with no `step` `explain_all`, as a call that can be polled and cancelled."""
+        """`explain`, or with no `step` `explain_all`, as a call that can be polled and cancelled.
+
+        With `search=False`, only the stages run, along the output's own tokens. That suits an unfinished output, and
+        gives no candidates.
+        """
         _check_count("alternatives", alternatives, 1, MAX_ALTERNATIVES)
         steps = range(1, len(_checked(output).tokens) + 1)
         if step is not None:
@@ -386,7 +407,8 @@ class Workbench:
             if len(ids) > 1:
                 log.warning("%r is %d tokens; following the first", text, len(ids))
             followed.append(ids[0])
-        return call_in_sequence(self._engine, replay, run_explain(replay, steps, alternatives, followed), watch)
+        procedure = run_explain(replay, steps, alternatives, followed, search=search)
+        return call_in_sequence(self._engine, replay, procedure, watch)
 
     def branch(
         self,
