@@ -1,6 +1,7 @@
 """The Textual application, which starts the background work and shows log messages."""
 
 import logging
+from collections.abc import Iterable
 from typing import ClassVar
 
 from textual.app import App
@@ -19,11 +20,12 @@ class Explorer(App[None]):
     ENABLE_COMMAND_PALETTE = False
     BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+q", "confirm_quit", priority=True)]
 
-    def __init__(self, session: Session, saver: Saver) -> None:
+    def __init__(self, session: Session, saver: Saver, notes: Iterable[str] = ()) -> None:
+        """`notes` came before the screen opened."""
         super().__init__(ansi_color=True)
         self.theme = "ansi-dark"  # This theme uses the terminal's own colours, whether they are light or dark.
         self.session = session
-        self.main = MainScreen(session, saver)
+        self.main = MainScreen(session, saver, notes)
         self._notes = _NoteHandler(self.main)
 
     def get_default_screen(self) -> MainScreen:
@@ -53,4 +55,4 @@ class _NoteHandler(logging.Handler):
         self._screen = screen
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._screen.call_later(self._screen.say, f"note: {record.getMessage()}")
+        self._screen.call_later(self._screen.note, f"note: {record.getMessage()}")

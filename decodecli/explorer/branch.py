@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from decodecli import Explanation, Output
 from decodecli.explorer.settings import Settings, recorded_settings, to_profile
+from decodecli.jobs.model_pair import PairedStep
 
 Force = str | Sequence[int] | None
 
@@ -33,6 +34,10 @@ class GenerateRequest:
     settings: Settings
     prompt: PromptInput
 
+    @property
+    def prompt_id(self) -> str:
+        return self.prompt.id
+
     def label(self, output: Output) -> Output:
         prompt = self.prompt
         return replace(output, id=prompt.id, reference=prompt.reference, extra={**output.extra, **prompt.extra})
@@ -48,6 +53,10 @@ class ForkRequest:
     step: int
     force: Force = None
 
+    @property
+    def prompt_id(self) -> str:
+        return self.base.id
+
     def label(self, output: Output) -> Output:
         return replace(output, profile=self.name)
 
@@ -55,7 +64,7 @@ class ForkRequest:
 Request = GenerateRequest | ForkRequest
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Branch:
     output: Output
     request: Request | None = None  # This becomes None when the output is finished.
@@ -63,8 +72,12 @@ class Branch:
     cursor: int = 1  # A step, which may lie beyond the tokens generated so far.
     explanations: dict[int, Explanation] = field(default_factory=dict)  # The keys are steps.
     was_stopped: bool = False  # The user stopped it, and its record is the unfinished one.
+    is_kept: bool = False  # The user has named or restored it, so it stays even if it turns out to equal another.
     is_explained: bool = False
     explain_error: str | None = None
+    has_candidates: bool = False  # Whether its explanations list the candidates of a search.
+    paired: list[PairedStep] | None = None  # Both models' predictions at each step, once they have been computed.
+    pair_error: str | None = None
     finished: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property

@@ -1,8 +1,10 @@
 """The dialogs. Each opens at the bottom of the screen, so that the output stays in sight."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from typing import ClassVar
 
+from rich.console import RenderableType
 from rich.text import Text
 from textual import events
 from textual.app import ComposeResult
@@ -13,10 +15,11 @@ from textual.widgets import Static, TextArea
 
 from decodecli import DecodeError
 from decodecli.errors import as_flag
-from decodecli.explorer.keymap import key_table
 from decodecli.render.safe import inline, unescape
 
 Accept = Callable[[str], Awaitable[object]]
+
+_EDITING_ACTIONS = {binding.key: binding.action for binding in Binding.make_bindings(TextArea.BINDINGS)}
 
 
 class _Field(TextArea):
@@ -28,6 +31,14 @@ class _Field(TextArea):
         """This runs before the text is inserted. A pasted backslash, as in a piece of code, is no escape."""
         if self.has_escapes:
             event.text = event.text.replace("\\", "\\\\")
+
+    async def on_key(self, event: events.Key) -> None:
+        """Textual would run a key such as Backspace only after it has bubbled up, when later keys have overtaken it."""
+        if action := _EDITING_ACTIONS.get(event.key):
+            event.stop()
+            if action in ("undo", "redo"):
+                self.move_cursor((0, 0))  # Textual crashes if these remove the line that the cursor is on.
+            await self.run_action(action)
 
 
 class InputDialog(ModalScreen[None]):
@@ -63,7 +74,6 @@ class InputDialog(ModalScreen[None]):
         self._field.has_escapes = escapes
         self._is_multiline = multiline
         self._error = Static(id="error")
-        self._is_busy = False
 
     def compose(self) -> ComposeResult:
         with Vertical():
@@ -80,10 +90,6 @@ class InputDialog(ModalScreen[None]):
         if self._is_multiline or self._field.has_escapes:
             self._field.call_later(self._field.insert, "\n")
 
-    def action_submit(self) -> None:
-        # The submission is queued behind any characters that the field has not handled yet.
-        self.call_later(self._field.call_later, lambda: self.run_worker(self._submit()))
-
     @property
     def _text(self) -> str:
         text = self._field.text
@@ -91,10 +97,11 @@ class InputDialog(ModalScreen[None]):
             return unescape(text)
         return text if self._is_multiline else text.rstrip("\n")
 
-    async def _submit(self) -> None:
-        if self._is_busy:
-            return
-        self._is_busy = True
+    async def action_submit(self) -> None:
+        """The app handles no later key until this returns, so `accept` must not wait for an output to be finished."""
+        typed = asyncio.Event()
+        self._field.call_later(typed.set)
+        await typed.wait()  # The field has now handled the keys that came before Enter.
         self._error.update(Text("working…", "dim"))
         try:
             await self._accept(self._text)
@@ -102,8 +109,6 @@ class InputDialog(ModalScreen[None]):
             self._error.update(Text(inline(f"✗ {error.describe(as_flag, with_place=self._with_place)}"), "red"))
         else:
             self.dismiss()
-        finally:
-            self._is_busy = False
 
 
 class ChoiceDialog(ModalScreen[str | None]):
@@ -125,12 +130,18 @@ class ChoiceDialog(ModalScreen[str | None]):
             self.dismiss(self._answers.get(event.key) and event.key)
 
 
-class HelpDialog(ModalScreen[None]):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,enter,q,question_mark", "dismiss", priority=True)]
+class TextDialog(ModalScreen[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape,enter,q,question_mark,exclamation_mark", "dismiss", priority=True)
+    ]
+
+    def __init__(self, content: RenderableType) -> None:
+        super().__init__()
+        self._content = content
 
     def compose(self) -> ComposeResult:
         with VerticalScroll():
-            yield Static(key_table())
+            yield Static(self._content)
 
 
 def key_hints(meanings: Mapping[str, str]) -> Text:

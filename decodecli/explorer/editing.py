@@ -3,29 +3,40 @@
 import asyncio
 import contextlib
 import re
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count
 from typing import Any
 
 from decodecli import DecodeError, Output
 from decodecli.explorer.branch import Branch, Force, ForkRequest, GenerateRequest, PromptInput, Request
+from decodecli.explorer.inspecting import up_to
 from decodecli.explorer.session import Session
-from decodecli.explorer.settings import Settings, format_value, new_seed, to_profile, with_seed, with_strategy
+from decodecli.explorer.settings import (
+    Settings,
+    format_value,
+    needs_sampling,
+    new_seed,
+    to_profile,
+    with_flags,
+    with_seed,
+    with_strategy,
+)
 from decodecli.profiles.common import FIXED_IN_A_BRANCH
-from decodecli.profiles.resolve import resolve
+from decodecli.profiles.resolve import from_mapping
 from decodecli.records.identity import is_named
-from decodecli.render.thought import thinking_of
+from decodecli.records.output import common_prefix_length
 from decodecli.study.names import split_name
 
 _MORE_TOKENS = 64
 _STOP_SECONDS = 1.0  # A stopped branch gets this long to be decoded again from the prefix cache.
 
 
-async def force(session: Session, forced: Force) -> None:
-    """Fork at the cursor with these tokens or this text."""
+async def force(session: Session, forced: Force, step: int | None = None) -> None:
+    """Fork with these tokens or this text, by default at the cursor."""
     branch = session.current
-    branch.output.token_at(branch.step)
-    fork = ForkRequest(f"{branch.output.profile}@{branch.step}", branch.settings, branch.output, branch.step, forced)
+    step = step or branch.step
+    branch.output.token_at(step)
+    fork = ForkRequest(f"{branch.output.profile}@{step}", branch.settings, branch.output, step, forced)
     try:
         await session.add([fork], fork.step)
     except DecodeError as error:
@@ -98,83 +109,61 @@ def _stopped(session: Session, request: Request, output: Output) -> tuple[Reques
         limit += 1
 
 
-async def change_setting(session: Session, key: str, value: Any) -> str | None:
+async def follow(session: Session, token_ids: Sequence[int]) -> None:
+    """Fork where these tokens leave the current output, and force the rest of them."""
+    branch = session.current
+    shared = common_prefix_length(token_ids, branch.output.token_ids)
+    if shared == len(token_ids):
+        raise DecodeError("this branch has those tokens already", "select another row with ↑ and ↓")
+    await force(session, list(token_ids[shared:]), shared + 1)
+
+
+async def change_setting(session: Session, key: str, value: Any, *, is_notch: bool = False) -> str | None:
     """Generate the branch again with one setting changed. Returns a note about any surprising effect."""
     branch = session.current
+    note = None
     if key == "strategy":
         earlier = (one.settings for one in reversed(session.branches) if one.output.settings.get(key) == value)
         settings = with_strategy(branch.settings, str(value), next(earlier, None))
         name = settings["strategy"] + _fork_suffix(branch.output.profile)
+    elif needs_sampling(key, to_profile(branch.settings)) and value is not None:
+        settings = branch.settings | {"strategy": "sample", key: value}
+        name = _with_override(re.sub(r"^greedy\b", "sample", branch.output.profile), key, value)
+        note = f"{key} has no effect on greedy decoding, so this branch samples"
     else:
         settings = branch.settings | {key: value}
         name = _with_override(branch.output.profile, key, value)
     settings = with_seed(settings, session.seed)
     request = _rerun(branch, name, settings)
-    note = None
     fixed = [one for one in FIXED_IN_A_BRANCH if settings.get(one) != branch.settings.get(one)]
     if fixed and isinstance(request, ForkRequest):
-        request = GenerateRequest(_without_forks(name), settings, PromptInput.of(branch.output))
+        request = GenerateRequest(without_forks(name), settings, PromptInput.of(branch.output))
         note = f"{fixed[0]} cannot change within a branch, so this starts from the prompt"
     elif dropped := [one for one in branch.settings if one not in settings and one != key]:
         note = f"dropped {', '.join(dropped)}"
         note += f" until you switch back to {branch.settings[key]}" if key == "strategy" else ""
-    elif isinstance(request, ForkRequest) and request.step > 1:
+    elif isinstance(request, ForkRequest) and request.step > 1 and not note:
         note = f"a branch keeps the tokens up to its fork, so only those from step {request.step} on can change"
-    await session.add([request], branch.step or 1)
+    held = session.held or (up_to(branch.output, branch.step) if branch.step else None)
+    await session.add([request], len(held.tokens) if held else branch.cursor, is_notch=is_notch)
+    session.held = None if fixed else held
     return note
 
 
-async def open_profile(session: Session, spec: str) -> None:
-    """Run another profile on the current prompt, and pin the current branch beside it."""
+async def open_profile(session: Session, spec: str) -> str | None:
+    """Run another profile on the current prompt, and pin the current branch beside it. Returns any note."""
     branch = session.current
-    [profile] = resolve(spec)
+    shared = {key: branch.settings[key] for key in ("seed", "chat", "system") if key in branch.settings}
+    flags = session.flags | from_mapping({key: shared[key] for key in shared.keys() & session.flags}, "this branch")
+    profile, unused = with_flags(spec, flags)
     if profile.about.model and not is_named(session.bench.runtime, profile.about.model):
         cause = f"this profile is for the model {profile.about.model}"
         raise DecodeError(cause, "add ,model=null to run it on the loaded one", key="model")
-    shared = {key: branch.settings[key] for key in ("seed", "chat", "system") if key in branch.settings}
     settings = with_seed(shared | profile.effective_settings, session.seed)
-    await session.add([GenerateRequest(profile.name, settings, PromptInput.of(branch.output))], 1)
-    session.pinned = list(dict.fromkeys([*session.pinned, branch]))
+    [added] = await session.add([GenerateRequest(profile.name, settings, PromptInput.of(branch.output))], 1)
+    session.pinned = list(dict.fromkeys([*session.pinned, added.parent or added]))
     session.reschedule()
-
-
-async def edit_prompt(session: Session, text: str) -> None:
-    """Replace the prompt, or in a chat the user's last message."""
-    prompt = session.current.output.prompt
-    if isinstance(prompt, list):
-        at = last_user_message(prompt)
-        await _new_prompt(session, [*prompt[:at], prompt[at] | {"content": text}, *prompt[at + 1 :]])
-    else:
-        await _new_prompt(session, text)
-
-
-async def add_turn(session: Session, text: str) -> None:
-    await session.finish([session.current])
-    output = session.current.output
-    messages = output.prompt if isinstance(output.prompt, list) else [{"role": "user", "content": output.prompt}]
-    reply: dict[str, Any] = {"role": "assistant", "content": output.text}
-    if messages[-1]["role"] == "assistant" and output.settings.get("prefix"):
-        *messages, continued = messages  # The output continued that message, and starts with its text.
-        reply = continued | reply
-    if thinking := thinking_of(output):  # The chat template decides whether the model sees an earlier thought.
-        reply |= {"content": thinking["after_thinking"], "reasoning_content": thinking["thinking"]}
-    await _new_prompt(session, [*messages, reply, {"role": "user", "content": text}])
-
-
-def last_user_message(messages: list[dict[str, Any]]) -> int:
-    return max((at for at, message in enumerate(messages) if message["role"] == "user"), default=0)
-
-
-async def _new_prompt(session: Session, content: str | list[dict[str, Any]]) -> None:
-    """Run the settings of every branch in view on this prompt. A prompt that was used before keeps its id."""
-    known = {branch.output.id: branch.output.prompt for branch in session.branches}
-    unused = (str(number) for number in count(1) if str(number) not in known)
-    prompt = PromptInput(next((one for one, other in known.items() if other == content), next(unused)), content)
-    old = list(dict.fromkeys([session.current, *session.pinned]))
-    requests = [GenerateRequest(_without_forks(branch.output.profile), branch.settings, prompt) for branch in old]
-    new = dict(zip(old, await session.add(requests, 1), strict=True))
-    session.pinned = [new[branch] for branch in session.pinned if branch in new]
-    session.reschedule()
+    return f"{profile.name} does not take the command line's {', '.join(unused)}" if unused else None
 
 
 def _rerun(branch: Branch, name: str, settings: Settings) -> Request:
@@ -188,7 +177,7 @@ def _rerun(branch: Branch, name: str, settings: Settings) -> Request:
 
 def _with_override(name: str, key: str, value: Any) -> str:
     """Add an override to a branch's name, in front of its forks, as in `top_p,temperature=0.7@12`."""
-    profile, overrides = split_name(_without_forks(name))
+    profile, overrides = split_name(without_forks(name))
     typed = format_value(value) or "null"
     overrides[key] = typed if re.fullmatch(r"[\w.+-]{1,20}", typed) else "…"
     return ",".join([profile, *(f"{one}={text}" for one, text in overrides.items())]) + _fork_suffix(name)
@@ -198,5 +187,5 @@ def _fork_suffix(name: str) -> str:
     return "".join(re.findall(r"@\d+", name))
 
 
-def _without_forks(name: str) -> str:
+def without_forks(name: str) -> str:
     return re.sub(r"@\d+(-\d+)?", "", name)

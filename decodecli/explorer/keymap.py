@@ -22,6 +22,8 @@ KEYS = {
         Key("↑ ↓", {"up": "vertical(-1)", "down": "vertical(1)"}, "select another token"),
         Key("/", {"slash": "find"}, "find a token or setting"),
         Key("c", {"c": "colour"}, "change what colours show"),
+        Key("B", {"B": "panel('search')"}, "show the search's beams"),
+        Key("f", {"f": "panel('endings')"}, "show the likeliest endings"),
     ],
     "Branch": [
         Key("Enter", {"enter": "enter"}, "branch on selected token"),
@@ -31,12 +33,16 @@ KEYS = {
         Key("Esc", {"escape": "escape"}, "close a panel, or stop"),
         Key("u", {"u": "parent", "backspace": "parent"}, "go to the parent branch"),
         Key("b", {"b": "panel('tree')"}, "show the tree of branches"),
+        Key("R", {"R": "rename"}, "name this branch"),
+        Key("x z", {"x": "delete", "z": "undo"}, "delete it, or undo"),
     ],
     "Change and compare": [
         Key("t", {"t": "panel('settings')"}, "change a setting"),
         Key("p", {"p": "pin"}, "pin this branch in view"),
         Key("o", {"o": "open_profile"}, "open a profile beside it"),
         Key("Tab", {"tab": "next_pane(1)", "shift+tab": "next_pane(-1)"}, "go to another pane"),
+        Key("m", {"m": "models"}, "show two models, or stages"),
+        Key("d D", {"d": "disagreement(1)", "D": "disagreement(-1)"}, "go to where they disagree"),
     ],
     "Prompt": [
         Key("e", {"e": "edit_prompt"}, "edit the prompt"),
@@ -46,18 +52,31 @@ KEYS = {
         Key("s S", {"s": "save", "S": "save_as"}, "save records, or save as"),
         Key("y", {"y": "save_profile"}, "save settings as YAML"),
         Key("h", {"h": "export_page"}, "export an HTML page"),
-        Key("?", {"question_mark": "help"}, "show this list"),
+        Key("? !", {"question_mark": "help", "exclamation_mark": "notes"}, "show this list, or notes"),
         Key("q", {"q": "confirm_quit", "ctrl+c": "confirm_quit"}, "quit"),
     ],
 }
 
-# The last row of the screen, for each panel that can have the arrow keys.
-HINTS = {
-    "step": {"←→": "move", "↑↓": "select", "Enter": "branch", "t": "settings", "b": "tree", "s": "save"},
-    "tree": {"↑↓": "branch", "←→": "move", "p": "pin", "Enter": "open", "s": "save"},
+# The last row of the screen, for each panel that can have the arrow keys. The last hints are left out if it is narrow.
+_MOVING = {"←→": "move", "↑↓": "select", "Enter": "branch"}
+_PANELS = {"t": "settings", "b": "tree", "s": "save", "f": "endings", "/": "find", "i": "type", "p": "pin"}
+_HINTS = {
+    "step": _MOVING | {"m": "models", "B": "beams"} | _PANELS,
+    "models": {"←→": "move", "d": "disagreement", "m": "stages", "f": "endings"} | _MOVING | _PANELS,
+    "search": _MOVING | {"Esc": "close"},
+    "endings": _MOVING | {"Esc": "close"},
+    "tree": {"↑↓": "branch", "Enter": "open", "R": "name", "x": "delete", "z": "undo", "p": "pin", "s": "save"},
     "settings": {"↑↓": "select", "←→": "change", "Enter": "type a value", "/": "find", "Esc": "close"},
 }
-COMMON_HINTS = {"?": "keys", "q": "quit"}
+_COMMON_HINTS = {"?": "keys", "q": "quit"}
+
+
+def hints(mode: str, width: int, *, has_candidates: bool, has_second_model: bool) -> dict[str, str]:
+    applies = {"B": has_candidates, "m": has_second_model}
+    own = {key: meaning for key, meaning in _HINTS[mode].items() if applies.get(key, True)}
+    while own and len("  ".join(map(" ".join, (own | _COMMON_HINTS).items()))) > width:
+        own.popitem()
+    return own | _COMMON_HINTS
 
 
 def key_table() -> Table:

@@ -1,27 +1,28 @@
 """The main screen, which has one action for each key in `keymap`."""
 
-from collections.abc import Awaitable, Callable, Sequence
+import re
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import ClassVar
 
 from rich.text import Text
 from textual.binding import Binding, BindingType
 
 from decodecli import DecodeError
-from decodecli.explorer import editing, keymap, settings
+from decodecli.explorer import editing, keymap, prompting, settings
 from decodecli.explorer.branch import Branch
-from decodecli.explorer.dialogs import Accept, ChoiceDialog, HelpDialog, InputDialog
-from decodecli.explorer.layout import Layout
-from decodecli.explorer.saving import RECORD_SUFFIXES, Saver
-from decodecli.explorer.session import Session
-from decodecli.render import parts
+from decodecli.explorer.dialogs import TextDialog
+from decodecli.explorer.file_actions import FileActions
+from decodecli.explorer.panels.panel import StepList
+from decodecli.render.safe import inline
 
-_SURPRISING = 3  # A token counts as a surprise from this colour band on.
+# In the settings, these actions leave a run of notches unbroken.
+_WHILE_TURNING = ("sideways", "vertical", "rows", "find", "enter", "colour", "help", "notes")
 _TYPING_HINT = r"A new word starts with a space; \n is a line break."
+_LOOK_UP_HINT = r"A word is found with and without its space."
 
 
-class MainScreen(Layout):
+class MainScreen(FileActions):
     # Priority bindings run one at a time, so that fast typing still acts in order.
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding(name, f"guarded({action!r})", priority=True)
@@ -30,11 +31,7 @@ class MainScreen(Layout):
         for name, action in key.actions.items()
     ]
 
-    def __init__(self, session: Session, saver: Saver) -> None:
-        super().__init__(session)
-        self._saver = saver
-        self._pending_saves = 0
-        self._quits_once_saved = False
+    _unsent = ""  # A chat message that could not be sent, which is offered again.
 
     @property
     def _branch(self) -> Branch:
@@ -43,15 +40,14 @@ class MainScreen(Layout):
     async def action_guarded(self, action: str) -> None:
         """Run an action. If it raises `DecodeError`, show the error in the status line."""
         self.message = Text()
-        self._quits_once_saved &= self._pending_saves > 0  # Otherwise the user cancelled the file name dialog.
+        self.new_notes = []
+        if self.mode != "settings" or not action.startswith(_WHILE_TURNING):
+            self.session.end_turning()
         try:
             await self.run_action(action)
         except DecodeError as error:
             self.say(settings.error_text(error), "red")
         self.redraw()
-
-    async def _ask(self, title: str, hint: str, accept: Accept, text: str = "", **options: bool) -> None:
-        await self.app.push_screen(InputDialog(title, hint, accept, text, **options))
 
     # Inspect.
 
@@ -63,7 +59,7 @@ class MainScreen(Layout):
         panel.error = None
         try:
             value = settings.next_value(panel.key, panel.profile, by)
-            self.say(await editing.change_setting(self.session, panel.key, value))
+            self.say(await editing.change_setting(self.session, panel.key, value, is_notch=True))
         except DecodeError as error:
             panel.error = settings.error_text(error)
 
@@ -78,60 +74,79 @@ class MainScreen(Layout):
 
     async def action_go_to(self) -> None:
         async def go(text: str) -> None:
-            step = int(text) if text.strip().isdecimal() else 0
+            if not re.fullmatch(r"\s*\d{1,18}\s*", text):
+                raise DecodeError("type the number of a step")
+            step = int(text)
             self._branch.output.token_at(step)
             self.action_to_step(step)
             self.redraw()
 
-        await self._ask("Go to step", f"1 to {len(self._branch.output.tokens)}.", go)
+        await self.ask("Go to step", f"1 to {len(self._branch.output.tokens)}.", go)
 
     def action_rows(self, by: int) -> None:
-        if self.mode == "step":
+        if self.mode not in ("tree", "settings"):
             self.action_to_step(self.text_panel.step_rows_away(by) or 1)
         else:
             self.lists[self.mode].move(by)
 
     def action_surprise(self, direction: int) -> None:
-        tokens = self._branch.output.tokens
-        scale = parts.SCALES[self.text_panel.scale]
-        steps = range(self._branch.step + direction, len(tokens) + 1 if direction > 0 else 0, direction)
-        for step in steps:
-            if (scale.band_of(tokens[step - 1]) or 0) >= _SURPRISING:
-                self.action_to_step(step)
-                return
-        bands = " or ".join(scale.band_names[_SURPRISING:])
-        self.say(f"no {'later' if direction > 0 else 'earlier'} token has {self.text_panel.scale} {bands}")
+        colouring = self.text_panel.colouring
+        self._jump(direction, partial(colouring.is_surprising, self._branch), f"token has {colouring.surprise}")
+
+    def action_disagreement(self, direction: int) -> None:
+        self._require_second_model()
+        if not (paired := self._branch.paired):
+            raise DecodeError(self._branch.pair_error or "the models have not been compared on this output yet")
+        self._jump(direction, lambda step: paired[step - 1].disagrees, "step has two different likeliest tokens")
+
+    def _jump(self, direction: int, is_wanted: Callable[[int], bool], what: str) -> None:
+        end = len(self._branch.output.tokens) + 1 if direction > 0 else 0
+        if step := next(filter(is_wanted, range(self._branch.step + direction, end, direction)), None):
+            self.action_to_step(step)
+        else:
+            self.say(f"no {'later' if direction > 0 else 'earlier'} {what}")
 
     def action_colour(self) -> None:
-        scales = list(parts.SCALES)
-        self.text_panel.scale = scales[(scales.index(self.text_panel.scale) + 1) % len(scales)]
+        self.text_panel.colouring.cycle()
 
     async def action_find(self) -> None:
+        async def find_setting(text: str) -> None:
+            self.say(self.settings_panel.find(text))
+
         async def look_up(text: str) -> None:
-            self.step_panel.select_token(await self.session.look_up(text))
+            self.say(await self.step_panel.look_up(text))
             self.switch_to("step")
 
         if self.mode == "settings":
-            await self._ask("Find a setting", "Type any part of its name.", self.settings_panel.find)
+            await self.ask("Find a setting", "Type any part of its name.", find_setting)
         else:
-            await self._ask(f"Look up a token at step {self._branch.step}", _TYPING_HINT, look_up, escapes=True)
+            self.action_to_step(self._branch.step)
+            await self.ask(f"Look up a token at step {self._branch.step}", _LOOK_UP_HINT, look_up, escapes=True)
+
+    def action_models(self) -> None:
+        self._require_second_model()
+        self.home = "step" if self.mode == "models" else "models"
+        self.switch_to(self.home)
+
+    def _require_second_model(self) -> None:
+        if self.session.pair is None:
+            raise DecodeError("only one model is loaded", "start with two, as in -m ORIGINAL -m FILE.gguf")
 
     # Branch.
 
     async def action_enter(self) -> None:
         if self.mode == "settings":
             await self._ask_for_value()
-        elif self.mode == "tree":
-            self.switch_to("step")
-        elif self.step_panel.selected == self._branch.output.token_at(self._branch.step).id:
-            self.say("that is the chosen token; select another with ↑ and ↓, or press i to type text")
-        else:
-            await editing.force(self.session, [self.step_panel.selected])
+            return
+        if isinstance(panel := self.lists[self.mode], StepList):
+            await panel.enter()
+        if self.mode != "step":
+            self.switch_to(self.home)
 
     async def action_insert(self) -> None:
         self.action_to_step(self._branch.step)  # A cursor beyond the tokens so far would move on while the user types.
         title = f"Text in place of step {self._branch.step}"
-        await self._ask(title, _TYPING_HINT, partial(editing.force, self.session), escapes=True)
+        await self.ask(title, _TYPING_HINT, partial(editing.force, self.session), escapes=True)
 
     async def action_resample(self) -> None:
         await editing.resample(self.session)
@@ -140,9 +155,9 @@ class MainScreen(Layout):
         await editing.extend(self.session)
 
     async def action_escape(self) -> None:
-        if self.mode == "step":
+        if self.mode == self.home:
             await editing.stop(self.session)
-        self.switch_to("step")
+        self.switch_to(self.home)
 
     def action_parent(self) -> None:
         branch = self._branch
@@ -152,7 +167,21 @@ class MainScreen(Layout):
         self.session.select(branch.parent)
 
     def action_panel(self, mode: str) -> None:
-        self.switch_to("step" if mode == self.mode else mode)
+        self.switch_to(self.home if mode == self.mode else mode)
+
+    async def action_rename(self) -> None:
+        async def rename(name: str) -> None:
+            self.session.rename(name)
+
+        await self.ask("Name this branch", "", rename, self._branch.output.profile)
+
+    def action_delete(self) -> None:
+        name = self._branch.name
+        self.session.delete()
+        self.say(f"deleted {name}; press z to undo")
+
+    def action_undo(self) -> None:
+        self.say(self.session.undo())
 
     # Change and compare.
 
@@ -164,7 +193,7 @@ class MainScreen(Layout):
 
         self.settings_panel.error = None
         hint = f"{settings.help_for(key, profile)} Leave it empty to reset it."
-        await self._ask(key, hint, change, settings.format_value(profile.settings[key]))
+        await self.ask(key, hint, change, settings.format_value(profile.settings.get(key)))
 
     def action_pin(self) -> None:
         if self._branch in self.session.pinned:
@@ -174,8 +203,11 @@ class MainScreen(Layout):
             self.say("pinned: this branch stays in view until you press p on it again")
 
     async def action_open_profile(self) -> None:
+        async def open_profile(spec: str) -> None:
+            self.say(await editing.open_profile(self.session, spec))
+
         hint = "Give a file or a shipped name, as in beam,num_beams=8."
-        await self._ask("Open a profile", hint, partial(editing.open_profile, self.session), with_place=True)
+        await self.ask("Open a profile", hint, open_profile, with_place=True)
 
     def action_next_pane(self, by: int) -> None:
         branches = self.session.in_view
@@ -187,82 +219,27 @@ class MainScreen(Layout):
     # Prompt.
 
     async def action_edit_prompt(self) -> None:
-        output = self._branch.output
-        text = output.extra.get("rendered_prompt", "") if output.prompt is None else output.prompt
-        if isinstance(text, list):
-            text = text[editing.last_user_message(text)].get("content") or ""
-        await self._ask("Prompt", "", partial(editing.edit_prompt, self.session), str(text), multiline=True)
+        text = prompting.editable_text(self._branch.output)
+        await self.ask("Prompt", "", partial(prompting.edit_prompt, self.session), text, multiline=True)
 
     async def action_add_turn(self) -> None:
-        if self._branch.output.settings.get("chat") is not True:
-            raise DecodeError("this prompt used no chat template, so it has no turns", "press e to edit it")
-        await self._ask("Your next message", "", partial(editing.add_turn, self.session), multiline=True)
+        async def send(chats: list[Branch], text: str) -> None:
+            self._unsent = text
+            await prompting.add_turn(self.session, chats, text)
+            self._unsent = ""
+            self.say(None)
 
-    # Save.
+        async def accept(text: str) -> None:
+            chats = prompting.chats_in_view(self.session)
+            await self.once_finished(chats, "sending your message", partial(send, chats, text))
 
-    async def action_save(self) -> None:
-        if self._saver.path is None:
-            await self.action_save_as()
-        else:
-            self._pending_saves += 1
-            self.run_worker(self._save_in_background(self._saver.path))
+        prompting.chats_in_view(self.session)
+        await self.ask("Your next message", "", accept, self._unsent, multiline=True)
 
-    async def action_save_as(self) -> None:
-        await self._ask_for_file("Save every branch as records", "branches", RECORD_SUFFIXES, self._save)
-
-    async def action_save_profile(self) -> None:
-        async def write(path: Path) -> None:
-            self._saver.save_profile(path)
-            self.say(f"saved the settings as {path}")
-
-        await self._ask_for_file("Save these settings as a profile", "profile", (".yaml", ".yml"), write)
-
-    async def action_export_page(self) -> None:
-        async def write(path: Path) -> None:
-            await self._saver.export_page(path)
-            self.say(f"exported every branch to {path}")
-
-        await self._ask_for_file("Export every branch as a page", "branches", (".html", ".htm"), write)
-
-    async def _ask_for_file(
-        self, title: str, stem: str, suffixes: Sequence[str], write: Callable[[Path], Awaitable[None]]
-    ) -> None:
-        default = self._saver.suggest_name(stem, suffixes[0])
-        await self._ask(title, "", lambda typed: write(self._saver.check_path(typed, suffixes)), default)
-
-    async def _save(self, path: Path) -> None:
-        if any(branch.request for branch in self.session.branches):
-            self.say("saving once every branch is finished; press Esc to stop them now")
-        count = await self._saver.save_records(path)
-        self.say(f"saved {parts.counted(count, 'record')} to {path}")
-        if self._quits_once_saved:
-            self.app.exit()
-
-    async def _save_in_background(self, path: Path) -> None:
-        try:
-            await self._save(path)
-        except DecodeError as error:
-            self._quits_once_saved = False
-            self.say(f"{settings.error_text(error)}; press S to save to another file", "red")
-        finally:
-            self._pending_saves -= 1
+    # Help.
 
     async def action_help(self) -> None:
-        await self.app.push_screen(HelpDialog())
+        await self.app.push_screen(TextDialog(keymap.key_table()))
 
-    async def action_confirm_quit(self) -> None:
-        async def answered(key: str | None) -> None:
-            if key == "y":
-                self.app.exit()
-            elif key == "s":
-                self._quits_once_saved = True
-                await self.action_save()
-
-        if self._pending_saves and not self._quits_once_saved:
-            self._quits_once_saved = True
-        elif unsaved := len(self.session.unsaved):
-            question = f"{'1 branch is' if unsaved == 1 else f'{unsaved} branches are'} unsaved. Quit?"
-            answers = {"s": "save and quit", "y": "quit without saving", "n": "stay"}
-            await self.app.push_screen(ChoiceDialog(question, answers), answered)
-        else:
-            self.app.exit()
+    async def action_notes(self) -> None:
+        await self.app.push_screen(TextDialog(Text("\n".join(map(inline, self.notes)) or "There are no notes.")))

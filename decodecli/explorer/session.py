@@ -1,17 +1,21 @@
-"""The explorer's branches, and the background work that generates and explains the ones in view."""
+"""The background work that generates, explains and compares the branches in view."""
 
 import asyncio
 import math
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from decodecli import Call, DecodeError, EngineThread, Output, Workbench
 from decodecli.errors import StepError, as_flag
+from decodecli.explorer import view_state
 from decodecli.explorer.branch import Branch, ForkRequest, GenerateRequest, PromptInput, Request
 from decodecli.explorer.settings import with_seed
+from decodecli.explorer.tree import Tree
+from decodecli.jobs.model_pair import ModelPair
+from decodecli.profiles import files
 from decodecli.profiles.common import FIXED_IN_A_BRANCH
 from decodecli.profiles.profile import Profile
 from decodecli.profiles.resolve import unique_name
@@ -20,30 +24,36 @@ from decodecli.records.thinking import THINKING_FIELDS
 
 T = TypeVar("T")
 
-_EXPLAINED_TOKENS = 16  # The number of likeliest tokens that are listed at each step.
+EXPLAINED_TOKENS = 16  # The number of likeliest tokens that are listed at each step.
 _FRAME_SECONDS = 1 / 30
 _MAX_FRAME_SHARE = 0.1  # Building the records of long outputs may take this share of the engine thread's time.
 
 
-class Session:
+class _Work(NamedTuple):
+    run: Callable[[Any], Awaitable[None]]
+    subject: object
+
+
+class Session(Tree):
     """A branch that goes out of view unfinished is paused, and continues from the prefix cache when it is needed."""
 
-    current: Branch  # `open_prompt` or `open_records` sets this.
+    def __init__(self, bench: Workbench, seed: int, second: Workbench | None = None, **generate_options: Any) -> None:
+        """A profile that samples gets `seed` unless it has its own. `engine` must be running while the app is.
 
-    def __init__(self, bench: Workbench, seed: int, **generate_options: Any) -> None:
-        """A profile that samples gets `seed` unless it has its own. `engine` must be running while the app is."""
+        The `second` model scores what `bench` generates. The engine thread runs both, so they take turns.
+        """
+        super().__init__()
         self.bench = bench
+        self.pair = ModelPair(bench, second) if second else None
         self.engine = EngineThread(bench)
         self.seed = seed
-        self.branches: list[Branch] = []
-        self.pinned: list[Branch] = []
-        self.saved: set[Branch] = set()  # The branches that are in a file, or that the same command would generate.
+        self.flags: files.Settings = {}  # The command line's overrides.
         self.on_change: Callable[[], None] = lambda: None
         self.idle = asyncio.Event()
         self._generate_options = generate_options
         self._awaited: list[Branch] = []
-        self._task: asyncio.Task[None] | None = None
-        self._task_work: dict[Branch, Request | None] = {}
+        self._task: asyncio.Future[None] | None = None
+        self._work: _Work | None = None
 
     def open_prompt(self, text: str, profiles: Sequence[Profile]) -> None:
         """Start one branch for each profile. If there are several, all are pinned."""
@@ -55,57 +65,48 @@ class Session:
         self.pinned = list(self.branches) if len(profiles) > 1 else []
         self.saved.update(self.branches)
 
-    def open_records(self, outputs: Sequence[Output], first: Output, step: int) -> None:
-        """Load saved outputs, with the cursor at a step of `first`, which is one of them."""
-        names: dict[tuple[str, int], list[str]] = {}
-        for output in outputs:
-            taken = names.setdefault((output.id, output.index), [])
-            taken.append(unique_name(output.profile, taken))  # Concatenated files may repeat a name.
-            self.branches.append(Branch(replace(output, profile=taken[-1])))
-            if output is first:
-                self.current = self.branches[-1]
-        self.current.cursor = step
+    def open_records(self, outputs: Sequence[Output], first: Output, step: int | None) -> None:
+        """Load saved outputs, and start on `first`, which is one of them. `step` replaces its saved cursor."""
+        view_state.restore(self, outputs)
+        branch = self.current = next(one for one, output in zip(self.branches, outputs, strict=True) if output is first)
+        branch.cursor = step or branch.cursor
         if first.tokens:  # A record that cannot be replayed is then refused before the screen opens.
-            explanation = self.bench.explain(self.current.output, step, alternatives=_EXPLAINED_TOKENS)
-            self.current.explanations[step] = explanation
-        self.saved.update(self.branches)
-
-    @property
-    def in_view(self) -> list[Branch]:
-        return list(dict.fromkeys([*self.pinned, self.current]))
-
-    @property
-    def unsaved(self) -> list[Branch]:
-        return [branch for branch in self.branches if branch not in self.saved]
+            explanation = self.bench.explain(branch.output, branch.step, alternatives=EXPLAINED_TOKENS)
+            branch.explanations[branch.step] = explanation
 
     @property
     def generating(self) -> dict[Branch, Request]:
         """The unfinished branches that are in view or awaited, in order of priority."""
         return {branch: branch.request for branch in (self.current, *self.pinned, *self._awaited) if branch.request}
 
-    def select(self, branch: Branch) -> None:
-        self.current = branch
-        self.reschedule()
-
     def reschedule(self) -> None:
-        """Call this after any change. It cancels the background work if other work has become more urgent."""
-        if self._task and self._next_work() != self._task_work:
+        """Cancel the background work if other work has become more urgent."""
+        if self._task and self._next_work() != self._work:
             self.idle.clear()
             self._task.cancel()
         self.on_change()
 
-    async def add(self, requests: Sequence[Request], cursor: int) -> list[Branch]:
-        """Add a branch for each request, and select the first. If any request is refused, nothing changes."""
-        prompt_id = requests[0].base.id if isinstance(requests[0], ForkRequest) else requests[0].prompt.id
-        names = [branch.output.profile for branch in self.branches if branch.output.id == prompt_id]
-        named = []
-        for request in requests:
-            names.append(unique_name(request.name, names))
-            named.append(replace(request, name=names[-1]))
-        outputs = await self.engine.call(lambda: list(map(self.preview, named)))
-        added = [Branch(output, request, self.current, cursor) for output, request in zip(outputs, named, strict=True)]
+    async def add(
+        self, requests: Sequence[Request], cursor: int, parents: Sequence[Branch] = (), *, is_notch: bool = False
+    ) -> list[Branch]:
+        """Add a branch for each request, and select the first. If any request is refused, nothing changes.
+
+        The parent is the current branch, unless `parents` has one for each request. A notch replaces the one before it.
+        """
+        outputs = await self.engine.call(lambda: list(map(self.preview, requests)))
+        is_passing = is_notch and self.current in self.notched and self.saved.isdisjoint(self.notched)
+        # A parent may have been merged into an equal branch in the meantime.
+        parents = [one if one in self.branches else self.current for one in parents] or [self.current] * len(requests)
+        added = [Branch(*own, cursor) for own in zip(outputs, requests, parents, strict=True)]
         self.branches += added
-        self.select(added[0])
+        for branch in self.notched if is_passing else ():
+            self._remove(branch, branch.parent)
+        for at, (branch, request) in enumerate(zip(added, requests, strict=True)):
+            name = unique_name(request.name, self.names(request.prompt_id, but=added[at:]))
+            branch.output, branch.request = replace(branch.output, profile=name), replace(request, name=name)
+        self.notched = list(added) if is_notch else []
+        self.current = added[0]
+        self.reschedule()
         return added
 
     def preview(self, request: Request) -> Output:
@@ -135,21 +136,11 @@ class Session:
             for branch in unfinished:
                 self._awaited.remove(branch)
 
-    async def look_up(self, text: str) -> int:
-        """Add the token with this text to the explanation of the cursor's step, and return the token's id."""
-        await self.finish([self.current])
-        branch, step = self.current, self.current.step
-        [found] = await self._collect(
-            lambda: self.bench.start_explain(branch.output, step, alternatives=_EXPLAINED_TOKENS, tokens=text)
-        )
-        branch.explanations[step] = found
-        return next(token.id for token in found.tokens if token.followed)
-
     async def run(self) -> None:
         """Do the background work, one task at a time, for as long as the app runs."""
         while True:
-            self._task_work = self._next_work()
-            self._task = asyncio.create_task(self._do(self._task_work))
+            self._work = self._next_work()
+            self._task = asyncio.ensure_future(self._work.run(self._work.subject))
             try:
                 await asyncio.wait([self._task])
             finally:
@@ -158,22 +149,19 @@ class Session:
                 self._task.result()  # This raises the task's exception, if it had one.
             self.on_change()
 
-    def _next_work(self) -> dict[Branch, Request | None]:
-        """The branches to generate in one call. If there are none, the current branch with None, to be explained."""
-        generating = self.generating
-        if not generating:
-            return {} if self.current.is_explained else {self.current: None}
-        first = next(iter(generating.values()))
-        return {branch: request for branch, request in generating.items() if _share_a_call(first, request)}
+    def _next_work(self) -> _Work:
+        if generating := self.generating:
+            first = next(iter(generating.values()))
+            return _Work(self._generate, {one: own for one, own in generating.items() if _share_a_call(first, own)})
+        if not self.current.is_explained:
+            return _Work(self._explain, self.current)
+        if self.pair and (waiting := [one for one in (self.current, *self.pinned) if one.paired is None]):
+            return _Work(self._compare, waiting[0])
+        return _Work(self._rest, None)
 
-    async def _do(self, work: dict[Branch, Request | None]) -> None:
-        if batch := {branch: request for branch, request in work.items() if request}:
-            await self._generate(batch)
-        elif work:
-            await self._explain(*work)
-        else:
-            self.idle.set()
-            await asyncio.Future()  # This waits until `reschedule` cancels the task.
+    async def _rest(self, _: None) -> None:
+        self.idle.set()
+        await asyncio.Future()  # This waits until `reschedule` cancels the task.
 
     def _start(self, requests: Sequence[Request]) -> Call[Output]:
         first = requests[0]
@@ -185,7 +173,7 @@ class Session:
         overrides = {key: value for key, value in settings.items() if key not in FIXED_IN_A_BRANCH}
         return self.bench.start_branch(first.base, first.step, first.force, **overrides)
 
-    async def _collect(
+    async def collect(
         self,
         start: Callable[[], Call[T]],
         show: Callable[[list[Output]], None] = lambda outputs: None,
@@ -224,46 +212,28 @@ class Session:
         # A fork's forced token gets no frame of its own, since that would delay the frame with the first new token.
         shown = min(len(branch.output.tokens) + isinstance(request, ForkRequest) for branch, request in batch.items())
         try:
-            outputs = list(map(requests[0].label, await self._collect(lambda: self._start(requests), show, shown)))
+            outputs = list(map(requests[0].label, await self.collect(lambda: self._start(requests), show, shown)))
         except DecodeError as error:
             outputs = [replace(branch.output, failure=error) for branch in batch]
         outputs = [with_failure(one, one.failure, as_flag) if one.failure else one for one in outputs]
         for name, branch in by_name.items():
             self._store(branch, [output for output in outputs if output.profile == name])
 
-    def _store(self, branch: Branch, outputs: Sequence[Output]) -> None:
-        """Finish the branch with the first of its request's outputs. Each further output becomes a sibling."""
-        branch.finish(outputs[0])
-        siblings = [Branch(output, None, branch.parent, branch.cursor) for output in outputs[1:]]
-        self.branches += siblings
-        for one in (branch, *siblings):
-            if branch.parent and branch is self.current and one.output.index == branch.parent.output.index:
-                self.current = one
-            if original := next(filter(one.duplicates, self.branches), None):
-                self._merge(one, original)
-        if branch in self.saved:
-            self.saved.update(siblings)
-
-    def _merge(self, duplicate: Branch, original: Branch) -> None:
-        """Replace a branch with an equal one that already exists, as happens when a setting is changed back."""
-        self.branches.remove(duplicate)
-        self.pinned = list(dict.fromkeys(original if one is duplicate else one for one in self.pinned))
-        if self.current is duplicate:
-            self.current = original
-            original.cursor = duplicate.cursor
-            if duplicate.parent is not original:
-                original.parent = duplicate.parent
-        for other in self.branches:
-            if other.parent is duplicate:
-                other.parent = original
-
     async def _explain(self, branch: Branch) -> None:
         try:
-            found = await self._collect(lambda: self.bench.start_explain(branch.output, alternatives=_EXPLAINED_TOKENS))
-            branch.explanations = {one.step: one for one in found} | branch.explanations
+            found = await self.collect(lambda: self.bench.start_explain(branch.output, alternatives=EXPLAINED_TOKENS))
+            branch.explanations = {one.step: one for one in found}
+            branch.has_candidates = any(one.candidates for one in found)
         except DecodeError as error:
             branch.explain_error = error.describe(as_flag)
         branch.is_explained = True
+
+    async def _compare(self, branch: Branch) -> None:
+        assert self.pair is not None
+        try:
+            branch.paired = [step async for step in self.engine.stream(self.pair.steps(branch.output))]
+        except DecodeError as error:
+            branch.paired, branch.pair_error = [], error.describe(as_flag)
 
 
 def _share_a_call(first: Request, other: Request) -> bool:

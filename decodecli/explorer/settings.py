@@ -1,6 +1,7 @@
 """Reads and changes a branch's settings. The keys, and the values that each can take, come from their declarations."""
 
 import json
+import math
 import secrets
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,8 @@ from decodecli.profiles.resolve import from_assignments, resolve
 
 Settings = dict[str, Any]
 
-_FIRST_KEYS = ("temperature", "top_k", "top_p", "min_p", "seed", "max_new_tokens", "repetition_penalty")
+_FILTERS = ("temperature", "top_p", "top_k", "min_p")
+_FIRST_KEYS = (*_FILTERS, "seed", "max_new_tokens", "repetition_penalty", "stop_strings", "system", "prefix")
 _INCREMENTS = {"max_new_tokens": 16}
 
 
@@ -65,12 +67,39 @@ def with_strategy(settings: Settings, name: str, earlier: Settings | None) -> Se
     return own | {key: value for key, value in settings.items() if key in shared} | {"strategy": name}
 
 
+def with_flags(spec: str, flags: files.Settings) -> tuple[Profile, list[str]]:
+    """The profile as one of several `-p` would be, and the flags that it does not take."""
+    flags = {key: flag for key, flag in flags.items() if key not in ("strategy", *About.model_fields)}
+    unused: list[str] = []
+    while True:
+        try:
+            return resolve([spec, spec], flags)[0], unused
+        except DecodeError as error:
+            if error.key not in flags or error.where[-1:] != (flags[error.key].origin,):
+                raise
+            unused.append(error.key)
+            del flags[error.key]
+
+
+def needs_sampling(key: str, profile: Profile) -> bool:
+    """Whether the key is one that greedy decoding offers although it does not take it."""
+    return profile.strategy.key == "greedy" and key in _FILTERS
+
+
 def editable_keys(profile: Profile) -> list[str]:
     """The keys that the profile's strategy takes, with the most used ones first."""
     strategy = profile.strategy
     taken = catalog.keys_taken(strategy) - About.model_fields.keys()
-    ordered = ["strategy", *strategy.required, *type(strategy).model_fields, *_FIRST_KEYS, *sorted(taken)]
-    return [key for key in dict.fromkeys(ordered) if key in taken]
+    own = list(type(strategy).model_fields)
+    ordered = ["strategy", *own[:2], *_FIRST_KEYS, *own, *sorted(taken)]
+    return [key for key in dict.fromkeys(ordered) if key in taken or needs_sampling(key, profile)]
+
+
+def matching_keys(text: str, keys: Sequence[str]) -> list[str]:
+    """The keys that hold the text: an equal one, then those that start with it, then those with a word that does."""
+    text = text.strip().lower().replace("-", "_").replace(" ", "_")
+    found = [key for key in keys if text in key]
+    return sorted(found, key=lambda key: (key != text, not key.startswith(text), f"_{text}" not in key))
 
 
 def help_for(key: str, profile: Profile) -> str:
@@ -95,18 +124,24 @@ def parse_value(key: str, text: str) -> Any:
 
 def next_value(key: str, profile: Profile, direction: int) -> Any:
     """The key's value one increment up or down."""
-    value = profile.settings[key]
     schema = _schema(key, profile)
+    value = profile.settings.get(key, schema.get("default"))
     variants = schema.get("anyOf", [schema])
-    if choices := list(catalog.all_strategies()) if key == "strategy" else _choices(variants):
+    choices = list(catalog.all_strategies()) if key == "strategy" else _choices(variants)
+    if value in choices:
         return choices[(choices.index(value) + direction) % len(choices)]
-    for variant in variants:
-        if variant.get("type") == "integer":
-            return variant.get("minimum", 0) if value is None else value + direction * _INCREMENTS.get(key, 1)
-        if variant.get("type") == "number":
-            maximum = variant.get("maximum", variant.get("exclusiveMaximum"))
-            return round((value or 0) + direction * (0.05 if maximum == 1 else 0.1), 10)
-    raise DecodeError(f"{key} has no next value", "press Enter to type one", key=key)
+    numeric = next((variant for variant in variants if variant.get("type") in ("integer", "number")), None)
+    if numeric is None or not isinstance(value, int | float | None):
+        raise DecodeError(f"{key} has no next value", "press Enter to type one", key=key)
+    if numeric["type"] == "integer":
+        turned = numeric.get("minimum", 0) if value is None else value + direction * _INCREMENTS.get(key, 1)
+    else:
+        is_a_share = numeric.get("maximum", numeric.get("exclusiveMaximum")) == 1
+        turned = round((value or 0) + direction * (0.05 if is_a_share else 0.1), 10)
+    turned = type(turned)(min(max(turned, numeric.get("minimum", -math.inf)), numeric.get("maximum", math.inf)))
+    if turned == value and not needs_sampling(key, profile):
+        raise DecodeError(f"{key} cannot go {'above' if direction > 0 else 'below'} {value}", key=key)
+    return turned
 
 
 def _schema(key: str, profile: Profile) -> catalog.Schema:

@@ -1,7 +1,7 @@
 """Two loaded models' predictions at each step of one output, for the explorer to show side by side."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -45,7 +45,7 @@ class ModelPair:
             raise ModelError(f"only one of {both} is an encoder-decoder, so they cannot take the same tokens", fix)
         self._added = AddedTokens.between(self.names[0], first.vocabulary, self.names[1], second.vocabulary)
 
-    def steps(self, output: Output) -> Iterator[PairedStep]:
+    def steps(self, output: Output) -> Generator[PairedStep]:
         """Both models are given the output's own prompt ids and tokens. Each step is computed as it is asked for."""
         if cause := self._added.unspellable((*output.prompt_ids, *output.token_ids[:-1])):
             raise ModelError(cause)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rich.cells import cell_len, chop_cells
 
-from decodecli.records.output import Token
+from decodecli.records.output import Output, Token
 from decodecli.render.safe import inline, visible
 
 _LINE_BREAK = "↵"
@@ -34,6 +34,15 @@ def rows_of(
         thought = _wrap(_words(tokens[:thought_steps], 1, marked, prompt), width)
         return thought + _wrap(_words(tokens[thought_steps:], thought_steps + 1, marked), width)
     return _wrap(_words(tokens, 1, marked, prompt), width)
+
+
+def continued_prompt(output: Output) -> str:
+    """The text that a causal model's output continues. It is empty in a chat, where the output is a new message."""
+    if output.settings.get("chat") is True:
+        return ""
+    # Token healing takes the prompt's last token out of the rendered prompt, and the output's text leaves it out too.
+    rendered = None if output.extra.get("healed") else output.extra.get("rendered_prompt")
+    return str(rendered or output.prompt or "")
 
 
 def _wrap(words: Iterable[Row], width: int) -> list[Row]:

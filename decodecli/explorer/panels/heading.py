@@ -4,7 +4,9 @@ from rich.text import Text
 from textual.geometry import Size
 
 from decodecli import DecodeError
+from decodecli.explorer.panels.models import model_names
 from decodecli.explorer.panels.panel import Panel, fit_width
+from decodecli.explorer.panels.text import joined_prompt
 from decodecli.explorer.settings import error_text, format_value
 from decodecli.records.identity import model_label
 from decodecli.render import parts
@@ -26,16 +28,17 @@ class Heading(Panel):
     def draw(self, width: int, height: int) -> list[Text]:
         session = self.session
         output = session.current.output
-        unsaved = f"{len(session.unsaved)} unsaved" if session.unsaved else None
-        counts = parts.facts(parts.counted(len(session.branches), "branch"), unsaved)
-        model = parts.facts(model_label(session.bench.runtime), session.bench.runtime["device"])
+        unsaved = len(session.unsaved) + session.unsaved_deletions
+        counts = parts.facts(parts.counted(len(session.branches), "branch"), f"{unsaved} unsaved" if unsaved else None)
+        names = " against ".join(model_names(session.pair)) if session.pair else model_label(session.bench.runtime)
+        model = parts.facts(names, session.bench.runtime["device"])
         top = Text.assemble(
             ("model".ljust(_LABEL_WIDTH), "dim"), fit_width(model, width - _LABEL_WIDTH - counts.cell_len), counts
         )
 
         max_rows = max(self.app.size.height // _SCREEN_ROWS_PER_ROW, 1)
-        prompt = parts.prompt_of(output)[-max_rows * width :]
-        prompt_rows = self._labelled("prompt", Text(inline(prompt.replace("\n", " ↵ ")), "bold"), width)
+        prompt = Text(inline(parts.prompt_of(output)[-max_rows * width :].replace("\n", " ↵ ")), "bold")
+        prompt_rows = [] if joined_prompt(session, output) else self._labelled("prompt", prompt, width)
         if len(prompt_rows) > max_rows:  # The prompt's end is kept, since the output continues from there.
             prompt_rows = prompt_rows[-max_rows:]
             prompt_rows[0] = Text.assemble(("prompt …".ljust(_LABEL_WIDTH), "dim"), prompt_rows[0][_LABEL_WIDTH:])

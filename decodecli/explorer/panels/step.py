@@ -1,179 +1,191 @@
-"""The cursor's step: the likeliest tokens, their probabilities after each stage, and the strategy's own terms."""
+"""The cursor's step: the likeliest tokens, what the stages do to them, and the strategy's own terms."""
 
-import math
-from typing import NamedTuple
+from dataclasses import replace
+from functools import partial
 
 from rich.text import Text
 
-from decodecli import Explanation, Token
-from decodecli.explorer.branch import Branch
-from decodecli.explorer.panels.panel import ListPanel, fit_width, scroll_counts, title_bar
+from decodecli import DecodeError, Explanation, Output
+from decodecli.explorer import editing, inspecting
+from decodecli.explorer.panels import distribution
+from decodecli.explorer.panels.distribution import Distribution
+from decodecli.explorer.panels.panel import Fetch, StepList, scroll_counts, title_bar
 from decodecli.explorer.session import Session
-from decodecli.records.explanation import Candidate, StageResult
+from decodecli.records.output import common_prefix_length
 from decodecli.render import parts
-from decodecli.render.explain_view import candidate_columns, final_probability, is_removed, probability_bar
+from decodecli.render.explain_view import final_probability
 from decodecli.render.safe import inline, token_label
-from decodecli.render.tables import draw_table
 from decodecli.render.token_table import terms_line
 
-# The widths of the table's columns.
-_RANK = 6
-_TOKEN = 17
-_VERDICT = 14
-_WIDE_CELL = 17  # A percentage and its bar.
-_NARROW_CELL = 8
-
-_MIN_OTHER_ROWS = 14  # A search's candidates get their own table only if this many rows remain for the rest.
+_DELAY_SECONDS = 0.1  # While the model is busy, a step is explained only once the cursor has rested on it this long.
+_HELD_CONTEXT = 24  # The title shows this many characters of a held text.
 
 
-class _Row(NamedTuple):
-    id: int
-    text: str
-    rank: int
-    cells: list[Text]  # The token's probability after each stage.
-    verdict: Text
+class StepPanel(StepList[int]):
+    """The items are token ids."""
 
-
-class StepPanel(ListPanel):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self._selection: tuple[Branch, int, int] | None = None  # A branch, a step and a token's id.
+        self._fetch = Fetch[Explanation](self)
+        self._looked_up: tuple[object, list[str]] = None, []  # A context, and the texts that were looked up after it.
+        self._last: Explanation | None = None
 
-    @property
-    def selected(self) -> int:
-        """The id of the selected token. At a new step, the selection starts on the token that was chosen."""
+    def items(self) -> list[int]:
+        output = self._subject()
+        return [row.id for row in self._table(output, self._explanation(output)).rows] if output.tokens else []
+
+    def first_selected(self) -> int | None:
         branch = self.session.current
-        if self._selection and self._selection[:2] == (branch, branch.step):
-            return self._selection[2]
-        self._selection = None
-        return branch.output.token_at(branch.step).id
+        return branch.output.token_at(branch.step).id if branch.step else None
 
-    def select_token(self, token: int) -> None:
-        self._selection = self.session.current, self.session.current.step, token
-        self.redraw()
+    async def enter(self) -> None:
+        await take_token(self.session, self.selected())
 
-    def move(self, by: int) -> None:
-        if ids := [row.id for row in self._rows()]:
-            self.select_token(ids[(self._selected_index(ids) + by) % len(ids)])
-
-    def pick(self, index: int) -> None:
-        self.select_token(self._rows()[index].id)
+    async def look_up(self, text: str) -> str:
+        """Put the text's first token at the top of the table, with and without a space. Returns what was found."""
+        branch = self.session.current
+        branch.output.token_at(branch.step)
+        branch.cursor = branch.step
+        output, texts = self._subject(), inspecting.space_variants(text)
+        explanation = await inspecting.explain_last(self.session, output, texts)
+        self._looked_up = _context(output), texts
+        self._fetch.put(self._key(output, texts), explanation)
+        found = [token for token in explanation.tokens if token.followed]
+        found.sort(key=lambda token: token.text.startswith(" ") != text.startswith(" "))
+        self.select(found[0].id)
+        return "found " + " and ".join(f"{token_label(token.text)} at rank {token.rank:,}" for token in found)
 
     def draw(self, width: int, height: int) -> list[Text]:
+        output = self._subject()
+        if not output.tokens:
+            return [title_bar(Text("no token yet" if self.session.current.request else "no token", "dim"), width)]
+        explanation = self._explanation(output)
+        table = self._table(output, explanation)
+        ids = [row.id for row in table.rows]
+        selected = self.selected_index(ids)
+        notes = self._notes(ids[selected], width)
+        room = max(height - 2 - bool(table.cut_label) - len(notes), 1)
+        indices = self.head_range(len(ids), selected, first_row=2, height=room)
+        visible = range(indices[0], indices[0] + len(indices))
+        order: list[int | None] = list(indices)  # None stands for the line of the cut.
+        if table.cut_label:
+            order.insert(sum(index < table.cut for index in indices), None)
+        self.shown = {y: index for y, index in enumerate(order, 2) if index is not None}
+
+        is_held = self._is_held()
+        title = self._held_title(output, explanation) if is_held else self._title(explanation)
+        rows = [title_bar(title, width, scroll_counts(visible, len(ids))), table.header(width)]
+        for index in order:
+            if index is None:
+                is_below = order[-1] is None and table.keeps_more_than(indices)
+                rows.append(table.cut_line(width, "↓" if is_below else "↑" if table.cut < visible.start else ""))
+            else:
+                is_chosen = ids[index] == self.first_selected() and not is_held
+                mark = "▸" if is_chosen else "?" if table.rows[index].was_looked_up else " "
+                rows.append(table.row(index, width, mark, self.selected_style if index == selected else ""))
+        return rows + notes
+
+    def _is_held(self) -> bool:
+        """Whether a setting has changed the output before the cursor, so that the table is after the earlier text."""
+        branch, held = self.session.current, self.session.held
+        if held is None or held.prompt_ids != branch.output.prompt_ids:
+            return False
+        length = len(branch.output.tokens)
+        shared = common_prefix_length(held.token_ids, branch.output.token_ids)
+        return shared < min(len(held.tokens) - 1, length) or (length < len(held.tokens) and not branch.request)
+
+    def _subject(self) -> Output:
+        """An output whose last step is the one to show."""
+        branch, held = self.session.current, self.session.held
+        is_awaited = held and held.prompt_ids == branch.output.prompt_ids and branch.step < len(held.tokens)
+        if held and (is_awaited or self._is_held()):
+            return replace(held, settings=branch.output.settings)
+        return inspecting.up_to(branch.output, branch.step)
+
+    def _explanation(self, output: Output) -> Explanation | None:
         branch = self.session.current
-        if not branch.step:
-            return [title_bar(Text("no token yet" if branch.request else "no token", "dim"), width)]
+        texts = self._looked_up[1] if self._looked_up[0] == _context(output) else []
+        is_special = texts or output.tokens[-1].forced or self._is_held()
+        found = None if is_special else branch.explanations.get(len(output.tokens))
+        if found or branch.explain_error:
+            self._fetch.cancel()
+        else:
+            is_urgent = self.session.held or branch.is_explained
+            explain = partial(inspecting.explain_last, self.session, output, texts)
+            found = self._fetch.get(self._key(output, texts), explain, 0 if is_urgent else _DELAY_SECONDS)
+        if found is None and self.session.held and not (self._fetch.error or branch.explain_error):
+            return self._last  # The old bars stay until the new ones are ready, so that they move and do not blink.
+        self._last = found
+        return found
+
+    def _key(self, output: Output, texts: list[str]) -> object:
+        return self.session.current, output.token_ids, texts
+
+    def _table(self, output: Output, explanation: Explanation | None) -> Distribution:
+        return distribution.explained(explanation) if explanation else distribution.recorded(output.tokens[-1])
+
+    def _title(self, explanation: Explanation | None) -> Text:
+        branch = self.session.current
+        if not branch.step or (self.session.held and branch.step < len(self.session.held.tokens)):
+            return Text.assemble((f"step {branch.cursor}", "bold"), " ", parts.facts(_entropies(explanation)))
         token = branch.output.token_at(branch.step)
-        explanation = branch.explanations.get(branch.step)
-        stages = explanation.stages if explanation else [StageResult("raw", 0, token.entropy, [])]
-        rows = self._rows()
-        selected = self._selected_index([row.id for row in rows])
-        columns, cell = _columns(stages, width - _RANK - _TOKEN - _VERDICT)
+        is_changed = token.forced or abs(token.final_logprob - token.logprob) > 1e-6
+        entropies = _entropies(explanation) or _entropy_change(
+            token.entropy, None if token.forced else token.final_entropy
+        )
+        details = parts.facts(
+            f"{parts.percent(token.logprob)} raw", final_probability(token) if is_changed else None, entropies
+        )
+        return Text.assemble((f"step {branch.step}", "bold"), " ", details)
 
-        below = self._notes(branch, token, explanation, rows[selected].id, width)
-        if explanation:
-            below.insert(0, _table_row(" ", Text("  kept"), [Text(f"{stages[at].kept:>6}") for at in columns], cell))
-            below[0].stylize("dim")
-        if explanation and explanation.candidates and height > _MIN_OTHER_ROWS + len(explanation.candidates):
-            below += [Text(), *self._candidate_rows(explanation, width)]
-        visible = self.visible_range(len(rows), selected, first_row=2, height=height - 2 - len(below))
-        titles = [Text(inline(stages[at].name).rjust(6)) for at in columns]
-        header = _table_row("rank", Text("  token"), titles, cell)
-        header.stylize("bold")
-        drawn = [title_bar(_title(branch, token), width, scroll_counts(visible, len(rows))), header]
-        for index in visible:
-            row = rows[index]
-            name = Text(f"{'▸' if row.id == token.id else ' '} {token_label(row.text)}")
-            if "\ufffd" in row.text:  # Partial characters all look alike, so the id tells them apart.
-                name.append(f" id {row.id}", "dim")
-            name.stylize("bold reverse" if index == selected else "")
-            drawn.append(_table_row(str(row.rank), name, [row.cells[at] for at in columns], cell) + row.verdict)
-        return drawn + below
+    def _held_title(self, held: Output, explanation: Explanation | None) -> Text:
+        before = "".join(token.text for token in held.tokens[:-1])
+        before = before if len(before) <= _HELD_CONTEXT else f"…{before[-_HELD_CONTEXT:]}"
+        details = parts.facts(f"held after “{before}”", _entropies(explanation))
+        return Text.assemble((f"step {len(held.tokens)}", "bold"), " ", details)
 
-    def _selected_index(self, ids: list[int]) -> int:
-        return ids.index(self.selected) if self.selected in ids else 0
-
-    def _rows(self) -> list[_Row]:
-        """The table's rows. Until the step has been explained, they come from the record's alternatives."""
+    def _notes(self, selected: int, width: int) -> list[Text]:
         branch = self.session.current
-        if not branch.step:
+        if error := branch.explain_error or self._fetch.error:
+            return self.remark(f"cannot explain this branch: {error}", width, parts.REMOVED)[:2]
+        if not branch.step or self._is_held():
             return []
-        if explanation := branch.explanations.get(branch.step):
-            return _explained_rows(explanation)
         token = branch.output.token_at(branch.step)
-        found = {one.id: (one.text, rank, one.logprob) for rank, one in enumerate(token.alternatives, 1)}
-        found[token.id] = token.label, token.rank, token.logprob
-        return [
-            _Row(one, text, rank, [probability_bar(math.exp(logprob), gone=False)], Text())
-            for one, (text, rank, logprob) in found.items()
-        ]
-
-    def _notes(self, branch: Branch, token: Token, found: Explanation | None, selected: int, width: int) -> list[Text]:
+        found = branch.explanations.get(branch.step)
         terms = token.terms if selected == token.id else {}
-        if found and (candidate := _candidates(found).get(selected)):
-            terms = candidate.terms
+        if found and found.candidates:
+            own = branch.output.token_ids[: branch.step - 1]
+            terms = next(
+                (one.terms for one in found.candidates if (one.id, one.hypothesis_ids) == (selected, own)), terms
+            )
         facts = [terms_line(terms)]
         if "resembles_text" in terms:
             facts.append(f"most like {terms['resembles_context']}[{terms['resembles_text']}]")
-        notes = [Text(inline(" · ".join(facts)))] if any(facts) or token.terms else []
-        if branch.explain_error:
-            notes.append(Text(inline(f"cannot explain this branch: {branch.explain_error}"), parts.REMOVED))
-        elif found is None:
-            notes.append(Text("the stages appear once the output is finished", "dim italic"))
-        elif not found.reproduced:
-            notes.append(Text(inline(f"the replay differs: {'; '.join(found.differences)}"), parts.REMOVED))
-        elif found.differences and abs(found.token.logprob - token.logprob) >= 0.01:  # The table shows the replay.
-            notes.append(Text(inline(found.differences[0]), "dim italic"))
-        return [row for note in notes for row in note.wrap(self.app.console, width)[:2]]
-
-    def _candidate_rows(self, explanation: Explanation, width: int) -> list[Text]:
-        console = self.app.console
-        table = draw_table(candidate_columns(explanation.candidates, width))
-        lines = console.render_lines(table, console.options.update(width=width, height=None), pad=False)
-        return [Text.assemble(*((segment.text, segment.style or "") for segment in line)) for line in lines]
+        notes = self.remark(inline(" · ".join(facts)), width, "")[:2] if any(facts) or token.terms else []
+        if found and not found.reproduced:
+            notes += self.remark(f"the replay differs: {'; '.join(found.differences)}", width, parts.REMOVED)[:2]
+        elif found and found.differences and abs(found.token.logprob - token.logprob) >= 0.01:
+            notes += self.remark(found.differences[0], width)[:2]  # The table shows the replay.
+        return notes
 
 
-def _title(branch: Branch, token: Token) -> Text:
-    details = parts.facts(
-        f"{parts.percent(token.logprob)} raw", final_probability(token), f"entropy {token.entropy:.2f}"
-    )
-    return Text.assemble((f"step {branch.step}", "bold"), " ", details)
+async def take_token(session: Session, token_id: int) -> None:
+    if token_id == session.current.output.token_at(session.current.step).id:
+        raise DecodeError("that is the chosen token", "select another with ↑ and ↓", "press i to type text")
+    await editing.force(session, [token_id])
 
 
-def _explained_rows(explanation: Explanation) -> list[_Row]:
-    candidates = _candidates(explanation)
-    rows = []
-    for at, token in enumerate(explanation.tokens):
-        cells = [
-            probability_bar(one.tokens[at].probability, is_removed(token, one, explanation))
-            for one in explanation.stages
-        ]
-        verdict = Text()
-        if token.removed_by and not explanation.token.forced:
-            verdict = Text(inline(f"✗ {token.removed_by}"), parts.REMOVED)
-        elif token.id in candidates:
-            verdict = Text(candidates[token.id].fate, "dim")
-        rows.append(_Row(token.id, token.text, token.rank, cells, verdict))
-    return rows
+def _context(output: Output) -> object:
+    """The tokens before the output's last step."""
+    return output.prompt_ids, output.token_ids[:-1]
 
 
-def _candidates(explanation: Explanation) -> dict[int, Candidate]:
-    """The candidates that a search considered after the same hypothesis as the chosen token, by id."""
-    own = {one.hypothesis for one in explanation.candidates if one.chosen}
-    return {one.id: one for one in explanation.candidates if one.hypothesis in own}
+def _entropies(explanation: Explanation | None) -> str | None:
+    if explanation is None:
+        return None
+    raw, *stages = explanation.stages
+    return _entropy_change(raw.entropy, stages[-1].entropy if stages else None)
 
 
-def _columns(stages: list[StageResult], room: int) -> tuple[list[int], int]:
-    """The stages to show, and the width of a cell. To save room, the bars are dropped, and then the early stages."""
-    max_stages = max(room // _NARROW_CELL, 2)
-    every = list(range(len(stages)))
-    shown = every if len(stages) <= max_stages else [0, *every[1 - max_stages :]]
-    return shown, max(min(room // len(shown), _WIDE_CELL + 2), _NARROW_CELL)
-
-
-def _table_row(rank: str, token: Text, cells: list[Text], width: int) -> Text:
-    row = Text.assemble(f"{rank:>{_RANK - 1}} ", fit_width(token, _TOKEN - 1), " ")
-    for cell in cells:
-        is_bar = "%" in cell.plain
-        row += fit_width(cell[:6] if is_bar and width < _WIDE_CELL - 1 else cell, width - 1) + " "
-    return row
+def _entropy_change(raw: float, final: float | None) -> str:
+    return f"entropy {raw:.2f}" + ("" if final is None or final == raw else f" → {abs(final):.2f}")

@@ -10,10 +10,11 @@ from textual import events
 
 from decodecli import Output
 from decodecli.explorer.branch import Branch
+from decodecli.explorer.colours import Colouring
 from decodecli.explorer.panels.panel import Panel, fit_width, scroll_counts, title_bar
 from decodecli.explorer.session import Session
 from decodecli.render import parts
-from decodecli.render.rows import Row, rows_of
+from decodecli.render.rows import Row, continued_prompt, rows_of
 from decodecli.render.safe import inline
 from decodecli.render.settings import differences
 from decodecli.render.thought import UNFINISHED, Thought, thought_of
@@ -23,6 +24,7 @@ _PREFERRED_WIDTH = 44  # Panes stay this wide as long as each can also have the 
 _PREFERRED_HEIGHT = 10
 _GAP = 3
 _WHEEL_ROWS = 3
+_PROMPT_SHARE = 3  # The end of a base model's prompt may take a third of a pane.
 
 
 @dataclass
@@ -38,16 +40,17 @@ class _Pane:
     settings: list[Text] = field(default_factory=list)  # Those in which the branch differs from the others in view.
     rows: list[Row] = field(default_factory=list)
     thought: Thought = field(default_factory=Thought)
-    _wrapped_for: tuple[Output, int, int | None] | None = None
+    _wrapped_for: tuple[Output, int, int | None, str] | None = None
     _scrolled_for: tuple[int, int, int] | None = None
 
-    def lay_out(self, marked: int | None) -> None:
+    def lay_out(self, marked: int | None, prompt: str) -> None:
         output = self.branch.output
+        prompt = _end_of(prompt, max(self.height // _PROMPT_SHARE, 1), self.width)
         wrapped = self._wrapped_for
-        if wrapped is None or wrapped[0] is not output or wrapped[1:] != (self.width, marked):
+        if wrapped is None or wrapped[0] is not output or wrapped[1:] != (self.width, marked, prompt):
             self.thought = thought_of(output)
-            self.rows = rows_of(output.tokens, self.width, marked, self.thought.steps)
-            self._wrapped_for = output, self.width, marked
+            self.rows = rows_of(output.tokens, self.width, marked, self.thought.steps, prompt)
+            self._wrapped_for = output, self.width, marked, prompt
         # The pane scrolls only when the cursor moves, so that the mouse wheel can take the cursor out of sight.
         if self._scrolled_for != (self.branch.step, self.width, self.height):
             self._scrolled_for = self.branch.step, self.width, self.height
@@ -72,7 +75,7 @@ class _Pane:
 class TextPanel(Panel):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self.scale = "probability"
+        self.colouring = Colouring(has_second_model=session.pair is not None)
         self._panes: dict[Branch, _Pane] = {}
 
     def draw(self, width: int, height: int) -> list[Text]:
@@ -97,7 +100,7 @@ class TextPanel(Panel):
             pane.settings = settings[pane.branch] + [Text()] * (tallest[band] - len(settings[pane.branch]))
             pane.x = column * (pane.width + _GAP)
             pane.y = tops[band] - skipped
-            pane.lay_out(self._marked_step(pane.branch))
+            pane.lay_out(self._marked_step(pane.branch), joined_prompt(self.session, pane.branch.output))
             for at, row in enumerate(self._draw_pane(pane), tops[band]):
                 rows[at].append(" " * (pane.x - rows[at].cell_len))
                 rows[at].append(row)
@@ -106,11 +109,11 @@ class TextPanel(Panel):
         return rows[skipped:]
 
     def step_rows_away(self, rows: int) -> int | None:
-        pane = self._panes[self.session.current]
-        return pane.step_at(pane.cursor_row + rows, 0)
+        pane = self._panes.get(self.session.current)  # A screen that is too small has drawn no pane.
+        return pane.step_at(pane.cursor_row + rows, 0) if pane else self.session.current.step
 
     def on_click(self, event: events.Click) -> None:
-        if pane := self._pane_at(event):
+        if (pane := self._pane_at(event)) and pane.branch in self.session.in_view:
             if (row := event.y - pane.y - 1 - len(pane.settings)) >= 0:
                 pane.branch.cursor = pane.step_at(pane.top + row, event.x - pane.x) or 1
             self.session.select(pane.branch)
@@ -143,7 +146,9 @@ class TextPanel(Panel):
         is_parent_hidden = branch.parent is not None and branch.parent not in self._panes
         if len(self._panes) == 1 or (branch is self.session.current and is_parent_hidden):
             return branch.first_change
-        shared = parts.divergence(branch.output, [other.output for other in self._panes])
+        shared = parts.divergence(
+            branch.output, [one.output for one in self._panes if one.output.id == branch.output.id]
+        )
         return None if shared is None else shared + 1
 
     def _draw_pane(self, pane: _Pane) -> list[Text]:
@@ -152,7 +157,9 @@ class TextPanel(Panel):
         cursor = None
         if branch is self.session.current:
             # A token that only starts a character has no text, so the cursor goes on the token that completes it.
-            cursor = next((piece.step for piece in pane.rows[pane.cursor_row] if piece.step >= branch.step), None)
+            cursor = next(
+                (piece.step for piece in pane.rows[pane.cursor_row] if piece.step >= (branch.step or 1)), None
+            )
         rows = [self._row(pane.rows[at], pane, cursor) for at in visible if pane.rows[at]]
         if branch.output.error and not (branch.request or branch.was_stopped):
             rows += Text(inline(branch.output.error), "red").wrap(self.app.console, pane.width)
@@ -162,8 +169,9 @@ class TextPanel(Panel):
     def _row(self, row: Row, pane: _Pane, cursor: int | None) -> Text:
         text = Text()
         for step, piece, is_text in row:
-            token = pane.branch.output.tokens[step - 1]
-            style = parts.token_style(token, self.scale, in_thought=step <= pane.thought.steps) if is_text else "dim"
+            style = "dim"
+            if is_text:
+                style = self.colouring.style(pane.branch, step, pane.thought) if step else "bold"
             if piece == "▸" and not is_text:
                 style = "bold"
             elif step == cursor:
@@ -188,6 +196,17 @@ class TextPanel(Panel):
         return Text.assemble(
             name, " ", parts.facts(parts.counted(len(output.tokens), "token"), *state, pin, cache_hits)
         )
+
+
+def joined_prompt(session: Session, output: Output) -> str:
+    """The prompt if the output continues it. It is then shown in the pane, and not in the heading."""
+    return "" if session.bench.is_encoder_decoder else continued_prompt(output)
+
+
+def _end_of(text: str, rows: int, width: int) -> str:
+    """About as much of the text's end as fits in these rows."""
+    end = "\n".join(text[-max(rows * width, 1) :].split("\n")[-rows - 1 :])
+    return text if end == text else f"…{end}"
 
 
 def _bands(panes: int, width: int, min_width: int) -> int:

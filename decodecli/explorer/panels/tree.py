@@ -38,10 +38,10 @@ class TreePanel(ListPanel):
         self.pick(ends[(ends.index(self._current_index(self._items())) + by) % len(ends)])
 
     def pick(self, index: int) -> None:
-        item = next(item for item in self._items()[index:] if item.branch)
-        assert item.branch is not None
-        item.branch.cursor = item.step
-        self.session.select(item.branch)
+        item = next((item for item in self._items()[index:] if item.branch), None)
+        if item and item.branch:
+            item.branch.cursor = item.step
+            self.session.select(item.branch)
 
     def draw(self, width: int, height: int) -> list[Text]:
         items = self._items()
