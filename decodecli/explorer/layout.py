@@ -119,7 +119,9 @@ class Layout(Screen[None]):
         self._arranged_for = self.mode, width, has_candidates
         shown = {self.mode, "step"} if width >= _WIDE or self.mode == "settings" else {self.mode}
         if width >= _WIDE and self.mode in ("step", "settings"):
-            shown.add("models" if self.session.pair else "search" if has_candidates else "tree")
+            # While a setting turns, the distribution may be held after another text than the two models are given.
+            has_models = self.session.pair and self.mode == "step"
+            shown.add("models" if has_models else "search" if has_candidates else "tree")
         self.set_class(width >= _WIDE, "wide")
         self._status.set_class(self.mode == "settings", "tall")
         for name, panel in self.lists.items():

@@ -99,12 +99,12 @@ async def test_a_refused_edit_and_a_click_leave_the_generation_running(monkeypat
 @pytest.mark.parametrize("size", [(80, 24), (200, 50), (30, 10)])
 @piloted
 async def test_outside_text_stays_text(size, monkeypatch):
-    texts = ["[b]x[/]", " 日本語", "\x1b[2J", "\n", "\u202e", "[@click=app.quit]"]
+    texts = ["[b]x[/]", " 日本語", "\x1b[2J", "\n", "\u202e", "[@click=app.quit][/]\x1b[31m"]
     monkeypatch.setattr(table.Letters, "decode", lambda _, ids: "".join(texts[token] for token in ids))
     monkeypatch.setattr(table.Letters, "encode_prompt", lambda _, text: [5])
     bench = table.table(lambda tokens: [9.0 * (token == (tokens[-1] + 1) % 6) for token in range(6)])
     async with exploring(bench, "[/]\x1b[31m", "greedy,name=[red]", max_new_tokens=6, size=size) as app:
-        for key in ("right", "b", "t", "question_mark"):
+        for key in ("right", "b", "f", "B", "t", "question_mark"):
             assert {cell_len(row) for row in app.screen.split("\n")} == {size[0]}
             assert not {"\x1b", "\u202e"} & set(app.screen)
             if size[0] >= 80:
@@ -153,7 +153,8 @@ def test_without_a_terminal_it_says_so(model):
         (["w4", "-o", "r.jsonl"], "exists"),
         (["--from", "r.jsonl", "--step", 99], "no step 99"),
         (["--from", "r.jsonl", "--seed", 1], "change them inside"),
-        (["--from", "r.jsonl", "-o", "r.jsonl", "--overwrite"], "also an input"),
+        (["r.jsonl"], "r.jsonl is a file of records, not a prompt; open it with --from r.jsonl"),
+        (["w4", "-m", "b", "-m", "c"], "compares two models"),
     ],
 )
 def test_bad_usage_is_refused_before_the_screen_opens(model, write, flags, words):
@@ -173,7 +174,7 @@ def test_the_six_keys_on_a_terminal(model, write):
 
 
 def test_no_color_leaves_the_terminals_own_colours(model):
-    script = [("kept", "i"), ("in place of", "\x1b"), ("Enter", lambda child: child.terminate())]
+    script = [("cumul.", "i"), ("in place of", "\x1b"), ("Enter", lambda child: child.terminate())]
     result = on_terminal("explore", "w4", "-m", model, env={"NO_COLOR": "1"}, script=script)
     assert result.status == 143
     shown = result.out
@@ -190,7 +191,7 @@ def assert_rescued(result):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_restores_the_terminal_and_keeps_the_branches(model, write, number):
-    script = [("kept", "\x1b[B\r"), ("greedy@1", lambda child: child.send_signal(number))]
+    script = [("cumul.", "\x1b[B\r"), ("greedy@1", lambda child: child.send_signal(number))]
     result = on_terminal("explore", "w4", "-m", model, script=script)
     assert result.status == 128 + number
     assert_rescued(result)
@@ -199,7 +200,7 @@ def test_a_signal_restores_the_terminal_and_keeps_the_branches(model, write, num
 def test_a_crash_restores_the_terminal_and_keeps_the_branches(model, write):
     write("bad/sitecustomize.py", "from decodecli.explorer.screen import MainScreen as S\nS.action_pin = lambda s: 1/0")
     path = os.pathsep.join([str(Path("bad").resolve()), str(Path(decodecli.__file__).parents[1])])
-    script = [("kept", "\x1b[B\r"), ("greedy@1", "p")]
+    script = [("cumul.", "\x1b[B\r"), ("greedy@1", "p")]
     result = on_terminal("explore", "w4", "-m", model, script=script, env={"PYTHONPATH": path})
     assert (result.status, "ZeroDivisionError" in result.out) == (1, True)
     assert_rescued(result)

@@ -65,7 +65,7 @@ async def test_typed_text_makes_its_fork_while_the_output_is_being_written():
         await until_written([first], 5)
         await app.app.main.action_insert()
         app.app.screen.query_one("TextArea").insert("ddd")
-        app.app.screen.action_submit()
+        await app.app.screen.action_submit()
         while app.session.current is first or len(app.output.tokens) < 6:
             await asyncio.sleep(0.01)
         assert (app.output.text[:3], first.request is None) == ("ddd", False)
@@ -83,7 +83,7 @@ def with_an_unsaved_branch(model):
         os.fdopen(theirs, "r+b", buffering=0) as its_side,
     ):
         shown = b""
-        for awaited, keys in ((b"kept", b"\x1b[B\r"), (b"greedy@1", b"")):
+        for awaited, keys in ((b"cumul.", b"\x1b[B\r"), (b"greedy@1", b"")):
             while awaited not in shown:
                 shown += terminal.read(1 << 16)
             terminal.write(keys)

@@ -7,7 +7,6 @@ import pytest
 from pydantic import Field
 
 import decodecli
-from decodecli.explorer import editing
 from decodecli.plugin import Stage
 from decodecli.profiles import catalog
 from decodecli.profiles.files import MAIN_SIX
@@ -65,7 +64,7 @@ async def test_the_cursor_goes_by_key_by_mouse_and_to_surprises(bench):
         assert "step 11 " in app.screen
         await app.answer("g", "7")
         assert "step 7 " in app.screen
-        await app.pilot.click(app.app.main.text_panel, (len(tokens[0].text + tokens[1].text) + 1, 1))
+        await app.pilot.click(app.app.main.text_panel, (len(PROMPT + tokens[0].text + tokens[1].text) + 1, 1))
         assert app.session.current.step == 3
         await app.press("c", "n")
         assert "rank ≤1" in app.screen
@@ -114,7 +113,8 @@ async def test_the_text_follows_a_setting_with_its_first_change_marked(bench):
         before, after = made(bench), made(bench, temperature=0.3)
         app.shows(after)
         first = next(at for at in range(12) if before.token_ids[at] != after.token_ids[at])
-        assert app.app.main.text_panel.rows[1].plain.split("▸")[0].split() == after.text.split()[:first]
+        unmarked = app.app.main.text_panel.rows[1].plain.split("▸")[0]
+        assert unmarked.split() == PROMPT.split() + after.text.split()[:first]
         await app.press("right")
         app.shows(made(bench, temperature=0.4))
         await app.press("left")
@@ -219,7 +219,9 @@ async def test_what_is_saved_is_explained_and_reopened_as_the_same_tree(bench, w
         tree = [row.plain for row in app.app.main.lists["tree"].rows]
         outputs = [branch.output for branch in app.session.branches]
     records = list(decodecli.load("b.jsonl"))
-    assert [record.to_dict() for record in records] == [output.to_dict() for output in outputs]
+    assert [{**record.to_dict(), "explorer": None} for record in records] == [
+        {**output.to_dict(), "explorer": None} for output in outputs
+    ]
     for record in records:
         explained = decode("explain", "b.jsonl", "-p", record.profile, "--step", 5, "--format", "json")
         assert json.loads(explained.out)["reproduced"]
@@ -259,7 +261,7 @@ async def test_each_pane_shows_the_settings_in_which_it_differs(bench):
         assert " ".join(panel.rows[1].plain.split()) == (
             "strategy=top_p top_p=0.9 temperature=1.0 min_p=0.0 strategy=sample temperature=1.2 min_p=0.1 top_p=1.0"
         )
-        await app.pilot.click(panel, (len(app.output.tokens[0].text) + 2, 2))
+        await app.pilot.click(panel, (len(PROMPT + app.output.tokens[0].text) + 2, 2))
         assert app.session.current.step == 2
 
 
@@ -269,7 +271,7 @@ async def test_the_thought_is_dim_and_an_unfinished_one_says_so():
         title, *rows = app.app.main.text_panel.rows[:3]
         assert "thought for 2 tokens" in title.plain
         assert [(row.plain, "dim" in row.spans[-1].style) for row in rows] == [
-            ("Hm easy</think>", True),
+            ("<think>Hm easy</think>", True),
             ("Oslo", False),
         ]
         await app.change_setting("max_new_tokens", "2")
@@ -280,7 +282,7 @@ async def test_the_thought_is_dim_and_an_unfinished_one_says_so():
 async def test_an_earlier_thought_goes_into_the_chat_as_reasoning(chat_bench):
     keys = {"prefix": "w5 w6 w7 w8", "thinking_tags": ["w5", "w7"], "thinking_budget": 9, "max_new_tokens": 4}
     async with exploring(chat_bench, "w4", **keys) as app:
-        await editing.add_turn(app.session, "w10")
+        await app.answer("a", "w10")
         assert app.output.prompt[1] == {"role": "assistant", "content": " w8", "reasoning_content": " w6 "}
 
 

@@ -3,11 +3,16 @@
 import asyncio
 import contextlib
 import functools
+import sys
 from pathlib import Path
+from unittest import mock
 
 from textual import events
 
+from decodecli.cli.app import run_command
+from decodecli.cli.commands import explore
 from decodecli.explorer.app import Explorer
+from decodecli.explorer.panels.text import joined_prompt
 from decodecli.explorer.saving import Saver
 from decodecli.explorer.session import Session
 from decodecli.profiles.resolve import from_mapping, resolve
@@ -39,10 +44,22 @@ class Driver:
 
     @property
     def text(self):
-        """The text of the only pane, without marks or whitespace."""
+        """The text of the only pane, without its prompt, marks or whitespace."""
         rows = [row.plain for row in self.app.main.text_panel.rows[1:]]
         assert all(row.rstrip() in self.screen for row in rows)
-        return "".join("".join(rows).replace("▸", "").split())
+        text = "".join("".join(rows).replace("▸", "").split())
+        return text.removeprefix("".join(joined_prompt(self.session, self.output).split()))
+
+    def rows(self, panel):
+        """The rows of a list panel, which must be on the screen, with single spaces between their words."""
+        rows = [row.plain for row in self.app.main.lists[panel].rows]
+        assert self.app.main.lists[panel].display
+        assert all(row.rstrip()[: self.app.main.lists[panel].size.width - 1] in self.screen for row in rows)
+        return [" ".join(row.split()) for row in rows]
+
+    @property
+    def names(self):
+        return [branch.name for branch in self.session.branches]
 
     def shows(self, output):
         assert self.output.token_ids == output.token_ids
@@ -75,21 +92,40 @@ class Driver:
 
     async def settle(self):
         await self.pilot.pause(0)
-        while self.app.is_running and (not self.session.idle.is_set() or len(self.app.workers) > 1):
-            await asyncio.sleep(0.002)
-        await self.pilot.pause(0)
+        while self._is_busy():
+            while self._is_busy():
+                await asyncio.sleep(0.002)
+            await self.pilot.pause(0)  # Drawing the result may start more work.
+
+    def _is_busy(self):
+        return self.app.is_running and (not self.session.idle.is_set() or len(self.app.workers) > 1)
 
 
-@contextlib.asynccontextmanager
-async def exploring(bench, prompt="w4 w5", *profiles, out=None, size=(100, 30), waits=True, **flags):
+def exploring(bench, prompt="w4 w5", *profiles, out=None, size=(100, 30), waits=True, second=None, **flags):
     """`prompt` may be a list of saved outputs, in which case `flags` holds the `step` to open at."""
-    session = Session(bench, SEED, alternatives=3)
+    session = Session(bench, SEED, second, alternatives=3)
     if isinstance(prompt, list):
         session.open_records(prompt, prompt[0], flags["step"])
     else:
         session.open_prompt(prompt, resolve(profiles or "greedy", from_mapping(flags, "flags")))
+    return _driving(session, Saver(session, out and Path(out)), size=size, waits=waits)
+
+
+def command(*arguments, size=(100, 30)):
+    """The explorer as `decode explore` opens it with these arguments."""
+    with (
+        mock.patch.object(explore, "_run_app", return_value=0) as run_app,
+        mock.patch.object(explore, "_require_terminal"),
+        mock.patch.object(sys.stderr, "isatty", return_value=True),
+    ):
+        assert run_command(["explore", *map(str, arguments)]) == 0
+    return _driving(*run_app.call_args.args, size=size, waits=True)
+
+
+@contextlib.asynccontextmanager
+async def _driving(session, *arguments, size, waits):
     with session.engine:
-        async with Explorer(session, Saver(session, out and Path(out))).run_test(size=size) as pilot:
+        async with Explorer(session, *arguments).run_test(size=size) as pilot:
             driver = Driver(pilot)
             if waits:
                 await driver.settle()

@@ -16,11 +16,12 @@ from decodecli.render.safe import inline
 
 # The widths of the columns.
 _RANK = 6
-_TOKEN = 15
+_TOKEN_CELLS = 15, 19  # In a narrow table and in a wide one.
 _CUMULATIVE = 7
-_MIN_BAR_CELL = 18
+_MIN_BAR_CELL = 17
 _MAX_BAR_CELL = 48
-_MAX_STAGE_NAME = 11
+_STAGE_CELLS = 8, 12  # A stage between the first and the last has no bar.
+_WIDE = 100
 
 _BAR_STYLES = parts.BAND_STYLES[:2]  # Before and after the stages.
 
@@ -47,14 +48,16 @@ class Distribution(NamedTuple):
         return self.last_kept > self.rows[indices[-1]].rank
 
     def header(self, width: int) -> Text:
-        header = Text(f"{'rank':>{_RANK - 1}} {'  token':<{_TOKEN}}", "bold")
+        header = Text(f"{'rank':>{_RANK - 1}} {'  token':<{_TOKEN_CELLS[width >= _WIDE]}}", "bold")
         for stage, cell in self._cells(width).items():
             header += fit_width(Text(inline(self.stages[stage]).rjust(PERCENT_WIDTH - 1)), cell - 1) + " "
         return header + ("cumul.".rjust(_CUMULATIVE) if self.cut_label else "")
 
     def row(self, index: int, width: int, mark: str, style: str) -> Text:
         row = self.rows[index]
-        text = Text(f"{row.rank:>{_RANK - 1}} ") + token_cell(row.text, row.id, mark, _TOKEN, style)
+        text = Text(f"{row.rank:>{_RANK - 1}} ") + token_cell(
+            row.text, row.id, mark, _TOKEN_CELLS[width >= _WIDE], style
+        )
         for stage, cell in self._cells(width).items():
             if (probability := row.probabilities[stage]) is None:
                 by = row.removed_by if stage == len(self.stages) - 1 else ""
@@ -66,20 +69,17 @@ class Distribution(NamedTuple):
         return text + Text(f"{share(row.cumulative):>{_CUMULATIVE}}" if row.cumulative else "", "dim")
 
     def cut_line(self, width: int, arrow: str) -> Text:
-        label = inline(f" {self.cut_label} {arrow}".rstrip() + " ")
-        return Text(f"{'╌' * _RANK} {label}".ljust(width, "╌"), parts.REMOVED)
+        label = inline(f"{self.cut_label} {arrow}".rstrip() + " ")
+        return Text(f"{'╌' * _RANK} {label}".ljust(width, "╌"), parts.REMOVED if self.last_kept else "dim")
 
     def _cells(self, width: int) -> dict[int, int]:
         """The width of each stage that is shown. The first and the last get bars, and those between as fit."""
-        room = width - _RANK - _TOKEN - _CUMULATIVE
-        between: dict[int, int] = {}
-        for stage in range(len(self.stages) - 2, 0, -1):
-            cell = max(min(len(self.stages[stage]), _MAX_STAGE_NAME) + 1, PERCENT_WIDTH)
-            if room - cell >= 2 * _MIN_BAR_CELL:
-                between = {stage: cell} | between
-                room -= cell
-        bar = min(max(room // 2, PERCENT_WIDTH + 1), _MAX_BAR_CELL)
-        return {0: bar} | between | {len(self.stages) - 1: bar}
+        room = width - _RANK - _TOKEN_CELLS[width >= _WIDE] - _CUMULATIVE
+        cell = _STAGE_CELLS[width >= _WIDE]
+        between = range(1, len(self.stages) - 1)[::-1][: max((room - 2 * _MIN_BAR_CELL) // cell, 0)]
+        # Room for one such stage is always kept, so that the bars keep their scale when top-p joins temperature.
+        bar = min(max((room - cell * max(len(between), 1)) // 2, PERCENT_WIDTH + 1), _MAX_BAR_CELL)
+        return {0: bar} | dict.fromkeys(reversed(between), cell) | {len(self.stages) - 1: bar}
 
 
 def recorded(token: Token) -> Distribution:
