@@ -64,10 +64,10 @@ class Tree:
             raise DecodeError(f"another branch of this prompt is named {name}", "choose another name")
 
         def undo() -> str:
-            self._set_name(branch, before)
+            self._keep_as(branch, before)
             return f"{name} is named {branch.name} again"
 
-        self._set_name(branch, name)
+        self._keep_as(branch, name)
         self._undo.append(undo)
 
     def delete(self) -> None:
@@ -86,7 +86,7 @@ class Tree:
                 self.pinned.insert(at, branch)
             for child in children:
                 child.parent = branch
-            self._set_name(branch, branch.output.profile)
+            self._keep_as(branch, branch.output.profile)
             return f"restored {branch.name}"
 
         self._remove(branch, branch.parent)
@@ -100,8 +100,13 @@ class Tree:
             raise DecodeError("there is no deletion or renaming to undo", "press u to go to the parent branch")
         return self._undo.pop()()
 
+    def _keep_as(self, branch: Branch, name: str) -> None:
+        self._set_name(branch, name)
+        branch.is_kept = True
+        self.select(branch)
+
     def _set_name(self, branch: Branch, name: str) -> None:
-        """Also selects the branch. The name is numbered if another record has taken it in the meantime."""
+        """The name is numbered if it would no longer identify the record, as can happen after an undo."""
         siblings = [one for one in self.branches if one is branch or one.output.index != branch.output.index]
         name = unique_name(name, self.names(branch.output.id, but=siblings))
         if name != branch.output.profile:
@@ -109,8 +114,6 @@ class Tree:
             branch.output = replace(branch.output, profile=name)
         if branch.request:
             branch.request = replace(branch.request, name=name)
-        branch.is_kept = True
-        self.select(branch)
 
     def _store(self, branch: Branch, outputs: Sequence[Output]) -> None:
         """Finish the branch with the first of its request's outputs. Each further output becomes a sibling."""
@@ -127,7 +130,9 @@ class Tree:
         for one in (branch, *siblings):
             if not one.is_kept and (original := next(filter(one.duplicates, self.branches), None)):
                 self._merge(one, original)
-            elif branch in self.saved:
+                continue
+            self._set_name(one, one.output.profile)
+            if branch in self.saved:
                 self.saved.add(one)
         self.saved -= {branch}.difference(self.branches)
 

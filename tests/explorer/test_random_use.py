@@ -76,7 +76,9 @@ async def use_at_random(monkeypatch, seed, count):
             (replaced if branch in tree.notched else finished).update(map(essence, outputs))
         store(tree, branch, outputs)
 
-    monkeypatch.setattr(ChoiceDialog, "dismiss", lambda dialog, answer: answers.append(answer) or dismiss(dialog, answer))
+    monkeypatch.setattr(
+        ChoiceDialog, "dismiss", lambda dialog, answer: answers.append(answer) or dismiss(dialog, answer)
+    )
     monkeypatch.setattr(Saver, "check_path", check_path_here)
     monkeypatch.setattr(Tree, "_store", store_and_remember)
     bench, second = (table.table(table.markov(5, one), eos=[4], window=12) for one in (0, 1))

@@ -179,10 +179,11 @@ def _open_records(start: _Start, location: str, which: RecordOptions, profile: s
     is_writable = is_file(location) and Path(location).suffix.lower() in RECORD_SUFFIXES
     if not (is_writable and start.out and os.path.realpath(start.out) == os.path.realpath(location)):
         _check_out(start)
+    outputs = [output for output, _ in records]
     bench = load_as_recorded(start.model, first)
-    second = load_workbench(start.second) if start.second else _saved_second_model(start.model, bench, first)
+    second = load_workbench(start.second) if start.second else _saved_second_model(start.model, bench, outputs)
     session = Session(bench, new_seed() if first.seed is None else first.seed, second, **start.generate_options)
-    session.open_records([output for output, _ in records], first, which.step)
+    session.open_records(outputs, first, which.step)
     opened = {branch: fields for branch, (_, fields) in zip(session.branches, records, strict=True)}
     return session, Saver(session, start.out, RecordFile(Path(location), opened) if is_writable else None)
 
@@ -207,15 +208,15 @@ def _read_records(
     return own, first
 
 
-def _saved_second_model(options: ModelOptions, bench: Workbench, record: Output) -> Workbench | None:
-    """The model that the record was being compared with when it was saved, if that can still be done."""
+def _saved_second_model(options: ModelOptions, bench: Workbench, outputs: Sequence[Output]) -> Workbench | None:
+    """The model that the records were being compared with when they were saved, if that can still be done."""
     from decodecli.explorer.view_state import read_state
 
-    runtime = read_state(record).second_model
+    runtime = next(filter(None, (read_state(output).second_model for output in outputs)), None)
     if not runtime or not isinstance(runtime.get("model"), str):
         return None
     try:
-        second = load_as_recorded(replace(options, model=None, adapter=None), replace(record, runtime=runtime))
+        second = load_as_recorded(replace(options, model=None, adapter=None), replace(outputs[0], runtime=runtime))
         ModelPair(bench, second)
     except DecodeError as error:
         say(f"going on without the second model: {error.describe(as_flag)}", "warning")
