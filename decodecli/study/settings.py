@@ -1,5 +1,6 @@
 """The settings in which cells differ, which every comparison of cells has to show."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -8,11 +9,12 @@ from typing import Any
 from decodecli.profiles import catalog
 from decodecli.study.collection import Cell
 from decodecli.study.fields import as_text
-from decodecli.study.names import distinguishing_parts, split_name
+from decodecli.study.names import distinguishing_parts, split_name, template_labels
 
 VARIES = "(varies by prompt)"
 
 _LONGEST_VALUE = 60
+_LONGEST_TEMPLATE = 300
 _KEPT_AT_START = 20
 _KEPT_BEFORE_DIFFERENCE = 10
 
@@ -27,7 +29,7 @@ def settings_of(cell: Cell) -> dict[str, Any]:
     settings = cell.settings | dict.fromkeys(cell.varied, VARIES) or split_name(cell.name)[1]
     runtime = {key: cell.runtime.get(key) for key in ("dtype", "device", "left_out", *_MODEL_VERSION)}
     base_model = cell.runtime.get("model") if cell.runtime.get("adapter") else None
-    about = {"model": cell.model, "base_model": base_model, **runtime}
+    about = {"model": cell.model, "base_model": base_model, "shots": cell.shots, **runtime}
     return settings | {key: value for key, value in about.items() if value}
 
 
@@ -79,6 +81,24 @@ def contrast(cell: Cell, other: Cell) -> list[str]:
     return phrases
 
 
+def template_texts(cells: Sequence[Cell], names: Sequence[str]) -> dict[str, str]:
+    """The text of each template that a cell's name stands for, by its label or its name. `names` are all the cells'."""
+    texts = {label: _unquoted(typed) for typed, label in template_labels(names).items()}
+    for cell in cells:
+        name = split_name(cell.name)[1].get("template")
+        if name and "{" not in name and (text := cell.settings.get("template")) not in (None, name):
+            texts[name] = as_text(text)
+    distinct = set(texts.values())
+    return {name: _abridged(text, distinct - {text}, _LONGEST_TEMPLATE) for name, text in texts.items()}
+
+
+def _unquoted(typed: str) -> str:
+    try:
+        return str(json.loads(typed)) if typed.startswith('"') else typed
+    except ValueError:
+        return typed
+
+
 def unnamed_keys(cells: Sequence[Cell]) -> list[str]:
     """The keys in which the cells differ, less those that all their names set."""
     return [key for key in differing_keys(cells) if not all(key in _named_keys(cell) for cell in cells)]
@@ -115,7 +135,7 @@ def _as_typed(values: Iterable[Any]) -> list[str]:
     """Several cells' values of one key, as text. A long value keeps its start, and the part where it differs."""
     texts = list(map(_value_text, values))
     distinct = set(texts)
-    return [text if len(text) <= _LONGEST_VALUE else _abridged(text, distinct - {text}) for text in texts]
+    return [_abridged(text, distinct - {text}, _LONGEST_VALUE) for text in texts]
 
 
 def _value_text(value: Any) -> str:
@@ -125,8 +145,10 @@ def _value_text(value: Any) -> str:
     return as_text(value) if is_bare else as_text([value])[1:-1]
 
 
-def _abridged(text: str, others: Iterable[str]) -> str:
+def _abridged(text: str, others: Iterable[str], longest: int) -> str:
+    if len(text) <= longest:
+        return text
     shared = max((len(os.path.commonprefix([text, other])) for other in others), default=0)  # noqa: RUF071
     if shared > _KEPT_AT_START + _KEPT_BEFORE_DIFFERENCE:
         text = f"{text[:_KEPT_AT_START]}…{text[shared - _KEPT_BEFORE_DIFFERENCE :]}"
-    return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 1]}…"
+    return text if len(text) <= longest else f"{text[: longest - 1]}…"

@@ -4,24 +4,27 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Annotated
 
+import typer
+
 from decodecli import DecodeError
 from decodecli.cli.batch_run import BatchRun
-from decodecli.cli.commands.report import save_winner
 from decodecli.cli.destination import Destination
-from decodecli.cli.options.grid import GridOptions, cells_of, count_work, report_console, with_one_seed
+from decodecli.cli.options.grid import GridOptions, announce_seed, cells_of, report_console, with_one_seed
 from decodecli.cli.options.inputs import InputOptions, Prompts, read_prompts
 from decodecli.cli.options.model import ModelsOptions
 from decodecli.cli.options.output import JobOptions, OutputOptions
 from decodecli.cli.options.profiles import KeyOptions
 from decodecli.cli.options.report import ReportOptions
 from decodecli.cli.options.server import ServerOptions
+from decodecli.cli.options.study import StudyOptions
+from decodecli.cli.report_output import save_winner
+from decodecli.cli.study_outputs import StudyOutputs, dry_run
 from decodecli.cli.terminal import say
 from decodecli.cli.typer_app import option
 from decodecli.prompts.prompt import Prompt
 from decodecli.records.saved import Saved
 from decodecli.render import report_view
 from decodecli.render.page import SweepPage
-from decodecli.study.metrics.catalog import check_metric
 from decodecli.study.race import HOLDOUT
 from decodecli.study.study import Study
 from decodecli.study.tuning import Tuning
@@ -29,6 +32,8 @@ from decodecli.study.winner import is_a_saved_winner
 
 
 def tune(
+    context: typer.Context,
+    files: StudyOptions,
     inputs: InputOptions,
     model: ModelsOptions,
     grid: GridOptions,
@@ -52,27 +57,31 @@ def tune(
         decode tune --prompts q.jsonl -p greedy -p beam --metric chrf --save a.yaml
     """
     study = _study(reporting, metric)
-    cells = cells_of(grid, keys, model, inputs)
-    picked_seed = None
-    if not grid.dry_run:
-        cells, picked_seed = with_one_seed(cells, output, job)
+    cells, picked_seed = with_one_seed(cells_of(context, grid, keys, model, inputs), output, job)
+    study.expect(cells)
     tuning = Tuning(study, [cell.name for cell in cells], cells[0].common.seed or 0, holdout)
-    prompts = read_prompts(inputs, cells, job.shard)
+    prompts = read_prompts(inputs, cells, job.shard, files.study)
     _enter_prompts(tuning, prompts)
     if grid.dry_run:
-        return count_work(cells, prompts)
+        return dry_run(context, files, output, cells, prompts, picked_seed)
 
+    announce_seed(picked_seed, job)
     report = cache(tuning.report)
     piped_format = "jsonl" if output.out else "table"
     saved_before = job.resume and save is not None and is_a_saved_winner(save)
-    with Destination(save, overwrite=output.overwrite or saved_before) as profile_file:
+    with (
+        Destination(save, overwrite=output.overwrite or saved_before) as profile_file,
+        StudyOutputs(context, files, output, job) as outputs,
+    ):
         with BatchRun(cells, prompts, inputs, output, job).open(piped_format, picked_seed=picked_seed) as batch:
             if batch.format == "text":
                 raise DecodeError(
                     "text has a line for every prompt and cell, but tune skips some", "use --out FILE.jsonl"
                 )
+            outputs.check_axes(reporting, batch.format)
             for saved in batch.saved_records():
                 study.add(saved)
+            batch.record_fields = outputs.save_study(cells, picked_seed, batch.load(model, server).runtimes)
             batch.start(model, server, page=partial(SweepPage, report), all_run=False)
             for round_prompts, names in _rounds(tuning, list(batch.prompts_left())):
                 for record in batch.generate(round_prompts, [cell for cell in cells if cell.name in names]):
@@ -83,6 +92,7 @@ def tune(
         made = sum(len(cell.every_sample()) for cell in study.collection.cells.values())
         in_a_sweep = sum(cell.outputs for cell in cells) * sum(map(len, tuning.race.prompts))
         report_view.show_race(console, tuning, made, in_a_sweep)
+        outputs.write_reports(report())
         if save and not save_winner(report(), profile_file):
             say(f"{save} was not written, since no cell won; try other values, more prompts or another metric", "error")
             return 1
@@ -104,8 +114,6 @@ def _rounds(tuning: Tuning, prompts: list[Prompt]) -> Iterator[tuple[list[Prompt
 def _study(reporting: ReportOptions, metric: str | None) -> Study:
     if reporting.cut_references:
         raise DecodeError("--cut-references needs every cell's outputs, which a race does not make", "use sweep")
-    if metric is not None:
-        check_metric("--metric", metric, graded=reporting.grade is not None)
     if metric is not None and reporting.sort not in (None, metric):
         raise DecodeError("--metric and --sort both say what is best", "keep one")
     metric = metric or reporting.sort or ("accuracy" if reporting.grade else None)
