@@ -20,6 +20,7 @@ _LEFT = "\x1b[D"
 _RIGHT = "\x1b[C"
 _DOWN = "\x1b[B"
 _END = "\x1b[F"
+_EXPLAINING_SECONDS = 2  # Explaining every step of a finished output takes less time than this.
 _STYLE = re.compile(rb"\x1b\[[0-9;]*m")
 
 
@@ -27,9 +28,9 @@ class _Terminal:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
 
-    def settle(self) -> None:
+    def settle(self, seconds: float = 0.2) -> None:
         """Wait until the screen has stopped changing."""
-        while select.select([self._descriptor], [], [], 0.2)[0]:
+        while select.select([self._descriptor], [], [], seconds)[0]:
             os.read(self._descriptor, 1 << 16)
 
     def press(self, keys: str, until: str) -> float:
@@ -61,7 +62,8 @@ def _explorer(seed: int) -> Iterator[_Terminal]:
 def _one_round(terminal: _Terminal) -> dict[str, float]:
     terminal.press("", until=r"[2-9]\d tokens")
     moves_while_decoding = [terminal.press(_RIGHT, until=f"step {step} ") for step in range(2, 12)]
-    terminal.press("", until="kept")
+    terminal.press("", until=f"{OUTPUT_TOKENS} tokens · length")
+    terminal.settle(_EXPLAINING_SECONDS)
     terminal.press(_END, until=f"step {OUTPUT_TOKENS} ")
     moves = []
     for step in range(OUTPUT_TOKENS - 1, LATE_STEP - 1, -1):

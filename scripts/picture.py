@@ -29,8 +29,8 @@ PROMPT = "Why is the sky blue?"
 COMPARE = f'decode compare "{PROMPT}" --seed 1'
 EXPLORE = f'decode explore "{PROMPT}" -p top_p --seed 1'
 DIFF = f"decode diff {DEFAULT_MODEL} Q4_0.gguf"
-# Pin the first output, branch twice at its second surprise, and move to the next surprise.
-KEYS = "n n p down down enter u up up up enter n down down down".split()  # noqa: SIM905
+# Pin the first output, branch twice at its second surprise, and go on to the next token. Then turn two settings.
+KEYS = "n n p down down enter u up up up enter right t down left left down left left".split()  # noqa: SIM905
 
 
 def run_command(command: str, columns: int, folder: str | None = None) -> Text:
@@ -67,6 +67,8 @@ async def run_explorer(columns: int, rows: int) -> RenderableType:
             for key in KEYS:
                 await session.idle.wait()
                 await pilot.press(key)
+            while not session.idle.is_set() or len(app.workers) > 1:
+                await pilot.pause(0.1)
             await pilot.pause()
             return app.screen._compositor.render_full_update(simplify=True)
 
@@ -83,7 +85,7 @@ def save(name: str, title: str, content: RenderableType, columns: int) -> None:
 
 PICTURES: dict[str, Callable[[], None]] = {
     "compare": lambda: save("compare.svg", COMPARE, run_command(COMPARE, 120), 120),
-    "explore": lambda: save("explore.svg", EXPLORE, asyncio.run(run_explorer(140, 28)), 140),
+    "explore": lambda: save("explore.svg", EXPLORE, asyncio.run(run_explorer(140, 32)), 140),
     "diff": lambda: save("diff.svg", DIFF, run_diff(120), 120),
 }
 

@@ -34,7 +34,7 @@ def read_state(output: Output) -> ViewState:
 def write_state(tree: Tree, branch: Branch, second_model: dict[str, Any] | None) -> dict[str, Any]:
     """The field, or nothing if it would hold only defaults."""
     state = ViewState(
-        parent=_identity(branch.parent) if branch.parent in tree.branches and branch.parent else None,
+        parent=_identity(branch.parent) if branch.parent else None,
         cursor=branch.step or 1,
         pane=tree.pinned.index(branch) if branch in tree.pinned else None,
         current=branch is tree.current,

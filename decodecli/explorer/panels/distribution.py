@@ -8,7 +8,7 @@ from rich.text import Text
 
 from decodecli import Explanation, Token
 from decodecli.explorer.inspecting import greedy_choice
-from decodecli.explorer.panels.panel import PERCENT_WIDTH, bar_cell, fit_width, token_cell
+from decodecli.explorer.panels.panel import PERCENT_WIDTH, bar_cell, bar_scale, fit_width, token_cell
 from decodecli.render import parts
 from decodecli.render.explain_view import is_removed
 from decodecli.render.outcomes_view import share
@@ -23,6 +23,7 @@ _MAX_BAR_CELL = 48
 _STAGE_CELLS = 8, 12  # A stage between the first and the last has no bar.
 _WIDE = 100
 
+_HEADROOM = 1.5  # A setting can raise the likeliest token this many times before the bars change their scale.
 _BAR_STYLES = parts.BAND_STYLES[:2]  # Before and after the stages.
 
 
@@ -39,6 +40,7 @@ class Row(NamedTuple):
 class Distribution(NamedTuple):
     stages: list[str]
     rows: list[Row]  # The tokens that were looked up, and then the others by rank.
+    scale: float  # The probability at which a bar fills its cell.
     cut: int = 0  # No token in the rows from this index on can be chosen.
     cut_label: str = ""
     last_kept: int = 0  # The lowest rank that the cut can be at, or 0 if nothing is cut.
@@ -65,7 +67,7 @@ class Distribution(NamedTuple):
             elif 0 < stage < len(self.stages) - 1:
                 text.append(f"{share(probability):>{PERCENT_WIDTH - 1}}".ljust(cell))
             else:
-                text += bar_cell(probability, cell, _BAR_STYLES[stage > 0])
+                text += bar_cell(probability, self.scale, cell, _BAR_STYLES[stage > 0])
         return text + Text(f"{share(row.cumulative):>{_CUMULATIVE}}" if row.cumulative else "", "dim")
 
     def cut_line(self, width: int, arrow: str) -> Text:
@@ -86,9 +88,8 @@ def recorded(token: Token) -> Distribution:
     """What the record itself holds, which is shown until the step has been explained."""
     found = {one.id: (one.text, rank, one.logprob) for rank, one in enumerate(token.alternatives, 1)}
     found[token.id] = token.label, token.rank, token.logprob
-    return Distribution(
-        ["raw"], [Row(one, text, rank, [math.exp(value)]) for one, (text, rank, value) in found.items()]
-    )
+    rows = [Row(one, text, rank, [math.exp(value)]) for one, (text, rank, value) in found.items()]
+    return Distribution(["raw"], rows, bar_scale(_HEADROOM * math.exp(max(value for *_, value in found.values()))))
 
 
 def explained(explanation: Explanation) -> Distribution:
@@ -110,14 +111,16 @@ def explained(explanation: Explanation) -> Distribution:
     ]
     rows.sort(key=lambda row: not row.was_looked_up)
     names = [stage.name for stage in stages]
+    raw, final = (max(token.probability for token in stages[at].tokens) for at in (0, -1))
+    scale = bar_scale(max(_HEADROOM * raw, final))
     if (best := greedy_choice(explanation)) is not None:
         cut = max(at for at, row in enumerate(rows, 1) if row.id == best or row.was_looked_up)
-        return Distribution(names, rows, cut, "greedy takes the likeliest token")
+        return Distribution(names, rows, scale, cut, "greedy takes the likeliest token")
     cut = max((at for at, row in enumerate(rows, 1) if row.was_looked_up or not row.removed_by), default=0)
     label = ", then ".join(_removal(after.name, before.kept, after.kept) for before, after in removing)
     is_cut = any(row.removed_by for row in rows[cut:])
     last_kept = max(stages[-1].kept, rows[cut - 1].rank) if is_cut else 0
-    return Distribution(names, rows, cut, label or "no token is removed", last_kept)
+    return Distribution(names, rows, scale, cut, label or "no token is removed", last_kept)
 
 
 def _removal(stage: str, before: int, after: int) -> str:

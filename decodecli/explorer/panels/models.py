@@ -4,7 +4,7 @@ from statistics import fmean
 
 from rich.text import Text
 
-from decodecli.explorer.panels.panel import StepList, bar_cell, fit_width, title_bar, token_cell
+from decodecli.explorer.panels.panel import StepList, bar_cell, bar_scale, fit_width, title_bar, token_cell
 from decodecli.explorer.panels.step import take_token
 from decodecli.jobs.model_pair import ModelPair, PairedStep
 from decodecli.render import parts
@@ -53,6 +53,7 @@ class ModelsPanel(StepList[int]):
         for name in model_names(self.session.pair):
             header += fit_width(Text(inline(f" {name}")), cell - 1) + " "
         rows = [title_bar(title, width, whole), header]
+        scale = bar_scale(max(paired.tokens[0].probabilities))
         selected = self.selected_index(self.items())
         for index in self.head_range(len(paired.tokens), selected, first_row=2, height=height - 2):
             token = paired.tokens[index]
@@ -61,7 +62,7 @@ class ModelsPanel(StepList[int]):
             for probability, likeliest, style in zip(
                 token.probabilities, paired.likeliest, parts.BAND_STYLES[::2], strict=False
             ):
-                bar = bar_cell(probability, cell, style)
+                bar = bar_cell(probability, scale, cell, style)
                 bar.stylize("bold" if token.id == likeliest else "")
                 row += bar
             rows.append(row)

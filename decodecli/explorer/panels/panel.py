@@ -183,9 +183,13 @@ def token_cell(text: str, token_id: int, mark: str, width: int, style: str) -> T
     return fit_width(name, width - 1) + " "
 
 
-def bar_cell(probability: float, width: int, style: str = parts.BAND_STYLES[0]) -> Text:
-    """A percentage and a bar, which fills the cell at a probability of 1."""
-    bar = parts.blocks(probability, max(width - PERCENT_WIDTH - 1, 0))
+def bar_scale(largest: float) -> float:
+    """The probability at which a bar fills its cell. The bars of a flat distribution would otherwise hardly show."""
+    return next((scale for scale in (0.1, 0.25, 0.5) if largest <= scale), 1.0)
+
+
+def bar_cell(probability: float, scale: float, width: int, style: str) -> Text:
+    bar = parts.blocks(probability / scale, max(width - PERCENT_WIDTH - 1, 0))
     return fit_width(Text.assemble(f"{share(probability):>6} ", (bar, style)), width)
 
 
