@@ -137,10 +137,15 @@ def _cumulative(options: Options, tokens: Sequence[int]) -> dict[int, float]:
     if not len(own):
         return {}
     head = np.flatnonzero(options.values >= options.values[own].min())  # Only this part needs to be sorted.
-    order = np.argsort(-options.values[head], kind="stable")
-    sums = np.empty(len(head))
-    sums[order] = np.exp(options.values[head[order]].astype(np.float64) - options.log_total).cumsum()
-    return dict(zip(options.ids[own].tolist(), np.minimum(sums[head.searchsorted(own)], 1).tolist(), strict=True))
+    values = options.values[head]
+    ascending = np.sort(values)
+    sums = np.exp(ascending[::-1] - options.moments.peak).cumsum(dtype=np.float64) / math.exp(options.moments.log_sum)
+    found = {}
+    for token, at in zip(options.ids[own].tolist(), head.searchsorted(own), strict=True):
+        tied_ahead = np.count_nonzero(values[:at] == values[at])  # Among equal values, the lower id ranks first.
+        ahead = len(values) - ascending.searchsorted(values[at], "right") + tied_ahead
+        found[token] = min(float(sums[ahead]), 1.0)
+    return found
 
 
 def _candidates(fates: Mapping[Branch, Fate], chosen: Branch, strategy: Strategy) -> Iterator[Candidate]:
