@@ -60,7 +60,7 @@ def _explorer(seed: int) -> Iterator[_Terminal]:
 
 
 def _one_round(terminal: _Terminal) -> dict[str, float]:
-    terminal.press("", until=r"[2-9]\d tokens")
+    terminal.press("", until=r"[2-9]\d tokens · generating")
     moves_while_decoding = [terminal.press(_RIGHT, until=f"step {step} ") for step in range(2, 12)]
     terminal.press("", until=f"{OUTPUT_TOKENS} tokens · length")
     terminal.settle(_EXPLAINING_SECONDS)

@@ -1,11 +1,11 @@
 """Notches, names, deletion, saving in place and reopening, and what the command line hands to the screen."""
 
-import asyncio
 import fcntl
 import gzip
 import json
 import re
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -190,12 +190,8 @@ async def test_each_pane_of_a_chat_keeps_its_own_history(chat_bench):
 
 @piloted
 async def test_a_message_is_sent_in_the_background_once_the_reply_has_ended(chat_bench, monkeypatch):
-    steps = iter(range(3))
-    step = chat_bench.step
-    monkeypatch.setattr(chat_bench, "step", lambda: next(steps, None) is None or step())  # The model then stalls.
+    monkeypatch.setattr(chat_bench, "step", lambda: time.sleep(0.01))  # The model stalls.
     async with exploring(chat_bench, "w4", max_new_tokens=9, min_new_tokens=9, waits=False) as app:
-        while not app.output.tokens:
-            await asyncio.sleep(0.01)
         await app.pilot.press("a", "w", "7", "enter")
         assert (app.app.screen, "sending your message once" in app.screen) == (app.app.main, True)
         monkeypatch.undo()
@@ -226,13 +222,13 @@ async def test_notes_from_before_the_screen_opened_are_shown_on_it(model, capsys
         assert all(note in app.screen for note in ("no prompt given", "cannot spell part of the prompt"))
 
 
+@pytest.mark.real
 @piloted
 async def test_the_records_of_a_release_reopen_and_are_saved_whole(write):
     released = Path(shutil.copy(Path(__file__).parents[1] / "released/records-1.jsonl", "r.jsonl"))
     before = lines(released)
     async with command("--from", released) as app:
-        await app.press("s")
-        await app.press(*["enter"] * (app.app.screen is not app.app.main))
+        await app.press("s", "enter")
         assert "saved" in app.screen
     assert list(map(without_state, lines(released))) == before
     assert len(list(decodecli.load(released))) == len(before)

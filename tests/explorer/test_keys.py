@@ -118,7 +118,7 @@ async def test_the_text_follows_a_setting_with_its_first_change_marked(bench):
         await app.press("right")
         app.shows(made(bench, temperature=0.4))
         await app.press("left")
-        assert len(app.session.branches) == 3
+        assert app.names == ["top_p", "top_p,temperature=0.3"]
 
         await app.change_setting("strategy", "beam")
         app.shows(made(bench, "beam"))

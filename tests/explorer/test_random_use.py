@@ -123,9 +123,10 @@ async def test_a_key_right_behind_enter_does_not_close_a_dialog_twice(bench, aft
 
 
 @piloted
-async def test_paging_on_a_screen_with_no_room_for_text(bench):
-    async with exploring(bench, max_new_tokens=3, size=(80, 3)) as app:
-        await app.press("right", "pagedown")
+async def test_paging_in_a_branch_that_has_not_been_drawn(bench):
+    async with exploring(bench, max_new_tokens=3) as app:
+        app.app.main.text_panel.display = False
+        await app.press("right", "down", "enter", "pagedown")
         assert app.session.current.step == 2
 
 

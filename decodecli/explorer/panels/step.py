@@ -11,7 +11,6 @@ from decodecli.explorer.panels import distribution
 from decodecli.explorer.panels.distribution import Distribution
 from decodecli.explorer.panels.panel import Fetch, StepList, scroll_counts, title_bar
 from decodecli.explorer.session import Session
-from decodecli.records.output import common_prefix_length
 from decodecli.render import parts
 from decodecli.render.explain_view import final_probability
 from decodecli.render.safe import inline, token_label
@@ -36,7 +35,7 @@ class StepPanel(StepList[int]):
 
     def first_selected(self) -> int | None:
         branch = self.session.current
-        return branch.output.token_at(branch.step).id if branch.step else None
+        return branch.output.token_at(branch.step).id if branch.step and not self._held() else None
 
     async def enter(self) -> None:
         await take_token(self.session, self.selected())
@@ -72,40 +71,35 @@ class StepPanel(StepList[int]):
             order.insert(sum(index < table.cut for index in indices), None)
         self.shown = {y: index for y, index in enumerate(order, 2) if index is not None}
 
-        is_held = self._is_held()
-        title = self._held_title(output, explanation) if is_held else self._title(explanation)
+        title = self._held_title(output, explanation) if self._held() else self._title(explanation)
+        chosen = self.first_selected()
         rows = [title_bar(title, width, scroll_counts(visible, len(ids))), table.header(width)]
         for index in order:
             if index is None:
                 is_below = order[-1] is None and table.keeps_more_than(indices)
                 rows.append(table.cut_line(width, "↓" if is_below else "↑" if table.cut < visible.start else ""))
             else:
-                is_chosen = ids[index] == self.first_selected() and not is_held
-                mark = "▸" if is_chosen else "?" if table.rows[index].was_looked_up else " "
+                mark = "▸" if ids[index] == chosen else "?" if table.rows[index].was_looked_up else " "
                 rows.append(table.row(index, width, mark, self.selected_style if index == selected else ""))
         return rows + notes
 
-    def _is_held(self) -> bool:
-        """Whether a setting has changed the output before the cursor, so that the table is after the earlier text."""
-        branch, held = self.session.current, self.session.held
-        if held is None or held.prompt_ids != branch.output.prompt_ids:
-            return False
-        length = len(branch.output.tokens)
-        shared = common_prefix_length(held.token_ids, branch.output.token_ids)
-        return shared < min(len(held.tokens) - 1, length) or (length < len(held.tokens) and not branch.request)
+    def _held(self) -> Output | None:
+        """The output from before the settings changed, unless the new one reaches that step by the same tokens."""
+        output, held = self.session.current.output, self.session.held
+        if held is None or held.prompt_ids != output.prompt_ids:
+            return None
+        step = len(held.tokens)
+        is_reached = len(output.tokens) >= step and _context(inspecting.up_to(output, step)) == _context(held)
+        return None if is_reached else replace(held, settings=output.settings)
 
     def _subject(self) -> Output:
         """An output whose last step is the one to show."""
-        branch, held = self.session.current, self.session.held
-        is_awaited = held and held.prompt_ids == branch.output.prompt_ids and branch.step < len(held.tokens)
-        if held and (is_awaited or self._is_held()):
-            return replace(held, settings=branch.output.settings)
-        return inspecting.up_to(branch.output, branch.step)
+        return self._held() or inspecting.up_to(self.session.current.output, self.session.current.step)
 
     def _explanation(self, output: Output) -> Explanation | None:
         branch = self.session.current
         texts = self._looked_up[1] if self._looked_up[0] == _context(output) else []
-        is_special = texts or output.tokens[-1].forced or self._is_held()
+        is_special = texts or output.tokens[-1].forced or self._held()
         found = None if is_special else branch.explanations.get(len(output.tokens))
         if found or branch.explain_error:
             self._fetch.cancel()
@@ -126,8 +120,6 @@ class StepPanel(StepList[int]):
 
     def _title(self, explanation: Explanation | None) -> Text:
         branch = self.session.current
-        if not branch.step or (self.session.held and branch.step < len(self.session.held.tokens)):
-            return Text.assemble((f"step {branch.cursor}", "bold"), " ", parts.facts(_entropies(explanation)))
         token = branch.output.token_at(branch.step)
         is_changed = token.forced or abs(token.final_logprob - token.logprob) > 1e-6
         entropies = _entropies(explanation) or _entropy_change(
@@ -141,14 +133,14 @@ class StepPanel(StepList[int]):
     def _held_title(self, held: Output, explanation: Explanation | None) -> Text:
         before = "".join(token.text for token in held.tokens[:-1])
         before = before if len(before) <= _HELD_CONTEXT else f"…{before[-_HELD_CONTEXT:]}"
-        details = parts.facts(f"held after “{before}”", _entropies(explanation))
+        details = parts.facts(f"held after “{before}”" if before else None, _entropies(explanation))
         return Text.assemble((f"step {len(held.tokens)}", "bold"), " ", details)
 
     def _notes(self, selected: int, width: int) -> list[Text]:
         branch = self.session.current
         if error := branch.explain_error or self._fetch.error:
             return self.remark(f"cannot explain this branch: {error}", width, parts.REMOVED)[:2]
-        if not branch.step or self._is_held():
+        if self._held():
             return []
         token = branch.output.token_at(branch.step)
         found = branch.explanations.get(branch.step)

@@ -109,7 +109,7 @@ class TextPanel(Panel):
         return rows[skipped:]
 
     def step_rows_away(self, rows: int) -> int | None:
-        pane = self._panes.get(self.session.current)  # A screen that is too small has drawn no pane.
+        pane = self._panes.get(self.session.current)  # The pane may not have been drawn yet.
         return pane.step_at(pane.cursor_row + rows, 0) if pane else self.session.current.step
 
     def on_click(self, event: events.Click) -> None:
