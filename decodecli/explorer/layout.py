@@ -123,6 +123,7 @@ class Layout(Screen[None]):
             has_models = self.session.pair and self.mode == "step"
             shown.add("models" if has_models else "search" if has_candidates else "tree")
         self.set_class(width >= _WIDE, "wide")
+        self.text_panel.is_cramped = self.mode == "settings" and width < _WIDE
         self._status.set_class(self.mode == "settings", "tall")
         for name, panel in self.lists.items():
             panel.display = name in shown

@@ -49,6 +49,14 @@ async def test_temperature_and_top_p_turn_from_greedy_with_the_distribution_in_s
 
 
 @piloted
+async def test_a_small_screen_shows_two_panes_beside_the_settings():
+    async with exploring(table.table(table.log(CHANCES)), "a", "greedy", "top_k", "top_p", size=SMALL) as app:
+        await app.press("shift+tab", "t")
+        title = app.app.main.text_panel.rows[0].plain
+        assert [name in title for name in app.names] == [True, False, True]
+
+
+@piloted
 async def test_a_cut_below_the_screen_is_named_and_the_chosen_token_stays_in_sight():
     bench = table.table(np.linspace(0, -1, 26))
     async with exploring(bench, "a", "top_k", top_k=20, prefix="o", max_new_tokens=2, size=SMALL) as app:

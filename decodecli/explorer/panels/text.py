@@ -76,10 +76,15 @@ class TextPanel(Panel):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self.colouring = Colouring(has_second_model=session.pair is not None)
+        self.is_cramped = False  # Whether there is room only for the current branch and one other.
         self._panes: dict[Branch, _Pane] = {}
 
     def draw(self, width: int, height: int) -> list[Text]:
+        current = self.session.current
         branches = self.session.in_view
+        if self.is_cramped:
+            kept = current, next((one for one in branches if one is not current), current)
+            branches = [one for one in branches if one in kept]
         bands = _bands(len(branches), width, _PREFERRED_WIDTH)
         if height // bands < _PREFERRED_HEIGHT:
             bands = _bands(len(branches), width, _MIN_WIDTH)
@@ -90,7 +95,7 @@ class TextPanel(Panel):
         tallest = [max(len(settings[branch]) for branch in band) for band in grid]
         text_height = max((height - sum(tallest)) // len(grid) - 1, 1)
         tops = list(accumulate((1 + rows + text_height for rows in tallest), initial=0))
-        skipped = max(tops[branches.index(self.session.current) // columns + 1] - height, 0)
+        skipped = max(tops[branches.index(current) // columns + 1] - height, 0)
         self._panes = {branch: self._panes.get(branch) or _Pane(branch) for branch in branches}
         rows = [Text() for _ in range(tops[-1])]
         for index, pane in enumerate(self._panes.values()):
