@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from decodecli import Explanation, Output
-from decodecli.explorer.settings import Settings, effective, recorded_settings, to_profile
+from decodecli.explorer.settings import Settings, recorded_settings, to_profile
 from decodecli.jobs.model_pair import PairedStep
 
 Force = str | Sequence[int] | None
@@ -88,7 +88,7 @@ class Branch:
     @cached_property
     def settings(self) -> Settings:
         """The settings that have an effect."""
-        return effective(to_profile(self.request.settings)) if self.request else recorded_settings(self.output)
+        return to_profile(self.request.settings).effective_settings if self.request else recorded_settings(self.output)
 
     @property
     def step(self) -> int:
@@ -110,7 +110,7 @@ class Branch:
 
     def finish(self, output: Output) -> None:
         if self.request:  # The request's settings are kept, because a record resolves values such as `chat: auto`.
-            self.settings = effective(to_profile(self.request.settings))
+            self.settings = to_profile(self.request.settings).effective_settings
         self.output = output
         self.request = None
         self.finished.set()

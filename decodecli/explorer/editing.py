@@ -13,7 +13,6 @@ from decodecli.explorer.inspecting import up_to
 from decodecli.explorer.session import Session
 from decodecli.explorer.settings import (
     Settings,
-    effective,
     format_value,
     needs_sampling,
     new_seed,
@@ -160,7 +159,7 @@ async def open_profile(session: Session, spec: str) -> str | None:
     if profile.about.model and not is_named(session.bench.runtime, profile.about.model):
         cause = f"this profile is for the model {profile.about.model}"
         raise DecodeError(cause, "add ,model=null to run it on the loaded one", key="model")
-    settings = with_seed(shared | effective(profile), session.seed)
+    settings = with_seed(shared | profile.effective_settings, session.seed)
     [added] = await session.add([GenerateRequest(profile.name, settings, PromptInput.of(branch.output))], 1)
     session.pinned = list(dict.fromkeys([*session.pinned, added.parent or added]))
     session.reschedule()

@@ -13,7 +13,7 @@ from decodecli.explorer import inspecting
 from decodecli.explorer.branch import Branch
 from decodecli.explorer.record_file import Record, RecordFile, write_atomically
 from decodecli.explorer.session import Session
-from decodecli.explorer.settings import effective, to_profile
+from decodecli.explorer.settings import to_profile
 from decodecli.explorer.view_state import write_state
 from decodecli.profiles.schema import to_yaml
 from decodecli.records.identity import recorded_adapter, recorded_model
@@ -86,7 +86,7 @@ class Saver:
         about = {"model": recorded_adapter(runtime) or recorded_model(runtime)}
         if isinstance(branch.output.prompt, str):
             about["prompt"] = branch.output.prompt
-        self._write(path, to_yaml(effective(to_profile(branch.settings)) | about))
+        self._write(path, to_yaml(to_profile(branch.settings).effective_settings | about))
 
     def write_recovery_file(self) -> Path | None:
         """If any branch is unsaved, save them all as they are, in the current folder or else the temporary one."""

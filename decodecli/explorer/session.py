@@ -12,7 +12,7 @@ from decodecli import Call, DecodeError, EngineThread, Output, Workbench
 from decodecli.errors import StepError, as_flag
 from decodecli.explorer import view_state
 from decodecli.explorer.branch import Branch, ForkRequest, GenerateRequest, PromptInput, Request
-from decodecli.explorer.settings import effective, with_seed
+from decodecli.explorer.settings import with_seed
 from decodecli.explorer.tree import Tree
 from decodecli.jobs.model_pair import ModelPair
 from decodecli.profiles import files
@@ -58,7 +58,7 @@ class Session(Tree):
     def open_prompt(self, text: str, profiles: Sequence[Profile]) -> None:
         """Start one branch for each profile. If there are several, all are pinned."""
         for profile in profiles:
-            settings = with_seed(effective(profile), self.seed)
+            settings = with_seed(profile.effective_settings, self.seed)
             request = GenerateRequest(profile.name, settings, PromptInput("1", text))
             self.branches.append(Branch(self.preview(request), request))
         self.current = self.branches[0]

@@ -24,18 +24,13 @@ def to_profile(settings: Settings) -> Profile:
     return resolve(settings)[0]
 
 
-def effective(profile: Profile) -> Settings:
-    """The settings that have an effect, and those that the strategy requires even when they are turned off."""
-    return profile.effective_settings | {key: profile.settings[key] for key in profile.strategy.required}
-
-
 def error_text(error: DecodeError) -> str:
     """The error as the screen shows it. Its place is left out, since that is always the current branch."""
     return error.describe(as_flag, with_place=False)
 
 
 def recorded_settings(output: Output) -> Settings:
-    settings = effective(to_profile(output.settings))
+    settings = to_profile(output.settings).effective_settings
     last = output.prompt[-1] if isinstance(output.prompt, list) else {}
     if last.get("role") == "assistant" and "prefix" in settings:  # The record's prefix starts with that message.
         settings["prefix"] = settings["prefix"].removeprefix(str(last.get("content"))) or None
@@ -50,7 +45,7 @@ def with_seed(settings: Settings, seed: int) -> Settings:
     """Give a sampling strategy a seed if it has none, so that it uses the same random numbers when settings change."""
     profile = to_profile(settings)
     needs_seed = profile.strategy.samples and profile.common.seed is None
-    return effective(profile) | ({"seed": seed} if needs_seed else {})
+    return profile.effective_settings | ({"seed": seed} if needs_seed else {})
 
 
 def with_strategy(settings: Settings, name: str, earlier: Settings | None) -> Settings:
@@ -62,7 +57,7 @@ def with_strategy(settings: Settings, name: str, earlier: Settings | None) -> Se
     if name not in catalog.all_strategies():
         to_profile({"strategy": name})  # This raises an error that suggests a known name.
     if earlier is None and name in files.shipped_names():
-        earlier = effective(resolve(files.SHIPPED / f"{name}.yaml")[0])
+        earlier = resolve(files.SHIPPED / f"{name}.yaml")[0].effective_settings
     old = to_profile(settings).strategy
     new = catalog.all_strategies()[name]()
     stages = [stage for stage in catalog.all_stages() if old.takes(stage) and new.takes(stage)]

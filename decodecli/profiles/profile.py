@@ -53,8 +53,9 @@ class Profile:
 
     @property
     def effective_settings(self) -> dict[str, Any]:
-        """The settings to show or to save: those that have an effect, and the length limit even at its default."""
-        return self.changed | {"max_new_tokens": self.common.max_new_tokens}
+        """The settings to show or to save: those that have an effect, the length limit, and any required key."""
+        required = {key: self.settings[key] for key in self.strategy.required}
+        return self.changed | required | {"max_new_tokens": self.common.max_new_tokens}
 
     @property
     def active_stages(self) -> list[Stage]:

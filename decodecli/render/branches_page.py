@@ -59,7 +59,7 @@ def _tree_lines(outputs: Sequence[Output], names: Sequence[str]) -> list[dict[st
         {
             "guide": run.guide,
             "fork": f"@{run.step} {parts.percent(run.tokens[0].logprob)}" if run.tokens else "",
-            "tokens": [token_data(at, one) | {"forced": one.forced} for at, one in enumerate(run.tokens, run.step)],
+            "tokens": [token_data(at, one) for at, one in enumerate(run.tokens, run.step)],
             "ends": [(names[end.place], outputs[end.place].finish_reason) for end in run.ends],
         }
         for run in runs(outputs)

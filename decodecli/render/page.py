@@ -118,6 +118,7 @@ def token_data(step: int, token: Token) -> dict[str, Any]:
         "label": token_label(token.label),
         "bands": ["" if (band := scale.band_of(token)) is None else band for scale in parts.SCALES.values()],
         "bold": bool(parts.bold_terms(token)),
+        "forced": token.forced,
         "removed": token.terms.get("possible") is False,
         "tip": {
             "title": " · ".join([f"step {step}" if token.is_listed else "the server gave no scores", *known]),

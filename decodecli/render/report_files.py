@@ -19,6 +19,7 @@ _MAX_OPTIONAL_METRICS = 4  # A printed page cannot scroll.
 _ENGINE_METRICS = ("latency", "tokens_per_second", "rows_per_prompt")  # LaTeX has these only if they are asked for.
 _NAME_ROOM = 32  # In LaTeX, longer names are split into a column for each key, unless that makes too many.
 _MAX_NAME_COLUMNS = 4
+_REPEATS_ITS_PROFILE = re.compile(r"^(\w+)((?:,\w+=[\w.+-]+)*?),\1(=[\w.+-]+)")
 _COUNTS = list(Counts.__dataclass_fields__)
 
 
@@ -150,15 +151,25 @@ def as_latex(report: Report) -> str:
     """Tables to paste into a paper. The verdict and the columns' meanings are comments, for the paper's author."""
     has_few_keys = len(main_table(report, name_room=_NAME_ROOM).names) <= _MAX_NAME_COLUMNS
     name_room = _NAME_ROOM if has_few_keys else None
-    main = _for_a_paper(report, main_table(report, name_room=name_room))
+    main = _for_a_paper(report, _with_shorter_names(main_table(report, name_room=name_room)))
     tables = [(main, _caption(report, main), title(report.metric or "results"))]
-    for table in further_tables(report, name_room=name_room):
+    for table in map(_with_shorter_names, further_tables(report, name_room=name_room)):
         heading = table.heading or ""
         tables += (
             [(table, " ".join([f"{heading}.", *_reading(table)]), re.split("[:,] ", heading)[0])] if table.lines else []
         )
     comments = [r"Needs \usepackage{booktabs}", inline(report.verdict.sentence), legend_of(main.columns)]
     return "".join(f"% {comment}\n" for comment in comments if comment) + latex.floats(tables)
+
+
+def _with_shorter_names(table: ReportTable) -> ReportTable:
+    """Write `top_p,top_p=0.5` as `top_p=0.5`, since a printed name need not be one that `-p` takes."""
+
+    def shorter(column: TableColumn) -> TableColumn:
+        cells = [_REPEATS_ITS_PROFILE.sub(r"\1\3\2", str(name)) for name in column.cells]
+        return replace(column, cells=cells) if len(set(cells)) == len(set(map(str, column.cells))) else column
+
+    return replace(table, names=[shorter(one) if one.title == "profile" else one for one in table.names])
 
 
 def _for_a_paper(report: Report, table: ReportTable) -> ReportTable:

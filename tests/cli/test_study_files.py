@@ -373,3 +373,9 @@ def test_a_sweep_says_what_its_figure_lacks(model):
     result = decode("sweep", *axes, "--y=coherence", "--judge", model, "--report=f.svg")
     assert "none is written" not in result.err
     assert "coherence" in Path("f.svg").read_text()
+
+
+def test_a_winner_whose_required_key_is_off_is_saved_as_a_valid_profile():
+    assert decode("sweep", *FLAGS, "-p", "top_p,top_p=1.0", "-o", "r.jsonl").status == 0
+    assert decode("report", "r.jsonl", "--best=top_p,top_p=1.0", "--save=best.yaml").status == 0
+    assert records("w4", "-p", "best.yaml", command="run")[0]["settings"]["top_p"] == 1

@@ -76,3 +76,10 @@ def test_only_the_references_lose_an_empty_row(latex):
     assert "\nreferences & " in latex(records, "--metrics", "mean_logprob,words")
     tables = latex(records, "--metrics", "mean_logprob", "--x", "words", "--y", "diversity")
     assert ("\nserver & " in tables, "\nreferences & " in tables) == (True, False)
+
+
+def test_a_printed_name_does_not_repeat_its_profile(latex):
+    names = "top_p,top_p=0.5", "min_p,seed=1,min_p=0.1", "sample,top_k=3"
+    tables = latex([record for name in names for record in cell(name)])
+    for name in r"top\_p=0.5", r"min\_p=0.1,seed=1", r"sample,top\_k=3":
+        assert f"\n{name} & " in tables

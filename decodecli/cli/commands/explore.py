@@ -85,15 +85,16 @@ def explore(
     _require_terminal()
     inputs = InputOptions(argument=argument, prompt=prompt)
     flags = keys.settings()
+    first, *second = models.each()
     start = _Start(
-        model=ModelOptions(**models.arguments(), model=names[0] if names else None),
-        second=ModelOptions(**models.arguments(), model=names[1]) if names[1:] else None,
+        model=first,
+        second=second[0] if second else None,
         out=out,
         overwrite=overwrite,
         generate_options={"alternatives": alternatives, "truncate": truncate},
     )
     if records is None and which != RecordOptions():
-        raise DecodeError("--step, --id and --index need --from RECORDS")
+        raise DecodeError("--step, --id, --index and --last need --from RECORDS")
     if records is not None and (inputs != InputOptions() or flags or len(profile or ()) > 1):
         cause = "--from takes the prompt and settings from the records"
         raise DecodeError(cause, "change them inside the explorer, with the keys e and t")
@@ -195,10 +196,7 @@ def _read_records(
     from decodecli.explorer.view_state import read_state
 
     records = [(saved.to_output(one), one.fields) for one in saved.read(location)]
-    choice = saved.RecordFilter(which.prompt_id, profile, which.index)
-    admitted = [output for output, _ in records if choice.admits(vars(output))]
-    if not admitted:
-        raise choice.no_match_error(location)
+    admitted = list(which.filter(profile).outputs((output for output, _ in records), location))
     first = next((output for output in admitted if read_state(output).current), admitted[0])
     if which.step is not None:
         first.token_at(which.step)

@@ -143,6 +143,15 @@ class ModelsOptions(LoadingOptions, _SeveralModels):
             revisions[model] = revision
         return super().arguments() | {"revision": revisions}
 
+    def each(self) -> list[ModelOptions]:
+        """The options of each model. If none is named, there is one entry, which has no model."""
+        arguments = self.arguments()
+        revision = arguments.pop("revision")
+        return [
+            ModelOptions(model, revision.get(model) if isinstance(revision, dict) else revision, **arguments)
+            for model in self.model or [None]
+        ]
+
 
 def refuse_servers(models: Iterable[str | None], command: str) -> None:
     if any(map(is_url, models)):
