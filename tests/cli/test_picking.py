@@ -13,6 +13,8 @@ from tests.support import tiny
 from tests.support.command import decode
 from tests.support.table import markov, one, table
 
+pytestmark = pytest.mark.usefixtures("write")  # The tests write in the current folder.
+
 OUTPUT = one(table(markov(3, 0)), max_new_tokens=1)
 
 

@@ -144,6 +144,14 @@ async def test_a_file_reopens_with_its_panes_its_cursor_and_its_second_model(mod
         assert "going on without the second model" in app.screen
 
 
+@pytest.mark.parametrize(("flags", "wanted"), [(["--last"], "third"), (["--id", "sec"], "second")])
+@piloted
+async def test_the_first_record_is_picked_as_in_other_commands(records, write, flags, wanted):
+    write("r.jsonl", "\n".join(json.dumps(records[0] | {"id": name}) for name in ("first", "second", "third")))
+    async with command("--from", "r.jsonl", *flags) as app:
+        assert app.output.id == wanted
+
+
 @piloted
 async def test_a_damaged_view_state_costs_only_the_view(records, write):
     write("r.jsonl", json.dumps(records[0] | {"explorer": {"cursor": "far"}}))

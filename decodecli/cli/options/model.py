@@ -1,7 +1,7 @@
 """Options that choose the model and how it runs, and the loading of the model that they or a record name."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Annotated, Any
@@ -147,9 +147,10 @@ class ModelsOptions(LoadingOptions, _SeveralModels):
         """The options of each model. If none is named, there is one entry, which has no model."""
         arguments = self.arguments()
         revision = arguments.pop("revision")
+        models: Sequence[str | None] = self.model or [None]
         return [
             ModelOptions(model, revision.get(model) if isinstance(revision, dict) else revision, **arguments)
-            for model in self.model or [None]
+            for model in models
         ]
 
 
