@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from decodecli.render import parts
 from decodecli.render.tables import TableColumn, non_empty, text_column
-from decodecli.study.collection import Cell
+from decodecli.study.cells import Cell
 from decodecli.study.json_fields import FieldPair
 from decodecli.study.report import Miss
 

@@ -25,7 +25,7 @@ from decodecli.render.tables import TableColumn, legend_of, non_empty, split_to_
 from decodecli.render.thought import thought_of
 from decodecli.render.token_table import is_chosen, terms_line, token_columns
 from decodecli.render.view import runtime_line
-from decodecli.study.collection import Sample
+from decodecli.study.cells import Sample
 from decodecli.study.report import Report, Row
 
 _MAX_OUTPUTS = 6000  # The cells share this limit on the outputs in one page.

@@ -10,7 +10,7 @@ from decodecli.render.mistake_tables import LONGEST_ANSWER, mistake_columns
 from decodecli.render.safe import inline
 from decodecli.render.tables import GAP, TableColumn, non_empty, text_column, width_of
 from decodecli.render.traffic_tables import MAX_ERRORS, error_columns, traffic_columns
-from decodecli.study.collection import Cell
+from decodecli.study.cells import Cell
 from decodecli.study.grading import JSON_FIELD, SCORE
 from decodecli.study.intervals import Difference, Estimate
 from decodecli.study.metrics.catalog import declared_column, describe, format_value, is_plugin_metric, title

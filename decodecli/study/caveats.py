@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from decodecli.errors import InputError, log
 from decodecli.records.saved import listed
-from decodecli.study.collection import Cell, Collection, Sample
+from decodecli.study.cells import Cell, Sample
+from decodecli.study.collection import Collection
 from decodecli.study.metrics import catalog
 from decodecli.study.metrics.accuracy import outputs_per_prompt
 from decodecli.study.words import bare_words

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from decodecli.study import intervals
-from decodecli.study.collection import Cell, Sample
+from decodecli.study.cells import Cell, Sample
 from decodecli.study.metrics.labels import has_confidence
 
 _COVERAGE_STEPS = 10

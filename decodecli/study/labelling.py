@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from decodecli.errors import InputError
 from decodecli.records.saved import listed
-from decodecli.study.collection import FILE, Cell, Collection
+from decodecli.study.cells import Cell
+from decodecli.study.collection import FILE, Collection
 from decodecli.study.labels import LABEL_RULES, LabelGrader, as_labelled, measure_prior
 
 _MAX_FOUND_LABELS = 200  # Generated texts with more different answers than this are not labels.

@@ -8,7 +8,8 @@ from dataclasses import replace
 from decodecli.errors import DecodeError, Option, log, suggest
 from decodecli.records.saved import listed
 from decodecli.study.caveats import refuse_given_texts, warn_of_caveats
-from decodecli.study.collection import Cell, Collection
+from decodecli.study.cells import Cell
+from decodecli.study.collection import Collection
 from decodecli.study.confusion import label_report
 from decodecli.study.differences import Levels
 from decodecli.study.intervals import UNKNOWN, Estimate, mean_of

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from statistics import fmean
 
-from decodecli.study.collection import Cell, Sample
+from decodecli.study.cells import Cell, Sample
 from decodecli.study.report import Counts, Miss
 
 # These are decode's own two reasons, and the names that other tools give them.

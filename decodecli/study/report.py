@@ -6,7 +6,8 @@ from typing import Any
 
 from decodecli.errors import DecodeError, Option
 from decodecli.records.output import Shown, strict_json
-from decodecli.study.collection import Cell, Collection
+from decodecli.study.cells import Cell
+from decodecli.study.collection import Collection
 from decodecli.study.confusion import LabelReport
 from decodecli.study.intervals import RESAMPLES, Difference, Estimate
 from decodecli.study.json_fields import FieldPair

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from decodecli.profiles import catalog
-from decodecli.study.collection import Cell
+from decodecli.study.cells import Cell
 from decodecli.study.fields import as_text
 from decodecli.study.names import distinguishing_parts, split_name, template_labels
 

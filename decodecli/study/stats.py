@@ -7,7 +7,7 @@ import numpy as np
 
 from decodecli.models.arrays import Floats
 from decodecli.study import differences, intervals
-from decodecli.study.collection import Sample
+from decodecli.study.cells import Sample
 from decodecli.study.intervals import LEVEL, UNKNOWN, Difference, Estimate
 from decodecli.study.metrics.metric import Metric, Sums
 

@@ -13,7 +13,8 @@ from decodecli.records.output import Output
 from decodecli.records.saved import Saved
 from decodecli.study import labelling, tasks
 from decodecli.study.caveats import refuse_given_texts
-from decodecli.study.collection import FILE, REFERENCES, Cell, Collection, Sample
+from decodecli.study.cells import Cell, Sample
+from decodecli.study.collection import FILE, REFERENCES, Collection
 from decodecli.study.field_map import Assignments, FieldMap
 from decodecli.study.fields import with_object_reference
 from decodecli.study.graders import Graders

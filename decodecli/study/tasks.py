@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 
 from decodecli.errors import log
-from decodecli.study.collection import Cell, Collection, Sample
+from decodecli.study.cells import Cell, Sample
+from decodecli.study.collection import Collection
 from decodecli.study.graders import Graders
 from decodecli.study.labelling import drop_partial_labels
 from decodecli.study.names import split_name

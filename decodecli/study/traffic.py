@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from decodecli.study.collection import Sample
+from decodecli.study.cells import Sample
 from decodecli.study.metrics.catalog import format_unknown_scale
 from decodecli.study.mistakes import is_cut_off
 from decodecli.study.report import Failure, Traffic, Verdict

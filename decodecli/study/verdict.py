@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 from decodecli.study.caveats import constant_answer
-from decodecli.study.collection import Cell
+from decodecli.study.cells import Cell
 from decodecli.study.differences import reaching_zero
 from decodecli.study.intervals import LEVEL, Difference, Estimate
 from decodecli.study.metrics.catalog import declared_column, format_value, noun_and_unit

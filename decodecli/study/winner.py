@@ -9,7 +9,7 @@ from decodecli.profiles.resolve import resolve
 from decodecli.profiles.schema import to_yaml
 from decodecli.records.identity import is_url
 from decodecli.study.caveats import constant_answer
-from decodecli.study.collection import Cell
+from decodecli.study.cells import Cell
 from decodecli.study.report import Report
 from decodecli.study.settings import settings_lines
 

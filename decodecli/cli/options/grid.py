@@ -25,7 +25,7 @@ from decodecli.prompts.prompt import Prompt
 from decodecli.render.parts import counted
 from decodecli.render.report_tables import settings_column
 from decodecli.render.tables import TableColumn, draw_table, text_column
-from decodecli.study.collection import Cell
+from decodecli.study.cells import Cell
 
 
 @dataclass

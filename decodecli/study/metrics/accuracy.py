@@ -11,7 +11,7 @@ from statistics import fmean
 import numpy as np
 
 from decodecli.models.arrays import Floats
-from decodecli.study.collection import Cell
+from decodecli.study.cells import Cell
 from decodecli.study.grading import Grade
 from decodecli.study.metrics.metric import Metric, per_prompt, proportion
 

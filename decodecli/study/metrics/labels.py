@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from decodecli.models.arrays import Floats
-from decodecli.study.collection import Sample
+from decodecli.study.cells import Sample
 from decodecli.study.metrics.metric import PERCENT, Metric, having, per_output, ratio
 
 LABEL_METRICS = ("macro_f1", "brier", "ece")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from decodecli.models.arrays import Floats
-from decodecli.study.collection import Sample
+from decodecli.study.cells import Sample
 
 Sums = Callable[[Sequence[Sample]], Sequence[float]]  # Reduces one prompt's samples to sufficient statistics.
 Value = Callable[[Floats], Floats]  # Maps the statistics' totals, [resample, statistic], to values, [resample].

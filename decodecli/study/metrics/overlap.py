@@ -9,7 +9,7 @@ import numpy as np
 
 from decodecli.errors import DecodeError, log, needs_extra
 from decodecli.models.arrays import Floats
-from decodecli.study.collection import Sample
+from decodecli.study.cells import Sample
 from decodecli.study.metrics.metric import PERCENT, Metric, having, per_output, proportion, ratio
 from decodecli.study.words import bare_words, composed, is_unspaced, non_ascii_share, pattern
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from statistics import fmean
 
-from decodecli.study.collection import Sample
+from decodecli.study.cells import Sample
 from decodecli.study.grading import SCORE
 from decodecli.study.metrics.metric import Metric, per_prompt, proportion
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 
-from decodecli.study.collection import Cell, Sample
+from decodecli.study.cells import Cell, Sample
 from decodecli.study.metrics.metric import PERCENT, Metric, ratio
 from decodecli.study.words import Split
 

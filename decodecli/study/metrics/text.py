@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from decodecli.models.arrays import Floats
-from decodecli.study.collection import Sample
+from decodecli.study.cells import Sample
 from decodecli.study.metrics.metric import (
     PERCENT,
     Metric,

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from decodecli.study.collection import Sample
+from decodecli.study.cells import Sample
 from decodecli.study.metrics.metric import Metric, per_output, proportion, ratio
 
 THINKING_METRICS = ("thinking_tokens", "thinking_words", "unfinished_thinking")
