@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from decodecli import DecodeError, __version__
-from decodecli.cli import guard
+from decodecli.cli import guard, live
 from decodecli.cli.commands import (
     compare,
     diff,
@@ -114,6 +114,7 @@ def run_command(arguments: list[str]) -> int:
     except BrokenPipeError:
         return 141
     except KeyboardInterrupt as interruption:
+        live.restore_cursor()
         return 143 if isinstance(interruption, Terminated) else 130
     except (OSError, MemoryError) as error:
         say(first_line(error), "error")

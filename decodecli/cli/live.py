@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from time import monotonic
 
@@ -84,21 +84,17 @@ class _Bar(Display):
         self._progress.advance(self._task)
 
 
-@contextmanager
-def _cursor_restored(console: Console) -> Iterator[None]:
+def restore_cursor() -> None:
     """rich leaves the cursor hidden if a signal comes while a display is starting or stopping."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        if console.is_terminal:  # The signal may have left the console buffering, so the file is written directly.
-            print(Control.show_cursor(True), end="", file=console.file, flush=True)
-        raise
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):  # The terminal may have gone.
+            if make_console(stream).is_terminal:  # The console itself may have been left buffering.
+                print(Control.show_cursor(True), end="", file=stream, flush=True)
 
 
 @contextmanager
 def streams(console: Console) -> Iterator[Display]:
     with (
-        _cursor_restored(console),
         Live(console=console, transient=True, auto_refresh=False, redirect_stdout=False, redirect_stderr=False) as live,
         notes_above(console),
     ):
@@ -119,5 +115,5 @@ def progress_bar(total: int | None, shared: Console | None, what: str = "outputs
         refresh_per_second=4,
         speed_estimate_period=600,  # rich's 30 seconds are too short to estimate from when outputs come in bursts.
     )
-    with _cursor_restored(console), progress, notes_above(console):
+    with progress, notes_above(console):
         yield _Bar(progress, total)

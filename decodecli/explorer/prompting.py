@@ -70,7 +70,7 @@ async def _run_on(session: Session, prompts: Mapping[Branch, str | Messages]) ->
     known = {branch.output.id: branch.output.prompt for branch in session.branches}
     requests = []
     for branch, content in prompts.items():
-        unused = (str(number) for number in count(1) if str(number) not in known)
+        unused = (str(number) for number in count(1) if str(number) not in {*known, *session.other_ids})
         prompt_id = next((one for one, other in known.items() if other == content), next(unused))
         known[prompt_id] = content
         name = without_forks(branch.output.profile) or branch.settings["strategy"]

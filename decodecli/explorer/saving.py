@@ -25,12 +25,12 @@ RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", "")
 
 class Saver:
     def __init__(self, session: Session, path: Path | None, source: RecordFile | None = None) -> None:
-        """`path` is the file for the records. It may be overwritten, unless it is the `source` that was opened."""
+        """`path` is the file for the records. If it exists now, it is overwritten, unless it is the `source`."""
         self.path = path
         self.source = source
         self._session = session
         self._files = {source.path.resolve(): source} if source else {}
-        self._may_overwrite = {*self._files, *([path.resolve()] if path else [])}
+        self._may_overwrite = {*self._files, *([path.resolve()] if path and path.exists() else [])}
         if path is None and source and not source.is_a_jobs:
             self.path = source.path
 
@@ -57,6 +57,8 @@ class Saver:
         """Finish every branch and save it. Returns the number of other records that the file still holds."""
         await self._finish_all()
         target = Path(os.path.realpath(path))
+        if not self._is_free(path):
+            raise DecodeError(f"something else has written {path} since the explorer started")
         file = self._files.get(target) or RecordFile(path)
         others = file.save(self._records())
         self._files[target] = file

@@ -48,6 +48,7 @@ class Session(Tree):
         self.engine = EngineThread(bench)
         self.seed = seed
         self.flags: files.Settings = {}  # The command line's overrides.
+        self.other_ids: set[str] = set()  # The ids of the opened file's records that were left out.
         self.on_change: Callable[[], None] = lambda: None
         self.idle = asyncio.Event()
         self._generate_options = generate_options

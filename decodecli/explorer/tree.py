@@ -142,7 +142,7 @@ class Tree:
         if self.current is duplicate:
             self.current = original
             original.cursor = duplicate.cursor
-            if duplicate.parent is not original:
+            if original not in _ancestors(duplicate):  # Otherwise the parents would go in a circle.
                 original.parent = duplicate.parent
         self._remove(duplicate, original)
 
@@ -154,3 +154,11 @@ class Tree:
         for other in self.branches:
             if other.parent is branch:
                 other.parent = None if other is heir else heir
+
+
+def _ancestors(branch: Branch) -> list[Branch]:
+    found: list[Branch] = []
+    while branch.parent and branch.parent not in found:
+        branch = branch.parent
+        found.append(branch)
+    return found

@@ -68,8 +68,9 @@ class ReportTable:
 
 def shown_rows(report: Report) -> list[Row]:
     """The rows to show, best first. References that are only answers to grade by get no row."""
-    if report.traffic:  # A log's cells are not ranked, so the busiest comes first.
-        return sorted(report.profiles, key=lambda row: -row.outputs)[:_MAX_IN_A_LOG]
+    if report.traffic:  # A log's cells are not ranked, so the busiest comes first, after any with failures.
+        rows = sorted(report.profiles, key=lambda row: (not (row.traffic and row.traffic.failed), -row.outputs))
+        return rows[:_MAX_IN_A_LOG]
     shown = []
     for row in report.ranked:
         if _is_references(report, row.name):

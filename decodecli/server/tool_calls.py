@@ -38,6 +38,13 @@ _COMMON_TEMPLATE = {
         },
     },
 }
+# The parser skips whatever it does not recognise in the markup, so a call must match this pattern as a whole.
+_WHOLE_MARKUP = re.compile(
+    r"<tool_call>\s*<function=[^<>]+>\s*"
+    r"(?:<parameter=[^<>]+>(?:(?!</?(?:tool_call>|function[=>]|parameter[=>])).)*+(?:</parameter>\s*)?)*+"
+    r"</function>\s*(?:</tool_call>|\Z)",
+    re.DOTALL,
+)
 _THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 _CALL_START = re.compile(r'[\s\[,}]*\{"name": (?P<name>"(?:[^"\\]|\\.)*"), "arguments": ')
@@ -203,7 +210,8 @@ class ParsedCalls(ReplyReader):
         try:
             for event in self._parser.finalize()[1] if piece is None else self._parser.feed(piece):
                 self._handle(event, parts)
-        except (ValueError, KeyError, RecursionError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            # The parser also reads the tools' schemas, which may be malformed.
             self._give_up(parts, f"could not be read ({first_line(error).rstrip('.')})")
 
     def _handle(self, event: Json, parts: Parts) -> None:
@@ -219,6 +227,8 @@ class ParsedCalls(ReplyReader):
         self._is_in_a_call = event["type"] != "region_close"
         if self._is_in_a_call:
             return
+        if event["field"] == "tool_calls_in_markup" and not _WHOLE_MARKUP.match(self._unsent.lstrip()):
+            raise ValueError("its markup is not one whole function with parameters")
         calls = list(_calls_in(event["value"]))
         if not self._choice.is_parallel and len(self.calls) + len(calls) > 1:
             self._give_up(parts, "is one too many, since parallel_tool_calls is false")

@@ -19,7 +19,13 @@ from decodecli.server.tool_choice import ToolChoice, parameters_of
 
 # These keys would break a required call, so they are given these values.
 _OFF_IN_A_CALL: dict[str, Any] = dict.fromkeys([*CONSTRAINTS.values(), "prefix"])
-_OFF_IN_A_CALL |= {"stop_strings": [], "skip_special_tokens": True}
+_OFF_IN_A_CALL |= {
+    "stop_strings": [],
+    "stop_token_ids": [],
+    "min_new_tokens": 0,
+    "min_length": 0,
+    "skip_special_tokens": True,
+}
 
 
 class Chat(NamedTuple):

@@ -123,12 +123,18 @@ class Logged(NamedTuple):
     error: str
 
 
+def is_logged(fields: Mapping[str, Any]) -> bool:
+    """Whether a record is from a log of `decode serve`."""
+    match fields:
+        # A job that took a log as its prompts has the log's ids too, and so has a branch that the explorer made of one.
+        case {"job": _} | {"fields": {"schema": _}} | {"explorer": {"parent": _}}:
+            return False
+    return fields.get("schema") is not None and bool(_RESPONSE_ID.fullmatch(str(fields.get("id"))))
+
+
 def read_logged(record: Record, fields: Mapping[str, Any]) -> Logged | None:
     """The record's entry in a log of `decode serve`, or None if it is not from one."""
-    # A job that took a log as its prompts has the log's ids too.
-    inputs = fields.get("fields")
-    is_from_a_job = "job" in fields or (isinstance(inputs, Mapping) and "schema" in inputs)
-    if fields.get("schema") is None or is_from_a_job or not _RESPONSE_ID.fullmatch(record.id or ""):
+    if not is_logged(fields):
         return None
     timing = record.timing or _Timing()
     whole = timing.request_seconds

@@ -240,3 +240,49 @@ async def test_the_records_of_a_release_reopen_and_are_saved_whole(write):
         assert "saved" in app.screen
     assert list(map(without_state, lines(released))) == before
     assert len(list(decodecli.load(released))) == len(before)
+
+
+@piloted
+async def test_a_new_prompt_does_not_take_the_id_of_a_record_that_was_left_out(records):
+    async with command("--from", "r.jsonl") as app:
+        await app.answer("e", "w9")
+        await app.press("s")
+    assert sorted(record["id"] for record in lines("r.jsonl")) == ["1", "2", "3", "4"]
+
+
+@piloted
+async def test_a_server_s_log_is_not_changed_and_a_branch_of_it_is_no_traffic(records, write):
+    log = json.dumps(records[0] | {"id": f"cmpl-{0:024x}"})
+    async with command("--from", write("log.jsonl", log)) as app:
+        await app.press(*FORK, "s", "enter")
+    assert (Path("log.jsonl").read_text(), len(lines("branches.jsonl"))) == (log, 2)
+    assert (decodecli.report("log.jsonl").traffic.outputs, decodecli.report("branches.jsonl").traffic) == (1, None)
+
+
+@piloted
+async def test_a_file_that_appeared_after_the_start_is_not_replaced(bench, write):
+    async with exploring(bench, out="b.jsonl", max_new_tokens=2) as app:
+        write("b.jsonl", "theirs")
+        await app.press("s")
+        assert "something else has written b.jsonl" in " ".join(app.screen.split())
+    assert Path("b.jsonl").read_text() == "theirs"
+
+
+@piloted
+async def test_turning_a_setting_back_leaves_the_root_without_a_parent(bench):
+    async with exploring(bench, "w4", "top_p", max_new_tokens=3) as app:
+        await app.press("t", "down", "right", "escape", "t", "left")
+        root, child = app.session.branches
+        assert (app.session.current, root.parent, child.parent) == (root, None, root)
+
+
+@piloted
+async def test_a_bar_never_shrinks_while_its_probability_grows():
+    async with exploring(table.table(table.log([0.12] + [0.04] * 22)), "a", max_new_tokens=1) as app:
+        await app.press("t", "down")
+        lengths = []
+        for _ in range(7):
+            await app.press("left")
+            first = next(line for line in app.screen.splitlines() if "12.0%" in line and "█" in line)
+            lengths.append(first.count("█"))
+        assert (lengths == sorted(lengths), lengths[0] < lengths[-1], "▶" in first) == (True, True, True)

@@ -64,6 +64,7 @@ def test_a_step_gathers_no_keys_or_values(gathers, family):
     bench = Workbench(tiny.tiny_model(family, "generic"))
     steps = []
     prompts = ["w4 w5 w6 w7 w8 w9", "w10"]
-    list(bench.generate(prompts, "beam", min_new_tokens=9, max_new_tokens=9, watch=lambda _: steps.append([*gathers])))
+    call = bench.generate(prompts, "beam", min_new_tokens=9, max_new_tokens=9, watch=lambda _: steps.append([*gathers]))
+    assert [output.error for output in call] == [None, None]
     assert set(gathers[len(steps[2]) :]) <= {1}  # The tensor with one head is the encoder's output.
     assert len(steps) > 8

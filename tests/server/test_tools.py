@@ -246,7 +246,6 @@ def test_a_model_that_repeats_a_required_call_is_stopped(acting):
     [
         ({"max_tokens": 2}, '{"name": "weather', []),
         ({"max_tokens": 10}, "", ['{"city": "Os']),
-        ({"extra_body": {"stop_token_ids": [WORDS.index("O")]}}, "", ['{"city": "O']),
     ],
 )
 def test_a_required_call_that_is_cut_off_says_so(acting, fields, content, arguments):
@@ -317,6 +316,33 @@ def test_a_call_that_cannot_be_read_stays_in_the_content(acting, inside):
     choice = both_ways(served)
     assert served.records[-1].notes == choice.decode["notes"]
     assert (choice.message.content, calls(choice), has_note(choice, "could not")) == (f"A {bad} b", [IN_OSLO], True)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        '<tool_call><function=weather>{"city": "Oslo"}</function></tool_call>',
+        MARKUP + "<function=clock></function></tool_call>",
+        MARKUP + MARKUP + "</tool_call>",
+        "<tool_call><function=weather><parameter=city>\nOs",
+        "<tool_call><function=weather><parameter=city>say </tool_call> here</parameter></function></tool_call>",
+    ],
+)
+def test_markup_that_is_not_one_whole_call_stays_in_the_content(acting, script):
+    choice = both_ways(acting(script))
+    assert (choice.message.content, calls(choice), has_note(choice, "could not be read")) == (script, [], True)
+
+
+def test_a_malformed_schema_does_not_fail_an_automatic_call(acting):
+    broken = tool("weather", {"type": "object", "properties": {"city": {"anyOf": 3}}})
+    choice = both_ways(acting(MARKUP + "</tool_call>"), tools=[broken])
+    assert (choice.message.content, has_note(choice, "could not be read")) == (MARKUP + "</tool_call>", True)
+
+
+@pytest.mark.parametrize("fields", [{"stop_token_ids": [WORDS.index("O")]}, {"min_tokens": 100}, {"ignore_eos": True}])
+def test_a_required_call_ends_where_it_is_whole(acting, fields):
+    choice = both_ways(acting(OSLO), tool_choice=named("weather"), extra_body=fields)
+    assert (calls(choice), choice.finish_reason, has_note(choice, "has no effect")) == ([IN_OSLO], "tool_calls", True)
 
 
 @pytest.mark.parametrize("script", [CALL, MARKUP])

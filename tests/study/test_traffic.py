@@ -64,3 +64,9 @@ def test_the_table_has_the_busiest_settings(save):
 
 def test_a_job_on_a_logs_prompts_is_no_log():
     assert decodecli.report([logged(1, job={})]).traffic is None
+
+
+def test_a_rarely_used_setting_that_failed_is_in_the_table(save):
+    busy = [logged(number, profile=f"greedy,top_k={number % 20}") for number in range(40)]
+    result = decode("report", save([*busy, logged(41, profile="rare", error="the logits are NaN")]), columns=200)
+    assert "\nrare " in result.out

@@ -39,6 +39,7 @@ from decodecli.records import saved
 from decodecli.records.identity import model_key, model_label
 from decodecli.records.output import EXPLAINED_ALTERNATIVES, MAX_ALTERNATIVES
 from decodecli.render.parts import counted
+from decodecli.study.fields import is_logged
 
 if TYPE_CHECKING:
     from decodecli.explorer.saving import Saver
@@ -174,28 +175,32 @@ def _open_records(start: _Start, location: str, which: RecordOptions, profile: s
     from decodecli.explorer.saving import RECORD_SUFFIXES, Saver
     from decodecli.explorer.session import Session
     from decodecli.explorer.settings import new_seed
+    from decodecli.explorer.view_state import FIELD
 
-    records, first = _read_records(location, which, profile)
+    every = [(saved.to_output(one), one.fields) for one in saved.read(location)]
+    records, first = _choose_records(every, location, which, profile)
     refuse_replay(start.model, first, "explore")
-    is_writable = is_file(location) and Path(location).suffix.lower() in RECORD_SUFFIXES
+    # A server's log is never changed, since a report on it would count the branches as traffic.
+    is_a_log = any(is_logged(fields) for _, fields in every) and not any(FIELD in fields for _, fields in every)
+    is_writable = is_file(location) and Path(location).suffix.lower() in RECORD_SUFFIXES and not is_a_log
     if not (is_writable and start.out and os.path.realpath(start.out) == os.path.realpath(location)):
         _check_out(start)
     outputs = [output for output, _ in records]
     bench = load_as_recorded(start.model, first)
     second = load_workbench(start.second) if start.second else _saved_second_model(start.model, bench, outputs)
     session = Session(bench, new_seed() if first.seed is None else first.seed, second, **start.generate_options)
+    session.other_ids = {output.id for output, _ in every} - {output.id for output in outputs}
     session.open_records(outputs, first, which.step)
     opened = {branch: fields for branch, (_, fields) in zip(session.branches, records, strict=True)}
     return session, Saver(session, start.out, RecordFile(Path(location), opened) if is_writable else None)
 
 
-def _read_records(
-    location: str, which: RecordOptions, profile: str | None
+def _choose_records(
+    records: Sequence[tuple[Output, dict[str, Any]]], location: str, which: RecordOptions, profile: str | None
 ) -> tuple[list[tuple[Output, dict[str, Any]]], Output]:
     """The records to load, which are all of one model, each with its JSON, and the record to show first."""
     from decodecli.explorer.view_state import read_state
 
-    records = [(saved.to_output(one), one.fields) for one in saved.read(location)]
     admitted = list(which.filter(profile).outputs((output for output, _ in records), location))
     first = next((output for output in admitted if read_state(output).current), admitted[0])
     if which.step is not None:

@@ -23,7 +23,7 @@ _MAX_BAR_CELL = 48
 _STAGE_CELLS = 8, 12  # A stage between the first and the last has no bar.
 _WIDE = 100
 
-_HEADROOM = 1.5  # A setting can raise the likeliest token this many times before the bars change their scale.
+_HEADROOM = 1.5  # A setting can raise the likeliest token this many times before its bar is full.
 _BAR_STYLES = parts.BAND_STYLES[:2]  # Before and after the stages.
 
 
@@ -111,8 +111,8 @@ def explained(explanation: Explanation) -> Distribution:
     ]
     rows.sort(key=lambda row: not row.was_looked_up)
     names = [stage.name for stage in stages]
-    raw, final = (max(token.probability for token in stages[at].tokens) for at in (0, -1))
-    scale = bar_scale(max(_HEADROOM * raw, final))
+    # The scale must not depend on the settings, or a bar could shrink while its probability grows.
+    scale = bar_scale(_HEADROOM * max(token.probability for token in stages[0].tokens))
     if (best := greedy_choice(explanation)) is not None:
         cut = max(at for at, row in enumerate(rows, 1) if row.id == best or row.was_looked_up)
         return Distribution(names, rows, scale, cut, "greedy takes the likeliest token")

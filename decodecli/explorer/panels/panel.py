@@ -189,7 +189,8 @@ def bar_scale(largest: float) -> float:
 
 
 def bar_cell(probability: float, scale: float, width: int, style: str) -> Text:
-    bar = parts.blocks(probability / scale, max(width - PERCENT_WIDTH - 1, 0))
+    room = max(width - PERCENT_WIDTH - 1, 0)
+    bar = parts.blocks(min(probability / scale, 1), room) + ("▶" if room and probability > scale * 1.001 else "")
     return fit_width(Text.assemble(f"{share(probability):>6} ", (bar, style)), width)
 
 

@@ -37,7 +37,8 @@ function sortKey(text, isNumber) {
     return pieces.map((piece, at) => (at % 2 ? Number(piece) : piece));
   }
   if (text === "baseline") return [0];
-  const numbers = text.replaceAll(",", "").replaceAll("inf", "1e999").match(/-?\d+(\.\d+)?(e[-+]?\d+)?/g) ?? [];
+  // Python writes an infinite value as a word of three letters, and a column of numbers has no other such word.
+  const numbers = text.replaceAll(",", "").replaceAll(/\b[a-z]{3}\b/g, "1e999").match(/-?\d+(\.\d+)?(e[-+]?\d+)?/g) ?? [];
   return numbers.map(Number);
 }
 
