@@ -379,3 +379,10 @@ def test_a_winner_whose_required_key_is_off_is_saved_as_a_valid_profile():
     assert decode("sweep", *FLAGS, "-p", "top_p,top_p=1.0", "-o", "r.jsonl").status == 0
     assert decode("report", "r.jsonl", "--best=top_p,top_p=1.0", "--save=best.yaml").status == 0
     assert records("w4", "-p", "best.yaml", command="run")[0]["settings"]["top_p"] == 1
+
+
+def test_classify_is_tuned_and_lists_its_mistakes_without_a_rule(write):
+    write("c.csv", "prompt,reference\n" + "".join(f"w{10 + number},w{5 + number % 2}\n" for number in range(20)))
+    write("s.yaml", "prompts: c.csv\nmodel: tiny\nprofile: classify\nset: {choices: [w5, w6]}\nwrong: true\nseed: 0")
+    assert "missed" in decode("sweep", "--study=s.yaml").err
+    assert "accuracy" in decode("tune", "--study=s.yaml", "--grid=choice_length=none,tokens").out
