@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from decodecli import Workbench
+from decodecli.models import kernel
 from decodecli.models.loading import LoadOptions, load_model
 
 WORDS = ["<pad>", "<s>", "</s>", "<unk>", *(f"w{number}" for number in range(4, 67))]
@@ -132,8 +133,13 @@ def load(source, runner="auto", device="cpu", dtype="auto", **more):
     return load_model(source, LoadOptions(device=device, dtype=dtype, runner=runner, **more))
 
 
-@cache
 def tiny_model(family, runner="auto"):
+    """Tests that turn the kernel off get a model of their own, since that changes the layout of its KV cache."""
+    return _shared_model(family, runner, kernel.native)
+
+
+@cache
+def _shared_model(family, runner, _native):
     return load(folder(family), runner)
 
 
