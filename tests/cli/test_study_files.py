@@ -209,6 +209,7 @@ def test_a_file_reads_a_benchmark_as_the_flags_do(write):
 
 def test_a_missing_or_empty_study_and_one_that_would_be_overwritten(write):
     decode("sweep", "--study", "gone.yaml").refused("gone.yaml")
+    decode("sweep", "--study", "tiny").refused("not a regular file")
     decode("sweep", "--study", write("s.yaml", "# Nothing.\n")).refused("is empty")
     decode("sweep", "--study", write("s.yaml", BASE), "--save-study", "s.yaml", "--overwrite").refused("also an input")
     assert Path("s.yaml").read_text() == BASE

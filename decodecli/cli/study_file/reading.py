@@ -32,14 +32,14 @@ class StudyFile:
     path: Path
     text: str
     used: list[str] = field(default_factory=list)  # The keys that took effect.
-    overridden: list[str] = field(default_factory=list)  # The keys of the flags that changed the study.
+    flags: list[str] = field(default_factory=list)  # The keys of the flags that changed the study.
     moved: Mapping[str, str] = field(default_factory=dict)  # Each path as the command got it, and as the file has it.
 
     @property
     def stamp(self) -> dict[str, Any]:
         """The field `study` of the records."""
         stamp = {"file": self.path.name, "sha256": hashlib.sha256(self.text.encode()).hexdigest()}
-        return stamp | ({"flags": self.overridden} if self.overridden else {})
+        return stamp | ({"flags": self.flags} if self.flags else {})
 
     def as_written(self, name: str) -> str:
         """A cell's name with its paths as the file has them, so that it does not depend on the current folder."""
@@ -63,6 +63,8 @@ def typed_flags(context: Any) -> list[str]:
 def apply_study_file(context: Any) -> None:
     """Fill in the parsed command line's values from the file that `--study` names."""
     path = Path(context.params["study"])
+    if os.path.exists(path) and not path.is_file():  # noqa: PTH110 - Path raises on overlong names.
+        raise DecodeError(f"--study {path} is not a regular file", "save the study to one, which its records can name")
     options = options_by_key(context.command)
     typed = {key: context.params[options[key].name if key in options else key] for key in typed_flags(context)}
     relocation = Relocation(path.parent, Path())
