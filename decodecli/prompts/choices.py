@@ -19,9 +19,9 @@ READINGS: tuple[Reading, ...] = ("letter", "index from 0", "text")  # The order 
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 # NumPy prints a list with no commas, and Python would join its texts into one. So this pattern requires the commas.
 _PYTHON_LIST = re.compile(rf"\[\s*{_QUOTED}(?:\s*,\s*{_QUOTED})*+\s*\]")
-_LETTER = re.compile(r"\(?([A-Za-z])[).]?")
+LETTER = re.compile(r"\(?([A-Za-z])[).]?")
 _LETTERS = re.compile(r"[A-Z](?:,? ?[A-Z])+")
-_INDEX = re.compile(r"([0-9]{1,9})(?:\.0)?")  # pandas writes 2.0 in a column that has gaps.
+INDEX = re.compile(r"([0-9]{1,9})(?:\.0)?")  # pandas writes 2.0 in a column that has gaps.
 
 
 class Choices(NamedTuple):
@@ -66,7 +66,7 @@ class Choices(NamedTuple):
         reference = reference.strip()
         if reference in self.labels:
             return self.labels.index(reference)
-        letter, index = _LETTER.fullmatch(reference), _INDEX.fullmatch(reference)
+        letter, index = LETTER.fullmatch(reference), INDEX.fullmatch(reference)
         texts = [text.strip() for text in self.texts]
         found: Mapping[Reading, int] = {
             "letter": ascii_uppercase.index(letter[1].upper()) if letter else -1,

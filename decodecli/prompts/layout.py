@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from decodecli.errors import DecodeError, InputError, log, suggest
+from decodecli.errors import DecodeError, InputError, log
 from decodecli.files.frames import parse_cell
 from decodecli.prompts import paths
 from decodecli.prompts.messages import is_chat
@@ -198,16 +198,9 @@ class Layout:
         return [path for path in named if isinstance(look_up(values, path), list | dict)]
 
     def _assign(self, assignment: str) -> None:
-        name, equals, source = assignment.partition("=")
-        name = normal_name(name)
-        known = self.field_names
-        if not equals:
-            raise DecodeError(f"--field {assignment}: expected NAME=SOURCE, such as prompt=question")
-        if name not in (*known, *self._template_fields):
-            fix = f"did you mean {source}={name}?" if normal_name(source) in known else suggest(name, known)
-            raise DecodeError(f"--field {assignment}: NAME should be one of {', '.join(known)}", fix)
-        if name in self.sources:
-            raise DecodeError(f"--field gives {name} twice", "keep one")
+        name, source = paths.parse_field(
+            assignment, self.field_names, self.sources, "prompt=question", also=self._template_fields
+        )
         if self.template is not None and name in BODY_FIELDS and name not in self._template_fields and source:
             raise DecodeError(f"--field {assignment} and --template both give the prompt", f"put {{{name}}} in it")
         self.sources[name] = source.strip()

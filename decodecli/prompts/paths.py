@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from decodecli.errors import InputError
+from decodecli.errors import DecodeError, InputError, suggest
 from decodecli.files.frames import parse_cell
 from decodecli.prompts.choices import Choices
 
@@ -140,3 +140,19 @@ def _placeholder_value(path: str, record: Mapping[str, Any]) -> Any:
     if value is MISSING or value is None:
         raise InputError(f"--template names {{{path}}}, which is empty here")
     return value
+
+
+def parse_field(
+    assignment: str, known: Sequence[str], given: Container[str], example: str, also: Container[str] = ()
+) -> tuple[str, str]:
+    """The NAME and SOURCE of one `--field`. NAME must be `known` or `also` allowed, and not be `given` already."""
+    name, equals, source = assignment.partition("=")
+    name = normal_name(name)
+    if not equals:
+        raise DecodeError(f"--field {assignment}: expected NAME=SOURCE, such as {example}")
+    if name not in known and name not in also:
+        fix = f"did you mean {source}={name}?" if normal_name(source) in known else suggest(name, known)
+        raise DecodeError(f"--field {assignment}: NAME should be one of {', '.join(known)}", fix)
+    if name in given:
+        raise DecodeError(f"--field gives {name} twice", "keep one")
+    return name, source

@@ -275,9 +275,7 @@ class _Plots:
         lines = [" · ".join([*known, "bars are 95% intervals"]), *one_prompt_remark(report)]
         rows = [row for row in report.ranked if row.name in self.methods.of]
         counts = count_columns(rows)
-        details: dict[int, dict[str, str]] = defaultdict(
-            dict
-        )  # The keys are the method's number, then the cell's name.
+        details: dict[int, dict[str, str]] = defaultdict(dict)  # The keys are a series' number, then a cell's name.
         for at, (row, settings) in enumerate(zip(rows, settings_lines(report.cells_of(rows)), strict=True)):
             evident = f"strategy={split_name(row.name)[0]}"
             own = [" ".join(word for word in settings.split(" ") if word != evident)]

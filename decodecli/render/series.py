@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from decodecli.render.report_tables import several_models
-from decodecli.study.names import distinguishing_parts, shown_names, split_name
+from decodecli.study.names import distinguishing_parts, shown_names, split_name, without_key
 from decodecli.study.report import Report, Row
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Markers and dashes differ too, for print in grey.
@@ -103,13 +103,13 @@ class Methods:
         alike: dict[tuple[str, str], list[tuple[float, Row]]] = defaultdict(list)
         for row in rows if key != "seed" else ():
             if (value := self._value(row, key)) is not None:
-                name = "" if across_profiles else _without(self.names[row.name], key)
+                name = "" if across_profiles else without_key(self.names[row.name], key)
                 alike[name, repr(row.settings | {key: None, "seed": None})].append((value, row))
         curves = []
         for points in alike.values():
             if len({value for value, _ in points}) > 1:
                 points.sort(key=lambda point: math.inf if point[0] == 0 and key in _UNLIMITED_AT_ZERO else point[0])
-                name = " / ".join(dict.fromkeys(_without(self.names[row.name], key) for _, row in points))
+                name = " / ".join(dict.fromkeys(without_key(self.names[row.name], key) for _, row in points))
                 curves.append(Series(name, key, [row for _, row in points], [value for value, _ in points]))
         return curves
 
@@ -129,11 +129,5 @@ def _names(report: Report, rows: Sequence[Row]) -> dict[str, str]:
     models = distinguishing_parts(several_models(rows))
     for row in rows:
         if row.model in models:
-            names[row.name] = f"{_without(names[row.name], 'model')},model={models[row.model]}"
+            names[row.name] = f"{without_key(names[row.name], 'model')},model={models[row.model]}"
     return names
-
-
-def _without(name: str, key: str) -> str:
-    profile, overrides = split_name(name)
-    kept = [f"{own}={value}" for own, value in overrides.items() if key not in (own, own.replace("-", "_"))]
-    return ",".join([profile, *kept])

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from decodecli.errors import DecodeError, InputError, Option, log, suggest
-from decodecli.prompts.paths import MISSING, look_up, normal_name
+from decodecli.errors import DecodeError, InputError, Option, log
+from decodecli.prompts.paths import MISSING, look_up, parse_field
 from decodecli.records.saved import Saved, listed
 from decodecli.study import lm_eval
 from decodecli.study.labels import LABEL_RULES
@@ -26,7 +26,8 @@ class FieldMap:
         self._lacking: dict[str, str] = {}  # The first record in which each name's path found nothing.
         self._notes: set[str] = set()
         for assignment in [assignments] if isinstance(assignments, str) else assignments:
-            self._assign(assignment)
+            name, source = parse_field(assignment, NAMES, self._sources, "text=response")
+            self._sources[name] = source.strip()
 
     def apply(self, records: Iterable[Saved], rules: Sequence[str] = ()) -> Iterator[Saved]:
         """Map the records of one file. `rules` are the names of the rules that will grade them."""
@@ -63,18 +64,6 @@ class FieldMap:
             if name not in self._found:
                 raise DecodeError(f"{problem} any record", "check its spelling")
             log.warning("%s some records, such as %s, which are left without that field", problem, where)
-
-    def _assign(self, assignment: str) -> None:
-        name, equals, source = assignment.partition("=")
-        name = normal_name(name)
-        if not equals:
-            raise DecodeError(f"--field {assignment}: expected NAME=SOURCE, such as text=response")
-        if name not in NAMES:
-            fix = f"did you mean {source}={name}?" if normal_name(source) in NAMES else suggest(name, NAMES)
-            raise DecodeError(f"--field {assignment}: NAME should be one of {', '.join(NAMES)}", fix)
-        if name in self._sources:
-            raise DecodeError(f"--field gives {name} twice", "keep one")
-        self._sources[name] = source.strip()
 
     def _mapped(self, fields: dict[str, Any], sources: Mapping[str, str], where: str) -> dict[str, Any]:
         values = {name: _value_at(fields, path) for name, path in sources.items() if path}

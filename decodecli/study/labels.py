@@ -1,7 +1,6 @@
 """Outputs as labels: reading references as choices, removing the labels' prior, and grading by label."""
 
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from decodecli.errors import InputError, Option
+from decodecli.prompts.choices import INDEX, LETTER
 from decodecli.records.choices import ChoiceScore, softmax
 from decodecli.records.saved import listed
 from decodecli.study.grading import Grade
@@ -19,8 +19,6 @@ from decodecli.study.grading import Grade
 LABEL_RULES = ("exact", "choice")  # Under these grading rules, an answer is a label.
 
 _READINGS = ("text", "letter", "index")  # If several fit equally many references, the earlier one is used.
-_LETTER = re.compile(r"\(?([A-Za-z])[).]?")
-_INDEX = re.compile(r"([0-9]{1,9})(?:\.0)?")  # pandas writes 2.0 in a column that has gaps.
 
 
 class Labelled(NamedTuple):
@@ -154,9 +152,9 @@ def _readings(reference: str, texts: Sequence[str]) -> dict[str, int]:
         found["text"] = texts.index(reference)
     elif len(alike := [at for at, text in enumerate(texts) if text.casefold() == reference.casefold()]) == 1:
         found["text"] = alike[0]
-    if letter := _LETTER.fullmatch(reference):
+    if letter := LETTER.fullmatch(reference):
         found["letter"] = ascii_uppercase.index(letter[1].upper())
-    if index := _INDEX.fullmatch(reference):
+    if index := INDEX.fullmatch(reference):
         found["index"] = int(index[1])
     return {name: position for name, position in found.items() if position < len(texts)}
 

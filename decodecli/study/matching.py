@@ -21,7 +21,7 @@ from decodecli.profiles.profile import Profile, build
 from decodecli.prompts.prompt import Prompt
 from decodecli.records.identity import is_url, needs_local_model
 from decodecli.records.output import Output
-from decodecli.study.names import find_cell, split_name
+from decodecli.study.names import find_cell, without_key
 
 TOLERANCE = 0.1  # A note says if a match may be further than this from its target, in nats.
 
@@ -148,18 +148,13 @@ def _key_to_solve(cell: Profile, cells: Sequence[Profile]) -> str:
     truncating = [key for key in truncating if values.number_type(key)]
     temperatures = [key for key in ("temperature", "second_temperature") if key in cell.settings]
     for key in (*(truncating if len(truncating) == 1 else ()), *temperatures):
-        if [_name_without(other.name, key) for other in cells].count(_name_without(cell.name, key)) == 1:
+        if [without_key(other.name, key) for other in cells].count(without_key(cell.name, key)) == 1:
             return key
     raise DecodeError(f"{_FLAG} has no key left to solve for in {cell.name}", "take the temperature out of the grid")
 
 
-def _name_without(name: str, key: str) -> str:
-    profile, overrides = split_name(name)
-    return ",".join([profile, *(f"{own}={text}" for own, text in overrides.items() if own.replace("-", "_") != key)])
-
-
 def _with_value(cell: Profile, key: str, value: float) -> Profile:
-    return build(f"{_name_without(cell.name, key)},{key}={value}", cell.given | {key: Setting(value, _FLAG)})
+    return build(f"{without_key(cell.name, key)},{key}={value}", cell.given | {key: Setting(value, _FLAG)})
 
 
 def _scale(key: str) -> _Scale:

@@ -59,9 +59,15 @@ def short_model(model: str) -> str:
     return re.sub(r".*/(?=[^/])", quote, model)
 
 
-def without_model(name: str) -> str:
+def without_key(name: str, key: str) -> str:
+    """A cell's name without its override of one key, which may have been typed with dashes."""
     profile, overrides = split_name(name)
-    return ",".join([profile, *(f"{key}={value}" for key, value in overrides.items() if key != "model")])
+    kept = [f"{own}={value}" for own, value in overrides.items() if key not in (own, own.replace("-", "_"))]
+    return ",".join([profile, *kept])
+
+
+def without_model(name: str) -> str:
+    return without_key(name, "model")
 
 
 def distinguishing_parts(models: Iterable[str]) -> dict[str, str]:
